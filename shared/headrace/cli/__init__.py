@@ -1,0 +1,1 @@
+"""The `headrace` command, and the supervisor that runs the service as processes."""

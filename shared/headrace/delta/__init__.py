@@ -1,0 +1,1 @@
+"""The Delta format alone: storage, log, actions, statistics and deletion vectors."""

@@ -1,0 +1,110 @@
+"""The actions that make up a Delta commit, and their JSON."""
+
+import json
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+from urllib.parse import unquote
+
+from headrace.delta import statistics
+from headrace.delta.vectors import Vector
+from headrace.errors import UnsupportedTable
+
+Action = dict[str, Any]
+
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+@dataclass(frozen=True, slots=True)
+class DataFile:
+    """A Parquet file of the table, with the vector that masks some of its rows."""
+
+    path: str  # As in the log, so percent-encoded.
+    partition_values: Mapping[str, str | None]
+    size: int
+    modified_ms: int
+    stats: str | None
+    rows: int | None  # Masked ones included. Other programs may leave it out.
+    vector: Vector | None = None
+    tags: Mapping[str, str] | None = None
+
+    @classmethod
+    def from_json(cls, add: Mapping[str, Any]) -> Self:
+        vector = add.get("deletionVector")
+        return cls(
+            add["path"],
+            add.get("partitionValues") or {},
+            add["size"],
+            add["modificationTime"],
+            add.get("stats"),
+            statistics.row_count(add.get("stats")),
+            Vector.from_json(vector) if vector else None,
+            add.get("tags"),
+        )
+
+    @property
+    def storage_path(self) -> str:
+        path = unquote(self.path)
+        if ":/" in self.path or path.startswith("/") or ".." in path.split("/"):
+            raise UnsupportedTable(f"Data file {self.path!r} is outside the table; copy it in.")
+        return path
+
+    @property
+    def masked_rows(self) -> int:
+        return self.vector.cardinality if self.vector else 0
+
+    @property
+    def live_rows(self) -> int:
+        return (self.rows or 0) - self.masked_rows
+
+    def masked_by(self, vector: Vector, rows: int) -> Self:
+        return replace(self, vector=vector, rows=rows, stats=statistics.widen(self.stats, rows))
+
+    def add(self, *, data_change: bool = True) -> Action:
+        add = self._identity() | {"modificationTime": self.modified_ms, "dataChange": data_change}
+        if self.stats is not None:
+            add["stats"] = self.stats
+        return {"add": add}
+
+    def remove(self, now_ms: int, *, data_change: bool = True) -> Action:
+        removal = {"deletionTimestamp": now_ms, "dataChange": data_change}
+        return {"remove": self._identity() | removal | {"extendedFileMetadata": True}}
+
+    def _identity(self) -> dict[str, Any]:
+        fields = {"path": self.path, "partitionValues": self.partition_values, "size": self.size}
+        if self.vector:
+            fields["deletionVector"] = self.vector.to_json()
+        if self.tags:
+            fields["tags"] = self.tags
+        return fields
+
+
+def commit_info(operation: str, now_ms: int) -> Action:
+    """Start a commit. Its id makes its bytes unlike any other commit's."""
+    return {
+        "commitInfo": {
+            "timestamp": now_ms,
+            "operation": operation,
+            "operationParameters": {},
+            "isBlindAppend": False,
+            "engineInfo": "Headrace",
+            "txnId": str(uuid.uuid4()),
+        }
+    }
+
+
+def transaction(application: str, version: int, now_ms: int) -> Action:
+    return {"txn": {"appId": application, "version": version, "lastUpdated": now_ms}}
+
+
+def encode_commit(actions: Iterable[Action]) -> bytes:
+    return "".join(_to_json(action) + "\n" for action in actions).encode()
+
+
+def decode_commit(content: bytes) -> list[Action]:
+    lines = (line for line in content.split(b"\n") if line.strip())
+    actions: list[Action] = json.loads(b"[" + b",".join(lines) + b"]")
+    if not actions:
+        raise ValueError("it is empty")
+    return actions

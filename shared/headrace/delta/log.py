@@ -1,0 +1,200 @@
+"""Following a Delta log, and adding to it with put-if-absent.
+
+Readers fail on a table without columns, so there is no Delta log until the schema is known. What
+must be committed before then (the position after an empty file, say) goes to the prelude: a log of
+the same form, whose last entry is version 0 itself. Whoever finds that entry copies it into place.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import pyarrow as pa
+
+from headrace.delta.actions import Action, decode_commit, encode_commit
+from headrace.delta.checkpoint import read_checkpoint
+from headrace.delta.log_listing import LogListing, commit_path
+from headrace.delta.snapshot import NO_VERSION, Snapshot
+from headrace.delta.storage import Storage
+from headrace.errors import CommitUnknown, CorruptTable, StorageError, VersionNotFound
+
+PRELUDE = "_headrace/prelude"
+_ATTEMPTS_MAX = 3
+
+
+class Log:
+    """The latest snapshot that this process has seen. Not safe to share between threads."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.snapshot = Snapshot()
+        self.checkpoint_version = NO_VERSION
+        self._prelude_length = 0
+        # The path and ETag of the log file that the snapshot ends with. Cleanup deletes the oldest
+        # files first, so while this one stands, no later version's name has been freed.
+        self._anchor: tuple[str, str | None] | None = None
+
+    def catch_up(self) -> None:
+        # Without an anchor the snapshot is reloaded, so an interruption cannot leave it half moved.
+        anchor, self._anchor = self._anchor, None
+        if anchor is not None:
+            newest = _read_commits(self.storage, self.snapshot, until=None) or anchor
+            if self._stands(anchor):
+                self._anchor = newest
+                return
+        self._reload()
+
+    def commit(self, actions: Sequence[Action]) -> bool:
+        """Create the version after the snapshot. Return False if another writer created it first.
+
+        After any error but `CommitUnknown`, nothing was committed.
+        """
+        if self.snapshot.version == NO_VERSION:
+            return self._commit_to_prelude(actions)
+        anchor, version = self._anchor, self.snapshot.version + 1
+        if anchor is None:
+            return False
+        path = commit_path(version)
+        etag = self._create(path, encode_commit(actions))
+        if etag is None:
+            return False
+        self._anchor = None
+        with suppress(StorageError):
+            if self._stands(anchor):
+                self.snapshot.apply(actions, version)
+                self._anchor = path, etag
+                return True
+        raise CommitUnknown(
+            f"Version {version} of {self.storage.location} could not be confirmed, because the log "
+            "was cleaned up or unreachable meanwhile; check the table and repeat the write."
+        )
+
+    def snapshot_at(self, version: int) -> Snapshot:
+        listing = LogListing.read(self.storage)
+        if listing.latest is not None and 0 <= version <= listing.latest:
+            with suppress(FileNotFoundError):
+                snapshot, _ = _load(self.storage, listing, version)
+                if snapshot.version == version:
+                    return snapshot
+        oldest = 0 if 0 in listing.commits[:1] else min(listing.checkpoints, default=0)
+        versions = "none yet" if listing.latest is None else f"{oldest} to {listing.latest}"
+        raise VersionNotFound(
+            f"Table {self.storage.location} has no version {version}; it has {versions}."
+        )
+
+    def _stands(self, anchor: tuple[str, str | None]) -> bool:
+        return self.storage.etag(anchor[0]) == (anchor[1] or "")
+
+    def _reload(self) -> None:
+        self._anchor = None
+        for _ in range(_ATTEMPTS_MAX):
+            listing = LogListing.read(self.storage)
+            if listing.latest is None:
+                if self._follow_prelude():
+                    continue
+                return
+            with suppress(FileNotFoundError):  # Cleanup overtook the listing.
+                snapshot, anchor = _load(self.storage, listing, listing.latest)
+                if snapshot.version == listing.latest:
+                    self.snapshot, self._anchor = snapshot, anchor
+                    self.checkpoint_version = max(listing.checkpoints, default=NO_VERSION)
+                    return
+        raise CorruptTable(
+            f"The log of {self.storage.location} has a gap; restore _delta_log from a backup."
+        )
+
+    def _follow_prelude(self) -> bool:
+        """Read the prelude's new entries. Return whether it has ended, with version 0."""
+        if self.snapshot.version != NO_VERSION:
+            raise CorruptTable(f"The log of {self.storage.location} is gone; was it deleted?")
+        while True:
+            try:
+                content = self.storage.read(self._next_prelude_path())
+            except FileNotFoundError:
+                return False
+            actions = _decode(self.storage, self._next_prelude_path(), content)
+            if any("metaData" in action for action in actions):
+                self.storage.create(commit_path(0), content)
+                return True
+            self.snapshot.apply(actions, NO_VERSION)
+            self._prelude_length += 1
+
+    def _commit_to_prelude(self, actions: Sequence[Action]) -> bool:
+        transactions = self.snapshot.transactions | {
+            action["txn"]["appId"]: action["txn"] for action in actions if "txn" in action
+        }
+        whole = [action for action in actions if "txn" not in action]
+        whole += [{"txn": txn} for txn in transactions.values()]
+        if self._create(self._next_prelude_path(), encode_commit(whole)) is None:
+            return False
+        try:
+            self._reload()
+        except StorageError as error:
+            raise CommitUnknown(f"{error} The write takes effect once that is mended.") from error
+        return True
+
+    def _next_prelude_path(self) -> str:
+        return f"{PRELUDE}/{self._prelude_length:020}.json"
+
+    def _create(self, path: str, content: bytes) -> str | None:
+        """Return the ETag if the file now holds our content, and None if it holds another's."""
+        failure = None
+        for _ in range(_ATTEMPTS_MAX):
+            try:
+                if (etag := self.storage.create(path, content)) is not None:
+                    return etag
+            except StorageError as error:
+                failure = error
+            # A request whose reply was lost may have landed: only the file itself can say.
+            with suppress(FileNotFoundError, StorageError):
+                found, etag = self.storage.read_tagged(path)
+                if found != content:
+                    return None
+                self.storage.make_durable(path)
+                return etag or ""
+        raise CommitUnknown(
+            f"{failure or f'Cannot read back {path}.'} The commit may or may not have landed; "
+            "check the table and repeat the write."
+        )
+
+
+def _load(
+    storage: Storage, listing: LogListing, version: int
+) -> tuple[Snapshot, tuple[str, str | None] | None]:
+    """Rebuild a version, or as much of it as the log allows. Return it with its anchor."""
+    snapshot, anchor = Snapshot(), None
+    if (start := listing.checkpoint_for(version)) is not None:
+        parts = listing.checkpoints[start]
+        path = commit_path(start) if start in listing.commits else parts[0]
+        anchor = path, storage.etag(path)
+        try:
+            snapshot.apply(read_checkpoint(storage, parts), start)
+        except pa.ArrowInvalid as error:
+            raise CorruptTable(
+                f"{storage.location}/{parts[0]} is damaged; delete it, or restore it from a backup."
+            ) from error
+    return snapshot, _read_commits(storage, snapshot, until=version) or anchor
+
+
+def _read_commits(
+    storage: Storage, snapshot: Snapshot, until: int | None
+) -> tuple[str, str | None] | None:
+    """Apply the commits that follow a snapshot. Return the anchor of the last, if there is one."""
+    anchor = None
+    while snapshot.version != until:
+        path = commit_path(snapshot.version + 1)
+        try:
+            content, etag = storage.read_tagged(path)
+        except FileNotFoundError:
+            break
+        snapshot.apply(_decode(storage, path, content), snapshot.version + 1)
+        anchor = path, etag
+    return anchor
+
+
+def _decode(storage: Storage, path: str, content: bytes) -> list[Action]:
+    try:
+        return decode_commit(content)
+    except ValueError as error:
+        raise CorruptTable(
+            f"{storage.location}/{path} is not a Delta commit ({error}); restore it from a backup."
+        ) from error

@@ -1,0 +1,43 @@
+"""The names of the files in `_delta_log`, and which versions they can rebuild."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Self
+
+from headrace.delta.storage import Storage
+
+LOG = "_delta_log"
+_CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet")
+_COMMIT = re.compile(r"(\d{20})\.json")
+
+
+def commit_path(version: int) -> str:
+    return f"{LOG}/{version:020}.json"
+
+
+@dataclass(frozen=True)
+class LogListing:
+    commits: list[int]  # Ascending.
+    checkpoints: dict[int, list[str]]  # The paths of the parts of each complete one.
+
+    @classmethod
+    def read(cls, storage: Storage) -> Self:
+        commits = []
+        parts: dict[tuple[int, int], list[str]] = defaultdict(list)
+        for name in storage.names(LOG):
+            if commit := _COMMIT.fullmatch(name):
+                commits.append(int(commit[1]))
+            elif part := _CHECKPOINT.fullmatch(name):
+                parts[int(part[1]), int(part[2] or 1)].append(f"{LOG}/{name}")
+        complete = {
+            version: paths for (version, count), paths in parts.items() if len(paths) == count
+        }
+        return cls(commits, complete)
+
+    @property
+    def latest(self) -> int | None:
+        return max([*self.commits[-1:], *self.checkpoints], default=None)
+
+    def checkpoint_for(self, version: int) -> int | None:
+        return max((found for found in self.checkpoints if found <= version), default=None)

@@ -1,0 +1,126 @@
+"""Writing and reading the table's data files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from headrace.delta import statistics
+from headrace.delta.actions import DataFile
+from headrace.delta.partitions import folder_of, value_from_text
+from headrace.delta.storage import Storage
+from headrace.errors import CorruptTable
+
+# Small enough that fetching one row decodes little else.
+ROW_GROUP_ROWS = 65_536
+_SAMPLE_ROWS = 512
+
+
+def write_data_file(
+    storage: Storage,
+    name: str,
+    rows: pa.Table,
+    partition_values: Mapping[str, str | None],
+    now_ms: int,
+) -> DataFile:
+    typed = [field.name for field in rows.schema if not pa.types.is_null(field.type)]
+    unpartitioned = [column for column in typed if column not in partition_values]
+    # Parquet cannot count rows without a column.
+    content = encode(rows.select(unpartitioned or typed))
+    path = folder_of(partition_values) + name
+    storage.write(path, content)
+    stats = statistics.collect(rows.select(unpartitioned))
+    return DataFile(path, dict(partition_values), len(content), now_ms, stats, len(rows))
+
+
+def encode(rows: pa.Table) -> memoryview:
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        rows,
+        sink,
+        row_group_size=ROW_GROUP_ROWS,
+        compression="snappy",
+        use_dictionary=_repetitive_columns(rows),
+        store_schema=False,
+    )
+    return memoryview(sink.getvalue()).cast("B")
+
+
+def read_data_file(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Table:
+    """Return all of a file's rows, masked ones too, with these columns."""
+    with _open(storage, file) as parquet:
+        rows = parquet.read(_stored_columns(parquet, file, schema))
+        return _align(rows, parquet.metadata.num_rows, file, schema)
+
+
+def read_rows(
+    storage: Storage, file: DataFile, schema: pa.Schema, positions: npt.NDArray[Any]
+) -> pa.Table:
+    """Return the rows at these ascending positions, decoding only the row groups that hold them."""
+    with _open(storage, file) as parquet:
+        columns = _stored_columns(parquet, file, schema)
+        sizes = [parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)]
+        starts = np.cumsum([0, *sizes])
+        cuts = np.searchsorted(positions, starts)
+        pieces = []
+        for group in np.flatnonzero(np.diff(cuts)).tolist():
+            wanted = positions[cuts[group] : cuts[group + 1]] - starts[group]
+            rows = parquet.read_row_group(group, columns)
+            pieces.append(_align(rows.take(wanted) if columns else rows, len(wanted), file, schema))
+        return pa.concat_tables(pieces)
+
+
+def count_rows(storage: Storage, file: DataFile) -> int:
+    if file.rows is not None:
+        return file.rows
+    with _open(storage, file) as parquet:
+        return int(parquet.metadata.num_rows)
+
+
+@contextmanager
+def _open(storage: Storage, file: DataFile) -> Iterator[pq.ParquetFile]:
+    source = storage.open(file.storage_path, file.size)
+    try:
+        # Spark's INT96 timestamps overflow nanoseconds outside the years 1677 to 2262.
+        yield pq.ParquetFile(source, pre_buffer=False, coerce_int96_timestamp_unit="us")
+    except FileNotFoundError:
+        raise
+    except (pa.ArrowInvalid, OSError) as error:
+        raise CorruptTable(
+            f"{storage.location}/{file.storage_path} is damaged ({str(error).strip()}); "
+            "restore it from a backup."
+        ) from error
+
+
+def _stored_columns(parquet: pq.ParquetFile, file: DataFile, schema: pa.Schema) -> Sequence[str]:
+    stored = set(parquet.schema_arrow.names) - file.partition_values.keys()
+    return [name for name in schema.names if name in stored]
+
+
+def _align(rows: pa.Table, count: int, file: DataFile, schema: pa.Schema) -> pa.Table:
+    """Add the partition columns, and the columns and struct fields that came after this file."""
+    stored = set(rows.column_names)
+    columns = []
+    for field in schema:
+        if field.name in file.partition_values:
+            value = value_from_text(file.partition_values[field.name], field.type)
+            columns.append(pa.repeat(value, count))
+        elif field.name in stored and rows[field.name].null_count < count:
+            columns.append(rows[field.name].cast(field.type))
+        else:
+            columns.append(pa.nulls(count, field.type))
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _repetitive_columns(rows: pa.Table) -> list[str]:
+    """Choose the columns that a dictionary shrinks. On the others it only doubles the time."""
+    sample = rows.slice(0, _SAMPLE_ROWS)
+    return [
+        name
+        for name, column in zip(sample.column_names, sample.columns, strict=True)
+        if not pa.types.is_nested(column.type) and len(column.unique()) < 0.95 * len(column)
+    ]

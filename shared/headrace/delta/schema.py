@@ -1,0 +1,113 @@
+"""Delta's schema JSON, to and from Arrow."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from headrace.errors import UnsupportedTable
+
+TIMESTAMP = pa.timestamp("us", "UTC")
+TIMESTAMP_NTZ = pa.timestamp("us")
+
+PRIMITIVES = {
+    "string": pa.string(),
+    "long": pa.int64(),
+    "integer": pa.int32(),
+    "short": pa.int16(),
+    "byte": pa.int8(),
+    "double": pa.float64(),
+    "float": pa.float32(),
+    "boolean": pa.bool_(),
+    "binary": pa.binary(),
+    "date": pa.date32(),
+    "timestamp": TIMESTAMP,
+    "timestamp_ntz": TIMESTAMP_NTZ,
+}
+_NAMES = {kind: name for name, kind in PRIMITIVES.items()}
+DECIMAL = re.compile(r"decimal\(\s*(\d{1,2})\s*,\s*(\d{1,2})\s*\)")
+_DELTA_METADATA = b"delta"
+# A column that has had no value yet has Arrow's null type. Delta has no such type, so the log
+# calls it text and marks it. No data file holds it, so its first values may still choose its type.
+_UNTYPED = "headrace.untyped"
+
+
+def schema_to_json(schema: pa.Schema) -> str:
+    return json.dumps(type_to_json(pa.struct(list(schema))), separators=(",", ":"))
+
+
+def schema_from_json(text: str) -> pa.Schema:
+    return pa.schema(list(type_from_json(json.loads(text))))
+
+
+def type_to_json(kind: pa.DataType) -> Any:
+    if pa.types.is_struct(kind):
+        return {"type": "struct", "fields": [_field_to_json(field) for field in kind]}
+    if pa.types.is_map(kind):
+        return {
+            "type": "map",
+            "keyType": type_to_json(kind.key_type),
+            "valueType": type_to_json(kind.item_type),
+            "valueContainsNull": kind.item_field.nullable,
+        }
+    if pa.types.is_list(kind):
+        return {
+            "type": "array",
+            "elementType": type_to_json(kind.value_type),
+            "containsNull": kind.value_field.nullable,
+        }
+    if pa.types.is_decimal(kind):
+        return f"decimal({kind.precision},{kind.scale})"
+    return _NAMES[kind]
+
+
+def type_from_json(found: Any) -> pa.DataType:
+    if isinstance(found, str):
+        if decimal := DECIMAL.fullmatch(found):
+            return pa.decimal128(int(decimal[1]), int(decimal[2]))
+        if found not in PRIMITIVES:
+            raise UnsupportedTable(f"Headrace cannot handle columns of Delta's type {found!r}.")
+        return PRIMITIVES[found]
+    if found["type"] == "struct":
+        return pa.struct([_field_from_json(field) for field in found["fields"]])
+    if found["type"] == "array":
+        element = type_from_json(found["elementType"])
+        return pa.list_(pa.field("element", element, found["containsNull"]))
+    value = pa.field("value", type_from_json(found["valueType"]), found["valueContainsNull"])
+    return pa.map_(type_from_json(found["keyType"]), value)
+
+
+def type_name(kind: pa.DataType) -> str:
+    """Name a type for a message, in the words that `--type` takes."""
+    return _NAMES.get(kind) or str(kind).replace("decimal128", "decimal")
+
+
+def delta_metadata(field: pa.Field) -> dict[str, Any]:
+    found: dict[str, Any] = json.loads((field.metadata or {}).get(_DELTA_METADATA, "{}"))
+    return found
+
+
+def nested_types(kind: pa.DataType) -> Iterator[pa.DataType]:
+    """Yield a type and every type inside it."""
+    yield kind
+    for position in range(kind.num_fields):
+        yield from nested_types(kind.field(position).type)
+
+
+def _field_to_json(field: pa.Field) -> dict[str, Any]:
+    untyped = pa.types.is_null(field.type)
+    return {
+        "name": field.name,
+        "type": "string" if untyped else type_to_json(field.type),
+        "nullable": field.nullable,
+        "metadata": delta_metadata(field) | ({_UNTYPED: True} if untyped else {}),
+    }
+
+
+def _field_from_json(found: dict[str, Any]) -> pa.Field:
+    metadata = dict(found.get("metadata") or {})
+    kind = pa.null() if metadata.pop(_UNTYPED, False) else type_from_json(found["type"])
+    kept = {_DELTA_METADATA: json.dumps(metadata)} if metadata else None
+    return pa.field(found["name"], kind, found["nullable"], kept)

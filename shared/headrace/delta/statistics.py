@@ -1,0 +1,95 @@
+"""Column statistics, which readers use to skip files. A bound may be loose but never wrong."""
+
+import datetime as dt
+import json
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+COLUMNS_MAX = 32  # Delta's own default.
+_TEXT_LENGTH_MAX = 32
+_OUR_PREFIX = re.compile(r'\{"numRecords":(\d+),"tightBounds":false[,}]')
+
+
+def collect(rows: pa.Table) -> str:
+    """Return the `stats` of a file that holds these rows."""
+    least, greatest, nulls = {}, {}, {}
+    for name, column in zip(rows.column_names[:COLUMNS_MAX], rows.columns, strict=False):
+        if pa.types.is_nested(column.type):
+            continue
+        nulls[name] = column.null_count
+        if bounds := _bounds(column):
+            least[name], greatest[name] = bounds
+    # Bounds are declared wide from the start, so that masking rows never has to rewrite them.
+    header = {"numRecords": len(rows), "tightBounds": False}
+    return _to_json(header | {"minValues": least, "maxValues": greatest, "nullCount": nulls})
+
+
+def row_count(stats: str | None) -> int | None:
+    if not stats:
+        return None
+    if ours := _OUR_PREFIX.match(stats):
+        return int(ours[1])
+    count: int | None = json.loads(stats).get("numRecords")
+    return count
+
+
+def widen(stats: str | None, rows: int) -> str:
+    """Return statistics that hold for a file with a deletion vector."""
+    if stats and _OUR_PREFIX.match(stats):
+        return stats
+    header = {"numRecords": rows, "tightBounds": False}
+    return _to_json(header | json.loads(stats or "{}", parse_float=Decimal) | header)
+
+
+def _bounds(column: pa.ChunkedArray) -> tuple[Any, Any] | None:
+    kind = column.type
+    if column.null_count == len(column) or kind in (pa.binary(), pa.large_binary()):
+        return None
+    # Readers order NaN above every number, and JSON cannot say so.
+    if pa.types.is_floating(kind) and pc.any(pc.is_nan(column)).as_py():
+        return None
+    if pa.types.is_timestamp(kind):
+        column = column.cast(pa.timestamp("us"))
+    try:
+        least, greatest = pc.min_max(column).as_py().values()
+        if pa.types.is_timestamp(kind):
+            # Statistics hold milliseconds, so round outwards.
+            greatest += dt.timedelta(microseconds=999)
+            zone = "Z" if kind.tz else ""
+            return (
+                least.isoformat(timespec="milliseconds") + zone,
+                greatest.isoformat(timespec="milliseconds") + zone,
+            )
+    except OverflowError:
+        return None
+    if isinstance(least, dt.date):
+        return least.isoformat(), greatest.isoformat()
+    if isinstance(least, str):
+        above = _short_upper_bound(greatest)
+        return None if above is None else (least[:_TEXT_LENGTH_MAX], above)
+    if isinstance(least, float) and not (math.isfinite(least) and math.isfinite(greatest)):
+        return None
+    return least, greatest
+
+
+def _short_upper_bound(text: str) -> str | None:
+    if len(text) <= _TEXT_LENGTH_MAX:
+        return text
+    for position in reversed(range(_TEXT_LENGTH_MAX)):
+        # Below the surrogates, UTF-8 and UTF-16 agree on which character comes next.
+        if ord(text[position]) < 0xD7FF:
+            return text[:position] + chr(ord(text[position]) + 1)
+    return None
+
+
+def _to_json(value: Any) -> str:
+    """Like `json.dumps`, but decimals keep all their digits."""
+    if isinstance(value, dict):
+        members = (f"{json.dumps(name)}:{_to_json(item)}" for name, item in value.items())
+        return "{" + ",".join(members) + "}"
+    return format(value, "f") if isinstance(value, Decimal) else json.dumps(value)

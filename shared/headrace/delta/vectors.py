@@ -1,0 +1,140 @@
+"""Deletion vectors: the rows of a data file that no longer count."""
+
+import array
+import struct
+import uuid
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+from pyroaring import BitMap
+
+from headrace.delta import z85
+from headrace.delta.storage import Storage
+from headrace.errors import CorruptTable, UnsupportedTable
+
+# deltalake's vacuum spares this prefix; it deletes live vectors that lie elsewhere.
+FOLDER = "_dv"
+INLINE_BYTES_MAX = 1024
+# deltalake and Polars hang on a local table with about 600 files whose vectors are on disk.
+ON_DISK_MAX = 300
+
+_MAGIC = struct.pack("<I", 1681511377)
+_FILE_FORMAT = b"\x01"
+_ENCODED_UUID_LENGTH = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Vector:
+    """Where a deletion vector is, as the log describes it."""
+
+    storage_type: str
+    path_or_content: str
+    offset: int | None
+    size: int
+    cardinality: int
+
+    @classmethod
+    def from_json(cls, found: Mapping[str, Any]) -> Self:
+        return cls(
+            found["storageType"],
+            found["pathOrInlineDv"],
+            found.get("offset"),
+            found["sizeInBytes"],
+            found["cardinality"],
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "storageType": self.storage_type,
+            "pathOrInlineDv": self.path_or_content,
+            **({} if self.offset is None else {"offset": self.offset}),
+            "sizeInBytes": self.size,
+            "cardinality": self.cardinality,
+        }
+
+    @property
+    def is_inline(self) -> bool:
+        return self.storage_type == "i"
+
+    @property
+    def path(self) -> str:
+        """The file that holds a vector which is not inline."""
+        if self.storage_type != "u":
+            raise UnsupportedTable("A deletion vector has an absolute path; run OPTIMIZE on it.")
+        folder = self.path_or_content[:-_ENCODED_UUID_LENGTH]
+        name = uuid.UUID(bytes=z85.decode(self.path_or_content[-_ENCODED_UUID_LENGTH:]))
+        return f"{folder}/deletion_vector_{name}.bin".lstrip("/")
+
+
+def to_bitmap(rows: npt.NDArray[Any]) -> BitMap:
+    return BitMap(array.array("I", rows.astype(np.uint32, copy=False).tobytes()), optimize=False)
+
+
+def to_rows(bitmap: BitMap) -> npt.NDArray[np.uint32]:
+    return np.frombuffer(bitmap.to_array(), np.uint32)
+
+
+def unmasked(mask: BitMap, rows: int) -> npt.NDArray[np.bool_]:
+    """Say for each row of a file whether it still counts."""
+    kept = np.ones(rows, np.bool_)
+    kept[to_rows(mask)] = False
+    return kept
+
+
+def read_vector(storage: Storage, vector: Vector | None) -> BitMap:
+    if vector is None:
+        return BitMap()
+    if vector.is_inline:
+        return _deserialize(z85.decode(vector.path_or_content)[: vector.size])
+    framed = bytes(storage.read_range(vector.path, vector.offset or 1, vector.size + 8))
+    content = framed[4:-4]
+    if framed != _frame(content):
+        raise CorruptTable(f"{storage.location}/{vector.path} fails its checksum; restore it.")
+    return _deserialize(content)
+
+
+class VectorPack:
+    """The vectors of one commit: small ones inline, the rest together in one file."""
+
+    def __init__(self, on_disk_now: int) -> None:
+        self._on_disk = on_disk_now
+        self._name = FOLDER + z85.encode(uuid.uuid4().bytes)
+        self._content = bytearray(_FILE_FORMAT)
+        self.path: str | None = None
+
+    def add(self, mask: BitMap, replaces: Vector | None) -> Vector:
+        content = _serialize(mask)
+        self._on_disk -= replaces is not None and not replaces.is_inline
+        if len(content) <= INLINE_BYTES_MAX or self._on_disk >= ON_DISK_MAX:
+            return Vector("i", z85.encode(content), None, len(content), len(mask))
+        vector = Vector("u", self._name, len(self._content), len(content), len(mask))
+        self._content += _frame(content)
+        self._on_disk += 1
+        self.path = self.path or vector.path
+        return vector
+
+    def write(self, storage: Storage) -> None:
+        if self.path is not None:
+            storage.write(self.path, bytes(self._content))
+
+
+def _frame(content: bytes) -> bytes:
+    return struct.pack(">I", len(content)) + content + struct.pack(">I", zlib.crc32(content))
+
+
+def _serialize(mask: BitMap) -> bytes:
+    mask.run_optimize()
+    # A 64-bit bitmap is a list of 32-bit ones; no file of ours needs a second.
+    return _MAGIC + struct.pack("<QI", 1, 0) + mask.serialize()
+
+
+def _deserialize(content: bytes) -> BitMap:
+    if content == _MAGIC + bytes(8):
+        return BitMap()
+    if content[:16] != _MAGIC + struct.pack("<QI", 1, 0):
+        raise UnsupportedTable("A deletion vector is not in Delta's portable 32-bit format.")
+    return BitMap.deserialize(content[16:])

@@ -1,0 +1,65 @@
+"""Every failure that Headrace raises on purpose, grouped by what the caller should do next."""
+
+
+class HeadraceError(Exception):
+    """The base of all Headrace's errors. The message names the cause and the fix."""
+
+
+class InvalidUsage(HeadraceError):
+    """An argument, flag or option is wrong. Correct the call."""
+
+
+class InvalidInput(HeadraceError):
+    """The rows are at fault, and nothing was written. Correct them and send them again."""
+
+
+class MissingColumn(InvalidInput):
+    """The rows lack a key or sequence column."""
+
+
+class BadRows(InvalidInput):
+    """Some rows have a null key, a null sequence or a value that does not fit its column."""
+
+
+class UnreadableFile(InvalidInput):
+    """An input file is damaged, or is not in the format that it claims."""
+
+
+class IdempotencyConflict(InvalidInput):
+    """An idempotency key was used before, with other content."""
+
+
+class TableNotFound(HeadraceError):
+    """There is no Headrace table at this location."""
+
+
+class TableExists(HeadraceError):
+    """There is already a table at this location."""
+
+
+class VersionNotFound(HeadraceError):
+    """The table does not have this version yet, or no longer has it."""
+
+
+class UnsupportedTable(HeadraceError):
+    """The table uses a Delta feature or a stored format that this release cannot honour."""
+
+
+class CorruptTable(HeadraceError):
+    """The table's files contradict each other. Retrying does not help."""
+
+
+class DuplicateKeys(CorruptTable):
+    """Another program has written a second row for a key."""
+
+
+class StorageError(HeadraceError):
+    """Storage failed or refused a request. Retrying may help."""
+
+
+class CommitUnknown(StorageError):
+    """A commit may or may not have landed. A write with an idempotency key is safe to repeat."""
+
+
+class ServiceError(HeadraceError):
+    """Redis, a worker or beat could not be started or reached."""

@@ -1,0 +1,1 @@
+"""Files and Python objects as Arrow batches: formats, types and rejects."""

@@ -1,0 +1,41 @@
+"""The NumPy array types that cross module boundaries, and their conversion from Arrow."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+Mask = npt.NDArray[np.bool_]
+Integers = npt.NDArray[np.integer[Any]]
+
+
+def to_mask(condition: pa.Array | pa.ChunkedArray) -> Mask:
+    """Convert an Arrow condition, in which null means no."""
+    filled = condition.fill_null(False) if condition.null_count else condition
+    return np.asarray(filled.to_numpy(zero_copy_only=False), np.bool_)
+
+
+def to_indices(positions: Integers) -> pa.Array:
+    """Prepare positions for `take`, so that a negative one yields null."""
+    return pa.array(positions, mask=positions < 0)
+
+
+def one_chunk(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def groups_of(labels: Integers) -> Iterator[tuple[int, Integers]]:
+    """Yield each label, ascending, with the ascending positions that have it. None is negative."""
+    if len(labels) == 0:
+        return
+    # NumPy sorts 16-bit integers by radix, in linear time.
+    order = np.argsort(labels.astype(np.uint16) if labels.max() < 2**16 else labels, kind="stable")
+    counts = np.bincount(labels)
+    present = np.flatnonzero(counts)
+    stops = np.cumsum(counts[present]).tolist()
+    for label, start, stop in zip(present.tolist(), [0, *stops], stops, strict=False):
+        yield label, order[start:stop]

@@ -1,0 +1,60 @@
+"""Records on their way into a table, before they are checked against its columns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import pyarrow as pa
+
+from headrace.inputs.arrays import Integers, Mask
+
+
+class Operation(StrEnum):
+    UPSERT = "upsert"
+    PATCH = "patch"
+    DELETE = "delete"
+
+
+class Notation(StrEnum):
+    """How much a source says about types, and so how much is read into its text."""
+
+    TYPED = "typed"  # Text is text.
+    JSON = "json"  # Text may be a date or a timestamp.
+    CSV = "csv"  # Text may be anything, or a spelling of null.
+
+
+@dataclass(frozen=True, slots=True)
+class Reject:
+    """A record, or a whole file, that was not applied."""
+
+    origin: str  # A file, or empty for rows that were passed in.
+    line: int | None  # From 1: the line of a text file, otherwise the row. None for a whole file.
+    reason: str
+    record: str  # A JSON object if the record could be parsed, otherwise its text.
+    operation: str = Operation.UPSERT
+    notation: str = Notation.TYPED
+
+    def __str__(self) -> str:
+        if self.line is None:
+            return self.reason
+        where = f"{self.origin}, line {self.line}" if self.origin else f"Row {self.line}"
+        return f"{where}: {self.reason}"
+
+
+def count_from_one(rows: Integers) -> Sequence[int]:
+    return [row + 1 for row in rows.tolist()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """A column that mixes types is a union, so that each value can be judged alone."""
+
+    rows: pa.Table
+    operation: Operation = Operation.UPSERT
+    notation: Notation = Notation.TYPED
+    # For a patch: the rows that give a column, where not all of them do.
+    given: Mapping[str, Mask] = field(default_factory=dict)
+    origin: str = ""
+    # Finding line numbers can be slow, so it is done only for rows that are rejected.
+    lines_of: Callable[[Integers], Sequence[int]] = count_from_one
+    unparsed: Sequence[Reject] = ()

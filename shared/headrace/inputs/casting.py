@@ -1,0 +1,188 @@
+"""Casting without loss: a value that does not fit becomes null, and the caller rejects its row."""
+
+import uuid
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.inputs.arrays import Mask, one_chunk, to_mask
+from headrace.inputs.batch import Notation
+from headrace.inputs.python_values import UNCONVERTIBLE
+from headrace.inputs.text_values import (
+    cast_each,
+    keep_where,
+    narrow_floats,
+    parse_text,
+    without_null_spellings,
+)
+
+types = pa.types
+
+
+def cast_column(
+    column: pa.ChunkedArray, target: pa.DataType, notation: Notation, *, declared: bool
+) -> tuple[pa.Array | pa.ChunkedArray, Mask | None]:
+    """Return the column in the target type, and the rows whose value does not fit, if any."""
+    if column.type == target:
+        return column, None
+    values = simplify(one_chunk(column))
+    if notation is Notation.CSV and target not in (pa.string(), pa.binary()):
+        values = without_null_spellings(values)
+    converted = _cast(values, target, declared)
+    misfits = _misfits(values, converted)
+    return converted, misfits if misfits.any() else None
+
+
+def simplify(values: pa.Array) -> pa.Array:
+    """Replace an encoding that only saves space or adds a label with the plain values."""
+    kind = values.type
+    if isinstance(kind, pa.UuidType):
+        text = [raw and str(uuid.UUID(bytes=raw)) for raw in values.storage.to_pylist()]
+        return pa.array(text, pa.string())
+    if isinstance(kind, pa.BaseExtensionType):
+        return simplify(values.storage)
+    if types.is_dictionary(kind):
+        return simplify(values.dictionary).take(values.indices)
+    if types.is_run_end_encoded(kind):
+        return simplify(pc.run_end_decode(values))
+    if is_text(kind) or types.is_time(kind):
+        return values.cast(pa.string())
+    if is_bytes(kind):
+        return values.cast(pa.binary())
+    return values.cast(pa.float32()) if types.is_float16(kind) else values
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    variable = (pa.binary(), pa.large_binary(), pa.binary_view())
+    return kind in variable or types.is_fixed_size_binary(kind)
+
+
+def is_sequence(kind: pa.DataType) -> bool:
+    plain = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    return bool(plain or types.is_list_view(kind) or types.is_large_list_view(kind))
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind))
+
+
+def is_moment(kind: pa.DataType) -> bool:
+    return bool(types.is_timestamp(kind) or types.is_date(kind))
+
+
+def _misfits(values: pa.Array, converted: pa.Array) -> Mask:
+    if converted.null_count == 0:
+        return np.zeros(len(values), np.bool_)
+    return to_mask(pc.is_valid(values)) & to_mask(converted.is_null())
+
+
+def _cast(values: pa.Array, target: pa.DataType, declared: bool) -> pa.Array:
+    values = simplify(values)
+    source = values.type
+    if source == target:
+        return values
+    if types.is_union(source):
+        return _cast_union(values, target, declared)
+    if source == pa.string():
+        if target == pa.binary():
+            return values.cast(target)
+        return parse_text(values, target, declared=declared)
+    if target == pa.string() and not (types.is_nested(source) or types.is_duration(source)):
+        return cast_each(values, target)
+    if is_number(source) and is_number(target):
+        return _cast_number(values, target)
+    if is_moment(source) and is_moment(target):
+        return _cast_moment(values, target)
+    if types.is_struct(source) and types.is_struct(target) and source != UNCONVERTIBLE:
+        return _cast_struct(values, target, declared)
+    if is_sequence(source) and types.is_list(target):
+        return _cast_list(values, target, declared)
+    if types.is_map(source) and types.is_map(target):
+        return _cast_map(values, target, declared)
+    return pa.nulls(len(values), target)
+
+
+def _cast_union(values: pa.UnionArray, target: pa.DataType, declared: bool) -> pa.Array:
+    members = [
+        _cast(values.field(code), target, declared) for code in range(values.type.num_fields)
+    ]
+    starts = np.cumsum([0, *map(len, members)])
+    codes = np.asarray(values.type_codes)
+    offsets = np.asarray(values.offsets) if values.type.mode == "dense" else np.arange(len(values))
+    return pa.concat_arrays(members).take(starts[codes] + offsets)
+
+
+def _cast_number(values: pa.Array, target: pa.DataType) -> pa.Array:
+    source = values.type
+    if types.is_floating(source) and types.is_floating(target):
+        return values.cast(target) if target == pa.float64() else narrow_floats(values)
+    if types.is_decimal(source) and types.is_decimal(target):
+        return cast_each(values, target)
+    if types.is_decimal(target):
+        # Through text, so that 0.1 is the tenth that its author meant.
+        return parse_text(values.cast(pa.string()), target, declared=False)
+    if types.is_decimal(source) and types.is_floating(target):
+        numbers = values.cast(pa.string()).cast(target)
+        return keep_where(numbers, pc.equal(_cast_number(numbers, source), values).fill_null(False))
+    if types.is_integer(target) and not types.is_floating(source):
+        return cast_each(values, target)
+    converted = values.cast(target, safe=False)
+    # An overflow can saturate, and then survive the way back; the integer's range shows it.
+    whole, fractional = (target, values) if types.is_integer(target) else (source, converted)
+    limit = 2.0 ** (whole.bit_width - types.is_signed_integer(whole))
+    unchanged = pc.equal(converted.cast(source, safe=False), values)
+    return keep_where(converted, pc.and_(unchanged, pc.less(fractional, limit)))
+
+
+def _cast_moment(values: pa.Array, target: pa.DataType) -> pa.Array:
+    """A time without a zone is taken as UTC, but a zone is never dropped."""
+    if getattr(values.type, "tz", None) is not None and getattr(target, "tz", None) is None:
+        return pa.nulls(len(values), target)
+    converted = values.cast(target, safe=False)
+    return keep_where(converted, pc.equal(converted.cast(values.type, safe=False), values))
+
+
+def _cast_struct(values: pa.StructArray, target: pa.DataType, declared: bool) -> pa.Array:
+    given = dict(zip((field.name.lower() for field in values.type), values.flatten(), strict=True))
+    nulls = to_mask(values.is_null())
+    children = []
+    for field in target:
+        child = given.pop(field.name.lower(), pa.nulls(len(values)))
+        children.append(_cast(child, field.type, declared))
+        nulls = nulls | _misfits(child, children[-1])
+    for unknown in given.values():
+        nulls = nulls | to_mask(pc.is_valid(unknown))
+    return pa.StructArray.from_arrays(children, fields=list(target), mask=pa.array(nulls))
+
+
+def _cast_list(values: pa.Array, target: pa.DataType, declared: bool) -> pa.Array:
+    lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+    elements = values.flatten()
+    converted = _cast(elements, target.value_type, declared)
+    nulls = to_mask(values.is_null()).copy()
+    nulls[np.repeat(np.arange(len(values)), lengths)[_misfits(elements, converted)]] = True
+    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+    return pa.ListArray.from_arrays(offsets, converted, target, mask=pa.array(nulls))
+
+
+def _cast_map(values: pa.MapArray, target: pa.DataType, declared: bool) -> pa.Array:
+    source = values.type
+    entries = values.view(pa.list_(source.field(0)))
+    lengths = pc.list_value_length(entries).fill_null(0).to_numpy()
+    keys, items = entries.flatten().flatten()
+    new_keys = _cast(keys, target.key_type, declared)
+    new_items = _cast(items, target.item_type, declared)
+    owners = np.repeat(np.arange(len(values)), lengths)
+    nulls = to_mask(values.is_null()).copy()
+    nulls[owners[_misfits(keys, new_keys) | _misfits(items, new_items)]] = True
+    # A map may hold no null key, even where it is null itself.
+    kept = ~nulls[owners]
+    offsets = pa.array(np.concatenate([[0], np.cumsum(np.where(nulls, 0, lengths))]), pa.int32())
+    return pa.MapArray.from_arrays(
+        offsets, new_keys.filter(kept), new_items.filter(kept), target, mask=pa.array(nulls)
+    )

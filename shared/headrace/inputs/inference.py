@@ -1,0 +1,165 @@
+"""Choosing a Delta type for a column that is new, or that has had no value yet."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.delta.schema import DECIMAL, PRIMITIVES, TIMESTAMP, TIMESTAMP_NTZ
+from headrace.errors import InvalidInput, InvalidUsage
+from headrace.inputs import text_values
+from headrace.inputs.batch import Notation
+from headrace.inputs.casting import is_bytes, is_moment, is_number, is_sequence, is_text, simplify
+from headrace.inputs.python_values import UNCONVERTIBLE
+from headrace.inputs.text_values import matches, parse_text, without_null_spellings
+
+types = pa.types
+
+_WHOLE_DECIMAL = pa.decimal128(38, 0)
+_SAMPLE_ROWS = 100
+# A double tells apart numbers of up to 17 digits; a longer one was not printed from a double.
+_TOO_PRECISE = r"^-?[0.]*[1-9](\.?\d){16}[\d.]*[1-9]"
+_TIME_SPELLINGS = [
+    (text_values.DATE, pa.date32()),
+    (text_values.LOCAL_TIME, TIMESTAMP_NTZ),
+    (f"{text_values.ZONED_TIME}|{text_values.LOCAL_TIME}", TIMESTAMP),
+]
+_SPELLINGS = [
+    (text_values.INTEGER, pa.int64()),
+    (text_values.INTEGER, _WHOLE_DECIMAL),
+    (text_values.NUMBER, pa.float64()),
+    (text_values.BOOLEAN, pa.bool_()),
+    *_TIME_SPELLINGS,
+]
+_UNSIGNED = {8: pa.int16(), 16: pa.int32(), 32: pa.int64(), 64: pa.decimal128(20, 0)}
+_ALIASES = {"text": "string", "str": "string", "varchar": "string", "bool": "boolean"}
+_ALIASES |= {"int": "long", "bigint": "long", "int64": "long", "int32": "integer"}
+_ALIASES |= {"int16": "short", "int8": "byte", "float64": "double", "float32": "float"}
+
+
+def parse_type(name: str) -> pa.DataType:
+    """Return the type that a user means by a name such as `long` or `decimal(10,2)`."""
+    spelling = name.strip().lower()
+    if (decimal := DECIMAL.fullmatch(spelling)) and 0 <= int(decimal[2]) <= int(decimal[1]) <= 38:
+        return pa.decimal128(max(int(decimal[1]), 1), int(decimal[2]))
+    if kind := PRIMITIVES.get(_ALIASES.get(spelling, spelling)):
+        return kind
+    raise InvalidUsage(f"There is no type {name!r}; use {', '.join(PRIMITIVES)} or decimal(P,S).")
+
+
+def infer_type(name: str, values: pa.Array, notation: Notation, *, is_key: bool) -> pa.DataType:
+    """Return a type that holds the values without loss: null, if nothing says which."""
+    values = simplify(values)
+    kind = values.type
+    if types.is_union(kind):
+        members = [values.field(code) for code in range(kind.num_fields)]
+        return _common_type(
+            [
+                infer_type(name, member, notation, is_key=is_key)
+                for member in members
+                if member.type != UNCONVERTIBLE
+            ]
+        )
+    if kind == pa.string() and notation is not Notation.TYPED:
+        return _infer_from_text(values, notation, is_key=is_key)
+    if is_key and types.is_floating(kind):
+        # pandas turns integers into floats as soon as one is missing.
+        whole = pc.or_(pc.equal(pc.floor(values), values), pc.is_nan(values))
+        if pc.all(whole).as_py() is not False:
+            return pa.int64()
+    return storable_type(name, kind)
+
+
+def storable_type(name: str, kind: pa.DataType, *, nested: bool = False) -> pa.DataType:
+    """Return the Delta type that holds an Arrow type. Every field becomes nullable."""
+    if types.is_null(kind):
+        return pa.string() if nested else kind
+    if isinstance(kind, pa.UuidType) or is_text(kind) or types.is_time(kind):
+        return pa.string()
+    if isinstance(kind, pa.BaseExtensionType):
+        return storable_type(name, kind.storage_type, nested=nested)
+    if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
+        return storable_type(name, kind.value_type, nested=nested)
+    if is_bytes(kind):
+        return pa.binary()
+    if types.is_unsigned_integer(kind):
+        return _UNSIGNED[kind.bit_width]
+    if types.is_float16(kind):
+        return pa.float32()
+    if types.is_decimal(kind):
+        scale = min(max(kind.scale, 0), 38)
+        return pa.decimal128(min(max(kind.precision - kind.scale + scale, scale), 38), scale)
+    if types.is_timestamp(kind):
+        return TIMESTAMP if kind.tz else TIMESTAMP_NTZ
+    if types.is_date(kind):
+        return pa.date32()
+    if types.is_map(kind):
+        key, item = (
+            storable_type(name, part, nested=True) for part in (kind.key_type, kind.item_type)
+        )
+        return pa.map_(key, item)
+    if is_sequence(kind):
+        return pa.list_(pa.field("element", storable_type(name, kind.value_type, nested=True)))
+    if types.is_struct(kind) and kind.num_fields:
+        if len({field.name.lower() for field in kind}) < kind.num_fields:
+            raise InvalidInput(f"Column {name!r} has fields that differ only in case; rename one.")
+        return pa.struct([(f.name, storable_type(name, f.type, nested=True)) for f in kind])
+    if kind in PRIMITIVES.values():
+        return kind
+    raise InvalidInput(f"Delta cannot store column {name!r} of type {kind}; cast it or drop it.")
+
+
+def with_new_fields(name: str, stored: pa.DataType, given: pa.DataType) -> pa.DataType:
+    """Return a stored type with the struct fields that only the given type has."""
+    if types.is_union(given):
+        for member in given:
+            stored = with_new_fields(name, stored, member.type)
+    elif types.is_list(stored) and is_sequence(given):
+        element = with_new_fields(name, stored.value_type, given.value_type)
+        return pa.list_(stored.value_field.with_type(element))
+    elif types.is_struct(stored) and types.is_struct(given) and given != UNCONVERTIBLE:
+        fields = {field.name.lower(): field for field in stored}
+        for field in given:
+            if known := fields.get(field.name.lower()):
+                grown = known.with_type(with_new_fields(name, known.type, field.type))
+                fields[field.name.lower()] = grown
+            elif not types.is_null(field.type):
+                added = pa.field(field.name, storable_type(name, field.type, nested=True))
+                fields[field.name.lower()] = added
+        return pa.struct(list(fields.values()))
+    return stored
+
+
+def _infer_from_text(text: pa.Array, notation: Notation, *, is_key: bool) -> pa.DataType:
+    if text.null_count == len(text):
+        return pa.null()
+    spellings = _SPELLINGS if notation is Notation.CSV else _TIME_SPELLINGS
+    cells = (without_null_spellings(text) if notation is Notation.CSV else text).drop_null()
+    if len(cells) == 0:
+        return pa.string()
+    for pattern, kind in spellings:
+        # As keys, 1.1 and 1.10 are two things.
+        if kind == pa.float64() and is_key:
+            continue
+        if not all(
+            pc.all(matches(part, pattern)).as_py() for part in (cells[:_SAMPLE_ROWS], cells)
+        ):
+            continue
+        if kind == pa.float64() and pc.any(pc.match_substring_regex(cells, _TOO_PRECISE)).as_py():
+            continue
+        if parse_text(cells, kind, declared=False).null_count == 0:
+            return kind
+    return pa.string()
+
+
+def _common_type(kinds: list[pa.DataType]) -> pa.DataType:
+    """Choose for a column of mixed values. Those that do not fit the choice are rejected."""
+    kinds = [kind for kind in dict.fromkeys(kinds) if not types.is_null(kind)]
+    if len(kinds) <= 1 or any(map(types.is_nested, kinds)):
+        return kinds[0] if kinds else pa.null()
+    if all(map(is_number, kinds)):
+        decimals = [kind for kind in kinds if types.is_decimal(kind)]
+        if any(map(types.is_floating, kinds)):
+            return pa.float64()
+        return max(decimals, key=lambda kind: kind.scale) if decimals else pa.int64()
+    if all(map(is_moment, kinds)):
+        return TIMESTAMP if TIMESTAMP in kinds else TIMESTAMP_NTZ
+    return pa.binary() if pa.binary() in kinds else pa.string()

@@ -1,0 +1,118 @@
+"""Lists of Python values as Arrow columns, without the coercions that pyarrow makes silently."""
+
+import datetime as dt
+import uuid
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.delta.schema import TIMESTAMP, nested_types
+from headrace.errors import InvalidInput
+
+# Stands in a union for the values that Arrow cannot hold. It fits no column.
+UNCONVERTIBLE = pa.struct([("unconvertible value", pa.string())])
+
+_KINDS_MAX = 100  # A union has at most 127 members.
+_NULL_TYPES = {"NoneType", "NaTType", "NAType"}  # pandas has two more Nones.
+_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+# Python's decimals have no declared size, so leave room for values longer than the first ones.
+_DECIMAL_SCALE_MIN = 9
+
+
+def table_from_records(records: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
+    """`schema` only tells maps from structs, which look alike in Python."""
+    names = list(dict.fromkeys(name for record in records for name in record))
+    for name in names:
+        if not isinstance(name, str):
+            raise InvalidInput(f"Column names must be text, but one is {name!r}.")
+    known = {field.name: field.type for field in schema}
+    columns = [
+        column_from_values([record.get(name) for record in records], known.get(name))
+        for name in names
+    ]
+    # A table without columns would forget how many records there were.
+    return pa.table(columns or [pa.nulls(len(records))], names=names or [""])
+
+
+def column_from_values(values: Sequence[Any], stored: pa.DataType | None = None) -> pa.Array:
+    has_map = stored is not None and any(map(pa.types.is_map, nested_types(stored)))
+    declared = stored if has_map else None
+    types = set(map(type, values)) - {type(None)}
+    if len(types) <= 1 and types <= {int, float, str, bool, bytes, dict, list, dt.date}:
+        with suppress(*_CONVERSION_ERRORS):
+            return pa.array(values, declared)
+
+    by_kind: dict[Hashable, list[int]] = defaultdict(list)
+    for position, value in enumerate(values):
+        by_kind[_kind(value)].append(position)
+    members = [
+        member for rows in by_kind.values() for member in _convert_group(values, rows, declared)
+    ]
+    return _unite(members, len(values))
+
+
+def _kind(value: object) -> Hashable:
+    """Values of one kind convert together without loss."""
+    if type(value).__name__ in _NULL_TYPES:
+        return None
+    if isinstance(value, dt.datetime):
+        return dt.datetime, value.utcoffset() is None, bool(getattr(value, "nanosecond", 0))
+    if isinstance(value, int):
+        return type(value), -(2**63) <= value < 2**63
+    return type(value)
+
+
+def _convert(values: list[Any], declared: pa.DataType | None) -> pa.Array:
+    first = values[0]
+    if _kind(first) is None:
+        return pa.nulls(len(values))
+    if isinstance(first, uuid.UUID):
+        return pa.array([str(value) for value in values])
+    if isinstance(first, dt.datetime):
+        unit = "ns" if getattr(first, "nanosecond", 0) else "us"
+        zone = None if first.utcoffset() is None else TIMESTAMP.tz
+        return pa.array(values, pa.timestamp(unit, zone))
+    if isinstance(first, int) and not -(2**63) <= first < 2**63:
+        return pa.array([Decimal(value) for value in values], pa.decimal128(38, 0))
+    converted = pa.array(values, declared)
+    if isinstance(first, Decimal):
+        with suppress(pa.ArrowInvalid):
+            return converted.cast(pa.decimal128(38, max(converted.type.scale, _DECIMAL_SCALE_MIN)))
+    return converted
+
+
+def _convert_group(
+    values: Sequence[Any], rows: list[int], declared: pa.DataType | None
+) -> list[tuple[list[int], pa.Array]]:
+    with suppress(*_CONVERSION_ERRORS):
+        return [(rows, _convert([values[row] for row in rows], declared))]
+    by_type: dict[pa.DataType, list[tuple[int, pa.Array]]] = defaultdict(list)
+    for row in rows:
+        try:
+            single = _convert([values[row]], declared)
+        except _CONVERSION_ERRORS:
+            single = None
+        if single is None or (single.type not in by_type and len(by_type) >= _KINDS_MAX // 4):
+            single = pa.array([(ascii(values[row]),)], UNCONVERTIBLE)
+        by_type[single.type].append((row, single))
+    return [
+        ([row for row, _ in singles], pa.concat_arrays([single for _, single in singles]))
+        for singles in by_type.values()
+    ]
+
+
+def _unite(members: list[tuple[list[int], pa.Array]], length: int) -> pa.Array:
+    if len(members) > _KINDS_MAX:
+        raise InvalidInput(f"A column mixes over {_KINDS_MAX} types of value; give it one type.")
+    if len(members) == 1 and members[0][1].type != UNCONVERTIBLE:
+        return members[0][1]
+    codes, offsets = np.empty(length, np.int8), np.empty(length, np.int32)
+    for code, (rows, _) in enumerate(members):
+        codes[rows], offsets[rows] = code, np.arange(len(rows))
+    children = [child for _, child in members]
+    return pa.UnionArray.from_dense(pa.array(codes), pa.array(offsets), children)

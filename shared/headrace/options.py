@@ -1,0 +1,97 @@
+"""The options of a table. Their names are the same in Python and in `--set`."""
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+from typing import Any, Self
+
+from headrace.errors import InvalidUsage
+
+MINUTE = 60.0
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+MIB = 1 << 20
+
+_SECONDS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
+_BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
+_BYTES |= {"kib": 1 << 10, "mib": MIB, "gib": 1 << 30}
+_QUANTITY = re.compile(r"\s*(\d+(?:\.\d+)?(?:e[-+]?\d+)?)\s*([a-z]*)\s*")
+_SECONDS_MAX = 1000 * 365 * DAY
+# Row numbers in the key index and in deletion vectors have 32 bits.
+_COUNT_MAX = 2**31 - 1
+
+
+def _quantity(value: object, units: Mapping[str, float]) -> float:
+    match = _QUANTITY.fullmatch(str(value).lower())
+    return float(match[1]) * units[match[2]] if match and match[2] in units else math.nan
+
+
+def duration(value: object) -> float:
+    """Return seconds, given seconds, a `timedelta` or a text such as `90s` or `7d`."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else _quantity(value, _SECONDS)
+    if not 0 <= seconds <= _SECONDS_MAX:
+        raise ValueError("a duration such as 30s, 15m, 12h or 7d")
+    return seconds
+
+
+def _size(value: object) -> int:
+    size = _quantity(value, _BYTES)
+    if not 1 <= size < 2**63:
+        raise ValueError("a size such as 500kB, 64MiB or 1GiB")
+    return int(size)
+
+
+def _count(least: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        digits = str(value).strip().replace("_", "")
+        if not re.fullmatch(r"-?[0-9]{1,10}", digits) or not least <= int(digits) <= _COUNT_MAX:
+            raise ValueError(f"a whole number from {least} to {_COUNT_MAX:,}")
+        return int(digits)
+
+    return parse
+
+
+def _optional(parse: Callable[[object], Any]) -> Callable[[object], Any]:
+    return lambda value: None if str(value).lower() == "none" else parse(value)
+
+
+def _option(default: object, parse: Callable[[object], object]) -> Any:
+    return field(default=default, metadata={"parse": parse})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Durations are in seconds and sizes in bytes. `docs/options.md` describes each option."""
+
+    target_row_num: int = _option(2_000_000, _count(1))
+    max_buckets: int | None = _option(None, _optional(_count(1)))
+    tombstone_retention: float = _option(7 * DAY, duration)
+    idempotency_retention: float = _option(7 * DAY, duration)
+    reject_retention: float = _option(30 * DAY, duration)
+
+    settle_time: float = _option(2.0, duration)
+    max_files_per_batch: int = _option(1000, _count(1))
+    max_bytes_per_batch: int = _option(256 * MIB, _size)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, object]) -> Self:
+        return cls(**parse_options(given))
+
+
+def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
+    """Check the options that a user gave, and return them in their stored form."""
+    parsers = {option.name: option.metadata["parse"] for option in fields(Options)}
+    parsed = {}
+    for name, value in given.items():
+        if name not in parsers:
+            close = difflib.get_close_matches(str(name), parsers, n=1)
+            fix = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(parsers)}."
+            raise InvalidUsage(f"There is no option {name!r}; {fix}")
+        try:
+            parsed[name] = parsers[name](value)
+        except ValueError as expected:
+            raise InvalidUsage(f"Option {name!r} must be {expected}, not {value!r}.") from None
+    return parsed

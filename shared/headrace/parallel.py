@@ -1,0 +1,22 @@
+"""Threads for work that releases the GIL: Parquet coding, hashing and storage calls."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+THREADS_MAX = 8
+
+
+def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Return `work(item)` for each item, in order."""
+    if len(items) <= 1:
+        return [work(item) for item in items]
+    # A pool per call costs microseconds, and lets calls nest without deadlock.
+    pool = ThreadPoolExecutor(min(len(items), THREADS_MAX), thread_name_prefix="headrace")
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)

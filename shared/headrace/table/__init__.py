@@ -1,0 +1,1 @@
+"""A Delta table with one row per key: merge rules, key index, buckets and state."""

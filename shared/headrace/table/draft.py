@@ -1,0 +1,90 @@
+"""The files of one write. They outlive a lost commit, so a retry rewrites only what changed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import pyarrow as pa
+from pyroaring import BitMap
+
+from headrace.delta.actions import Action, DataFile
+from headrace.delta.parquet import count_rows, read_data_file, write_data_file
+from headrace.delta.vectors import VectorPack, unmasked
+from headrace.parallel import map_in_threads
+from headrace.table.layout import BucketId, file_name
+from headrace.table.store import TableStore
+
+
+@dataclass
+class Written:
+    files: list[DataFile]  # One for each bucket that was given rows.
+    actions: list[Action]
+    masks: list[tuple[DataFile, BitMap]] = field(default_factory=list)
+
+
+class Draft:
+    def __init__(self, store: TableStore) -> None:
+        self._store = store
+        self._reusable: dict[BucketId, tuple[pa.Table, DataFile]] = {}
+        self._paths: set[str] = set()
+
+    def write(
+        self,
+        new_rows: Sequence[tuple[BucketId, pa.Table]],
+        replaced: Sequence[tuple[DataFile, BitMap]],
+    ) -> Written:
+        """Store new rows and take the replaced ones out of their files, all durably."""
+        store = self._store
+        now_ms = store.now_ms()
+        written = Written([], [file.remove(now_ms) for file, _ in replaced])
+        pack = VectorPack(store.snapshot.vectors_on_disk)
+        may_mask = store.snapshot.configuration.get("delta.enableDeletionVectors") == "true"
+        jobs: list[Callable[[], DataFile | None]] = [
+            partial(self._write_bucket, bucket, rows) for bucket, rows in new_rows
+        ]
+        for file, rows in replaced:
+            mask, total = store.mask(file) | rows, count_rows(store.storage, file)
+            if len(mask) == total:
+                continue
+            if may_mask:
+                masked = file.masked_by(pack.add(mask, file.vector), total)
+                written.actions.append(masked.add())
+                written.masks.append((masked, mask))
+            else:
+                jobs.append(partial(self._rewrite, file, store.layout.bucket_of(file.path), mask))
+        if pack.path is not None:
+            self._paths.add(pack.path)
+            jobs.append(partial(pack.write, store.storage))
+        files = [file for file in map_in_threads(lambda job: job(), jobs) if file is not None]
+        written.files = files[: len(new_rows)]
+        written.actions += [file.add() for file in files]
+        return written
+
+    def discard(self, committed: Written | None) -> None:
+        """Delete what no commit uses. Call it only when the outcome is known."""
+        if committed is not None:
+            self._paths -= {
+                action["add"]["path"] for action in committed.actions if "add" in action
+            }
+            vectors = (file.vector for file, _ in committed.masks)
+            self._paths -= {vector.path for vector in vectors if vector and not vector.is_inline}
+        self._store.storage.delete(list(self._paths))
+
+    def _write_bucket(self, bucket: BucketId, rows: pa.Table) -> DataFile:
+        if bucket not in self._reusable or not self._reusable[bucket][0].equals(rows):
+            self._reusable[bucket] = rows, self._write(bucket, rows, dict(bucket.place.partition))
+        return self._reusable[bucket][1]
+
+    def _rewrite(self, file: DataFile, bucket: BucketId | None, mask: BitMap) -> DataFile:
+        rows = read_data_file(self._store.storage, file, self._store.snapshot.schema)
+        return self._write(
+            bucket, rows.filter(unmasked(mask, len(rows))), dict(file.partition_values)
+        )
+
+    def _write(
+        self, bucket: BucketId | None, rows: pa.Table, partition: dict[str, str | None]
+    ) -> DataFile:
+        store = self._store
+        file = write_data_file(store.storage, file_name(bucket), rows, partition, store.now_ms())
+        self._paths.add(file.path)
+        return file

@@ -1,0 +1,92 @@
+"""Journals: records that expire, such as tombstones, kept in a short list of Parquet segments.
+
+A commit adds one segment. Segments of like size are merged as they pile up, so neither the list
+nor the cost of a commit grows with the history.
+"""
+
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.delta.storage import Storage
+from headrace.table.documents import STATE_ROOT, encode_records, read_records
+
+Loaded = TypeVar("Loaded")
+
+TIME = "at_ms"  # Every journal has this column.
+_MERGE_WIDTH = 8
+_SMALLEST_TIER_BYTES = 16 << 10
+# Larger segments are left alone, so that no commit waits long. They go whole when they expire.
+_MERGED_TIER_MAX = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    path: str
+    rows: int
+    size: int
+    oldest_ms: int
+    newest_ms: int
+
+    @property
+    def tier(self) -> int:
+        return ((self.size // _SMALLEST_TIER_BYTES).bit_length() + 2) // 3
+
+
+def append(
+    storage: Storage, name: str, segments: Sequence[Segment], records: pa.Table, expired_ms: int
+) -> list[Segment]:
+    """Return the journal with these records, and without most of those that have expired."""
+    kept = [segment for segment in segments if segment.newest_ms > expired_ms]
+    alike = _trailing_alike(kept)
+    if len(alike) >= _MERGE_WIDTH:
+        kept[-len(alike) :] = write_segment(storage, name, read(storage, alike, expired_ms))
+    return kept + write_segment(storage, name, records)
+
+
+def read(storage: Storage, segments: Sequence[Segment], expired_ms: int) -> pa.Table:
+    """Return the records of one or more segments that have not expired, oldest first."""
+    records = pa.concat_tables([read_records(storage, segment.path) for segment in segments])
+    return records.filter(pc.greater(records[TIME], expired_ms))
+
+
+def write_segment(storage: Storage, name: str, records: pa.Table) -> list[Segment]:
+    if len(records) == 0:
+        return []
+    path, content = f"{STATE_ROOT}/{name}/{uuid.uuid4().hex}.parquet", encode_records(records)
+    storage.write(path, content)
+    oldest, newest = pc.min_max(records[TIME]).as_py().values()
+    return [Segment(path, len(records), len(content), oldest, newest)]
+
+
+def _trailing_alike(segments: Sequence[Segment]) -> Sequence[Segment]:
+    """Find the newest segments that are enough to merge, trying the smallest sizes first."""
+    for tier in range(_MERGED_TIER_MAX + 1):
+        start = len(segments)
+        while start and segments[start - 1].tier <= tier:
+            start -= 1
+        if sum(segment.tier == tier for segment in segments[start:]) >= _MERGE_WIDTH:
+            return segments[start:]
+    return []
+
+
+class SegmentCache(Generic[Loaded]):
+    """Reads each segment once, and forgets those that have left the journal."""
+
+    def __init__(self, storage: Storage, prepare: Callable[[pa.Table], Loaded]) -> None:
+        self._storage, self._prepare = storage, prepare
+        self._loaded: dict[str, Loaded] = {}
+
+    def newest_first(self, segments: Sequence[Segment], expired_ms: int) -> list[Loaded]:
+        paths = [segment.path for segment in reversed(segments) if segment.newest_ms > expired_ms]
+        self._loaded = {
+            path: self._loaded[path]
+            if path in self._loaded
+            else self._prepare(read_records(self._storage, path))
+            for path in paths
+        }
+        return list(self._loaded.values())

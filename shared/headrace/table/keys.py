@@ -1,0 +1,141 @@
+"""Keys as 128-bit hashes. Shards and tombstones are stored by them, so the encoding is fixed.
+
+A key is its columns' encodings, joined in key order, and its hash is XXH3-128 of that:
+
+- integers, booleans, dates (days) and timestamps (microseconds): 8 bytes, little-endian;
+- floats: the 8 bytes of the double, with -0 as 0;
+- decimals: the 16 bytes of the unscaled value;
+- text (UTF-8) and bytes: the length in 8 bytes, then the bytes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.inputs.arrays import Integers, Mask, one_chunk
+from headrace.parallel import map_in_threads
+
+Words = npt.NDArray[np.uint64]
+
+_SLICE_ROWS = 1 << 17  # Keeps the intermediate arrays of a large batch in the cache.
+
+
+@dataclass(frozen=True, slots=True)
+class Hashes:
+    high: Words
+    low: Words
+
+    def __len__(self) -> int:
+        return len(self.high)
+
+    def __getitem__(self, which: Integers | Mask | slice) -> "Hashes":
+        return Hashes(self.high[which], self.low[which])
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Hashes"]) -> Self:
+        none = np.zeros(0, np.uint64)
+        return cls(
+            np.concatenate([none, *(part.high for part in parts)]),
+            np.concatenate([none, *(part.low for part in parts)]),
+        )
+
+    def shards(self, count: int) -> Integers:
+        """Each shard is a range of hashes, so sorted hashes are also grouped by shard."""
+        if count == 1:
+            return np.zeros(len(self), np.int64)
+        return (((self.high >> np.uint64(32)) * np.uint64(count)) >> np.uint64(32)).astype(np.int64)
+
+    def sort(self) -> tuple["Hashes", Integers]:
+        """Return the hashes in order, and where each came from. Equal ones keep their order."""
+        # Sorting values is many times faster than argsort, so each position rides in the low bits.
+        position_bits = np.uint64((1 << len(self).bit_length()) - 1)
+        packed = self.high & ~position_bits
+        packed |= np.arange(len(self), dtype=np.uint64)
+        packed.sort()
+        order = (packed & position_bits).view(np.int64)
+        ordered = self[order]
+        packed &= ~position_bits
+        ties = np.flatnonzero(packed[1:] == packed[:-1])
+        ties = ties[ordered[ties].differs_from(ordered[ties + 1])]
+        if len(ties):
+            prefixes = np.unique(packed[ties])
+            bounds = zip(
+                packed.searchsorted(prefixes), packed.searchsorted(prefixes, "right"), strict=True
+            )
+            tied = np.concatenate([np.arange(start, stop) for start, stop in bounds])
+            resorted = tied[np.lexsort((ordered.low[tied], ordered.high[tied]))]
+            for column in (order, ordered.high, ordered.low):
+                column[tied] = column[resorted]
+        return ordered, order
+
+    def differs_from(self, other: "Hashes") -> Mask:
+        different: Mask = (self.high != other.high) | (self.low != other.low)
+        return different
+
+    def firsts(self) -> Mask:
+        """Mark the first of each run of equal hashes."""
+        first = np.ones(len(self), np.bool_)
+        first[1:] = self[1:].differs_from(self[:-1])
+        return first
+
+    def find(self, probes: "Hashes") -> tuple[Integers, Integers]:
+        """Search sorted, distinct hashes. Return the probes that are here, and where they are."""
+        pending: Integers = np.arange(len(probes))
+        at: Integers = self.high.searchsorted(probes.high)
+        found, positions = [pending[:0]], [at[:0]]
+        while len(pending) and len(self):
+            near = (at < len(self)) & (self.high.take(at, mode="clip") == probes.high[pending])
+            pending, at = pending[near], at[near]
+            same = self.low[at] == probes.low[pending]
+            found.append(pending[same])
+            positions.append(at[same])
+            pending, at = pending[~same], at[~same] + 1
+        return np.concatenate(found), np.concatenate(positions)
+
+
+def hash_keys(keys: pa.Table) -> Hashes:
+    """Hash key columns that have the table's types and no nulls."""
+    starts = range(0, len(keys), _SLICE_ROWS)
+    return Hashes.concatenate(
+        map_in_threads(lambda start: _hash_slice(keys.slice(start, _SLICE_ROWS)), starts)
+    )
+
+
+def _hash_slice(keys: pa.Table) -> Hashes:
+    # Imported here because they take a fifth of a second, which reading a table does not need.
+    import polars
+    import polars_hash
+
+    parts = [part for column in keys.columns for part in _encode(one_chunk(column))]
+    nothing = pa.scalar(b"", pa.large_binary())
+    encoded = parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, nothing)
+    frame = polars.Series("key", encoded).to_frame()
+    digests = frame.select(
+        polars_hash.col("key").nchash.xxh3_128(return_binary=True, byte_order="little")
+    )
+    packed = digests.to_series().to_arrow().cast(pa.binary(16))
+    words = np.frombuffer(packed.buffers()[1], "<u8", 2 * len(packed), 16 * packed.offset)
+    return Hashes(words[1::2], words[0::2])
+
+
+def _encode(column: pa.Array) -> list[pa.Array]:
+    kind = column.type
+    if kind in (pa.string(), pa.binary()):
+        lengths = pc.binary_length(column).to_numpy().astype("<i8")
+        return [_as_bytes(lengths), column.cast(pa.large_binary())]
+    if pa.types.is_decimal(kind):
+        return [column.view(pa.binary(16)).cast(pa.large_binary())]
+    if pa.types.is_floating(kind):
+        return [_as_bytes(column.to_numpy().astype("<f8") + 0.0)]
+    whole = column.cast(pa.int32()) if pa.types.is_date(kind) else column
+    return [_as_bytes(whole.cast(pa.int64()).to_numpy().astype("<i8", copy=False))]
+
+
+def _as_bytes(numbers: npt.NDArray[Any]) -> pa.Array:
+    fixed = pa.Array.from_buffers(pa.binary(8), len(numbers), [None, pa.py_buffer(numbers)])
+    return fixed.cast(pa.large_binary())

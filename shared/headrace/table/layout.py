@@ -1,0 +1,90 @@
+"""Which bucket each data file belongs to. A file's name says so, and no other program rewrites it."""
+
+import re
+import uuid
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from headrace.delta.actions import DataFile
+from headrace.delta.snapshot import Snapshot
+
+_NAME = re.compile(r"(?:^|/)shard(\d+)-bucket(\d+)-[0-9a-f]{32}\.parquet$")
+
+# Each partition column with its value, as the log spells it.
+Partition = tuple[tuple[str, str | None], ...]
+
+
+class Place(NamedTuple):
+    """One shard's part of one partition. Each has its own buckets."""
+
+    shard: int
+    partition: Partition
+
+
+class BucketId(NamedTuple):
+    place: Place
+    number: int
+
+
+def file_name(bucket: BucketId | None) -> str:
+    """Name a new file of a bucket, or one that holds another program's rows."""
+    owner = f"shard{bucket.place.shard}-bucket{bucket.number}" if bucket else "part"
+    return f"{owner}-{uuid.uuid4().hex}.parquet"
+
+
+def shard_of(path: str) -> int | None:
+    return int(name[1]) if (name := _NAME.search(path)) else None
+
+
+def partition_of(values: Mapping[str, str | None]) -> Partition:
+    return tuple((name, values[name] or None) for name in sorted(values))
+
+
+class Layout:
+    """The files of each bucket, kept in step with a snapshot."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._changed = snapshot.watch()
+        self._bucket_of: dict[str, BucketId] = {}
+        self._places: dict[Place, dict[int, dict[str, DataFile]]] = {}
+
+    @property
+    def places(self) -> Mapping[Place, Mapping[int, Mapping[str, DataFile]]]:
+        self._follow()
+        return self._places
+
+    def bucket_of(self, path: str) -> BucketId | None:
+        self._follow()
+        return self._bucket_of.get(path)
+
+    def count_rows(self, place: Place) -> dict[int, int]:
+        """Return the exact fill of each bucket that has files."""
+        return {
+            number: sum(file.live_rows for file in files.values())
+            for number, files in self.places.get(place, {}).items()
+        }
+
+    def _follow(self) -> None:
+        while self._changed:
+            path = self._changed.pop()
+            file = self._snapshot.files.get(path)
+            if file is None:
+                self._forget(path)
+                continue
+            if path not in self._bucket_of:
+                if not (name := _NAME.search(path)):
+                    continue
+                place = Place(int(name[1]), partition_of(file.partition_values))
+                self._bucket_of[path] = BucketId(place, int(name[2]))
+            place, number = self._bucket_of[path]
+            self._places.setdefault(place, {}).setdefault(number, {})[path] = file
+
+    def _forget(self, path: str) -> None:
+        if bucket := self._bucket_of.pop(path, None):
+            buckets = self._places[bucket.place]
+            del buckets[bucket.number][path]
+            if not buckets[bucket.number]:
+                del buckets[bucket.number]
+            if not buckets:
+                del self._places[bucket.place]

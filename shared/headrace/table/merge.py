@@ -1,0 +1,118 @@
+"""The merge rules: a batch has the effect of its records applied singly, in arrival order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
+from headrace.table.keys import Hashes
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """A batch's records, grouped by key. Within a key they stay in arrival order."""
+
+    keys: Hashes  # Distinct and sorted.
+    record: Integers  # Row numbers in the batch.
+    key: Integers  # For each of `record`, its key's number in `keys`.
+
+    @classmethod
+    def by_key(cls, hashes: Hashes) -> Self:
+        ordered, order = hashes.sort()
+        firsts = ordered.firsts()
+        if firsts.all():
+            return cls(ordered, order, np.arange(len(order)))
+        return cls(ordered[firsts], order, np.cumsum(firsts) - 1)
+
+    @property
+    def has_repeats(self) -> bool:
+        return len(self.record) > len(self.keys)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The records that are not stale, grouped by key; the last of each key decides its row."""
+
+    record: Integers
+    key: Integers
+    is_last: Mask
+    counts: dict[str, int]
+
+
+def resolve(
+    grouped: Grouped,
+    deletes: Mask,
+    has_row: Mask,
+    sequence: Sequence[pa.ChunkedArray],
+    stored: Sequence[tuple[Integers, Sequence[pa.Array]]],
+) -> Outcome:
+    """`stored` gives, in groups, the keys that have a row or a tombstone, with its sequence."""
+    record, key = grouped.record, grouped.key
+    if sequence:
+        columns = [one_chunk(column) for column in sequence]
+        fresh = ~_is_behind_stored(grouped, columns, stored)
+        if grouped.has_repeats:
+            fresh &= ~_is_behind_earlier(grouped, columns)
+        record, key = record[fresh], key[fresh]
+
+    is_first = np.ones(len(key), np.bool_)
+    is_first[1:] = key[1:] != key[:-1]
+    is_delete = deletes[record] if deletes.any() else np.zeros(len(record), np.bool_)
+    finds_row = np.where(is_first, has_row[key], ~np.roll(is_delete, 1))
+    counts = {
+        "inserted": ~is_delete & ~finds_row,
+        "updated": ~is_delete & finds_row,
+        "deleted": is_delete & finds_row,
+        "absent": is_delete & ~finds_row,
+    }
+    totals = {name: int(np.count_nonzero(which)) for name, which in counts.items()}
+    totals["stale"] = len(grouped.record) - len(record)
+    return Outcome(record, key, np.roll(is_first, -1), totals)
+
+
+def last_setters(outcome: Outcome, sets: Mask) -> Integers:
+    """For each key of the outcome, the last record that sets a column, or -1 if none does."""
+    latest = np.maximum.accumulate(np.where(sets[outcome.record], np.arange(len(outcome.key)), -1))
+    latest = latest[outcome.is_last]
+    is_own = (latest >= 0) & (outcome.key[latest] == outcome.key[outcome.is_last])
+    return np.where(is_own, outcome.record[latest], -1)
+
+
+def _is_behind_stored(
+    grouped: Grouped,
+    sequence: Sequence[pa.Array],
+    stored: Sequence[tuple[Integers, Sequence[pa.Array]]],
+) -> Mask:
+    behind = np.zeros(len(grouped.record), np.bool_)
+    if not stored:
+        return behind
+    keys = np.concatenate([group for group, _ in stored])
+    position = np.full(len(grouped.keys), -1)
+    position[keys] = np.arange(len(keys))
+    position = position[grouped.key]
+    known = np.flatnonzero(position >= 0)
+    older = np.zeros(len(known), np.bool_)
+    # From the last column to the first, so that the first has the final say.
+    for number in reversed(range(len(sequence))):
+        ours = sequence[number].take(grouped.record[known])
+        theirs = pa.concat_arrays([columns[number] for _, columns in stored]).take(position[known])
+        older = to_mask(pc.less(ours, theirs)) | (to_mask(pc.equal(ours, theirs)) & older)
+    behind[known] = older
+    return behind
+
+
+def _is_behind_earlier(grouped: Grouped, sequence: Sequence[pa.Array]) -> Mask:
+    repeated = np.flatnonzero(np.bincount(grouped.key)[grouped.key] > 1)
+    columns = [grouped.key[repeated], *(c.take(grouped.record[repeated]) for c in sequence)]
+    names = [str(number) for number in range(len(columns))]
+    # The sort is stable, so of two equal sequences the later arrival ranks higher.
+    order = pc.sort_indices(pa.table(columns, names), [(name, "ascending") for name in names])
+    rank = np.empty(len(repeated), np.int64)
+    rank[order.to_numpy()] = np.arange(len(repeated))
+    behind = np.zeros(len(grouped.record), np.bool_)
+    behind[repeated] = rank < np.maximum.accumulate(rank)
+    return behind

@@ -1,0 +1,102 @@
+"""From good records and what the table holds, to the rows to add and the rows to take out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from pyroaring import BitMap
+
+from headrace.delta.actions import DataFile
+from headrace.delta.vectors import to_bitmap
+from headrace.inputs.arrays import Integers, groups_of, one_chunk
+from headrace.inputs.conform import Changes
+from headrace.table.buckets import Assignment, assign_buckets
+from headrace.table.definition import stored_names
+from headrace.table.fill_counts import FillCounts
+from headrace.table.index import Found
+from headrace.table.index_run import Entries
+from headrace.table.layout import BucketId
+from headrace.table.merge import Grouped, resolve
+from headrace.table.patching import patched_rows
+from headrace.table.store import TableStore
+from headrace.table.tombstones import tombstone_records
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    counts: dict[str, int]
+    new_rows: list[tuple[BucketId, pa.Table]]
+    entries: Entries  # For the index; its file numbers count in `new_rows`.
+    replaced: list[tuple[DataFile, BitMap]]
+    assignment: Assignment
+    tombstones: pa.Table | None
+
+
+def plan_write(
+    store: TableStore, fill_counts: FillCounts, changes: Changes, grouped: Grouped, found: Found
+) -> Plan:
+    definition, rows = store.definition, changes.rows
+    sequence = rows.select(stored_names(definition.sequence, rows.column_names)).columns
+    outcome = resolve(grouped, changes.deletes, found.file >= 0, sequence, found.sequences)
+    key, record = outcome.key[outcome.is_last], outcome.record[outcome.is_last]
+    replaced = [
+        (file, to_bitmap(found.row[own]))
+        for file, own in found.rows_by_file(key[found.file[key] >= 0])
+    ]
+
+    tombstones = None
+    surviving: Integers = np.arange(len(key))
+    if changes.deletes.any():
+        gone = changes.deletes[record]
+        if sequence and gone.any():
+            last_sequence = [one_chunk(column).take(record[gone]) for column in sequence]
+            tombstones = tombstone_records(grouped.keys[key[gone]], last_sequence, store.now_ms())
+        surviving, key, record = surviving[~gone], key[~gone], record[~gone]
+    keys = grouped.keys if len(key) == len(grouped.keys) else grouped.keys[key]
+
+    # Files keep the rows' arrival order, which is often the order that readers filter by.
+    by_arrival = np.full(len(rows), -1)
+    by_arrival[record] = np.arange(len(record))
+    arrived = np.flatnonzero(by_arrival >= 0)
+    by_arrival = by_arrival[arrived]
+    if changes.given:
+        rows = patched_rows(store.storage, changes, outcome, found, surviving[by_arrival])
+    elif len(arrived) < len(rows):
+        rows = rows.take(arrived)
+
+    assignment = assign_buckets(
+        store,
+        fill_counts,
+        rows.select(stored_names(definition.partition_by, rows.column_names)),
+        keys.shards(definition.shards)[by_arrival],
+        found.files,
+        found.file[key][by_arrival],
+    )
+    new_rows, file, row = _split_by_bucket(rows, assignment)
+    place = np.empty((2, len(keys)), np.uint32)
+    place[0, by_arrival], place[1, by_arrival] = file, row
+    return Plan(
+        counts=outcome.counts,
+        new_rows=new_rows,
+        entries=Entries(keys, place[0], place[1], [one_chunk(c).take(record) for c in sequence]),
+        replaced=replaced,
+        assignment=assignment,
+        tombstones=tombstones,
+    )
+
+
+def _split_by_bucket(
+    rows: pa.Table, assignment: Assignment
+) -> tuple[list[tuple[BucketId, pa.Table]], Integers, Integers]:
+    """Return each bucket's rows, and for each row which of those it is in, and where."""
+    groups = list(groups_of(assignment.bucket))
+    if (np.diff(assignment.bucket) < 0).any():
+        rows = rows.take(np.concatenate([members for _, members in groups]))
+    file, row = np.empty((2, len(assignment.bucket)), np.uint32)
+    new_rows = []
+    start = 0
+    for number, (bucket, members) in enumerate(groups):
+        file[members], row[members] = number, np.arange(len(members))
+        new_rows.append((assignment.buckets[bucket], rows.slice(start, len(members))))
+        start += len(members)
+    return new_rows, file, row

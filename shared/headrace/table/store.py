@@ -1,0 +1,170 @@
+"""One process's view of a table: its definition, its latest snapshot and the state beside it."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import pyarrow as pa
+from pyroaring import BitMap
+
+from headrace.delta.actions import Action, DataFile, commit_info, transaction
+from headrace.delta.log import Log
+from headrace.delta.protocol import check_readable, protocol_for
+from headrace.delta.schema import schema_to_json
+from headrace.delta.snapshot import NO_VERSION, Snapshot
+from headrace.delta.storage import Storage
+from headrace.delta.vectors import Vector, read_vector
+from headrace.errors import CorruptTable, StorageError
+from headrace.options import Options
+from headrace.table.definition import Definition, stored_names
+from headrace.table.layout import Layout
+from headrace.table.state import APPLICATION, State, state_number
+
+Result = TypeVar("Result")
+Clock = Callable[[], float]
+
+_CONTENTION_SECONDS_MAX = 600
+_PAUSE_SECONDS_MAX = 0.05
+
+
+class TableStore:
+    """Not safe to share between threads: give each its own, from `reopen`."""
+
+    def __init__(self, storage: Storage, definition: Definition, clock: Clock = time.time) -> None:
+        self.storage = storage
+        self.definition = definition
+        self.options = Options.parse(definition.options)
+        self.clock = clock
+        self.log = Log(storage)
+        self._state: tuple[int | None, State] = None, State()
+        self._followed: Snapshot | None = None
+        self._masks: dict[str, tuple[Vector, BitMap]] = {}
+
+    def reopen(self) -> "TableStore":
+        return TableStore(self.storage, self.definition, self.clock)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.log.snapshot
+
+    @property
+    def version(self) -> int | None:
+        return None if self.snapshot.version == NO_VERSION else self.snapshot.version
+
+    @property
+    def layout(self) -> Layout:
+        self._follow_snapshot()
+        return self._layout
+
+    @property
+    def state(self) -> State:
+        number = state_number(self.snapshot)
+        if number != self._state[0]:
+            self._state = number, State.read(self.storage, number)
+        return self._state[1]
+
+    def now_ms(self) -> int:
+        return int(self.clock() * 1000)
+
+    def expired_ms(self, retention_seconds: float) -> int:
+        """Return the time at and before which records of this retention have expired."""
+        return self.now_ms() - int(retention_seconds * 1000)
+
+    def columns(self, names: Sequence[str]) -> pa.Schema:
+        schema = self.snapshot.schema
+        return pa.schema([schema.field(name) for name in stored_names(names, schema.names)])
+
+    def mask(self, file: DataFile) -> BitMap:
+        """Return the masked rows of a file. The caller must not change the bitmap."""
+        if file.vector is None:
+            return BitMap()
+        if self._masks.get(file.path, (None,))[0] != file.vector:
+            self.remember_mask(file, read_vector(self.storage, file.vector))
+        return self._masks[file.path][1]
+
+    def remember_mask(self, file: DataFile, mask: BitMap) -> None:
+        if file.vector is not None:
+            self._masks[file.path] = file.vector, mask
+
+    def catch_up(self) -> None:
+        self.log.catch_up()
+        check_readable(self.snapshot, self.storage.location)
+        if self.snapshot.metadata and self.snapshot.metadata["id"] != self.definition.id:
+            raise CorruptTable(f"{self.storage.location} now holds another table; open it again.")
+        self._follow_snapshot()
+        while self._changed:
+            if (path := self._changed.pop()) not in self.snapshot.files:
+                self._masks.pop(path, None)
+
+    def at_latest(self, work: Callable[[], Result]) -> Result:
+        """Run work on the latest version, and again if vacuum takes its files from under it."""
+        tried = None
+        while True:
+            self.catch_up()
+            try:
+                return work()
+            except FileNotFoundError as error:
+                if tried == self.snapshot.version:
+                    cause = str(error).partition("\n")[0]
+                    raise CorruptTable(
+                        f"Table {self.storage.location} has lost a file ({cause}); restore it."
+                    ) from error
+                tried = self.snapshot.version
+
+    def until_committed(self, attempt: Callable[[], Result | None]) -> Result:
+        """Repeat an attempt on the latest version until it returns more than None, a lost race."""
+        deadline = time.monotonic() + _CONTENTION_SECONDS_MAX
+        losses = 0
+        while (result := self.at_latest(attempt)) is None:
+            if losses >= 10 and time.monotonic() > deadline:
+                raise StorageError(
+                    f"Other writers won every commit to {self.storage.location} for ten minutes, "
+                    "so nothing was written; try again with fewer writers."
+                )
+            time.sleep(random.uniform(0, min(_PAUSE_SECONDS_MAX, 0.002 * losses)))
+            losses += 1
+        return result
+
+    def commit(
+        self,
+        operation: str,
+        actions: Sequence[Action] = (),
+        *,
+        schema: pa.Schema | None = None,
+        state: State | None = None,
+    ) -> bool:
+        """Commit the next version. Return False if another writer did so first."""
+        now_ms = self.now_ms()
+        header = [commit_info(operation, now_ms)]
+        if schema and schema != self.snapshot.schema:
+            header += self._schema_actions(schema, now_ms)
+        if state is not None and state != self.state:
+            number = state.write(self.storage, after=state_number(self.snapshot))
+            self._state = number, state
+            header.append(transaction(APPLICATION, number, now_ms))
+        return self.log.commit([*header, *actions])
+
+    def _schema_actions(self, schema: pa.Schema, now_ms: int) -> list[Action]:
+        definition, current = self.definition, self.snapshot.protocol
+        vectors = {"delta.enableDeletionVectors": "true"} if definition.deletion_vectors else {}
+        metadata = self.snapshot.metadata or {
+            "id": definition.id,
+            "format": {"provider": "parquet", "options": {}},
+            "partitionColumns": stored_names(definition.partition_by, schema.names),
+            "configuration": vectors,
+            "createdTime": now_ms,
+        }
+        protocol = protocol_for(schema, current, deletion_vectors=definition.deletion_vectors)
+        return [
+            *([] if protocol == current else [{"protocol": protocol}]),
+            {"metaData": metadata | {"schemaString": schema_to_json(schema)}},
+        ]
+
+    def _follow_snapshot(self) -> None:
+        """Start afresh whenever the log has been reloaded into a new snapshot."""
+        if self._followed is not self.snapshot:
+            self._followed = self.snapshot
+            self._layout = Layout(self.snapshot)
+            self._changed = self.snapshot.watch()
+            self._changed.update(self._masks)

@@ -1,0 +1,187 @@
+"""`Table`: the library's way into a table. It needs neither Redis nor Celery."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import pyarrow as pa
+
+from headrace.delta.partitions import value_from_text
+from headrace.delta.schema import type_to_json
+from headrace.delta.storage import Location, Storage
+from headrace.errors import InvalidUsage
+from headrace.inputs.batch import Operation
+from headrace.inputs.conform import check_columns, check_role_types
+from headrace.inputs.inference import storable_type
+from headrace.inputs.rows import batch_from_rows
+from headrace.options import parse_options
+from headrace.table import idempotency
+from headrace.table.definition import Definition, column_names
+from headrace.table.index_folder import default_cache_dir
+from headrace.table.reading import find_row, scan, snapshot_to_read
+from headrace.table.result import WriteResult
+from headrace.table.store import TableStore
+from headrace.table.writer import Write, Writer
+
+OnBadRows = Literal["raise", "reject"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bucket:
+    """Some of the keys of one shard in one partition."""
+
+    shard: int
+    partition: dict[str, Any]
+    bucket: int
+    rows: int
+    files: int
+
+
+class Table:
+    """A Delta table with one row per key. Get one from `create` or `open`.
+
+    Any number of threads and processes may write to a table at once. Rows may be a list of dicts,
+    a pandas DataFrame or any Arrow stream, such as a pyarrow, Polars or DuckDB table.
+    """
+
+    def __init__(self, _store: TableStore) -> None:
+        self._store = _store
+        self._writer = Writer(_store, default_cache_dir())
+        self._lock = threading.RLock()
+
+    @classmethod
+    def create(
+        cls,
+        path: Location,
+        key: str | Sequence[str],
+        *,
+        sequence: str | Sequence[str] | None = None,
+        partition_by: str | Sequence[str] | None = None,
+        shards: int = 1,
+        schema: Any = None,
+        deletion_vectors: bool = True,
+        options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Create a table. Without an Arrow `schema`, the first rows set the columns."""
+        columns = _storable_schema(schema)
+        definition = Definition(
+            key=column_names("key", key),
+            sequence=column_names("sequence", sequence),
+            partition_by=column_names("partition_by", partition_by),
+            shards=shards,
+            deletion_vectors=bool(deletion_vectors),
+            types={c.name: type_to_json(c.type) for c in columns if not pa.types.is_null(c.type)},
+            options=parse_options(options or {}),
+        )
+        if schema is not None:
+            check_columns(columns.names, definition.roles, "The schema", first=True)
+            check_role_types(columns, definition.roles)
+        store = TableStore(Storage(path, storage_options), definition)
+        definition.create(store.storage)
+        if schema is not None:
+            store.until_committed(
+                lambda: (
+                    store.version is not None
+                    or store.commit("CREATE TABLE", schema=columns)
+                    or None
+                )
+            )
+        return cls(store)
+
+    @classmethod
+    def open(cls, path: Location, *, storage_options: Mapping[str, Any] | None = None) -> Self:
+        storage = Storage(path, storage_options)
+        return cls(TableStore(storage, Definition.read(storage)))
+
+    def __repr__(self) -> str:
+        return f"<Table {self._store.storage.location!r} key={self._store.definition.key}>"
+
+    @property
+    def version(self) -> int | None:
+        """The latest Delta version; None while the table has no columns."""
+        with self._lock:
+            return self._store.at_latest(lambda: self._store.version)
+
+    @property
+    def schema(self) -> pa.Schema:
+        with self._lock:
+            return snapshot_to_read(self._store, None).schema
+
+    def upsert(
+        self, rows: Any, *, idempotency_key: str | None = None, on_bad_rows: OnBadRows = "raise"
+    ) -> WriteResult:
+        """Insert rows, or replace whole the rows that have their keys."""
+        return self._write(rows, Operation.UPSERT, idempotency_key, on_bad_rows)
+
+    def patch(
+        self, rows: Any, *, idempotency_key: str | None = None, on_bad_rows: OnBadRows = "raise"
+    ) -> WriteResult:
+        """Change only the fields given. An explicit null clears, and an unknown key is inserted."""
+        return self._write(rows, Operation.PATCH, idempotency_key, on_bad_rows)
+
+    def delete(
+        self, rows: Any, *, idempotency_key: str | None = None, on_bad_rows: OnBadRows = "raise"
+    ) -> WriteResult:
+        """Delete by key. The rows need the key and sequence columns; others are ignored."""
+        return self._write(rows, Operation.DELETE, idempotency_key, on_bad_rows)
+
+    def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Return the row of a key, given as `{"id": 7}`, or None."""
+        with self._lock:
+            found = self._store.at_latest(lambda: find_row(self._store, self._writer.index, key))
+        return next(iter(found.to_pylist()), None)
+
+    def to_arrow(self, version: int | None = None) -> pa.Table:
+        """Return all rows, in no particular order, at the latest version or an earlier one."""
+        with self._lock:
+            snapshot = snapshot_to_read(self._store, version)
+            parts = list(scan(self._store.storage, snapshot))
+            return pa.concat_tables(parts or [snapshot.schema.empty_table()])
+
+    def buckets(self) -> list[Bucket]:
+        """Return each bucket that has files, with its exact count of live rows."""
+        with self._lock:
+            schema = self.schema
+            places = self._store.layout.places
+            return [
+                Bucket(
+                    shard=place.shard,
+                    partition={
+                        name: value_from_text(text, schema.field(name).type).as_py()
+                        for name, text in place.partition
+                    },
+                    bucket=number,
+                    rows=rows,
+                    files=len(places[place][number]),
+                )
+                for place in sorted(
+                    places, key=lambda p: (p.shard, [t or "" for _, t in p.partition])
+                )
+                for number, rows in sorted(self._store.layout.count_rows(place).items())
+            ]
+
+    def _write(
+        self, rows: Any, operation: Operation, idempotency_key: str | None, on_bad_rows: str
+    ) -> WriteResult:
+        if on_bad_rows not in ("raise", "reject"):
+            raise InvalidUsage(f'on_bad_rows must be "raise" or "reject", not {on_bad_rows!r}.')
+        if idempotency_key is not None:
+            idempotency.check_key(idempotency_key)
+        batch = batch_from_rows(rows, operation, lambda: self.schema)
+        write = Write(
+            batches=[batch],
+            rejects_bad_rows=on_bad_rows == "reject",
+            idempotency_key=idempotency_key,
+        )
+        with self._lock:
+            return self._writer.write(write)
+
+
+def _storable_schema(schema: Any) -> pa.Schema:
+    try:
+        fields = pa.schema([] if schema is None else schema)
+    except (TypeError, ValueError) as error:
+        raise InvalidUsage(f"schema must be an Arrow schema: {error}.") from error
+    return pa.schema([(field.name, storable_type(field.name, field.type)) for field in fields])
