@@ -1,0 +1,1 @@
+"""The beat schedule, and what decides that work is due."""

@@ -1,0 +1,1 @@
+"""The Celery app and its tasks. The work itself is in the `headrace` library."""

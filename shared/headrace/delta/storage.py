@@ -116,6 +116,22 @@ class Storage:
             status = (self._root / path).stat()
             return Entry(path, status.st_size, status.st_mtime_ns)
 
+    def last_touched(self, entry: Entry) -> float:
+        """Return when a file last changed. A copy may set its modification time to anything."""
+        if self._root is not None:
+            with suppress(OSError):
+                return max(entry.modified_ns, (self._root / entry.path).stat().st_ctime_ns) / 1e9
+        return entry.modified_ns / 1e9
+
+    def may_read(self, path: str) -> bool:
+        """Say no only for a file that is there and is forbidden to this user."""
+        file = self._root and self._root / path
+        return file is None or os.access(file, os.R_OK) or not os.path.exists(file)
+
+    def check_reachable(self) -> None:
+        if self._root is not None and not self._root.is_dir():
+            raise StorageError(f"The folder {self.location} is gone; mount it, or put it back.")
+
     def write(self, path: str, content: Bytes) -> None:
         """Write a file under a name that nothing refers to yet."""
         with self._translating("write", path):

@@ -26,6 +26,8 @@ def cast_column(
     """Return the column in the target type, and the rows whose value does not fit, if any."""
     if column.type == target:
         return column, None
+    if is_text(column.type) and target == pa.string():
+        return column.cast(target), None
     values = simplify(one_chunk(column))
     if notation is Notation.CSV and target not in (pa.string(), pa.binary()):
         values = without_null_spellings(values)

@@ -1,8 +1,9 @@
 """Fitting batches to a table's columns: what is new is added, and what does not fit is rejected."""
 
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +13,16 @@ from headrace.delta.partitions import can_partition_by
 from headrace.delta.schema import type_name
 from headrace.errors import InvalidInput, MissingColumn
 from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
-from headrace.inputs.batch import Batch, Operation, Reject
-from headrace.inputs.casting import cast_column, is_moment, simplify
+from headrace.inputs.batch import Batch, Notation, Operation, Reject, count_from_one
+from headrace.inputs.casting import cast_column, is_moment, is_text, simplify
 from headrace.inputs.inference import infer_type, with_new_fields
 from headrace.inputs.json_values import to_json, to_python
+from headrace.parallel import Result, map_in_threads
 
 COLUMN_BYTES_MAX = 2**31 - 1  # Arrow's offsets have 32 bits.
 _QUOTED_LENGTH_MAX = 60
+_SAMPLE_ROWS = 1000
+_THREADED_ROWS_MIN = 20_000
 _MICROSECONDS_OF_YEARS_1_TO_9999 = (-62_135_596_800_000_000, 253_402_300_799_999_999)
 
 
@@ -46,7 +50,9 @@ class Changes:
 
 def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Changes:
     """The result's schema is the given one, with what the good records add to it."""
-    parts, rejects, nulled = [], [], {}
+    parts = []
+    rejects: list[Reject] = []
+    nulled: dict[str, None] = {}
     for batch in batches:
         rejects += batch.unparsed
         if len(batch.rows) == 0:
@@ -73,12 +79,23 @@ def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Change
     )
 
 
+def check_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> pa.Schema:
+    """Raise if a table could not take a batch at all, judging by its first rows.
+
+    Return a schema to check the next batch against.
+    """
+    if len(batch.rows) == 0 and batch.rows.num_columns:
+        check_columns(batch.rows.column_names, roles, batch.origin, first=False)
+    sample = replace(batch, rows=batch.rows.slice(0, _SAMPLE_ROWS), lines_of=count_from_one)
+    return conform([sample], schema, roles).rows.schema
+
+
 def check_columns(names: Sequence[str], roles: Roles, origin: str, *, first: bool) -> None:
     """Raise unless rows with these columns can be written. The first rows need every role."""
     subject = origin or "The batch"
     seen: dict[str, str] = {}
     for name in names:
-        if name.lower() in seen:
+        if name and name.lower() in seen:
             raise InvalidInput(
                 f"{subject} has both a column {seen[name.lower()]!r} and a column {name!r}, which "
                 "Delta cannot tell apart; rename one."
@@ -121,21 +138,24 @@ def _conform_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
     count = len(batch.rows)
     bad = np.zeros(count, np.bool_)
     rejects: list[Reject] = []
-    arrays = []
-    for column in grown:
+
+    def cast(column: pa.Field) -> tuple[pa.ChunkedArray, Mask | None]:
         if column.name.lower() not in columns:
-            arrays.append(pa.nulls(count, column.type))
+            return pa.nulls(count, column.type), None
+        source, declared = columns[column.name.lower()][1], _among(column.name, list(roles.types))
+        return cast_column(source, column.type, batch.notation, declared=declared)
+
+    converted = _for_each_column(cast, list(grown), count)
+    for column, (values, misfits) in zip(grown, converted, strict=True):
+        if column.name.lower() not in columns:
             continue
         _, source = columns[column.name.lower()]
-        declared = _among(column.name, list(roles.types))
-        values, misfits = cast_column(source, column.type, batch.notation, declared=declared)
-        arrays.append(values)
         for faulty, complaint in _faults(column, values, misfits, roles):
             if (rows := np.flatnonzero(faulty & ~bad)).size:
                 bad[rows] = True
                 rejects += _rejects(batch, rows, source, complaint)
 
-    table = pa.Table.from_arrays(arrays, schema=grown)
+    table = pa.Table.from_arrays([values for values, _ in converted], schema=grown)
     given = {
         column.name: batch.given.get(columns[column.name.lower()][0], np.ones(count, np.bool_))[
             ~bad
@@ -151,6 +171,10 @@ def _conform_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
         rejects=sorted(rejects, key=lambda reject: reject.line or 0),
         nulled_columns=lacking if batch.operation is Operation.UPSERT else (),
     )
+
+
+def _for_each_column(work: Callable[[Any], Result], columns: list[Any], rows: int) -> list[Result]:
+    return map_in_threads(work, columns) if rows > _THREADED_ROWS_MIN else list(map(work, columns))
 
 
 def _usable_columns(batch: Batch, roles: Roles) -> dict[str, tuple[str, pa.ChunkedArray]]:
@@ -177,16 +201,22 @@ def _grow_schema(
 ) -> pa.Schema:
     fields = {column.name.lower(): column for column in schema}
     declared = {name.lower(): kind for name, kind in roles.types.items()}
-    for lower, (name, values) in columns.items():
+
+    def grow(lower: str) -> pa.Field:
+        name, values = columns[lower]
         known = fields.get(lower, pa.field(name, pa.null()))
         if not pa.types.is_null(known.type):
             kind = with_new_fields(name, known.type, values.type)
         elif lower in declared:
             kind = declared[lower]
+        elif batch.notation is Notation.TYPED and is_text(values.type):
+            kind = pa.string()
         else:
             is_key = _among(name, roles.key)
             kind = infer_type(name, one_chunk(values), batch.notation, is_key=is_key)
-        fields[lower] = known if kind == known.type else known.with_type(kind)
+        return known if kind == known.type else known.with_type(kind)
+
+    fields |= zip(columns, _for_each_column(grow, list(columns), len(batch.rows)), strict=True)
     for name in roles.partition_by:  # Delta needs them even if the first write is a delete.
         fields.setdefault(name.lower(), pa.field(name, declared.get(name.lower(), pa.null())))
     grown = pa.schema(fields.values())

@@ -16,7 +16,10 @@ _BEGINNING = Offset()
 
 def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
     """Yield a file's records from `start`, in at least one chunk."""
-    yield from _READERS[_detect(file) if file.format == "auto" else file.format](file, start)
+    if not file.storage.may_read(file.path):
+        raise file.unreadable("may not be read by this user; change its permissions.")
+    chosen = file.settings.format
+    yield from _READERS[_detect(file) if chosen == "auto" else chosen](file, start)
 
 
 def _detect(file: InputFile) -> str:

@@ -32,7 +32,7 @@ def read_jsonl(file: InputFile, start: Offset) -> Iterator[Chunk]:
 def _parse(file: InputFile, block: bytes, lines_before: int, is_last: bool) -> tuple[Batch, int]:
     if not is_last:
         block = block[: block.rfind(b"\n") + 1]
-    digits_max = _DIGITS_KEPT if file.exact_numbers else _DIGITS_PRINTED
+    digits_max = _DIGITS_KEPT if file.settings.exact_numbers else _DIGITS_PRINTED
     rows = _parse_with_arrow(block, digits_max)
     unparsed: list[Reject] = []
     lines: list[int] | range = range(lines_before + 1, lines_before + len(block) + 1)

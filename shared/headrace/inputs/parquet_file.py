@@ -39,7 +39,7 @@ def _read_chunks(file: InputFile, start: int) -> Iterator[Chunk]:
     first = at = 0
     while at + groups[first].num_rows <= start:
         first, at = first + 1, at + groups[first].num_rows
-    chunk_rows = max(1, file.chunk_bytes // row_bytes)
+    chunk_rows = max(1, file.settings.chunk_bytes // row_bytes)
     for rows in parquet.iter_batches(chunk_rows, list(range(first, len(groups)))):
         rows.validate(full=True)
         begin, at = max(at, start), at + len(rows)

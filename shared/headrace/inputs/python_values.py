@@ -3,7 +3,7 @@
 import datetime as dt
 import uuid
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -47,7 +47,7 @@ def column_from_values(values: Sequence[Any], stored: pa.DataType | None = None)
         with suppress(*_CONVERSION_ERRORS):
             return pa.array(values, declared)
 
-    by_kind: dict[Hashable, list[int]] = defaultdict(list)
+    by_kind: dict[object, list[int]] = defaultdict(list)
     for position, value in enumerate(values):
         by_kind[_kind(value)].append(position)
     members = [
@@ -56,7 +56,7 @@ def column_from_values(values: Sequence[Any], stored: pa.DataType | None = None)
     return _unite(members, len(values))
 
 
-def _kind(value: object) -> Hashable:
+def _kind(value: object) -> object:
     """Values of one kind convert together without loss."""
     if type(value).__name__ in _NULL_TYPES:
         return None

@@ -1,14 +1,19 @@
 """An input file, and the pieces in which it is read."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self, TypeVar
 
+import pyarrow as pa
+
+from headrace.delta.schema import nested_types
 from headrace.delta.storage import Storage
 from headrace.errors import UnreadableFile
 from headrace.inputs.batch import Batch
+from headrace.inputs.conform import Roles
 
-CHUNK_BYTES = 32 << 20
+Item = TypeVar("Item")
+
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -20,15 +25,26 @@ class Offset(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ReadSettings:
+    format: str = "auto"
+    chunk_bytes: int = 32 << 20
+    commit_bytes: int = 128 << 20  # Chunks are gathered into one commit until they pass this.
+    # Set when the table has decimals, whose digits must not pass through a double.
+    exact_numbers: bool = False
+
+    def for_table(self, schema: pa.Schema, roles: Roles) -> Self:
+        kinds = [*schema.types, *roles.types.values()]
+        has_decimals = any(pa.types.is_decimal(part) for k in kinds for part in nested_types(k))
+        return replace(self, exact_numbers=has_decimals)
+
+
+@dataclass(frozen=True, kw_only=True)
 class InputFile:
     storage: Storage
     path: str
     size: int
     origin: str  # What messages call the file.
-    format: str = "auto"
-    chunk_bytes: int = CHUNK_BYTES
-    # Set when the table has decimals, whose digits must not pass through a double.
-    exact_numbers: bool = False
+    settings: ReadSettings
 
     def read(self, start: int, length: int) -> bytes:
         return bytes(self.storage.read_range(self.path, start, min(length, self.size - start)))
@@ -53,17 +69,35 @@ def read_blocks(
 ) -> Iterator[Chunk]:
     """Read a text file in chunks that end between records."""
     at, lines = start
+    chunk_bytes = file.settings.chunk_bytes
     while True:
-        block = file.read(at, file.chunk_bytes)
-        is_last = at + file.chunk_bytes >= file.size
+        block = file.read(at, chunk_bytes)
+        is_last = at + chunk_bytes >= file.size
         batch, used = parse(block, lines, is_last)
         if is_last:
             yield Chunk(batch, None)
             return
         if used == 0:
             raise file.unreadable(
-                f"has a record of over {file.chunk_bytes:,} bytes at line {lines + 1}; "
+                f"has a record of over {chunk_bytes:,} bytes at line {lines + 1}; "
                 "shorten it, or close its quotes."
             )
         at, lines = at + used, lines + block.count(line_end, 0, used)
         yield Chunk(batch, Offset(at, lines))
+
+
+def commit_sized(
+    items: Iterable[Item], batch_of: Callable[[Item], Batch], settings: ReadSettings
+) -> Iterator[list[Item]]:
+    """Gather small batches, so that many small files share a commit."""
+    group: list[Item] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        batch = batch_of(item)
+        size += batch.rows.nbytes + sum(len(r.record) + len(r.reason) for r in batch.unparsed)
+        if size >= settings.commit_bytes:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

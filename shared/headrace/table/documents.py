@@ -1,4 +1,4 @@
-"""The files that Headrace keeps under `_headrace/`: JSON and Parquet, each with a format version."""
+"""The files under `_headrace/`: JSON and Parquet, each with a format version."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Which bucket each data file belongs to. A file's name says so, and no other program rewrites it."""
+"""Which bucket each data file belongs to. Its name says so, which no other program rewrites."""
 
 import re
 import uuid

@@ -55,34 +55,42 @@ def plan_write(
     keys = grouped.keys if len(key) == len(grouped.keys) else grouped.keys[key]
 
     # Files keep the rows' arrival order, which is often the order that readers filter by.
-    by_arrival = np.full(len(rows), -1)
-    by_arrival[record] = np.arange(len(record))
-    arrived = np.flatnonzero(by_arrival >= 0)
-    by_arrival = by_arrival[arrived]
+    position = record  # Of each key's row, among the rows to write.
+    if len(record) < len(rows):
+        is_written = np.zeros(len(rows), np.bool_)
+        is_written[record] = True
+        position = np.cumsum(is_written)[record] - 1
+        rows = rows if changes.given else rows.filter(is_written)
     if changes.given:
-        rows = patched_rows(store.storage, changes, outcome, found, surviving[by_arrival])
-    elif len(arrived) < len(rows):
-        rows = rows.take(arrived)
+        wanted = _by_position(surviving, position, 0)
+        rows = patched_rows(store.storage, changes, outcome, found, wanted)
 
     assignment = assign_buckets(
         store,
         fill_counts,
         rows.select(stored_names(definition.partition_by, rows.column_names)),
-        keys.shards(definition.shards)[by_arrival],
+        _by_position(keys.shards(definition.shards), position, 0),
         found.files,
-        found.file[key][by_arrival],
+        _by_position(found.file[key], position, -1),
     )
     new_rows, file, row = _split_by_bucket(rows, assignment)
-    place = np.empty((2, len(keys)), np.uint32)
-    place[0, by_arrival], place[1, by_arrival] = file, row
+    sequence = [one_chunk(column).take(record) for column in sequence]
     return Plan(
         counts=outcome.counts,
         new_rows=new_rows,
-        entries=Entries(keys, place[0], place[1], [one_chunk(c).take(record) for c in sequence]),
+        entries=Entries(keys, file[position], row[position], sequence),
         replaced=replaced,
         assignment=assignment,
         tombstones=tombstones,
     )
+
+
+def _by_position(values: Integers, position: Integers, usual: int) -> Integers:
+    """Put values in the rows' order. Scattered writes are slow, so the usual value takes none."""
+    ordered = np.full(len(values), usual, values.dtype)
+    unusual = np.flatnonzero(values != usual)
+    ordered[position[unusual]] = values[unusual]
+    return ordered
 
 
 def _split_by_bucket(

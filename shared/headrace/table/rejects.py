@@ -35,5 +35,18 @@ def read_rejects(
                     yield record.pop(TIME), Reject(**record)
 
 
+def latest_rejects(
+    storage: Storage, segments: Sequence[Segment], count: int, limit: int
+) -> list[Reject]:
+    """Return the first `limit` of the last `count` rejects."""
+    start, held = len(segments), 0
+    while start and held < count:
+        start, held = start - 1, held + segments[start - 1].rows
+    if not held:
+        return []
+    records = journal.read(storage, segments[start:], 0).slice(max(0, held - count), limit)
+    return [Reject(**record) for record in records.drop_columns(TIME).to_pylist()]
+
+
 def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,44 @@
+"""TPC-H orders, and the batches of changes that the benchmarks apply to them."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+KEY = "o_orderkey"
+ORDERS_PER_SCALE_FACTOR = 1_500_000
+UPDATE_SHARE = 0.8
+
+
+def generate_orders(rows, folder):
+    generator = shutil.which("tpchgen-cli", path=Path(sys.executable).parent) or "tpchgen-cli"
+    scale = f"{rows / ORDERS_PER_SCALE_FACTOR + 0.01:.2f}"
+    command = [generator, "parquet", "-s", scale, "--tables=orders", f"--output-dir={folder}"]
+    subprocess.run(command, check=True, capture_output=True)
+    orders = pq.read_table(Path(folder, "orders.parquet")).slice(0, rows)
+    plain = [(f.name, pa.string() if f.type == pa.string_view() else f.type) for f in orders.schema]
+    return orders.cast(pa.schema(plain)).combine_chunks()
+
+
+def make_batches(orders, count, rows, seed=0):
+    """Mostly random updates, the rest new keys. `o_shippriority` is the batch's number, from 1."""
+    random = np.random.default_rng(seed)
+    updates = int(rows * UPDATE_SHARE)
+    next_key = orders[KEY].to_numpy().max() + 1
+    batches = []
+    for number in range(1, count + 1):
+        batch = orders.take(random.choice(len(orders), rows, replace=False))
+        keys = batch[KEY].to_numpy().copy()
+        keys[updates:] = next_key + np.arange(rows - updates)
+        next_key += rows - updates
+        batch = with_column(batch, KEY, keys)
+        batches.append(with_column(batch, "o_shippriority", np.full(rows, number, np.int32)))
+    return batches
+
+
+def with_column(table, name, values):
+    return table.set_column(table.schema.get_field_index(name), name, pa.array(values))

@@ -1,0 +1,11 @@
+"""What is due. It keeps no state of its own, so a second beat or a restart is harmless."""
+
+from headrace.cluster import names
+from headrace.cluster.registry import Registry
+from headrace.cluster.wakeups import Wakeups
+
+
+def wake_polls(registry: Registry, wakeups: Wakeups) -> None:
+    """A poll wakes the loader whenever files are owed, which also makes up for a lost task."""
+    for table in registry.tables():
+        wakeups.send(names.POLL, names.group_queue(0), table.name)

@@ -1,0 +1,113 @@
+"""The flags that several commands share. This module is light, so that `--help` is quick."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import click
+
+from headrace.cluster.settings import DEFAULT_STATE_DIR, REDIS_VARIABLE, STATE_DIR_VARIABLE
+
+Command = Callable[..., int]
+
+FORMATS = ["auto", "csv", "jsonl", "parquet"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableFlags:
+    """None, or nothing, where a flag was not given."""
+
+    key: list[str] | None
+    sequence: list[str] | None
+    partition_by: list[str] | None
+    shards: int | None
+    types: dict[str, str]
+    options: dict[str, str]
+    format: str
+
+
+def _columns(
+    context: click.Context, flag: click.Parameter, given: tuple[str, ...]
+) -> list[str] | None:
+    names = [name.strip() for listed in given for name in listed.split(",")]
+    if not all(names):
+        raise click.BadParameter("give column names, separated by commas.")
+    return names or None
+
+
+def _pairs(context: click.Context, flag: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    for pair in given:
+        if "=" not in pair:
+            raise click.BadParameter(f"{pair!r} is not of the form {flag.metavar}.")
+    split = str.rpartition if flag.name == "types" else str.partition
+    return {name.strip(): value for name, _, value in (split(pair, "=") for pair in given)}
+
+
+def _columns_flag(name: str, meaning: str) -> Callable[[Command], Command]:
+    return click.option(name, metavar="A,B", multiple=True, callback=_columns, help=meaning)
+
+
+_TABLE_FLAGS = [
+    _columns_flag("--key", "The columns that identify a row. Needed to create the table."),
+    _columns_flag(
+        "--sequence", "The columns that say which of two rows is newer, such as updated_at."
+    ),
+    _columns_flag("--partition-by", "The columns to partition the table by."),
+    click.option("--shards", type=int, metavar="N", help="Fixed slices of the keys.  [default: 1]"),
+    click.option(
+        "--type",
+        "types",
+        metavar="COLUMN=TYPE",
+        multiple=True,
+        callback=_pairs,
+        help="Declare a column's type, such as zip=string or 'price=decimal(10,2)'. Repeatable.",
+    ),
+    click.option(
+        "--format",
+        type=click.Choice(FORMATS),
+        default="auto",
+        help="The files' format.  [default: by name, then by content]",
+    ),
+    click.option(
+        "--set",
+        "options",
+        metavar="OPTION=VALUE",
+        multiple=True,
+        callback=_pairs,
+        help="Set an option, such as target_row_num=500000. Repeatable.",
+    ),
+]
+
+
+def table_flags(command: Command) -> Command:
+    """Add the flags that define a table, and pass them on as one argument, `flags`."""
+
+    @wraps(command)
+    def with_flags(**given: Any) -> int:
+        flags = TableFlags(**{name: given.pop(name) for name in TableFlags.__dataclass_fields__})
+        return command(flags=flags, **given)
+
+    decorated: Command = with_flags
+    for flag in reversed(_TABLE_FLAGS):
+        decorated = flag(decorated)
+    return decorated
+
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+redis_flag = click.option(
+    "--redis",
+    "redis_url",
+    metavar="URL",
+    envvar=REDIS_VARIABLE,
+    show_envvar=True,
+    help="Use this Redis instead of an embedded one.",
+)
+state_dir_flag = click.option(
+    "--state-dir",
+    metavar="DIR",
+    default=DEFAULT_STATE_DIR,
+    envvar=STATE_DIR_VARIABLE,
+    show_default=True,
+    help="Where to keep the embedded Redis, the key index and the logs.",
+)

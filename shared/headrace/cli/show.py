@@ -1,0 +1,124 @@
+"""`headrace cat`, `get` and `rejects`."""
+
+import base64
+import csv
+import datetime as dt
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import islice
+
+import pyarrow as pa
+
+from headrace.cli.output import DONE, FAILED, note, print_columns, printable, say, say_json
+from headrace.cli.tables import open_table
+from headrace.errors import InvalidUsage
+from headrace.inputs.json_values import to_json, to_python, to_text
+from headrace.table import rejects
+from headrace.table.index import KeyIndex
+from headrace.table.index_folder import default_cache_dir
+from headrace.table.reading import find_row, scan, snapshot_to_read
+from headrace.table.store import TableStore
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def print_rows(table: str, version: int | None, output: str, limit: int | None) -> int:
+    store = open_table(table)
+    snapshot = snapshot_to_read(store, version)
+    names = snapshot.schema.names
+    rows = islice(_to_tuples(scan(store.storage, snapshot)), limit)
+    if not names:
+        note("The table has no rows yet.")
+    elif output == "jsonl":
+        for row in rows:
+            print(printable(to_json(dict(zip(names, row, strict=True)))))
+    elif output == "csv":
+        writer = csv.writer(sys.stdout, lineterminator="\r\n" if not sys.stdout.isatty() else "\n")
+        clean = printable if sys.stdout.isatty() else str
+        writer.writerow([clean(_csv_cell(name)) for name in names])
+        writer.writerows([clean(_csv_cell(value)) for value in row] for row in rows)
+    else:
+        print_columns(names, ([_cell(value) for value in row] for row in rows))
+    return DONE
+
+
+def print_row(table: str, arguments: Sequence[str], *, as_json: bool) -> int:
+    store = open_table(table)
+    index = KeyIndex(store, default_cache_dir())
+    found = store.at_latest(lambda: find_row(store, index, _parse_key(store, arguments)))
+    if len(found) == 0:
+        note(f"headrace: No row has the key {' '.join(arguments)}.")
+        return FAILED
+    row = dict(zip(found.column_names, next(_to_tuples([found])), strict=True))
+    if as_json:
+        say(to_json(row))
+    else:
+        print_columns(["column", "value"], ([name, _cell(value)] for name, value in row.items()))
+    return DONE
+
+
+def print_rejects(table: str, *, as_json: bool) -> int:
+    store = open_table(table)
+    segments = store.at_latest(lambda: store.state.journals.get(rejects.JOURNAL, []))
+    found = rejects.read_rejects(
+        store.storage, segments, store.expired_ms(store.options.reject_retention)
+    )
+    is_empty = True
+    for at_ms, reject in found:
+        is_empty = False
+        time = dt.datetime.fromtimestamp(at_ms / 1000, dt.UTC).isoformat(timespec="seconds")
+        if as_json:
+            say_json({"time": time, **asdict(reject)})
+        else:
+            say(f"{time}  {reject}  {reject.record}".rstrip())
+    if is_empty:
+        note("The table has no rejects.")
+    return DONE
+
+
+def _parse_key(store: TableStore, arguments: Sequence[str]) -> dict[str, object]:
+    columns = store.definition.key
+    named = {
+        name.lower(): value
+        for name, is_pair, value in (a.partition("=") for a in arguments)
+        if is_pair
+    }
+    is_named = all(column.lower() in named for column in columns)
+    if len(arguments) != len(columns) or (named and not is_named and not _takes_text(store)):
+        wanted = " ".join(f"{column}=VALUE" for column in columns)
+        raise InvalidUsage(f"Give the table's whole key, as in: headrace get TABLE {wanted}")
+    values = [named[column.lower()] for column in columns] if is_named else arguments
+    key: dict[str, object] = dict(zip(columns, values, strict=True))
+    for column, field in zip(
+        columns, store.columns(columns) if store.snapshot.schema else [], strict=False
+    ):
+        if field.type == pa.binary():
+            with suppress(ValueError):  # Bytes are given as `cat` prints them.
+                key[column] = base64.b64decode(str(key[column]), validate=True)
+    return key
+
+
+def _takes_text(store: TableStore) -> bool:
+    """Only then can an argument with `=` in it be a bare value."""
+    key = store.columns(store.definition.key) if store.snapshot.schema else []
+    return any(field.type in (pa.string(), pa.binary()) for field in key)
+
+
+def _to_tuples(tables: Iterable[pa.Table]) -> Iterator[tuple[object, ...]]:
+    for table in tables:
+        for batch in table.to_batches(10_000):
+            yield from zip(*map(to_python, batch.columns), strict=True)
+
+
+def _cell(value: object) -> str:
+    return "null" if value is None else to_text(value)
+
+
+def _csv_cell(value: object) -> str:
+    """Keep a spreadsheet from running text as a formula. Numbers stay as they are."""
+    text = "" if value is None else to_text(value)
+    return (
+        f"'{text}" if isinstance(value, str | bytes) and text.startswith(_FORMULA_STARTS) else text
+    )

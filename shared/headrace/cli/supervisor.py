@@ -1,0 +1,165 @@
+"""Runs the service's parts as processes, restarts those that die, and leaves none behind."""
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Self
+
+from headrace.errors import ServiceError
+
+_STOP_SECONDS = 10
+_LOCK_SECONDS = 5
+_HEALTHY_AFTER_SECONDS = 10
+_FAILED_STARTS_MAX = 5
+_LOG_BYTES_MAX = 10 << 20
+
+
+@dataclass(eq=False)
+class Part:
+    name: str
+    command: Sequence[str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    process: subprocess.Popen[bytes] | None = None
+    started: float = 0.0
+    failed_starts: int = 0
+
+
+class Supervisor:
+    """Each part leads a process group, so that its children end with it."""
+
+    def __init__(self, state_dir: Path, report: Callable[[str], None]) -> None:
+        self._dir, self._report = state_dir, report
+        self._parts: list[Part] = []
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            try:
+                self._dir.mkdir(0o700, parents=True, exist_ok=True)
+                for folder in ("logs", "parts"):
+                    (self._dir / folder).mkdir(0o700, exist_ok=True)
+                lock = cleanup.enter_context((self._dir / "lock").open("a"))
+            except OSError as error:
+                raise ServiceError(
+                    f"Cannot use {self._dir}: {error.strerror}; choose another --state-dir."
+                ) from error
+            if not _wait_for_lock(lock, seconds=1):
+                raise ServiceError(
+                    f"Another headrace is running in {self._dir}; stop it, or give this one its "
+                    "own --state-dir."
+                )
+            self._end_orphans()
+            self._reaper = cleanup.enter_context(
+                subprocess.Popen(
+                    [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    bufsize=0,
+                    start_new_session=True,
+                )
+            )
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._cleanup:
+            self.stop(list(self._parts))
+
+    def start(self, part: Part) -> None:
+        self._parts.append(part)
+        self._spawn(part)
+
+    def restart_dead_parts(self) -> None:
+        for part in self._parts:
+            if part.process is None or (status := part.process.poll()) is None:
+                continue
+            self._end_group(part)
+            failed = status > 0 and time.monotonic() - part.started < _HEALTHY_AFTER_SECONDS
+            part.failed_starts = part.failed_starts + 1 if failed else 0
+            if part.failed_starts >= _FAILED_STARTS_MAX:
+                raise ServiceError(f"The {part.name} process cannot start; see {self._log(part)}.")
+            self._report(f"The {part.name} process ended with status {status}; restarting it.")
+            self._spawn(part)
+
+    def stop(self, parts: Sequence[Part]) -> None:
+        """Ask parts to stop, and kill those that do not. Every task can be cut off safely."""
+        for part in parts:
+            self._parts.remove(part)
+            if part.process is not None:
+                # The whole group, so that a running task unwinds now instead of being waited for.
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(part.process.pid, signal.SIGTERM)
+        deadline = time.monotonic() + _STOP_SECONDS
+        for part in parts:
+            if part.process is not None:
+                with suppress(subprocess.TimeoutExpired):
+                    part.process.wait(max(0, deadline - time.monotonic()))
+                self._end_group(part)
+
+    def _spawn(self, part: Part) -> None:
+        log = self._log(part)
+        if log.exists() and log.stat().st_size > _LOG_BYTES_MAX:
+            log.replace(log.with_suffix(".old"))
+        # The part inherits a lock on the file that names it. While that is held, the number in the
+        # file is still the part's, and not some later process's.
+        marker = self._dir / "parts" / part.name
+        marker.unlink(missing_ok=True)
+        with marker.open("w") as lock, log.open("ab") as output:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            part.process = subprocess.Popen(
+                part.command,
+                env={**os.environ, **part.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+            self._tell_reaper(f"+{part.process.pid}")
+            lock.write(str(part.process.pid))
+        part.started = time.monotonic()
+
+    def _end_group(self, part: Part) -> None:
+        if part.process is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(part.process.pid, signal.SIGKILL)
+            part.process.wait()
+            self._tell_reaper(f"-{part.process.pid}")
+            part.process = None
+
+    def _end_orphans(self) -> None:
+        """End the parts of an earlier run whose reaper was killed along with it."""
+        for marker in (self._dir / "parts").iterdir():
+            with marker.open() as lock:
+                if not _wait_for_lock(lock, seconds=0):
+                    with suppress(ValueError, OSError):
+                        os.killpg(int(lock.read()), signal.SIGKILL)
+                    _wait_for_lock(lock, _LOCK_SECONDS)
+            marker.unlink()
+
+    def _tell_reaper(self, line: str) -> None:
+        if self._reaper.stdin is not None:
+            with suppress(BrokenPipeError):
+                self._reaper.stdin.write(f"{line}\n".encode())
+
+    def _log(self, part: Part) -> Path:
+        return self._dir / "logs" / f"{part.name}.log"
+
+
+def _wait_for_lock(file: IO[str], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)

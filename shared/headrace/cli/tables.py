@@ -1,0 +1,86 @@
+"""Opening the table that a command names, or defining it from the flags."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.cli.flags import TableFlags
+from headrace.delta.schema import type_name, type_to_json
+from headrace.delta.storage import Storage
+from headrace.errors import InvalidUsage, TableExists, TableNotFound
+from headrace.inputs.inference import parse_type
+from headrace.options import parse_options
+from headrace.table.definition import Definition, column_names
+from headrace.table.store import TableStore
+
+
+def open_table(location: str) -> TableStore:
+    storage = Storage(location)
+    return TableStore(storage, Definition.read(storage))
+
+
+def open_or_define(location: str, flags: TableFlags) -> tuple[TableStore, bool]:
+    """Return the table, and whether it is new. A new one is not stored until `create`."""
+    options = parse_options(flags.options)
+    types = {name: parse_type(kind) for name, kind in flags.types.items()}
+    try:
+        store = open_table(location)
+    except TableNotFound:
+        if flags.key is None:
+            raise InvalidUsage(
+                f"There is no Headrace table at {location}; to create one, name its key with --key."
+            ) from None
+        definition = Definition(
+            key=column_names("--key", flags.key),
+            sequence=column_names("--sequence", flags.sequence),
+            partition_by=column_names("--partition-by", flags.partition_by),
+            shards=1 if flags.shards is None else flags.shards,
+            types={name: type_to_json(kind) for name, kind in types.items()},
+            options=options,
+        )
+        return TableStore(Storage(location), definition), True
+    store.catch_up()
+    _check_agreement(store, flags, types, options)
+    return store, False
+
+
+def create(store: TableStore, flags: TableFlags) -> TableStore:
+    """Store a new table, or open the one that another command has just created."""
+    try:
+        store.definition.create(store.storage)
+    except TableExists:
+        store, is_new = open_or_define(store.storage.location, flags)
+        if is_new:
+            raise
+    return store
+
+
+def _check_agreement(
+    store: TableStore, flags: TableFlags, types: Mapping[str, Any], options: Mapping[str, Any]
+) -> None:
+    definition = store.definition
+
+    def refuse(flag: str, stored: object) -> InvalidUsage:
+        has = f"with {flag} {shlex.quote(str(stored))}" if stored else f"without that {flag}"
+        return InvalidUsage(
+            f"Table {store.storage.location} was created {has}; leave the flag out, or use a "
+            "new table."
+        )
+
+    for flag, given, stored in [
+        ("--key", flags.key, definition.key),
+        ("--sequence", flags.sequence, definition.sequence),
+        ("--partition-by", flags.partition_by, definition.partition_by),
+    ]:
+        if given is not None and list(map(str.lower, given)) != list(map(str.lower, stored)):
+            raise refuse(flag, ",".join(stored))
+    if flags.shards not in (None, definition.shards):
+        raise refuse("--shards", definition.shards)
+    known = {field.name.lower(): field.type for field in store.snapshot.schema}
+    known |= {name.lower(): kind for name, kind in definition.roles.types.items()}
+    for name, kind in types.items():
+        if (found := known.get(name.lower())) != kind:
+            raise refuse("--type", None if found is None else f"{name}={type_name(found)}")
+    for name, value in options.items():
+        if (current := getattr(store.options, name)) != value:
+            raise refuse("--set", f"{name}={current}")

@@ -1,0 +1,87 @@
+"""`headrace upsert`: files into a table, in this process."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+import pyarrow as pa
+
+from headrace.cli import tables
+from headrace.cli.flags import TableFlags
+from headrace.cli.output import describe_load, note, show_status
+from headrace.cli.summary import REJECTS_SHOWN, note_rejects, summarise
+from headrace.delta.storage import Storage, is_addressable
+from headrace.errors import InvalidInput, UnreadableFile
+from headrace.inputs.batch import Batch, Reject
+from headrace.inputs.conform import Roles, check_batch
+from headrace.inputs.formats import read_chunks
+from headrace.inputs.source import InputFile, ReadSettings, commit_sized
+from headrace.table.index_folder import default_cache_dir
+from headrace.table.result import counts_of
+from headrace.table.writer import Write, Writer
+
+
+def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json: bool) -> int:
+    store, is_new = tables.open_or_define(table, flags)
+    roles, schema = store.definition.roles, store.snapshot.schema
+    settings = ReadSettings(format=flags.format).for_table(schema, roles)
+    files = [_find_file(path, settings) for path in paths]
+
+    groups = commit_sized(_checked_batches(files, schema, roles), lambda batch: batch, settings)
+    ahead = [group for _, group in zip(range(2), groups, strict=False)]
+    if len(ahead) > 1:
+        # This takes several commits, so first make sure that no file fails half-way.
+        show_status("Checking the files...")
+        for _ in _checked_batches(files, schema, roles):
+            pass
+    if is_new:
+        store = tables.create(store, flags)
+
+    writer = Writer(store, default_cache_dir())
+    totals: Counter[str] = Counter()
+    shown: list[Reject] = []
+    nulled: dict[str, None] = {}
+    for group in chain((ahead.pop(0) for _ in range(len(ahead))), groups):
+        result = writer.write(Write(batches=group, rejects_bad_rows=True))
+        totals.update(counts_of(result))
+        shown += result.rejects[: REJECTS_SHOWN - len(shown)]
+        nulled |= dict.fromkeys(result.nulled_columns)
+        show_status(describe_load(totals))
+    show_status("")
+    note_rejects(shown, totals["rejected"])
+    if nulled:
+        note(
+            f"These columns were missing, so the rows written have null there: {', '.join(nulled)}."
+        )
+    return summarise(store, {**totals, "files_loaded": len(files)}, as_json=as_json)
+
+
+def _find_file(path: str, settings: ReadSettings) -> InputFile:
+    folder, name = os.path.split(path)
+    if os.path.isdir(path):
+        raise UnreadableFile(f"{path} is a folder; name its files, or use 'headrace run --once'.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UnreadableFile(f"{path} is not a regular file; save its content to one first.")
+    if not name or not is_addressable(name):
+        raise UnreadableFile(f"{path!r} is a name that storage cannot open; rename the file.")
+    storage = Storage(folder or ".")
+    try:
+        size = storage.stat(name).size
+    except FileNotFoundError:
+        raise UnreadableFile(f"There is no file {path}; check the path.") from None
+    return InputFile(storage=storage, path=name, size=size, origin=path, settings=settings)
+
+
+def _checked_batches(
+    files: Sequence[InputFile], schema: pa.Schema, roles: Roles
+) -> Iterator[Batch]:
+    for file in files:
+        try:
+            for chunk in read_chunks(file):
+                schema = check_batch(chunk.batch, schema, roles)
+                yield chunk.batch
+        except InvalidInput as error:
+            if file.origin in str(error):
+                raise
+            raise type(error)(f"{file.origin}: {error}") from error

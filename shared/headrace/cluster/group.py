@@ -1,0 +1,66 @@
+"""A group: the one process that writes its tables, and holds their key indexes."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from celery import Celery
+from redis import Redis
+
+from headrace.cluster import names
+from headrace.cluster.jobs import Jobs
+from headrace.cluster.registry import Registration
+from headrace.cluster.settings import STEP_SECONDS
+from headrace.delta.storage import Storage
+from headrace.inputs.source import ReadSettings
+from headrace.landing.folder import LandingFolder
+from headrace.landing.loader import Loader
+from headrace.table.store import TableStore
+from headrace.table.writer import Writer
+
+
+@dataclass(frozen=True)
+class _Served:
+    folder: LandingFolder
+    loader: Loader
+
+
+class Group:
+    def __init__(self, app: Celery, redis: Redis, number: int, state_dir: Path) -> None:
+        self._queue = names.group_queue(number)
+        self._cache_dir = state_dir / f"group{number}"
+        self._jobs = Jobs(app, redis, self._serve)
+
+    def poll(self, name: str) -> str:
+        def work(table: _Served) -> str:
+            started = time.monotonic()
+            logged = table.folder.poll()
+            # Listing a large folder must leave most of the time for loading.
+            if (seconds := time.monotonic() - started) > 0.1:
+                self._jobs.wakeups.hold_back(names.POLL, 4 * seconds, name)
+            self._wake_loader(name, table)
+            return f"{logged} new files"
+
+        return self._jobs.run(names.POLL, name, work)
+
+    def load(self, name: str) -> str:
+        deadline = time.monotonic() + STEP_SECONDS
+
+        def should_pause() -> bool:
+            return time.monotonic() > deadline or self._jobs.registry.find(name) is None
+
+        def work(table: _Served) -> str:
+            commits = table.loader.load(should_pause)
+            self._wake_loader(name, table)
+            return f"{commits} commits"
+
+        return self._jobs.run(names.LOAD, name, work)
+
+    def _wake_loader(self, name: str, table: _Served) -> None:
+        if table.folder.files_to_load():
+            self._jobs.wakeups.send(names.LOAD, self._queue, name)
+
+    def _serve(self, registration: Registration, store: TableStore) -> _Served:
+        folder = LandingFolder(store, Storage(registration.landing))
+        settings = ReadSettings(format=registration.format)
+        return _Served(folder, Loader(folder, Writer(store, self._cache_dir), settings))

@@ -1,0 +1,76 @@
+"""What every task for a table does around its work: find the table, and report how it went."""
+
+import logging
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from celery import Celery
+from celery.exceptions import SoftTimeLimitExceeded
+from redis import Redis, RedisError
+
+from headrace.cluster.registry import Registration, Registry
+from headrace.cluster.wakeups import Wakeups
+from headrace.delta.storage import Storage
+from headrace.errors import HeadraceError, StorageError
+from headrace.table.definition import Definition
+from headrace.table.store import TableStore
+
+Opened = TypeVar("Opened")
+
+_BACKOFF_SECONDS_MAX = 10
+
+logger = logging.getLogger(__name__)
+
+
+class Jobs(Generic[Opened]):
+    """Keeps each table open between tasks."""
+
+    def __init__(
+        self, app: Celery, redis: Redis, prepare: Callable[[Registration, TableStore], Opened]
+    ) -> None:
+        self.registry, self.wakeups = Registry(redis), Wakeups(app, redis)
+        self._prepare = prepare
+        self._open: dict[str, tuple[Registration, Opened]] = {}
+
+    def run(self, task: str, name: str, work: Callable[[Opened], str], *more: object) -> str:
+        """Return a line for the task's result. Nothing is retried here: beat sends it again."""
+        try:
+            self.wakeups.note_started(task, name, *more)
+            if (registration := self.registry.find(name)) is None:
+                self._open.pop(name, None)
+                return "not registered"
+            try:
+                outcome = work(self._opened(registration))
+            except RedisError:
+                raise
+            except Exception as error:
+                return self._note_failure(error, task, name, *more)
+            self.registry.note_success(name, task)
+        except RedisError as error:
+            return f"Redis is unreachable: {error}"
+        return outcome
+
+    def _opened(self, registration: Registration) -> Opened:
+        name = registration.name
+        if name not in self._open or self._open[name][0] != registration:
+            storage = Storage(registration.location)
+            store = TableStore(storage, Definition.read(storage))
+            self._open[name] = registration, self._prepare(registration, store)
+        return self._open[name][1]
+
+    def _note_failure(self, error: Exception, task: str, name: str, *more: object) -> str:
+        if not isinstance(error, HeadraceError):
+            self._open.pop(name, None)  # It was interrupted at an unknown point.
+        if isinstance(error, SoftTimeLimitExceeded):
+            message = f"{task} ran out of time, and carries on from its last step."
+        elif isinstance(error, HeadraceError):
+            message = str(error)
+        else:
+            message = f"{task} failed with {error!r}; the worker's log has the details."
+            logger.error("%s failed for %s", task, name, exc_info=error)
+        is_transient = not isinstance(error, HeadraceError) or isinstance(error, StorageError)
+        failure = self.registry.note_failure(name, task, message, is_transient=is_transient)
+        if failure.times == 1:
+            logger.warning("%s: %s", name, message)
+        self.wakeups.hold_back(task, min(_BACKOFF_SECONDS_MAX, failure.times / 2), name, *more)
+        return message

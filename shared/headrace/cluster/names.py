@@ -1,0 +1,22 @@
+"""The names of Celery's tasks and queues, and of Headrace's Redis keys."""
+
+POLL = "headrace.poll"
+LOAD = "headrace.load"
+
+TABLES = "headrace:tables"
+
+
+def group_queue(group: int) -> str:
+    return f"headrace.group.{group}"
+
+
+def registration_key(table: str) -> str:
+    return f"headrace:table:{table}"
+
+
+def failures_key(table: str) -> str:
+    return f"headrace:failures:{table}"
+
+
+def queued_key(task: str, arguments: str) -> str:
+    return f"headrace:queued:{task}:{arguments}"

@@ -1,0 +1,57 @@
+"""How a worker or beat finds Redis, and the Celery settings that they share."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import InvalidUsage
+
+# The URL may hold a password, so it travels in the environment, never on a command line.
+REDIS_VARIABLE = "HEADRACE_REDIS_URL"
+STATE_DIR_VARIABLE = "HEADRACE_STATE_DIR"
+DEFAULT_STATE_DIR = ".headrace"
+
+# A task pauses after this long and queues its rest, well before Celery's limits.
+STEP_SECONDS = 15
+
+
+def redis_url() -> str:
+    if not (url := os.environ.get(REDIS_VARIABLE)):
+        raise InvalidUsage(f"Set {REDIS_VARIABLE} to the cluster's Redis.")
+    return url
+
+
+def state_dir() -> Path:
+    return Path(os.environ.get(STATE_DIR_VARIABLE, DEFAULT_STATE_DIR)).absolute()
+
+
+def celery_settings(url: str) -> dict[str, Any]:
+    # Celery prefers its own variables to any setting, and they may belong to another application.
+    for variable in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[variable]
+    return {
+        "broker_url": url,
+        "broker_connection_retry_on_startup": True,
+        "broker_connection_max_retries": None,
+        "broker_transport_options": {
+            "visibility_timeout": 90,
+            "socket_timeout": 30,
+            # Without these three, a killed worker's task waits far past the visibility timeout.
+            "unacked_restore_interval": 2,
+            "unacked_restore_throttle": 1,
+            "unacked_mutex_expire": 10,
+        },
+        "accept_content": ["json"],
+        "task_ignore_result": True,
+        "task_acks_late": True,
+        "task_reject_on_worker_lost": True,
+        "task_retry_on_worker_lost": True,  # Bounds a task that always kills its process.
+        "task_annotations": {"*": {"default_retry_delay": 1}},
+        "task_soft_time_limit": 45,
+        "task_time_limit": 60,
+        "worker_prefetch_multiplier": 1,
+        "worker_pool_start_method": "spawn",  # Polars hangs in a forked child.
+        "worker_proc_alive_timeout": 30,
+        "worker_cancel_long_running_tasks_on_connection_loss": False,  # True loses the task.
+        "worker_send_task_events": True,
+    }

@@ -1,0 +1,37 @@
+"""The tasks. Each carries names only, so a late or repeated delivery is harmless."""
+
+import os
+from functools import cache
+from typing import TYPE_CHECKING
+
+from celery import Celery
+
+from headrace.cluster import names, settings
+from headrace.cluster.connection import connect
+
+if TYPE_CHECKING:
+    from headrace.cluster.group import Group
+
+GROUP_VARIABLE = "HEADRACE_GROUP"
+
+app = Celery("headrace")
+app.conf.update(settings.celery_settings(settings.redis_url()))
+
+
+@cache
+def _group() -> "Group":
+    # Only the pool's child needs Arrow; the parent stays small and starts quickly.
+    from headrace.cluster.group import Group
+
+    number = int(os.environ.get(GROUP_VARIABLE, 0))
+    return Group(app, connect(settings.redis_url()), number, settings.state_dir())
+
+
+@app.task(name=names.POLL)
+def poll(table: str) -> str:
+    return _group().poll(table)
+
+
+@app.task(name=names.LOAD)
+def load(table: str) -> str:
+    return _group().load(table)
