@@ -1,6 +1,6 @@
 """Time upserts into TPC-H orders beside deltalake's MERGE and a plain append, and check the rows.
 
-    python benchmarks/upsert.py [--rows 10000000] [--batch-rows 10000] [--batches 20] [--merges 5]
+python benchmarks/upsert.py [--rows 10000000] [--batch-rows 10000] [--batches 20] [--merges 5]
 """
 
 import argparse
@@ -13,9 +13,9 @@ from pathlib import Path
 
 import polars as pl
 from deltalake import DeltaTable, write_deltalake
-from orders import KEY, generate_orders, make_batches
 
 import headrace
+from orders import KEY, generate_orders, make_batches
 
 
 def seconds(work, *arguments, **keywords):
@@ -70,7 +70,9 @@ def main():
         times = {"Headrace upsert": [], "deltalake append": []}
         for batch in batches:
             times["Headrace upsert"].append(seconds(table.upsert, batch))
-            times["deltalake append"].append(seconds(write_deltalake, appended, batch, mode="append"))
+            times["deltalake append"].append(
+                seconds(write_deltalake, appended, batch, mode="append")
+            )
         times["deltalake MERGE"] = [seconds(merge, merging, batch) for batch in merged]
 
         check_rows("Headrace", folder / "headrace2", orders, batches)

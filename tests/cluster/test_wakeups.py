@@ -1,0 +1,80 @@
+from dataclasses import replace
+
+import fakeredis
+import pytest
+
+from headrace import InvalidUsage, StorageError, Table
+from headrace.cluster import names
+from headrace.cluster.jobs import Jobs
+from headrace.cluster.registry import Registration, Registry
+from headrace.cluster.wakeups import Wakeups
+from headrace_scheduler.due import wake_polls
+
+
+class Outbox(list):
+    def send_task(self, task, arguments, queue, **options):
+        self.append((task, queue, *arguments))
+
+
+@pytest.fixture
+def redis():
+    return fakeredis.FakeRedis(decode_responses=True)
+
+
+@pytest.fixture
+def orders(redis, path):
+    Table.create(path, key="id")
+    table = Registration(
+        name="orders", location=str(path), table_id="1", landing="in", format="auto"
+    )
+    Registry(redis).register(table)
+    return table
+
+
+def test_two_beats_queue_one_poll_until_it_starts(redis, orders):
+    sent = Outbox()
+    for _ in range(2):
+        wake_polls(Registry(redis), Wakeups(sent, redis))
+    assert sent == [(names.POLL, names.group_queue(0), "orders")]
+
+    Wakeups(sent, redis).note_started(names.POLL, "orders")
+    wake_polls(Registry(redis), Wakeups(sent, redis))
+    assert len(sent) == 2
+
+
+def test_what_a_killed_run_leaves_in_redis_expires(redis, orders):
+    wake_polls(Registry(redis), Wakeups(Outbox(), redis))
+    Registry(redis).note_failure("orders", names.POLL, "no", is_transient=True)
+
+    assert [key for key in redis.scan_iter() if redis.ttl(key) < 0] == [names.TABLES]
+    redis.delete(names.registration_key("orders"))
+    assert (Registry(redis).tables(), redis.exists(names.TABLES)) == ([], 0)
+
+
+def test_a_second_table_cannot_take_a_name_that_is_in_use(redis, orders):
+    with pytest.raises(InvalidUsage, match="already serves a table named 'orders'"):
+        Registry(redis).register(replace(orders, location="elsewhere"))
+    assert Registry(redis).tables() == [orders]
+
+
+def test_a_task_can_only_name_a_registered_table(redis, orders):
+    jobs = Jobs(Outbox(), redis, lambda registration, store: store)
+
+    assert jobs.run(names.POLL, orders.location, lambda store: "ran") == "not registered"
+
+
+def test_a_failure_is_shown_and_held_back_until_the_task_succeeds(redis, orders):
+    sent = Outbox()
+    jobs = Jobs(sent, redis, lambda registration, store: store)
+
+    def fail(store):
+        raise StorageError("The disk is full.")
+
+    for _ in range(9):
+        jobs.run(names.POLL, "orders", fail)
+    wake_polls(jobs.registry, jobs.wakeups)
+    (failure,) = jobs.registry.failures("orders").values()
+    assert (failure.message, failure.times, sent) == ("The disk is full.", 9, [])
+
+    jobs.run(names.POLL, "orders", lambda store: "fine")
+    assert jobs.registry.failures("orders") == {}
