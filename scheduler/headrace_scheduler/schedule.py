@@ -1,22 +1,26 @@
-"""The beat schedule. An entry stands for one task for each table for which it is due."""
+"""The beat schedule. An entry stands for a round, which sends the tasks that are due."""
 
 import logging
+import threading
+import time
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery.beat import ScheduleEntry, Scheduler
 from kombu.exceptions import OperationalError
-from redis import RedisError
+from redis import Redis, RedisError
 
 from headrace.cluster import names
 from headrace.cluster.connection import connect
 from headrace.cluster.registry import Registry
 from headrace.cluster.wakeups import Wakeups
-from headrace_scheduler import due
+from headrace_scheduler.polls import wake_polls
 
-# Each task with the seconds between its rounds, and what a round does.
-_ROUNDS = {names.POLL: (0.5, due.wake_polls)}
-SCHEDULE = {task: {"task": task, "schedule": seconds} for task, (seconds, _) in _ROUNDS.items()}
+if TYPE_CHECKING:
+    from headrace_scheduler.survey import Survey
+
+SCHEDULE = {task: {"task": task, "schedule": 0.5} for task in (names.POLL, names.SURVEY)}
+_REST_PER_SECOND_OF_WORK = 3
 
 logger = logging.getLogger(__name__)
 
@@ -24,20 +28,41 @@ logger = logging.getLogger(__name__)
 class TableScheduler(Scheduler):  # type: ignore[misc]
     """It keeps nothing on disk: Celery's default scheduler pickles its entries."""
 
-    _is_connected = True
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self._rounds: dict[str, threading.Thread] = {}
+        self._is_connected = True
+        super().__init__(*arguments, **keywords)
 
     @cached_property
-    def _cluster(self) -> tuple[Registry, Wakeups]:
-        redis = connect(self.app.conf.broker_url)
-        return Registry(redis), Wakeups(self.app, redis)
+    def _redis(self) -> Redis:
+        return connect(self.app.conf.broker_url)
+
+    @cached_property
+    def _survey(self) -> "Survey":
+        from headrace_scheduler.survey import Survey  # It needs Arrow; the first poll does not.
+
+        return Survey(self.app, self._redis)
 
     @property
     def producer(self) -> None:
         """Beat's own producer would block until Redis is up, and `Wakeups` has another."""
 
     def apply_entry(self, entry: ScheduleEntry, producer: Any = None) -> None:
+        """Each kind of round has a thread, so that slow storage under a survey delays no poll."""
+        if entry.task not in self._rounds or not self._rounds[entry.task].is_alive():
+            self._rounds[entry.task] = threading.Thread(
+                target=self._run, args=[entry.task], daemon=True
+            )
+            self._rounds[entry.task].start()
+
+    def _run(self, task: str) -> None:
         try:
-            _ROUNDS[entry.task][1](*self._cluster)
+            if task == names.POLL:
+                wake_polls(Registry(self._redis), Wakeups(self.app, self._redis))
+            else:
+                survey, started = self._survey, time.monotonic()
+                survey.wake_maintenance()
+                time.sleep(min(10, _REST_PER_SECOND_OF_WORK * (time.monotonic() - started)))
         except (RedisError, OperationalError) as error:
             if self._is_connected:
                 logger.warning("Waiting for Redis: %s", error)

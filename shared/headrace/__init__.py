@@ -25,13 +25,17 @@ from headrace.errors import (
 
 if TYPE_CHECKING:
     from headrace.inputs.batch import Reject
+    from headrace.table.compaction import CompactionResult
     from headrace.table.result import WriteResult
     from headrace.table.table import Bucket, Table
+    from headrace.table.vacuum import VacuumResult
+    from headrace.table.verify import VerifyResult
 
 __all__ = [
     "BadRows",
     "Bucket",
     "CommitUnknown",
+    "CompactionResult",
     "CorruptTable",
     "DuplicateKeys",
     "HeadraceError",
@@ -45,6 +49,8 @@ __all__ = [
     "TableExists",
     "TableNotFound",
     "UnsupportedTable",
+    "VacuumResult",
+    "VerifyResult",
     "VersionNotFound",
     "WriteResult",
 ]
@@ -52,8 +58,11 @@ __all__ = [
 # These pull in Arrow, which `headrace --help` and a worker's parent process must not wait for.
 _IMPORTED_ON_USE = {
     "Bucket": "headrace.table.table",
+    "CompactionResult": "headrace.table.compaction",
     "Reject": "headrace.inputs.batch",
     "Table": "headrace.table.table",
+    "VacuumResult": "headrace.table.vacuum",
+    "VerifyResult": "headrace.table.verify",
     "WriteResult": "headrace.table.result",
 }
 

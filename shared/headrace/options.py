@@ -14,6 +14,8 @@ MINUTE = 60.0
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 MIB = 1 << 20
+# A query that is still running needs the files of the version that it started on.
+SAFE_RETENTION = HOUR
 
 _SECONDS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
@@ -44,14 +46,21 @@ def _size(value: object) -> int:
     return int(size)
 
 
-def _count(least: int) -> Callable[[object], int]:
+def _count(least: int, most: int = _COUNT_MAX) -> Callable[[object], int]:
     def parse(value: object) -> int:
         digits = str(value).strip().replace("_", "")
-        if not re.fullmatch(r"-?[0-9]{1,10}", digits) or not least <= int(digits) <= _COUNT_MAX:
-            raise ValueError(f"a whole number from {least} to {_COUNT_MAX:,}")
+        if not re.fullmatch(r"-?[0-9]{1,10}", digits) or not least <= int(digits) <= most:
+            raise ValueError(f"a whole number from {least} to {most:,}")
         return int(digits)
 
     return parse
+
+
+def _flag(value: object) -> bool:
+    spelling = str(value).strip().lower()
+    if spelling not in ("true", "on", "false", "off"):
+        raise ValueError("true or false")
+    return spelling in ("true", "on")
 
 
 def _optional(parse: Callable[[object], Any]) -> Callable[[object], Any]:
@@ -68,6 +77,18 @@ class Options:
 
     target_row_num: int = _option(2_000_000, _count(1))
     max_buckets: int | None = _option(None, _optional(_count(1)))
+    empty_bucket_threshold: int = _option(-1, _count(-1))
+    min_refresh_interval: float = _option(DAY, duration)
+    refresh_timeout: float = _option(5 * MINUTE, duration)
+    scheduled_refresh: bool = _option(True, _flag)
+
+    compact_min_files: int = _option(8, _count(2))
+    compact_masked_percent: int = _option(20, _count(1, 100))
+    checkpoint_interval: int = _option(100, _count(1))
+    history_retention: float = _option(7 * DAY, duration)
+    history_max_versions: int = _option(10_000, _count(1))
+    allow_short_history: bool = _option(False, _flag)
+
     tombstone_retention: float = _option(7 * DAY, duration)
     idempotency_retention: float = _option(7 * DAY, duration)
     reject_retention: float = _option(30 * DAY, duration)
@@ -75,6 +96,17 @@ class Options:
     settle_time: float = _option(2.0, duration)
     max_files_per_batch: int = _option(1000, _count(1))
     max_bytes_per_batch: int = _option(256 * MIB, _size)
+
+    def __post_init__(self) -> None:
+        if self.empty_bucket_threshold > self.target_row_num:
+            raise InvalidUsage(
+                "empty_bucket_threshold must not exceed target_row_num; 10 to 20% of it is advised."
+            )
+        if self.history_retention < SAFE_RETENTION and not self.allow_short_history:
+            raise InvalidUsage(
+                "A history_retention of under an hour can delete files that a running query is "
+                "reading; give a longer one, or set allow_short_history=true."
+            )
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> Self:
@@ -95,3 +127,10 @@ def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
         except ValueError as expected:
             raise InvalidUsage(f"Option {name!r} must be {expected}, not {value!r}.") from None
     return parsed
+
+
+def parse_retention(given: object) -> float | None:
+    try:
+        return None if given is None else duration(given)
+    except ValueError as expected:
+        raise InvalidUsage(f"The retention must be {expected}, not {given!r}.") from None

@@ -8,7 +8,7 @@ from headrace.cluster import names
 from headrace.cluster.jobs import Jobs
 from headrace.cluster.registry import Registration, Registry
 from headrace.cluster.wakeups import Wakeups
-from headrace_scheduler.due import wake_polls
+from headrace_scheduler.polls import wake_polls
 
 
 class Outbox(list):

@@ -32,7 +32,7 @@ def test_all_that_a_commit_needs_is_on_disk_before_it_appears(path, monkeypatch)
         fsync(descriptor)
 
     monkeypatch.setattr(os, "fsync", recording)
-    table.upsert(rows(range(0, 5000, 3), n=2, p="b"), idempotency_key="k")
+    table.upsert(rows(range(0, 5000, 6), n=2, p="b"), idempotency_key="k")
 
     new = set(path.rglob("*")) - before
     assert {"_dv", "p=b", "state", "idempotency"} <= {entry.name for entry in new}

@@ -1,12 +1,9 @@
-import os
-from pathlib import Path
-
 from headrace.delta.storage import Storage
 from headrace.inputs.source import ReadSettings
 from headrace.landing.folder import LandingFolder
 from headrace.landing.loader import Loader
 from headrace.table import rejects
-from headrace.table.writer import Writer
+from headrace.table.lone import LoneWriter
 from support.tables import open_store
 
 AT_ONCE = {"settle_time": 0}
@@ -18,7 +15,7 @@ class Landing:
     def __init__(self, folder, path, clock=None, **settings):
         self.store = open_store(path, clock)
         self.folder = LandingFolder(self.store, Storage(folder))
-        writer = Writer(self.store, Path(os.environ["HEADRACE_CACHE_DIR"]))
+        writer = LoneWriter(self.store).writer
         self.loader = Loader(self.folder, writer, ReadSettings(**settings))
 
     def run(self):

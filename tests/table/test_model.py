@@ -83,7 +83,7 @@ class TableAgainstModel(RuleBasedStateMachine):
 @pytest.mark.parametrize("index", ["in memory", "on disk, in slices"])
 def test_every_version_equals_a_dictionary_that_took_the_records_singly(index, monkeypatch):
     if index != "in memory":
-        monkeypatch.setattr(shard_index, "_UNSTORED_ENTRIES_MAX", 0)
+        monkeypatch.setattr(shard_index, "UNSTORED_ENTRIES_MAX", 0)
         monkeypatch.setattr(index_build, "STEP_ENTRIES", 3)
     run_state_machine_as_test(
         TableAgainstModel, settings=settings(max_examples=30, stateful_step_count=25)

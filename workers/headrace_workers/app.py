@@ -11,6 +11,7 @@ from headrace.cluster.connection import connect
 
 if TYPE_CHECKING:
     from headrace.cluster.group import Group
+    from headrace.cluster.maintenance import Maintenance
 
 GROUP_VARIABLE = "HEADRACE_GROUP"
 
@@ -27,6 +28,13 @@ def _group() -> "Group":
     return Group(app, connect(settings.redis_url()), number, settings.state_dir())
 
 
+@cache
+def _maintenance() -> "Maintenance":
+    from headrace.cluster.maintenance import Maintenance
+
+    return Maintenance(app, connect(settings.redis_url()), settings.state_dir())
+
+
 @app.task(name=names.POLL)
 def poll(table: str) -> str:
     return _group().poll(table)
@@ -35,3 +43,23 @@ def poll(table: str) -> str:
 @app.task(name=names.LOAD)
 def load(table: str) -> str:
     return _group().load(table)
+
+
+@app.task(name=names.REFRESH)
+def refresh(table: str, shard: int, partition: dict[str, str | None]) -> str:
+    return _maintenance().refresh(table, shard, partition)
+
+
+@app.task(name=names.COMPACT)
+def compact(table: str, shard: int, partition: dict[str, str | None], bucket: int) -> str:
+    return _maintenance().compact(table, shard, partition, bucket)
+
+
+@app.task(name=names.CHECKPOINT)
+def checkpoint(table: str) -> str:
+    return _maintenance().checkpoint(table)
+
+
+@app.task(name=names.VACUUM)
+def vacuum(table: str) -> str:
+    return _maintenance().vacuum(table)

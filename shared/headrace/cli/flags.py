@@ -101,7 +101,7 @@ redis_flag = click.option(
     metavar="URL",
     envvar=REDIS_VARIABLE,
     show_envvar=True,
-    help="Use this Redis instead of an embedded one.",
+    help="The service's Redis, instead of an embedded one.",
 )
 state_dir_flag = click.option(
     "--state-dir",
@@ -109,5 +109,5 @@ state_dir_flag = click.option(
     default=DEFAULT_STATE_DIR,
     envvar=STATE_DIR_VARIABLE,
     show_default=True,
-    help="Where to keep the embedded Redis, the key index and the logs.",
+    help="The service's folder: its embedded Redis, key index and logs.",
 )

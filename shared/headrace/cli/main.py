@@ -137,27 +137,104 @@ def rejects(table: str, as_json: bool) -> int:
     return print_rejects(table, as_json=as_json)
 
 
+@headrace.command()
+@click.argument("table")
+@redis_flag
+@state_dir_flag
+@json_flag
+def status(table: str, redis_url: str | None, state_dir: str, as_json: bool) -> int:
+    """Show the size of TABLE, and draw how full each bucket is."""
+    from headrace.cli.status import print_status
+
+    return print_status(table, redis_url, state_dir, as_json=as_json)
+
+
+@headrace.command()
+@click.argument("table")
+@click.option("--full", is_flag=True, help="Rewrite large files too, until no row is masked.")
+@json_flag
+def compact(table: str, full: bool, as_json: bool) -> int:
+    """Fold the small files of TABLE now, and checkpoint its log.
+
+    Writers do this by themselves when it pays. It is safe while they run.
+    """
+    from headrace.cli.maintain import compact_table
+
+    return compact_table(table, full=full, as_json=as_json)
+
+
+@headrace.command()
+@click.argument("table")
+@redis_flag
+@state_dir_flag
+@json_flag
+def refresh(table: str, redis_url: str | None, state_dir: str, as_json: bool) -> int:
+    """Recount the buckets of TABLE in the running service.
+
+    New keys then reuse the room that deletes have freed. This ignores min_refresh_interval.
+    """
+    from headrace.cli.maintain import refresh_table
+
+    return refresh_table(table, redis_url, state_dir, as_json=as_json)
+
+
+@headrace.command()
+@click.argument("table")
+@click.option(
+    "--retention",
+    metavar="DURATION",
+    help="Keep the versions of this long, such as 2d.  [default: the table's history_retention]",
+)
+@click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
+@click.option("--force", is_flag=True, help="Allow a retention of under an hour.")
+@json_flag
+def vacuum(table: str, retention: str | None, dry_run: bool, force: bool, as_json: bool) -> int:
+    """Delete the files that no retained version of TABLE needs.
+
+    Writers do this by themselves every hour. It is safe while they run.
+    """
+    from headrace.cli.maintain import vacuum_table
+
+    return vacuum_table(table, retention, dry_run=dry_run, force=force, as_json=as_json)
+
+
+@headrace.command()
+@click.argument("table")
+@click.option("--repair", is_flag=True, help="Rebuild the key index and the fill counts.")
+@redis_flag
+@state_dir_flag
+@json_flag
+def verify(table: str, repair: bool, redis_url: str | None, state_dir: str, as_json: bool) -> int:
+    """Check the files, vectors, keys, index and fill counts of TABLE.
+
+    Reads the whole table. Exits with 1 if it finds a problem.
+    """
+    from headrace.cli.maintain import verify_table
+
+    return verify_table(table, redis_url, state_dir, repair=repair, as_json=as_json)
+
+
 def main() -> None:
     try:
-        status = headrace.main(prog_name="headrace", standalone_mode=False)
+        exit_status = headrace.main(prog_name="headrace", standalone_mode=False)
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message(), err=True)
-        status = WRONG_USAGE
+        exit_status = WRONG_USAGE
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "headrace"
         note(f"headrace: {' '.join(error.format_message().split())} (See '{command} --help'.)")
-        status = WRONG_USAGE
+        exit_status = WRONG_USAGE
     except HeadraceError as error:
         note(f"headrace: {error}")
-        status = WRONG_USAGE if isinstance(error, InvalidUsage) else FAILED
+        exit_status = WRONG_USAGE if isinstance(error, InvalidUsage) else FAILED
     except click.Abort:
         note("headrace: Interrupted.")
-        status = FAILED
+        exit_status = FAILED
     except OSError as error:
         if not isinstance(error, BrokenPipeError):
             note(f"headrace: {error}")
         # Python flushes standard output again as it exits, and would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = FAILED
-    sys.exit(status)
+        exit_status = FAILED
+    sys.exit(exit_status)

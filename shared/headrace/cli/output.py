@@ -46,6 +46,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def describe_size(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:,.{0 if unit == 'bytes' else 1}f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"
+
+
 def describe_load(totals: Mapping[str, int]) -> str:
     def total(name: str) -> int:
         return totals.get(name, 0)

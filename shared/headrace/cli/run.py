@@ -9,9 +9,10 @@ from pathlib import Path
 from headrace.cli import tables
 from headrace.cli.flags import TableFlags
 from headrace.cli.output import DONE, FAILED, counted, describe_load, note, show_status
-from headrace.cli.service import Service, StopRequest, check_redis, serving
+from headrace.cli.service import Service, StopRequest, serving
 from headrace.cli.summary import REJECTS_SHOWN, note_rejects, summarise
 from headrace.cli.supervisor import Supervisor
+from headrace.cluster.connection import check_redis
 from headrace.cluster.registry import Failure, Registration
 from headrace.delta.storage import Entry, Storage, is_addressable
 from headrace.errors import HeadraceError, InvalidInput, InvalidUsage, ServiceError, StorageError
@@ -22,6 +23,7 @@ from headrace.landing.folder import LandingFolder
 from headrace.landing.listing import is_ignored, list_files
 from headrace.table import rejects
 from headrace.table.store import TableStore
+from headrace.table.upkeep import Upkeep
 
 _TICK_SECONDS = 0.1
 _RELIST_SECONDS = 1
@@ -68,7 +70,7 @@ def run_service(
     show_status("")
     status = summarise(store, watch.totals, as_json=as_json)
     if once and not is_done:
-        note("headrace: Stopped before every file was loaded; run the command again to carry on.")
+        note("headrace: Stopped before the work was done; run the command again to carry on.")
         return FAILED
     return status if once else DONE
 
@@ -78,6 +80,7 @@ class _Watch:
 
     def __init__(self, folder: LandingFolder) -> None:
         self._folder = folder
+        self.upkeep = Upkeep(folder.store)
         self._before = self._stored_totals()
         self.totals: Counter[str] = Counter()
         # --once is for the files that are here now: later ones must not keep it running for ever.
@@ -122,6 +125,7 @@ def _supervise(service: Service, watch: _Watch, stop: StopRequest, *, once: bool
         try:
             left = watch.files_left()
             watch.report()
+            is_done = once and not left and not watch.upkeep.owed()
         except HeadraceError as error:
             own_failures += 1
             is_transient = isinstance(error, StorageError)
@@ -130,9 +134,10 @@ def _supervise(service: Service, watch: _Watch, stop: StopRequest, *, once: bool
             )
         else:
             own_failures = 0
-            if once and not left:
+            if is_done:
                 return True
-            show_status(f"{counted(left, 'file')} to load..." if left else "Waiting for files...")
+            idle = "Finishing maintenance..." if once else "Waiting for files..."
+            show_status(f"{counted(left, 'file')} to load..." if left else idle)
         for failure in failures:
             if once and (not failure.is_transient or failure.times >= _FAILURES_MAX):
                 raise ServiceError(failure.message)

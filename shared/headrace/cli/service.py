@@ -12,7 +12,7 @@ from redis import Redis, RedisError
 from headrace.cli import embedded_redis
 from headrace.cli.supervisor import Part, Supervisor
 from headrace.cluster import settings
-from headrace.cluster.connection import address_of, connect
+from headrace.cluster.connection import connect
 from headrace.cluster.registry import Failure, Registration, Registry
 from headrace.errors import ServiceError
 
@@ -58,16 +58,6 @@ class Service:
         return failures
 
 
-def check_redis(url: str) -> None:
-    try:
-        connect(url).ping()
-    except RedisError as error:
-        cause = str(error).rstrip(".")
-        raise ServiceError(
-            f"Cannot use Redis at {address_of(url)} ({cause}); check --redis."
-        ) from None
-
-
 @contextmanager
 def serving(
     table: Registration, redis_url: str | None, supervisor: Supervisor, state_dir: Path
@@ -92,6 +82,7 @@ def serving(
     ]  # -P keeps the working folder's files from being imported.
     parts = [
         Part("worker", [*python, "headrace_workers", "0"], environment),
+        Part("maintenance", [*python, "headrace_workers", "maintenance"], environment),
         Part("beat", [*python, "headrace_scheduler"], environment),
     ]
     for part in parts:

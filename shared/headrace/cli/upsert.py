@@ -1,5 +1,6 @@
 """`headrace upsert`: files into a table, in this process."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,9 +18,9 @@ from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.conform import Roles, check_batch
 from headrace.inputs.formats import read_chunks
 from headrace.inputs.source import InputFile, ReadSettings, commit_sized
-from headrace.table.index_folder import default_cache_dir
+from headrace.table.lone import LoneWriter
 from headrace.table.result import counts_of
-from headrace.table.writer import Write, Writer
+from headrace.table.writer import Write
 
 
 def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json: bool) -> int:
@@ -38,7 +39,7 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
     if is_new:
         store = tables.create(store, flags)
 
-    writer = Writer(store, default_cache_dir())
+    writer = LoneWriter(store)
     totals: Counter[str] = Counter()
     shown: list[Reject] = []
     nulled: dict[str, None] = {}
@@ -48,6 +49,7 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
         shown += result.rejects[: REJECTS_SHOWN - len(shown)]
         nulled |= dict.fromkeys(result.nulled_columns)
         show_status(describe_load(totals))
+    writer.upkeep.run_after_write(math.inf)
     show_status("")
     note_rejects(shown, totals["rejected"])
     if nulled:

@@ -2,11 +2,11 @@
 
 from urllib.parse import urlsplit
 
-from redis import Redis
+from redis import Redis, RedisError
 from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
-from headrace.errors import InvalidUsage
+from headrace.errors import InvalidUsage, ServiceError
 
 
 def connect(url: str) -> Redis:
@@ -26,6 +26,16 @@ def connect(url: str) -> Redis:
     return client
 
 
-def address_of(url: str) -> str:
+def _address_of(url: str) -> str:
     """Name a server for a message, without its password."""
     return urlsplit(url).netloc.rpartition("@")[2]
+
+
+def check_redis(url: str) -> None:
+    try:
+        connect(url).ping()
+    except RedisError as error:
+        cause = str(error).rstrip(".")
+        raise ServiceError(
+            f"Cannot use Redis at {_address_of(url)} ({cause}); check --redis."
+        ) from None

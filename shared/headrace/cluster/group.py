@@ -1,20 +1,25 @@
 """A group: the one process that writes its tables, and holds their key indexes."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from celery import Celery
-from redis import Redis
+from kombu.exceptions import OperationalError
+from redis import Redis, RedisError
 
 from headrace.cluster import names
+from headrace.cluster.fills import RedisFillStore
 from headrace.cluster.jobs import Jobs
 from headrace.cluster.registry import Registration
-from headrace.cluster.settings import STEP_SECONDS
+from headrace.cluster.settings import STEP_SECONDS, group_cache_dir
 from headrace.delta.storage import Storage
 from headrace.inputs.source import ReadSettings
 from headrace.landing.folder import LandingFolder
 from headrace.landing.loader import Loader
+from headrace.table.fill_counts import FillCounts
+from headrace.table.layout import Place
 from headrace.table.store import TableStore
 from headrace.table.writer import Writer
 
@@ -28,7 +33,8 @@ class _Served:
 class Group:
     def __init__(self, app: Celery, redis: Redis, number: int, state_dir: Path) -> None:
         self._queue = names.group_queue(number)
-        self._cache_dir = state_dir / f"group{number}"
+        self._cache_dir = group_cache_dir(state_dir, number)
+        self._redis = redis
         self._jobs = Jobs(app, redis, self._serve)
 
     def poll(self, name: str) -> str:
@@ -63,4 +69,15 @@ class Group:
     def _serve(self, registration: Registration, store: TableStore) -> _Served:
         folder = LandingFolder(store, Storage(registration.landing))
         settings = ReadSettings(format=registration.format)
-        return _Served(folder, Loader(folder, Writer(store, self._cache_dir), settings))
+
+        def start_refresh(place: Place) -> None:
+            with suppress(RedisError, OperationalError):  # Beat sends what is still requested.
+                arguments = registration.name, place.shard, dict(place.partition)
+                self._jobs.wakeups.send(names.REFRESH, names.MAINTENANCE_QUEUE, *arguments)
+
+        fill_counts = FillCounts(
+            store, RedisFillStore(self._redis, registration.name), start_refresh
+        )
+        return _Served(
+            folder, Loader(folder, Writer(store, self._cache_dir, fill_counts), settings)
+        )

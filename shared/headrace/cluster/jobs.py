@@ -11,7 +11,7 @@ from redis import Redis, RedisError
 from headrace.cluster.registry import Registration, Registry
 from headrace.cluster.wakeups import Wakeups
 from headrace.delta.storage import Storage
-from headrace.errors import HeadraceError, StorageError
+from headrace.errors import HeadraceError, ServiceError, StorageError
 from headrace.table.definition import Definition
 from headrace.table.store import TableStore
 
@@ -68,7 +68,9 @@ class Jobs(Generic[Opened]):
         else:
             message = f"{task} failed with {error!r}; the worker's log has the details."
             logger.error("%s failed for %s", task, name, exc_info=error)
-        is_transient = not isinstance(error, HeadraceError) or isinstance(error, StorageError)
+        is_transient = not isinstance(error, HeadraceError) or isinstance(
+            error, StorageError | ServiceError
+        )
         failure = self.registry.note_failure(name, task, message, is_transient=is_transient)
         if failure.times == 1:
             logger.warning("%s: %s", name, message)

@@ -2,6 +2,13 @@
 
 POLL = "headrace.poll"
 LOAD = "headrace.load"
+REFRESH = "headrace.refresh"
+COMPACT = "headrace.compact"
+CHECKPOINT = "headrace.checkpoint"
+VACUUM = "headrace.vacuum"
+SURVEY = "headrace.survey"  # Beat does it itself, to find which of the last four are due.
+
+MAINTENANCE_QUEUE = "headrace.maintenance"
 
 TABLES = "headrace:tables"
 
@@ -12,6 +19,10 @@ def group_queue(group: int) -> str:
 
 def registration_key(table: str) -> str:
     return f"headrace:table:{table}"
+
+
+def fills_key(table: str) -> str:
+    return f"headrace:fills:{table}"
 
 
 def failures_key(table: str) -> str:

@@ -42,11 +42,16 @@ class Registry:
                 f"This Redis already serves a table named {table.name!r}, from {other.landing} "
                 f"to {other.location}; stop that run, or use another Redis database."
             )
+        if other.table_id != table.table_id:
+            self._redis.delete(names.fills_key(table.name))
         self._redis.set(key, value, ex=LEASE_SECONDS)
+        self._redis.expire(names.fills_key(table.name), LEASE_SECONDS)
         self._redis.sadd(names.TABLES, table.name)
 
     def unregister(self, name: str) -> None:
-        self._redis.delete(names.registration_key(name), names.failures_key(name))
+        self._redis.delete(
+            names.registration_key(name), names.failures_key(name), names.fills_key(name)
+        )
         self._redis.srem(names.TABLES, name)
 
     def find(self, name: str) -> Registration | None:

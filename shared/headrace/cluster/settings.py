@@ -25,6 +25,10 @@ def state_dir() -> Path:
     return Path(os.environ.get(STATE_DIR_VARIABLE, DEFAULT_STATE_DIR)).absolute()
 
 
+def group_cache_dir(state_dir: Path, group: int) -> Path:
+    return state_dir / f"group{group}"
+
+
 def celery_settings(url: str) -> dict[str, Any]:
     # Celery prefers its own variables to any setting, and they may belong to another application.
     for variable in [name for name in os.environ if name.startswith("CELERY_")]:

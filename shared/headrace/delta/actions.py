@@ -43,6 +43,14 @@ class DataFile:
             add.get("tags"),
         )
 
+    @classmethod
+    def named_by(cls, action: Mapping[str, Any]) -> Self:
+        """Take only the path and the vector, which is all that a remove is sure to have."""
+        vector = action.get("deletionVector")
+        return cls(
+            action["path"], {}, 0, 0, None, None, Vector.from_json(vector) if vector else None
+        )
+
     @property
     def storage_path(self) -> str:
         path = unquote(self.path)

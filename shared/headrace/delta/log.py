@@ -5,6 +5,7 @@ must be committed before then (the position after an empty file, say) goes to th
 the same form, whose last entry is version 0 itself. Whoever finds that entry copies it into place.
 """
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from headrace.delta.actions import Action, decode_commit, encode_commit
 from headrace.delta.checkpoint import read_checkpoint
-from headrace.delta.log_listing import LogListing, commit_path
+from headrace.delta.log_listing import LAST_CHECKPOINT, LogListing, commit_path
 from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.delta.storage import Storage
 from headrace.errors import CommitUnknown, CorruptTable, StorageError, VersionNotFound
@@ -27,7 +28,7 @@ class Log:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.snapshot = Snapshot()
-        self.checkpoint_version = NO_VERSION
+        self._checkpoint_version = NO_VERSION
         self._prelude_length = 0
         # The path and ETag of the log file that the snapshot ends with. Cleanup deletes the oldest
         # files first, so while this one stands, no later version's name has been freed.
@@ -75,11 +76,20 @@ class Log:
                 snapshot, _ = _load(self.storage, listing, version)
                 if snapshot.version == version:
                     return snapshot
-        oldest = 0 if 0 in listing.commits[:1] else min(listing.checkpoints, default=0)
-        versions = "none yet" if listing.latest is None else f"{oldest} to {listing.latest}"
+        versions = "none yet" if listing.latest is None else f"{listing.oldest} to {listing.latest}"
         raise VersionNotFound(
             f"Table {self.storage.location} has no version {version}; it has {versions}."
         )
+
+    def last_checkpoint(self) -> int:
+        with suppress(FileNotFoundError, ValueError, KeyError):
+            return int(json.loads(self.storage.read(LAST_CHECKPOINT))["version"])
+        return NO_VERSION
+
+    def has_outgrown_checkpoint(self, commits: int) -> bool:
+        if self.snapshot.version - max(self._checkpoint_version, 0) >= commits:
+            self._checkpoint_version = self.last_checkpoint()  # There may be a newer one by now.
+        return self.snapshot.version - max(self._checkpoint_version, 0) >= commits
 
     def _stands(self, anchor: tuple[str, str | None]) -> bool:
         return self.storage.etag(anchor[0]) == (anchor[1] or "")
@@ -96,7 +106,6 @@ class Log:
                 snapshot, anchor = _load(self.storage, listing, listing.latest)
                 if snapshot.version == listing.latest:
                     self.snapshot, self._anchor = snapshot, anchor
-                    self.checkpoint_version = max(listing.checkpoints, default=NO_VERSION)
                     return
         raise CorruptTable(
             f"The log of {self.storage.location} has a gap; restore _delta_log from a backup."
@@ -155,6 +164,10 @@ class Log:
             f"{failure or f'Cannot read back {path}.'} The commit may or may not have landed; "
             "check the table and repeat the write."
         )
+
+
+def read_commit(storage: Storage, version: int) -> list[Action]:
+    return _decode(storage, commit_path(version), storage.read(commit_path(version)))
 
 
 def _load(

@@ -8,6 +8,7 @@ from typing import Self
 from headrace.delta.storage import Storage
 
 LOG = "_delta_log"
+LAST_CHECKPOINT = f"{LOG}/_last_checkpoint"
 _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet")
 _COMMIT = re.compile(r"(\d{20})\.json")
 
@@ -38,6 +39,15 @@ class LogListing:
     @property
     def latest(self) -> int | None:
         return max([*self.commits[-1:], *self.checkpoints], default=None)
+
+    @property
+    def oldest(self) -> int:
+        """The first version from which the log is unbroken. A stalled writer can leave strays."""
+        start = len(self.commits) - 1
+        while start > 0 and self.commits[start - 1] == self.commits[start] - 1:
+            start -= 1
+        first = self.commits[start] if self.commits else self.latest or 0
+        return first and min((found for found in self.checkpoints if found >= first - 1), default=0)
 
     def checkpoint_for(self, version: int) -> int | None:
         return max((found for found in self.checkpoints if found <= version), default=None)

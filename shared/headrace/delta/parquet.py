@@ -70,7 +70,9 @@ def read_rows(
         for group in np.flatnonzero(np.diff(cuts)).tolist():
             wanted = positions[cuts[group] : cuts[group + 1]] - starts[group]
             rows = parquet.read_row_group(group, columns)
-            pieces.append(_align(rows.take(wanted) if columns else rows, len(wanted), file, schema))
+            if columns and len(wanted) < len(rows):
+                rows = rows.take(wanted)
+            pieces.append(_align(rows, len(wanted), file, schema))
         return pa.concat_tables(pieces)
 
 

@@ -157,7 +157,10 @@ class Storage:
     def delete(self, paths: Sequence[str]) -> None:
         def delete_one(path: str) -> None:
             with suppress(FileNotFoundError), self._translating("delete", path):
-                obstore.delete(self._store, path)
+                if self._root is None or is_addressable(path):
+                    obstore.delete(self._store, path)
+                else:  # One of obstore's own unfinished files, left by a crash.
+                    (self._root / path).unlink()
 
         map_in_threads(delete_one, paths)
 
@@ -171,12 +174,12 @@ class Storage:
             return sorted(path.rpartition("/")[2] for path in paths)
         return []
 
-    def walk(self, skip: Callable[[str], bool] = lambda name: False) -> list[Entry]:
+    def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[Entry]:
         """Return every file, but for those whose own name or whose folder's name is skipped."""
         with self._translating("list", ""):
             if self._root is not None:
                 # obstore fails a whole listing on one odd name, and takes a missing root as empty.
-                return list(_walk_folder(self.location, "", skip, frozenset()))
+                return list(_walk_folder(self.location, "", skip, frozenset(), follow_links))
             entries = (_remote_entry(item) for page in obstore.list(self._store) for item in page)
             return [entry for entry in entries if not any(map(skip, entry.path.split("/")))]
 
@@ -268,18 +271,20 @@ def _remote_entry(item: Mapping[str, Any]) -> Entry:
 
 
 def _walk_folder(
-    folder: str, prefix: str, skip: Callable[[str], bool], ancestors: frozenset[str]
+    folder: str, prefix: str, skip: Callable[[str], bool], ancestors: frozenset[str], links: bool
 ) -> Iterator[Entry]:
     real = os.path.realpath(folder)
     if real in ancestors:
         return  # A link that leads back up would repeat every file.
     with os.scandir(folder) as listing:
-        children = [child for child in listing if not skip(child.name)]
+        children = [
+            child for child in listing if not skip(child.name) and (links or not child.is_symlink())
+        ]
     for child in children:
         with suppress(FileNotFoundError):  # It went away during the listing.
             if child.is_dir():
                 yield from _walk_folder(
-                    child.path, f"{prefix}{child.name}/", skip, ancestors | {real}
+                    child.path, f"{prefix}{child.name}/", skip, ancestors | {real}, links
                 )
             elif child.is_file():
                 status = child.stat()

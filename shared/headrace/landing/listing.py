@@ -24,7 +24,7 @@ def is_ignored(name: str) -> bool:
 def list_files(folder: Storage) -> list[Entry]:
     """Return the folder's files in arrival order."""
     try:
-        entries = folder.walk(skip=is_ignored)
+        entries = folder.walk(skip=is_ignored, follow_links=True)
     except FileNotFoundError:
         raise StorageError(
             f"The landing folder {folder.location} does not exist; create it, or check the path."

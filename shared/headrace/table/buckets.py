@@ -11,7 +11,8 @@ from headrace.delta.actions import DataFile
 from headrace.delta.partitions import value_to_text
 from headrace.inputs.arrays import Integers, groups_of, one_chunk
 from headrace.options import Options
-from headrace.table.fill_counts import Counts, FillCounts
+from headrace.table.fill import Counts
+from headrace.table.fill_counts import FillCounts
 from headrace.table.layout import BucketId, Place, partition_of
 from headrace.table.store import TableStore
 
@@ -21,6 +22,7 @@ class Assignment:
     buckets: list[BucketId]
     bucket: Integers  # For each row, a number in `buckets`.
     added: dict[Place, dict[int, int]]  # The keys that are new to each bucket.
+    nearly_full: set[Place]  # Where a new key asks for a refresh.
 
 
 def assign_buckets(
@@ -46,14 +48,25 @@ def assign_buckets(
     arriving = np.flatnonzero(old_place[old_file] != place)
 
     newcomers = {places[number]: arriving[rows] for number, rows in groups_of(place[arriving])}
-    exact = {found: store.layout.count_rows(found) for found in newcomers}
-    fills = fill_counts.load(exact, store.snapshot.version) if exact else {}
+    fills = fill_counts.load(newcomers)
     added = {}
     for found, rows in newcomers.items():
         added[found] = share_out(len(rows), fills[found], store.options)
         targets = [numbers.setdefault(BucketId(found, n), len(numbers)) for n in added[found]]
         bucket[rows] = np.repeat(targets, list(added[found].values()))
-    return Assignment(list(numbers), bucket, added)
+    nearly_full = {
+        found for found in added if _is_nearly_full(added[found], fills[found], store.options)
+    }
+    return Assignment(list(numbers), bucket, added, nearly_full)
+
+
+def _is_nearly_full(shares: Counts, fills: Counts, options: Options) -> bool:
+    """Say whether a new key found its bucket within the threshold, or found them all full."""
+    mark = options.target_row_num - options.empty_bucket_threshold
+    return options.empty_bucket_threshold >= 0 and any(
+        fills.get(bucket, 0) + keys > mark or (bucket > 0 and bucket not in fills)
+        for bucket, keys in shares.items()
+    )
 
 
 def share_out(keys: int, fills: Counts, options: Options) -> dict[int, int]:

@@ -12,7 +12,7 @@ from headrace.delta.parquet import count_rows, read_data_file, write_data_file
 from headrace.delta.vectors import VectorPack, unmasked
 from headrace.parallel import map_in_threads
 from headrace.table.layout import BucketId, file_name
-from headrace.table.store import TableStore
+from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Draft:
     def __init__(self, store: TableStore) -> None:
         self._store = store
         self._reusable: dict[BucketId, tuple[pa.Table, DataFile]] = {}
+        self._started = store.clock()
         self._paths: set[str] = set()
 
     def write(
@@ -38,7 +39,8 @@ class Draft:
         now_ms = store.now_ms()
         written = Written([], [file.remove(now_ms) for file, _ in replaced])
         pack = VectorPack(store.snapshot.vectors_on_disk)
-        may_mask = store.snapshot.configuration.get("delta.enableDeletionVectors") == "true"
+        if store.clock() - self._started >= UNCOMMITTED_SECONDS_MAX:
+            self._reusable, self._started = {}, store.clock()
         jobs: list[Callable[[], DataFile | None]] = [
             partial(self._write_bucket, bucket, rows) for bucket, rows in new_rows
         ]
@@ -46,7 +48,7 @@ class Draft:
             mask, total = store.mask(file) | rows, count_rows(store.storage, file)
             if len(mask) == total:
                 continue
-            if may_mask:
+            if store.may_mask:
                 masked = file.masked_by(pack.add(mask, file.vector), total)
                 written.actions.append(masked.add())
                 written.masks.append((masked, mask))

@@ -14,7 +14,7 @@ from headrace.delta.actions import DataFile
 from headrace.delta.snapshot import Snapshot
 from headrace.inputs.arrays import Integers, groups_of
 from headrace.table.index_build import duplicate_keys
-from headrace.table.index_folder import IndexFolder, table_folder
+from headrace.table.index_folder import IndexFolder, discarded_at, table_folder
 from headrace.table.index_run import Covered, Entries, Run
 from headrace.table.keys import Hashes
 from headrace.table.layout import shard_of
@@ -43,6 +43,7 @@ class KeyIndex:
     def __init__(self, store: TableStore, cache_dir: Path) -> None:
         self._store, self._cache_dir = store, cache_dir
         self._followed: Snapshot | None = None
+        self._discarded: int | None = None
         self._changed: set[str] = set()
         self._shards: dict[int, ShardIndex] = {}
 
@@ -92,14 +93,15 @@ class KeyIndex:
         if shard not in self._shards:
             if not self._shards:
                 self._folder = table_folder(self._cache_dir, self._store)
-            index = ShardIndex(self._store, shard, IndexFolder(self._folder / f"shard{shard}"))
+            index = ShardIndex(self._store, shard, IndexFolder(self._folder, shard))
             files = self._store.snapshot.files
             index.note_changes(path for path in files if shard_of(path) in (shard, None))
             self._shards[shard] = index
         return self._shards[shard]
 
     def _follow(self) -> None:
-        if self._followed is not self._store.snapshot:
+        discarded, self._discarded = self._discarded, discarded_at(self._cache_dir, self._store)
+        if self._followed is not self._store.snapshot or discarded != self._discarded:
             self._start_afresh()
         changed: dict[int | None, list[str]] = defaultdict(list)
         while self._changed:

@@ -1,9 +1,12 @@
 """Making runs: from the key columns of data files, and from other runs."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
+from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
 from headrace.delta.parquet import count_rows, read_data_file
@@ -11,6 +14,7 @@ from headrace.delta.vectors import unmasked
 from headrace.errors import DuplicateKeys
 from headrace.inputs.arrays import Integers, one_chunk, to_mask
 from headrace.parallel import map_in_threads
+from headrace.table.index_folder import IndexFolder, has_index, table_folder
 from headrace.table.index_run import Covered, Entries, Run
 from headrace.table.keys import hash_keys
 from headrace.table.layout import shard_of
@@ -18,27 +22,48 @@ from headrace.table.store import TableStore
 
 # Work on this many entries at a time, whatever the table's size.
 STEP_ENTRIES = 1 << 22
+# A smaller run stays in memory: a restart reads its files again in milliseconds.
+UNSTORED_ENTRIES_MAX = 100_000
+
+
+def file_entries(store: TableStore, rows: pa.Table, mask: BitMap, number: int = 0) -> Entries:
+    """Return the entries of a file's unmasked rows, unsorted."""
+    definition = store.definition
+    schema = store.columns([*definition.key, *definition.sequence])
+    rows, key_count = rows.select(schema.names).cast(schema), len(definition.key)
+    kept = unmasked(mask, len(rows))
+    for column in rows.columns[:key_count]:
+        if column.null_count:  # Another program's row without a key can match no write.
+            kept &= to_mask(pc.is_valid(column))
+    rows = rows if kept.all() else rows.filter(kept)
+    return Entries(
+        hash_keys(rows.select(range(key_count))),
+        np.full(len(rows), number, np.uint32),
+        np.flatnonzero(kept).astype(np.uint32),
+        [one_chunk(column) for column in rows.columns[key_count:]],
+    )
+
+
+def offer_run(
+    store: TableStore, cache_dir: Path, shard: int, file: DataFile, rows: pa.Table
+) -> None:
+    """Index a large file that is about to be committed, so that the writer need not stop to."""
+    if len(rows) > UNSTORED_ENTRIES_MAX and has_index(cache_dir, store):
+        entries = file_entries(store, rows, BitMap()).sorted()
+        folder = IndexFolder(table_folder(cache_dir, store), shard)
+        folder.store(
+            [Covered(file.path, len(rows), BitMap())], lambda: [entries], store.snapshot.version
+        )
 
 
 def read_run(store: TableStore, shard: int, files: Sequence[DataFile]) -> Run:
     definition = store.definition
-    key_count = len(definition.key)
     schema = store.columns([*definition.key, *definition.sequence])
     masks = [store.mask(file) for file in files]
 
     def read_entries(number: int) -> Entries:
         rows = read_data_file(store.storage, files[number], schema)
-        kept = unmasked(masks[number], len(rows))
-        for column in rows.columns[:key_count]:
-            if column.null_count:  # Another program's row without a key can match no write.
-                kept &= to_mask(pc.is_valid(column))
-        rows = rows if kept.all() else rows.filter(kept)
-        entries = Entries(
-            hash_keys(rows.select(range(key_count))),
-            np.full(len(rows), number, np.uint32),
-            np.flatnonzero(kept).astype(np.uint32),
-            [one_chunk(column) for column in rows.columns[key_count:]],
-        )
+        entries = file_entries(store, rows, masks[number], number)
         if shard_of(files[number].path) is None:
             return entries.where(entries.keys.shards(definition.shards) == shard)
         return entries

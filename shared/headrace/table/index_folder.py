@@ -27,6 +27,7 @@ from headrace.table.store import TableStore
 _SUFFIX = ".v1.arrow"  # The format's version: a run of another is never opened.
 _UNUSED_SECONDS_MAX = 30 * DAY
 _LOCATION_FILE = "location"
+_DISCARDED_FILE = "discarded"
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,7 @@ def default_cache_dir() -> Path:
 
 def table_folder(cache_dir: Path, store: TableStore) -> Path:
     """Return the folder for a table's index. Making one clears out those of forgotten tables."""
-    identity = f"{store.definition.id} {store.storage.location}"
-    folder = cache_dir / "index" / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    folder = _folder_path(cache_dir, store)
     with suppress(OSError):
         if not folder.exists():
             folder.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -48,6 +48,29 @@ def table_folder(cache_dir: Path, store: TableStore) -> Path:
             folder.mkdir(exist_ok=True)
         (folder / _LOCATION_FILE).write_text(store.storage.location)
     return folder
+
+
+def has_index(cache_dir: Path, store: TableStore) -> bool:
+    return os.path.isdir(_folder_path(cache_dir, store))
+
+
+def discard_index(cache_dir: Path, store: TableStore) -> None:
+    """Delete a table's runs, and tell the processes that have them mapped to let them go."""
+    folder = table_folder(cache_dir, store)
+    for run in folder.glob("*/*"):
+        run.unlink(missing_ok=True)
+    (folder / _DISCARDED_FILE).touch()
+
+
+def discarded_at(cache_dir: Path, store: TableStore) -> int | None:
+    with suppress(OSError):
+        return (_folder_path(cache_dir, store) / _DISCARDED_FILE).stat().st_mtime_ns
+    return None
+
+
+def _folder_path(cache_dir: Path, store: TableStore) -> Path:
+    identity = f"{store.definition.id} {store.storage.location}"
+    return cache_dir / "index" / hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
 def _remove_forgotten(indexes: Path) -> None:
@@ -60,8 +83,8 @@ def _remove_forgotten(indexes: Path) -> None:
 
 
 class IndexFolder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, of_table: Path, shard: int) -> None:
+        self._path = of_table / f"shard{shard}"
         self._known: set[Path] = set()
 
     def discover(self, version: int) -> list[Run]:

@@ -40,8 +40,8 @@ class Segment:
 def append(
     storage: Storage, name: str, segments: Sequence[Segment], records: pa.Table, expired_ms: int
 ) -> list[Segment]:
-    """Return the journal with these records, and without most of those that have expired."""
-    kept = [segment for segment in segments if segment.newest_ms > expired_ms]
+    """Return the journal with these records. Segments that are merged lose their expired ones."""
+    kept = list(segments)
     alike = _trailing_alike(kept)
     if len(alike) >= _MERGE_WIDTH:
         kept[-len(alike) :] = write_segment(storage, name, read(storage, alike, expired_ms))

@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace.delta.actions import DataFile
 from headrace.delta.snapshot import Snapshot
@@ -19,6 +19,15 @@ class Place(NamedTuple):
 
     shard: int
     partition: Partition
+
+    @classmethod
+    def from_json(cls, shard: int, partition: Any) -> "Place":
+        return cls(shard, partition_of(dict(partition)))
+
+    def __str__(self) -> str:
+        return " ".join(
+            [f"shard {self.shard}", *(f"{name}={text}" for name, text in self.partition)]
+        )
 
 
 class BucketId(NamedTuple):
@@ -47,12 +56,27 @@ class Layout:
         self._snapshot = snapshot
         self._changed = snapshot.watch()
         self._bucket_of: dict[str, BucketId] = {}
+        self._unsettled: set[BucketId] = set()
         self._places: dict[Place, dict[int, dict[str, DataFile]]] = {}
 
-    @property
-    def places(self) -> Mapping[Place, Mapping[int, Mapping[str, DataFile]]]:
+    def buckets(self) -> list[BucketId]:
+        """Return the buckets that have files, by partition, shard and number."""
         self._follow()
-        return self._places
+        places = sorted(
+            self._places, key=lambda p: ([text or "" for _, text in p.partition], p.shard)
+        )
+        return [
+            BucketId(place, number) for place in places for number in sorted(self._places[place])
+        ]
+
+    def files_of(self, bucket: BucketId) -> list[DataFile]:
+        self._follow()
+        return list(self._places.get(bucket.place, {}).get(bucket.number, {}).values())
+
+    def unsettled(self) -> set[BucketId]:
+        """Return the buckets that have changed. The caller removes those that it is done with."""
+        self._follow()
+        return self._unsettled
 
     def bucket_of(self, path: str) -> BucketId | None:
         self._follow()
@@ -60,9 +84,10 @@ class Layout:
 
     def count_rows(self, place: Place) -> dict[int, int]:
         """Return the exact fill of each bucket that has files."""
+        self._follow()
         return {
             number: sum(file.live_rows for file in files.values())
-            for number, files in self.places.get(place, {}).items()
+            for number, files in self._places.get(place, {}).items()
         }
 
     def _follow(self) -> None:
@@ -77,11 +102,13 @@ class Layout:
                     continue
                 place = Place(int(name[1]), partition_of(file.partition_values))
                 self._bucket_of[path] = BucketId(place, int(name[2]))
+            self._unsettled.add(self._bucket_of[path])
             place, number = self._bucket_of[path]
             self._places.setdefault(place, {}).setdefault(number, {})[path] = file
 
     def _forget(self, path: str) -> None:
         if bucket := self._bucket_of.pop(path, None):
+            self._unsettled.add(bucket)
             buckets = self._places[bucket.place]
             del buckets[bucket.number][path]
             if not buckets[bucket.number]:

@@ -10,7 +10,13 @@ from pyroaring import BitMap
 from headrace.delta.actions import DataFile
 from headrace.delta.vectors import to_bitmap, to_rows
 from headrace.inputs.arrays import Integers, Mask, groups_of
-from headrace.table.index_build import STEP_ENTRIES, Merge, duplicate_keys, read_run
+from headrace.table.index_build import (
+    STEP_ENTRIES,
+    UNSTORED_ENTRIES_MAX,
+    Merge,
+    duplicate_keys,
+    read_run,
+)
 from headrace.table.index_folder import IndexFolder
 from headrace.table.index_run import Entries, Run
 from headrace.table.keys import Hashes
@@ -19,8 +25,6 @@ from headrace.table.store import TableStore
 
 _MERGE_WIDTH = 4
 _SMALLEST_TIER_ENTRIES = 8192
-# A run below both limits stays in memory: a restart reads its few files again in milliseconds.
-_UNSTORED_ENTRIES_MAX = 100_000
 _UNSTORED_FILES_MAX = 32
 
 
@@ -174,4 +178,4 @@ class ShardIndex:
 
 
 def _is_worth_storing(entries: int, files: int) -> bool:
-    return entries > _UNSTORED_ENTRIES_MAX or (files > _UNSTORED_FILES_MAX and entries > 0)
+    return entries > UNSTORED_ENTRIES_MAX or (files > _UNSTORED_FILES_MAX and entries > 0)

@@ -17,6 +17,7 @@ from headrace.delta.storage import Storage
 from headrace.delta.vectors import Vector, read_vector
 from headrace.errors import CorruptTable, StorageError
 from headrace.options import Options
+from headrace.table import idempotency, rejects, tombstones
 from headrace.table.definition import Definition, stored_names
 from headrace.table.layout import Layout
 from headrace.table.state import APPLICATION, State, state_number
@@ -24,6 +25,14 @@ from headrace.table.state import APPLICATION, State, state_number
 Result = TypeVar("Result")
 Clock = Callable[[], float]
 
+# Each journal, with the option that says how long its records last.
+JOURNALS = {
+    tombstones.JOURNAL: "tombstone_retention",
+    idempotency.JOURNAL: "idempotency_retention",
+    rejects.JOURNAL: "reject_retention",
+}
+# A retry does not use files older than this, because vacuum may take them for a crash's orphans.
+UNCOMMITTED_SECONDS_MAX = 1800
 _CONTENTION_SECONDS_MAX = 600
 _PAUSE_SECONDS_MAX = 0.05
 
@@ -63,6 +72,13 @@ class TableStore:
         if number != self._state[0]:
             self._state = number, State.read(self.storage, number)
         return self._state[1]
+
+    @property
+    def may_mask(self) -> bool:
+        return self.snapshot.configuration.get("delta.enableDeletionVectors") == "true"
+
+    def journal_retention(self, journal: str) -> float:
+        return float(getattr(self.options, JOURNALS[journal]))
 
     def now_ms(self) -> int:
         return int(self.clock() * 1000)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Literal, Self
 
 import pyarrow as pa
@@ -15,14 +16,19 @@ from headrace.inputs.batch import Operation
 from headrace.inputs.conform import check_columns, check_role_types
 from headrace.inputs.inference import storable_type
 from headrace.inputs.rows import batch_from_rows
-from headrace.options import parse_options
+from headrace.options import parse_options, parse_retention
 from headrace.table import idempotency
+from headrace.table.compaction import CompactionResult, compact_all
+from headrace.table.compaction_policy import Effort
 from headrace.table.definition import Definition, column_names
-from headrace.table.index_folder import default_cache_dir
+from headrace.table.log_compaction import compact_log
+from headrace.table.lone import LoneWriter
 from headrace.table.reading import find_row, scan, snapshot_to_read
 from headrace.table.result import WriteResult
 from headrace.table.store import TableStore
-from headrace.table.writer import Write, Writer
+from headrace.table.vacuum import VacuumResult, vacuum
+from headrace.table.verify import VerifyResult, verify
+from headrace.table.writer import Write
 
 OnBadRows = Literal["raise", "reject"]
 
@@ -47,7 +53,7 @@ class Table:
 
     def __init__(self, _store: TableStore) -> None:
         self._store = _store
-        self._writer = Writer(_store, default_cache_dir())
+        self._lone = LoneWriter(_store)
         self._lock = threading.RLock()
 
     @classmethod
@@ -130,7 +136,9 @@ class Table:
     def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None:
         """Return the row of a key, given as `{"id": 7}`, or None."""
         with self._lock:
-            found = self._store.at_latest(lambda: find_row(self._store, self._writer.index, key))
+            found = self._store.at_latest(
+                lambda: find_row(self._store, self._lone.writer.index, key)
+            )
         return next(iter(found.to_pylist()), None)
 
     def to_arrow(self, version: int | None = None) -> pa.Table:
@@ -143,24 +151,55 @@ class Table:
     def buckets(self) -> list[Bucket]:
         """Return each bucket that has files, with its exact count of live rows."""
         with self._lock:
-            schema = self.schema
-            places = self._store.layout.places
+            schema, layout = self.schema, self._store.layout
             return [
                 Bucket(
-                    shard=place.shard,
+                    shard=bucket.place.shard,
                     partition={
                         name: value_from_text(text, schema.field(name).type).as_py()
-                        for name, text in place.partition
+                        for name, text in bucket.place.partition
                     },
-                    bucket=number,
-                    rows=rows,
-                    files=len(places[place][number]),
+                    bucket=bucket.number,
+                    rows=sum(file.live_rows for file in layout.files_of(bucket)),
+                    files=len(layout.files_of(bucket)),
                 )
-                for place in sorted(
-                    places, key=lambda p: (p.shard, [t or "" for _, t in p.partition])
-                )
-                for number, rows in sorted(self._store.layout.count_rows(place).items())
+                for bucket in layout.buckets()
             ]
+
+    def compact(self, *, full: bool = False) -> CompactionResult:
+        """Fold small files, rewrite those that are much masked, and checkpoint the log.
+
+        Writes do this by themselves when it pays. With `full`, large files are rewritten too, until
+        no row is masked.
+        """
+        store = self._store.reopen()  # Writes in other threads go on meanwhile.
+        done = compact_all(store, Effort.FULL if full else Effort.REQUESTED, self._lone.cache_dir)
+        compact_log(store)
+        return done
+
+    def refresh_buckets(self) -> None:
+        """Recount the buckets now, so that new keys reuse the room that deletes have freed."""
+        self._lone.refresher.run_all_now()
+
+    def vacuum(
+        self,
+        retention: str | float | timedelta | None = None,
+        *,
+        dry_run: bool = False,
+        force: bool = False,
+    ) -> VacuumResult:
+        """Delete the files and log entries that no retained version needs.
+
+        `retention`, such as "2d" or a number of seconds, stands in for the table's
+        `history_retention`. One of under an hour needs `force`.
+        """
+        return vacuum(
+            self._store.reopen(), parse_retention(retention), dry_run=dry_run, force=force
+        )
+
+    def verify(self, *, repair: bool = False) -> VerifyResult:
+        """Check files, vectors, keys, index and fill counts. `repair` rebuilds the last two."""
+        return verify(self._store.reopen(), [self._lone.cache_dir], self._lone.fills, repair=repair)
 
     def _write(
         self, rows: Any, operation: Operation, idempotency_key: str | None, on_bad_rows: str
@@ -176,7 +215,7 @@ class Table:
             idempotency_key=idempotency_key,
         )
         with self._lock:
-            return self._writer.write(write)
+            return self._lone.write(write)
 
 
 def _storable_schema(schema: Any) -> pa.Schema:

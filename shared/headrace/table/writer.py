@@ -16,7 +16,7 @@ from headrace.inputs.conform import Changes, conform
 from headrace.table import idempotency, journal, rejects, tombstones
 from headrace.table.definition import stored_names
 from headrace.table.draft import Draft, Written
-from headrace.table.fill_counts import FillCounts, LocalFillCounts
+from headrace.table.fill_counts import FillCounts
 from headrace.table.index import KeyIndex
 from headrace.table.keys import hash_keys
 from headrace.table.merge import Grouped
@@ -66,12 +66,10 @@ class _Work:
 class Writer:
     """Not safe to share between threads."""
 
-    def __init__(
-        self, store: TableStore, cache_dir: Path, fill_counts: FillCounts | None = None
-    ) -> None:
+    def __init__(self, store: TableStore, cache_dir: Path, fill_counts: FillCounts) -> None:
         self.store = store
         self.index = KeyIndex(store, cache_dir)
-        self.fill_counts = fill_counts or LocalFillCounts()
+        self.fill_counts = fill_counts
         self._tombstones = tombstones.Tombstones(store.storage)
         self._idempotency_keys = idempotency.IdempotencyKeys(store.storage)
 
@@ -162,23 +160,24 @@ class Writer:
         return plan_write(store, self.fill_counts, changes, grouped, found)
 
     def _next_state(self, write: Write, plan: Plan | None, result: WriteResult) -> State:
-        store, options = self.store, self.store.options
-        state, now_ms = store.state, store.now_ms()
-
-        def appended(name: str, records: pa.Table, retention_seconds: float) -> State:
-            segments, expired_ms = state.journals.get(name, []), store.expired_ms(retention_seconds)
-            return state.with_journal(
-                name, journal.append(store.storage, name, segments, records, expired_ms)
-            )
-
+        store, now_ms = self.store, self.store.now_ms()
+        additions = {}
         if plan is not None and plan.tombstones is not None:
-            state = appended(tombstones.JOURNAL, plan.tombstones, options.tombstone_retention)
+            additions[tombstones.JOURNAL] = plan.tombstones
         if result.rejects:
-            records = rejects.reject_records(result.rejects, now_ms)
-            state = appended(rejects.JOURNAL, records, options.reject_retention)
+            additions[rejects.JOURNAL] = rejects.reject_records(result.rejects, now_ms)
         if (key := write.idempotency_key) is not None:
             record = idempotency.idempotency_record(key, write.fingerprint, result, now_ms)
-            state = appended(idempotency.JOURNAL, record, options.idempotency_retention)
+            additions[idempotency.JOURNAL] = record
+        state = store.state
+        for name in {**state.journals, **additions}:
+            expired_ms = store.expired_ms(store.journal_retention(name))
+            segments = [s for s in state.journals.get(name, []) if s.newest_ms > expired_ms]
+            if name in additions:
+                segments = journal.append(
+                    store.storage, name, segments, additions[name], expired_ms
+                )
+            state = state.with_journal(name, segments)
         if progress := write.progress:
             shards = range(store.definition.shards)
             counts = {**counts_of(result), **progress.counts}
@@ -190,7 +189,7 @@ class Writer:
         for file, mask in written.masks:
             self.store.remember_mask(file, mask)
         self.index.add_written(written.files, plan.entries)
-        self.fill_counts.add(plan.assignment.added, self.store.snapshot.version)
+        self.fill_counts.add(plan.assignment.added, plan.assignment.nearly_full)
 
 
 def _bad_rows(found: Sequence[Reject]) -> BadRows:

@@ -1,4 +1,4 @@
-"""What is due. It keeps no state of its own, so a second beat or a restart is harmless."""
+"""Every landing folder is always due for a poll, unless one is waiting already."""
 
 from headrace.cluster import names
 from headrace.cluster.registry import Registry

@@ -1,0 +1,94 @@
+"""`headrace status`: a table's size, and how full each bucket is."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from headrace.cli.output import DONE, counted, describe_size, print_columns, say, say_json
+from headrace.cli.running import running_fills
+from headrace.cli.tables import open_table
+from headrace.table.upkeep import Upkeep
+
+_BAR_WIDTH = 30
+
+
+def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: bool) -> int:
+    store = open_table(table)
+    owed = Upkeep(store).owed()
+    service = running_fills(store, redis_url, Path(state_dir))
+    fills = service.read_all() if service else {}
+    buckets = []
+    for bucket in store.layout.buckets():
+        files = store.layout.files_of(bucket)
+        rows = sum(file.live_rows for file in files)
+        taken = fills[bucket.place].counts.get(bucket.number, 0) if bucket.place in fills else 0
+        buckets.append(
+            {
+                "shard": bucket.place.shard,
+                "partition": dict(bucket.place.partition),
+                "bucket": bucket.number,
+                "rows": rows,
+                "counted": max(rows, taken),
+                "masked": sum(file.masked_rows for file in files),
+                "files": len(files),
+            }
+        )
+    files = list(store.snapshot.files.values())
+    report = {
+        "table": store.storage.location,
+        "version": store.version,
+        "key": store.definition.key,
+        "rows": sum(file.live_rows for file in files),
+        "files": len(files),
+        "size": sum(file.size for file in files),
+        "target_row_num": store.options.target_row_num,
+        "is_served": service is not None,
+        "due": {
+            "compactions": len(owed.compactions),
+            "checkpoint": owed.checkpoint,
+            "vacuum": owed.vacuum,
+        },
+        "buckets": buckets,
+    }
+    if as_json:
+        say_json(report)
+    else:
+        _print_report(report)
+    return DONE
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    if report["version"] is None:
+        say(f"{report['table']} has no rows yet.")
+        return
+    say(
+        f"{report['table']}, version {report['version']}, keyed by {', '.join(report['key'])}: "
+        f"{counted(report['rows'], 'row')} in {counted(report['files'], 'file')}, "
+        f"{describe_size(report['size'])}."
+    )
+    marks = "█▒·" if (sys.stdout.encoding or "").lower().startswith("utf") else "#+."
+    target = report["target_row_num"]
+
+    def cells(bucket: dict[str, Any]) -> list[str]:
+        live, taken = (
+            min(_BAR_WIDTH, -(-bucket[n] * _BAR_WIDTH // target)) for n in ("rows", "counted")
+        )
+        return [
+            ", ".join(
+                f"{name}={'null' if text is None else text}"
+                for name, text in bucket["partition"].items()
+            )
+            or "-",
+            str(bucket["shard"]),
+            str(bucket["bucket"]),
+            marks[0] * live + marks[1] * (taken - live) + marks[2] * (_BAR_WIDTH - taken),
+            f"{bucket['rows'] / target:.0%}",
+            *(f"{bucket[name]:,}" for name in ("rows", "masked", "files")),
+        ]
+
+    header = ["partition", "shard", "bucket", f"fill, of {target:,}", "", "rows", "masked", "files"]
+    say("")
+    print_columns(header, map(cells, report["buckets"]))
+    if any(bucket["counted"] > bucket["rows"] for bucket in report["buckets"]):
+        say("")
+        say(f"{marks[1]} is room that deletes have freed. The next refresh gives it to new keys.")

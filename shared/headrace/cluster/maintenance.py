@@ -1,0 +1,63 @@
+"""The work of the maintenance queue. It has a worker of its own, so no write waits behind it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from celery import Celery
+from redis import Redis
+
+from headrace.cluster import names
+from headrace.cluster.fills import RedisFillStore
+from headrace.cluster.jobs import Jobs
+from headrace.cluster.registry import Registration
+from headrace.cluster.settings import group_cache_dir
+from headrace.table.layout import BucketId, Place
+from headrace.table.refresh import Refresher
+from headrace.table.store import TableStore
+from headrace.table.upkeep import Upkeep
+
+PartitionValues = dict[str, str | None]
+
+
+@dataclass(frozen=True)
+class Maintained:
+    upkeep: Upkeep
+    refresher: Refresher
+
+    @classmethod
+    def open(
+        cls, redis: Redis, name: str, store: TableStore, cache_dir: Path | None
+    ) -> "Maintained":
+        return cls(Upkeep(store, cache_dir), Refresher(store, RedisFillStore(redis, name)))
+
+
+class Maintenance:
+    def __init__(self, app: Celery, redis: Redis, state_dir: Path) -> None:
+        def prepare(table: Registration, store: TableStore) -> Maintained:
+            return Maintained.open(redis, table.name, store, group_cache_dir(state_dir, 0))
+
+        self._jobs = Jobs(app, redis, prepare)
+
+    def refresh(self, name: str, shard: int, partition: PartitionValues) -> str:
+        def work(table: Maintained) -> str:
+            done = table.refresher.run([Place.from_json(shard, partition)])
+            return "recounted" if done else "not requested, or too late"
+
+        return self._jobs.run(names.REFRESH, name, work, shard, partition)
+
+    def compact(self, name: str, shard: int, partition: PartitionValues, number: int) -> str:
+        bucket = BucketId(Place.from_json(shard, partition), number)
+        return self._jobs.run(
+            names.COMPACT,
+            name,
+            lambda table: table.upkeep.compact(bucket),
+            shard,
+            partition,
+            number,
+        )
+
+    def checkpoint(self, name: str) -> str:
+        return self._jobs.run(names.CHECKPOINT, name, lambda table: table.upkeep.checkpoint())
+
+    def vacuum(self, name: str) -> str:
+        return self._jobs.run(names.VACUUM, name, lambda table: table.upkeep.vacuum())

@@ -1,0 +1,44 @@
+"""Keeping the log short: writing checkpoints, and deleting what they make needless."""
+
+import json
+import re
+
+from headrace.delta.checkpoint import encode_checkpoint, gather_removes
+from headrace.delta.log import Log, read_commit
+from headrace.delta.log_listing import LAST_CHECKPOINT, LOG, LogListing, commit_path
+from headrace.delta.storage import Storage
+
+_CLOCK_SLACK_MS = 1000
+_VERSIONED = re.compile(r"\.?(\d{20})\.")
+
+
+def write_checkpoint(log: Log, expired_ms: int) -> None:
+    """Checkpoint the log's snapshot. Two processes may do so at once."""
+    storage, snapshot = log.storage, log.snapshot
+    if log.last_checkpoint() >= snapshot.version:
+        return
+    listing = LogListing.read(storage)
+    earlier = listing.checkpoint_for(snapshot.version)
+    first = 0 if earlier is None else earlier + 1
+    commits = (read_commit(storage, version) for version in range(first, snapshot.version + 1))
+    removes = gather_removes(
+        storage, [] if earlier is None else listing.checkpoints[earlier], commits
+    )
+    if listing.oldest and listing.oldest in listing.commits:
+        # The log goes no further back, so vacuum has taken the files that were removed before.
+        cleaned_ms = storage.stat(commit_path(listing.oldest)).modified_ns // 1_000_000
+        expired_ms = max(expired_ms, cleaned_ms - _CLOCK_SLACK_MS)
+    content, actions = encode_checkpoint(snapshot, removes, expired_ms)
+    storage.create(f"{LOG}/{snapshot.version:020}.checkpoint.parquet", content)
+    if log.last_checkpoint() < snapshot.version:
+        pointer = {"version": snapshot.version, "size": actions}
+        storage.replace(LAST_CHECKPOINT, json.dumps(pointer).encode())
+
+
+def entries_before(storage: Storage, version: int) -> list[str]:
+    """Return the log's files of earlier versions, in the order in which they must be deleted."""
+    found = ((_VERSIONED.match(name), name) for name in storage.names(LOG))
+    earlier = sorted(
+        (int(match[1]), name) for match, name in found if match and int(match[1]) < version
+    )
+    return [f"{LOG}/{name}" for _, name in earlier]

@@ -1,0 +1,200 @@
+"""Compaction: some files of a bucket become one, sorted by key, while writes go on."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import BitMap
+
+from headrace.delta.actions import Action, DataFile
+from headrace.delta.parquet import count_rows, read_rows, write_data_file
+from headrace.delta.protocol import check_writable
+from headrace.delta.vectors import VectorPack, to_bitmap, unmasked
+from headrace.errors import CorruptTable, HeadraceError
+from headrace.inputs.arrays import Integers
+from headrace.parallel import map_in_threads
+from headrace.table import compaction_policy
+from headrace.table.compaction_policy import Effort, choose_files, live_bytes
+from headrace.table.definition import stored_names
+from headrace.table.index_build import offer_run
+from headrace.table.layout import BucketId, file_name
+from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
+
+_BUCKETS_PER_COMMIT_MAX = 256
+_WIDE = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompactionResult:
+    files_removed: int = 0
+    files_added: int = 0
+    rows_rewritten: int = 0
+
+    def __add__(self, other: "CompactionResult") -> "CompactionResult":
+        return CompactionResult(**{name: n + vars(other)[name] for name, n in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class _Moved:
+    """Rows of an old file, and where each is in the new one."""
+
+    path: str
+    old_rows: Integers
+    new_rows: Integers
+
+
+@dataclass(frozen=True)
+class _Rewrite:
+    output: DataFile
+    moved: list[_Moved]
+
+
+def compact_all(store: TableStore, effort: Effort, cache_dir: Path | None) -> CompactionResult:
+    """Compact the files that are there now. Those added meanwhile cannot prolong it."""
+    store.catch_up()
+    original, total = set(store.snapshot.files), CompactionResult()
+    while owed := [
+        bucket
+        for bucket in store.layout.buckets()
+        if any(
+            f.path in original
+            for f in choose_files(store.layout.files_of(bucket), store.options, effort)
+        )
+    ]:
+        total += compact_step(store, owed, effort, cache_dir)
+    return total
+
+
+def compact_step(
+    store: TableStore, buckets: Sequence[BucketId], effort: Effort, cache_dir: Path | None
+) -> CompactionResult:
+    """Compact the first bucket that needs it, and as many more as fit in one step and one commit."""
+    started = store.clock()
+    rewrites, damage = store.at_latest(partial(_rewrite_some, store, buckets, effort, cache_dir))
+    result = CompactionResult()
+    if rewrites:
+        result = store.until_committed(partial(_attempt_commit, store, rewrites, started))
+    if damage:  # One damaged file must not hold up the other buckets.
+        raise damage[0]
+    return result
+
+
+def _rewrite_some(
+    store: TableStore, buckets: Sequence[BucketId], effort: Effort, cache_dir: Path | None
+) -> tuple[list[_Rewrite], list[CorruptTable]]:
+    check_writable(store.snapshot, store.storage.location)
+    jobs: list[tuple[BucketId, list[tuple[DataFile, BitMap]]]] = []
+    size = 0
+    for bucket in buckets:
+        if files := choose_files(store.layout.files_of(bucket), store.options, effort):
+            size += sum(map(live_bytes, files))
+            if jobs and (
+                size > compaction_policy.STEP_BYTES or len(jobs) >= _BUCKETS_PER_COMMIT_MAX
+            ):
+                break
+            jobs.append((bucket, [(file, store.mask(file)) for file in files]))
+
+    def rewrite(job: tuple[BucketId, list[tuple[DataFile, BitMap]]]) -> _Rewrite | CorruptTable:
+        try:
+            return _rewrite(store, *job, cache_dir)
+        except CorruptTable as error:
+            return error
+
+    outcomes = map_in_threads(rewrite, jobs)
+    damage = [outcome for outcome in outcomes if isinstance(outcome, CorruptTable)]
+    return [outcome for outcome in outcomes if isinstance(outcome, _Rewrite)], damage
+
+
+def _rewrite(
+    store: TableStore,
+    bucket: BucketId,
+    inputs: Sequence[tuple[DataFile, BitMap]],
+    cache_dir: Path | None,
+) -> _Rewrite:
+    # A bucket's text can pass the 2 GiB that Arrow's plain offsets reach.
+    schema = pa.schema([f.with_type(_WIDE.get(f.type, f.type)) for f in store.snapshot.schema])
+    positions = []
+    for file, mask in inputs:
+        live = np.flatnonzero(unmasked(mask, count_rows(store.storage, file)))
+        # Of a file too large for one step, move a part and mask it there. The rest stays due.
+        steps = live_bytes(file) // compaction_policy.STEP_BYTES + 1 if store.may_mask else 1
+        positions.append(live[: -(-len(live) // steps)])
+    rows = pa.concat_tables(
+        read_rows(store.storage, file, schema, live)
+        for (file, _), live in zip(inputs, positions, strict=True)
+    )
+    keys = rows.select(stored_names(store.definition.key, schema.names)).combine_chunks()
+    numbered = [str(number) for number in range(keys.num_columns)]  # A name is no field path.
+    order = pc.sort_indices(keys.rename_columns(numbered), [(n, "ascending") for n in numbered])
+    rows = rows.take(order)
+    partition = dict(bucket.place.partition)
+    partition = {name: partition[name] for name in store.snapshot.partition_columns}
+    output = write_data_file(store.storage, file_name(bucket), rows, partition, store.now_ms())
+    if cache_dir is not None:
+        offer_run(store, cache_dir, bucket.place.shard, output, rows)
+
+    new_rows = np.empty(len(rows), np.uint32)
+    new_rows[order.to_numpy()] = np.arange(len(rows))
+    parts = np.split(new_rows, np.cumsum([len(live) for live in positions])[:-1])
+    moved = zip(inputs, positions, parts, strict=True)
+    return _Rewrite(output, [_Moved(file.path, old, new) for (file, _), old, new in moved])
+
+
+def _attempt_commit(
+    store: TableStore, rewrites: Sequence[_Rewrite], started: float
+) -> CompactionResult | None:
+    check_writable(store.snapshot, store.storage.location)
+    pack = VectorPack(store.snapshot.vectors_on_disk)
+    actions: list[Action] = []
+    result, unused = CompactionResult(), []
+    is_fresh = store.clock() - started < UNCOMMITTED_SECONDS_MAX
+    for rewrite in rewrites:
+        if is_fresh and (swap := _swap_actions(store, rewrite, pack)):
+            actions += swap
+            removed = sum("remove" in action for action in swap) - sum("add" in a for a in swap) + 1
+            rows = rewrite.output.live_rows
+            result += CompactionResult(files_removed=removed, files_added=1, rows_rewritten=rows)
+        else:
+            unused.append(rewrite.output.path)
+    pack.write(store.storage)
+    won = not actions or store.commit("OPTIMIZE", actions)
+    with suppress(HeadraceError):  # Vacuum finds what is left.
+        store.storage.delete(unused if won else [pack.path] if pack.path else [])
+    return result if won else None
+
+
+def _swap_actions(store: TableStore, rewrite: _Rewrite, pack: VectorPack) -> list[Action]:
+    """Put the output in place of its inputs as they are now, or return nothing if it is no use.
+
+    A row that has left its old file since, for whatever reason, is masked in the new one. So no row
+    is revived or doubled, and losing a race never costs a second rewrite.
+    """
+    snapshot, output, now_ms = store.snapshot, rewrite.output, store.now_ms()
+    gone, remaining = BitMap(), []
+    for moved in rewrite.moved:
+        if (file := snapshot.files.get(moved.path)) is None:
+            gone |= to_bitmap(moved.new_rows)
+            continue
+        mask, total = store.mask(file), count_rows(store.storage, file)
+        is_live = unmasked(mask, total)[moved.old_rows]
+        gone |= to_bitmap(moved.new_rows[~is_live])
+        is_emptied = len(mask) + np.count_nonzero(is_live) == total
+        remaining.append((file, None if is_emptied else mask | to_bitmap(moved.old_rows), total))
+    needs_vectors = bool(gone) or any(mask is not None for _, mask, _ in remaining)
+    if len(gone) == output.rows or (needs_vectors and not store.may_mask):
+        return []
+    if gone:
+        output = output.masked_by(pack.add(gone, None), output.live_rows)
+    actions = [output.add(data_change=False)]
+    for file, rest, total in remaining:
+        actions.append(file.remove(now_ms, data_change=False))
+        if rest is not None:
+            actions.append(
+                file.masked_by(pack.add(rest, file.vector), total).add(data_change=False)
+            )
+    return actions

@@ -1,0 +1,78 @@
+"""Which files of a bucket are worth rewriting."""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+
+from headrace.delta.actions import DataFile
+from headrace.options import MIB, Options
+from headrace.table.layout import BucketId
+from headrace.table.store import TableStore
+
+# One step of compaction reads about this much Parquet, which bounds its time and memory.
+STEP_BYTES = 128 * MIB
+# Below this, a file costs readers more by being there than it costs to rewrite.
+_TINY_ROWS = 10_000
+_MASKED_ROWS_MIN = 1_000
+
+
+class Effort(Enum):
+    ROUTINE = auto()  # What pays for itself.
+    REQUESTED = auto()  # Also what is merely cheap.
+    FULL = auto()  # Everything.
+
+
+def live_bytes(file: DataFile) -> int:
+    return file.size * file.live_rows // max(file.rows or 0, 1)
+
+
+def choose_files(files: Iterable[DataFile], options: Options, effort: Effort) -> list[DataFile]:
+    """Return the files to rewrite as one, or none."""
+    ascending = sorted(files, key=lambda file: (file.live_rows, file.path))
+    worn = [file for file in ascending if _is_worn(file, options, effort)]
+    if not worn:
+        return _small_files(ascending, options, effort)
+    # The smaller files come along at little cost, and leave the bucket sorted.
+    chosen = [worn[-1]]
+    size = live_bytes(worn[-1])
+    for file in ascending:
+        is_smaller = file.live_rows <= worn[-1].live_rows or effort is Effort.FULL
+        if file is not worn[-1] and is_smaller and (size := size + live_bytes(file)) <= STEP_BYTES:
+            chosen.append(file)
+    return chosen
+
+
+def due_buckets(store: TableStore) -> list[BucketId]:
+    """Return the buckets that routine compaction owes, those with the most files first."""
+    layout = store.layout
+    # Only a bucket that has changed can have become due.
+    unsettled = layout.unsettled()
+    unsettled -= {
+        b for b in unsettled if not choose_files(layout.files_of(b), store.options, Effort.ROUTINE)
+    }
+    return sorted(unsettled, key=lambda bucket: -len(layout.files_of(bucket)))
+
+
+def _is_worn(file: DataFile, options: Options, effort: Effort) -> bool:
+    masked, rows = file.masked_rows, file.rows or 0
+    if effort is Effort.FULL or (effort is Effort.REQUESTED and rows <= _TINY_ROWS):
+        return masked > 0
+    return masked >= max(_MASKED_ROWS_MIN, rows * options.compact_masked_percent / 100)
+
+
+def _small_files(ascending: list[DataFile], options: Options, effort: Effort) -> list[DataFile]:
+    """Take the smallest files, as long as the largest of them is a small share of the result.
+
+    A row's file then grows several times with each rewrite, so a row is rewritten only a few times.
+    """
+    least = options.compact_min_files if effort is Effort.ROUTINE else 2
+    share = {Effort.ROUTINE: 1 / min(4, least - 0.5), Effort.REQUESTED: 0.75, Effort.FULL: 1}[
+        effort
+    ]
+    taken = rows = size = 0
+    for count, file in enumerate(ascending, 1):
+        rows, size = rows + file.live_rows, size + live_bytes(file)
+        if size > STEP_BYTES:
+            break
+        if count >= least and file.live_rows <= max(_TINY_ROWS, rows * share):
+            taken = count
+    return ascending[:taken]

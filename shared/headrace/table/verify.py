@@ -1,0 +1,160 @@
+"""Checking a table's files, vectors, keys, index and fill counts against each other."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from headrace.delta.actions import DataFile
+from headrace.delta.parquet import read_data_file
+from headrace.delta.vectors import read_vector
+from headrace.errors import CorruptTable
+from headrace.table.documents import read_records
+from headrace.table.fill_counts import FillStore
+from headrace.table.index import KeyIndex
+from headrace.table.index_build import file_entries
+from headrace.table.index_folder import discard_index, has_index
+from headrace.table.index_run import Entries
+from headrace.table.keys import Hashes
+from headrace.table.layout import shard_of
+from headrace.table.refresh import Refresher
+from headrace.table.store import TableStore
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyResult:
+    """It is true if there are no problems."""
+
+    version: int | None
+    files: int
+    rows: int
+    problems: tuple[str, ...]
+    repaired: tuple[str, ...] = ()
+    """The problems that `repair` mended, by rebuilding the key index and the fill counts."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(
+    store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | None, *, repair: bool
+) -> VerifyResult:
+    """Read every live file in full. Only the indexes that these caches hold are checked."""
+    cache_dirs = [cache_dir for cache_dir in cache_dirs if has_index(cache_dir, store)]
+    found = _check(store, cache_dirs, fills)
+    if not repair:
+        return found
+    for cache_dir in cache_dirs:
+        discard_index(cache_dir, store)
+    if fills is not None:
+        Refresher(store, fills).run_all_now()
+    after = _check(store, cache_dirs, fills)
+    repaired = tuple(problem for problem in found.problems if problem not in after.problems)
+    return replace(after, repaired=repaired)
+
+
+def _check(store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | None) -> VerifyResult:
+    store.catch_up()
+    problems = list(_state_problems(store))
+    indexes = {cache_dir: KeyIndex(store, cache_dir) for cache_dir in cache_dirs}
+    wrong_indexes: set[Path] = set()
+    keys: list[Hashes] = []
+    for file in list(store.snapshot.files.values()):
+        try:
+            entries = _read_checked(store, file)
+        except FileNotFoundError:
+            problems.append(f"{file.path}, or its deletion vector, is missing; restore it.")
+        except CorruptTable as error:
+            problems.append(str(error))
+        else:
+            keys.append(entries.keys)
+            wrong_indexes |= {
+                cache_dir
+                for cache_dir, index in indexes.items()
+                if cache_dir not in wrong_indexes and not _index_agrees(index, file, entries)
+            }
+    ordered, _ = Hashes.concatenate(keys).sort()
+    if extra := len(ordered) - int(ordered.firsts().sum()):
+        problems.append(
+            f"{extra:,} rows repeat another's key; delete them with the program that wrote them."
+        )
+    if not problems:  # Otherwise no index can be right, and rebuilding one would not help.
+        problems += [
+            f"The key index in {cache_dir} disagrees with the table; repair rebuilds it."
+            for cache_dir in sorted(wrong_indexes)
+        ]
+    if fills is not None:
+        problems += _fill_problems(store, fills)
+    files = len(store.snapshot.files)
+    return VerifyResult(
+        version=store.version, files=files, rows=len(ordered), problems=tuple(problems)
+    )
+
+
+def _read_checked(store: TableStore, file: DataFile) -> Entries:
+    def wrong(what: str) -> CorruptTable:
+        return CorruptTable(f"{file.path} {what}; restore the table from a backup.")
+
+    if (size := store.storage.stat(file.storage_path).size) != file.size:
+        raise wrong(f"has {size:,} bytes where the log says {file.size:,}")
+    rows = read_data_file(store.storage, file, store.snapshot.schema)
+    if file.rows not in (None, len(rows)):
+        raise wrong(f"has {len(rows):,} rows where the log says {file.rows:,}")
+    mask = read_vector(store.storage, file.vector)
+    if len(mask) != file.masked_rows or (mask and mask.max() >= len(rows)):
+        raise wrong("has a deletion vector that does not match the log or the file")
+    entries = file_entries(store, rows, mask).sorted()
+    if len(entries) < len(rows) - len(mask):
+        raise CorruptTable(
+            f"{file.path} has rows with a null key; delete them with the program that wrote them."
+        )
+    shard = shard_of(file.path)
+    if shard is not None and (entries.keys.shards(store.definition.shards) != shard).any():
+        raise wrong("holds keys of another shard")
+    return entries
+
+
+def _index_agrees(index: KeyIndex, file: DataFile, entries: Entries) -> bool:
+    try:
+        found = index.find(entries.keys)
+        numbers = [number for number, other in enumerate(found.files) if other.path == file.path]
+        return (
+            bool(np.isin(found.file, numbers).all())
+            and np.array_equal(found.row, entries.row)
+            and all(
+                stored.equals(actual.take(probes))
+                for probes, sequence in found.sequences
+                for stored, actual in zip(sequence, entries.sequence, strict=True)
+            )
+        )
+    except (CorruptTable, FileNotFoundError, IndexError, ValueError):  # It may hold any bytes.
+        return False
+
+
+def _state_problems(store: TableStore) -> Iterator[str]:
+    try:
+        for segments in store.state.journals.values():
+            for segment in segments:
+                if len(read_records(store.storage, segment.path)) != segment.rows:
+                    yield f"{segment.path} has lost records; restore it from a backup."
+    except FileNotFoundError:
+        yield "A file of the state under _headrace/ is missing; restore it from a backup."
+    except CorruptTable as error:
+        yield str(error)
+
+
+def _fill_problems(store: TableStore, fills: FillStore) -> Iterator[str]:
+    """A count may be too high until a refresh, but too low only if it is of another version."""
+    counted = fills.read_all()
+    for place, fill in counted.items():
+        for bucket, rows in store.layout.count_rows(place).items():
+            if fill.version == store.snapshot.version and fill.counts.get(bucket, 0) < rows:
+                yield (
+                    f"Bucket {bucket} of {place} is counted at {fill.counts.get(bucket, 0):,} keys "
+                    f"and has {rows:,}; repair recounts it."
+                )
