@@ -115,6 +115,8 @@ class Options:
 
 def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
     """Check the options that a user gave, and return them in their stored form."""
+    if not isinstance(given, Mapping):
+        raise InvalidUsage(f"options must be a dict of names and values, not {given!r}.")
     parsers = {option.name: option.metadata["parse"] for option in fields(Options)}
     parsed = {}
     for name, value in given.items():

@@ -8,6 +8,8 @@ from support.files import actions
 from support.readers import READERS
 from support.tables import rows
 
+NO_REWRITE = {"compact_masked_percent": 100}
+
 
 def test_z85_matches_the_example_of_its_specification():
     content = bytes([0x86, 0x4F, 0xD2, 0x6F, 0xB5, 0x59, 0xF7, 0x5B])
@@ -21,7 +23,7 @@ def storage_types(path, version):
 
 @pytest.mark.parametrize("read", READERS)
 def test_small_vectors_are_inline_and_large_ones_share_a_file(path, read):
-    table = Table.create(path, key="id", options={"target_row_num": 4000})
+    table = Table.create(path, key="id", options=NO_REWRITE | {"target_row_num": 4000})
     table.upsert(pa.table({"id": range(12_000)}))
     gone = [*range(0, 8000, 3), 8000, 8002, 11_999]
 
@@ -44,7 +46,7 @@ def test_past_the_level_at_which_readers_hang_vectors_are_inline(path):
 
 
 def test_a_damaged_vector_is_noticed(path):
-    table = Table.create(path, key="id")
+    table = Table.create(path, key="id", options=NO_REWRITE)
     table.upsert(pa.table({"id": range(4000)}))
     table.delete(rows(range(0, 4000, 3)))
     (file,) = (path / "_dv").iterdir()

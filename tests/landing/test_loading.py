@@ -215,3 +215,27 @@ def test_a_crash_after_any_write_loses_and_repeats_nothing(landing, path, monkey
         assert worker.totals == {"files_loaded": 3, "inserted": 5, "updated": 5, "rejected": 1}
         assert [reject.line for reject in worker.rejects] == [10]
     assert crash_point > 15
+
+
+@pytest.mark.parametrize(("commit_bytes", "loaded"), [(10**6, 0), (1, 20)])
+def test_a_file_that_fails_late_writes_nothing_or_says_how_much(
+    landing, path, table, commit_bytes, loaded
+):
+    drop(landing, "a.parquet", parquet(id=[-1], v=["before"]))
+    lines = "".join(f"{key:2},v\n" for key in range(25))
+    drop(landing, "b.csv", f"id,v\n{lines}".encode() + b"99,\x81\n")
+    worker = Landing(landing, path, chunk_bytes=50, commit_bytes=commit_bytes)
+
+    worker.run()
+
+    (reject,) = worker.rejects
+    assert len(values(path)) == 1 + loaded
+    assert reject.reason.endswith("(Its first 21 lines are loaded.)") == bool(loaded)
+
+
+def test_a_link_that_leads_nowhere_or_in_a_circle_stops_no_listing(landing, path, table):
+    (landing / "self").symlink_to("self")
+    (landing / "up").symlink_to(".")
+    drop(landing, "a.csv", "id\n1\n")
+
+    assert Landing(landing, path).folder.poll() == 1

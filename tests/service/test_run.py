@@ -168,3 +168,20 @@ def test_once_fails_with_the_workers_error_instead_of_waiting(cli, landing, path
     drop(landing, "a.csv", "id\n2\n")
 
     assert "is damaged" in cli.error("run", landing, path, "--once")
+
+
+def test_damage_to_the_embedded_redis_stops_no_run_and_missing_columns_are_named(
+    cli, landing, path
+):
+    drop(landing, "1.csv", "id,v\n1,a\n")
+    cli("run", landing, path, *FLAGS, "--once")
+    for file in (cli.folder / ".headrace").rglob("*.incr.aof"):
+        file.write_bytes(file.read_bytes() + bytes(100))
+    drop(landing, "2.csv", "id,vv\n1,b\n")
+    assert "not a whole Parquet" in cli.error("run", landing, path, "--once", "--format", "parquet")
+
+    done = cli("run", landing, path, "--once")
+
+    assert "starting it empty" in done.stderr
+    assert "the rows written have null there: v." in done.stderr
+    assert values(path, "vv") == {1: "b"}

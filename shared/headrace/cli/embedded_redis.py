@@ -38,6 +38,12 @@ def prepare(state_dir: Path) -> tuple[Part, str]:
     return Part("redis", [find_server(), str(folder / "redis.conf")]), url
 
 
+def set_data_aside(state_dir: Path) -> Path | None:
+    """A power cut can damage Redis's files, and the tables can do without them."""
+    data = state_dir / "redis" / "appendonlydir"
+    return data.rename(data.with_name(f"damaged-{secrets.token_hex(4)}")) if data.exists() else None
+
+
 def find_server() -> str:
     if installed := shutil.which("valkey-server") or shutil.which("redis-server"):
         return installed

@@ -101,7 +101,7 @@ def cat(table: str, version: int | None, output: str, limit: int | None, as_json
 
     \b
     Example:
-      headrace cat lake/orders --output csv > orders.csv
+      headrace cat lake/orders --output jsonl > orders.jsonl
     """
     from headrace.cli.show import print_rows
 

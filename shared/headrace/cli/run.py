@@ -10,7 +10,13 @@ from headrace.cli import tables
 from headrace.cli.flags import TableFlags
 from headrace.cli.output import DONE, FAILED, counted, describe_load, note, show_status
 from headrace.cli.service import Service, StopRequest, serving
-from headrace.cli.summary import REJECTS_SHOWN, note_rejects, summarise
+from headrace.cli.summary import (
+    REJECTS_SHOWN,
+    note_nulled,
+    note_rejects,
+    note_unused_types,
+    summarise,
+)
 from headrace.cli.supervisor import Supervisor
 from headrace.cluster.connection import check_redis
 from headrace.cluster.registry import Failure, Registration
@@ -20,8 +26,9 @@ from headrace.inputs.conform import check_batch
 from headrace.inputs.formats import read_chunks
 from headrace.inputs.source import InputFile, ReadSettings
 from headrace.landing.folder import LandingFolder
-from headrace.landing.listing import is_ignored, list_files
+from headrace.landing.listing import is_ignored
 from headrace.table import rejects
+from headrace.table.result import NULLED
 from headrace.table.store import TableStore
 from headrace.table.upkeep import Upkeep
 
@@ -44,8 +51,9 @@ def run_service(
     folder, state = Storage(landing), Path(state_dir).absolute()
     store, is_new = tables.open_or_define(table, flags)
     _check_apart(folder, store.storage, Storage(state))
-    present = list_files(folder)
-    if is_new:
+    source = LandingFolder(store, folder)
+    present = source.unseen_files()
+    if is_new or flags.format != "auto":
         _check_some_file_fits(folder, present, store, ReadSettings(format=flags.format))
     if redis_url is not None:
         check_redis(redis_url)
@@ -68,6 +76,7 @@ def run_service(
             show_status("Stopping...")
     watch.report()
     show_status("")
+    note_unused_types(store, flags.types)
     status = summarise(store, watch.totals, as_json=as_json)
     if once and not is_done:
         note("headrace: Stopped before the work was done; run the command again to carry on.")
@@ -85,6 +94,8 @@ class _Watch:
         self.totals: Counter[str] = Counter()
         # --once is for the files that are here now: later ones must not keep it running for ever.
         self._awaited = {entry.path: entry for entry in folder.unseen_files()}
+        self._at_start = dict(self._awaited)
+        self._unsettled: set[str] = set()
         self._listed = time.monotonic()
 
     def report(self) -> None:
@@ -96,6 +107,7 @@ class _Watch:
                 note_rejects(
                     rejects.latest_rejects(store.storage, segments, count, REJECTS_SHOWN), count
                 )
+            note_nulled([name.removeprefix(NULLED) for name in news if name.startswith(NULLED)])
             note(describe_load(news))
         self.totals = totals
 
@@ -110,6 +122,12 @@ class _Watch:
             p: entry for p, entry in self._awaited.items() if entry not in folder.log.seen
         }
         return logged + len(self._awaited)
+
+    def note_unsettled(self) -> None:
+        for entry in self._awaited.values():
+            if entry.path not in self._unsettled and entry != self._at_start[entry.path]:
+                self._unsettled.add(entry.path)
+                note(f"Waiting for {entry.path}, which is still being written.")
 
     def _stored_totals(self) -> Counter[str]:
         store = self._folder.store
@@ -138,6 +156,8 @@ def _supervise(service: Service, watch: _Watch, stop: StopRequest, *, once: bool
                 return True
             idle = "Finishing maintenance..." if once else "Waiting for files..."
             show_status(f"{counted(left, 'file')} to load..." if left else idle)
+            if once:
+                watch.note_unsettled()
         for failure in failures:
             if once and (not failure.is_transient or failure.times >= _FAILURES_MAX):
                 raise ServiceError(failure.message)
@@ -162,7 +182,7 @@ def _check_apart(folder: Storage, table: Storage, state: Storage) -> None:
 def _check_some_file_fits(
     folder: Storage, files: Sequence[Entry], store: TableStore, settings: ReadSettings
 ) -> None:
-    """A table's key is fixed for ever, so catch a misspelt one before the table is created."""
+    """Catch a misspelt key before it is fixed, and a wrong format before it rejects all."""
     errors = []
     for entry in (entry for entry in files if entry.size and is_addressable(entry.path)):
         file = InputFile(

@@ -10,6 +10,7 @@ from pathlib import Path
 from redis import Redis, RedisError
 
 from headrace.cli import embedded_redis
+from headrace.cli.output import note
 from headrace.cli.supervisor import Part, Supervisor
 from headrace.cluster import settings
 from headrace.cluster.connection import connect
@@ -67,7 +68,15 @@ def serving(
         server, redis_url = embedded_redis.prepare(state_dir)
         supervisor.start(server)
     redis = connect(redis_url)
-    _wait_for(redis, supervisor)
+    try:
+        _wait_for(redis, supervisor)
+    except ServiceError:
+        if not is_embedded or (kept := embedded_redis.set_data_aside(state_dir)) is None:
+            raise
+        note(f"Redis cannot load its data, which is now in {kept}; starting it empty.")
+        supervisor.stop([server])
+        supervisor.start(server)
+        _wait_for(redis, supervisor)
     registry = Registry(redis)
     if is_embedded:  # A run that was killed has left its table here.
         for earlier in registry.tables():

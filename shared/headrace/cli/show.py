@@ -1,13 +1,13 @@
 """`headrace cat`, `get` and `rejects`."""
 
 import base64
-import csv
 import datetime as dt
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import islice
+from itertools import chain, islice
 
 import pyarrow as pa
 
@@ -22,6 +22,7 @@ from headrace.table.reading import find_row, scan, snapshot_to_read
 from headrace.table.store import TableStore
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]|^$')
 
 
 def print_rows(table: str, version: int | None, output: str, limit: int | None) -> int:
@@ -35,10 +36,9 @@ def print_rows(table: str, version: int | None, output: str, limit: int | None) 
         for row in rows:
             print(printable(to_json(dict(zip(names, row, strict=True)))))
     elif output == "csv":
-        writer = csv.writer(sys.stdout, lineterminator="\r\n" if not sys.stdout.isatty() else "\n")
         clean = printable if sys.stdout.isatty() else str
-        writer.writerow([clean(_csv_cell(name)) for name in names])
-        writer.writerows([clean(_csv_cell(value)) for value in row] for row in rows)
+        for row in chain([tuple(names)], rows):
+            print(clean(",".join(map(_csv_cell, row))))
     else:
         print_columns(names, ([_cell(value) for value in row] for row in rows))
     return DONE
@@ -118,7 +118,10 @@ def _cell(value: object) -> str:
 
 def _csv_cell(value: object) -> str:
     """Keep a spreadsheet from running text as a formula. Numbers stay as they are."""
-    text = "" if value is None else to_text(value)
-    return (
-        f"'{text}" if isinstance(value, str | bytes) and text.startswith(_FORMULA_STARTS) else text
-    )
+    if value is None:
+        return ""
+    text = to_text(value)
+    if isinstance(value, str | bytes) and text.startswith(_FORMULA_STARTS):
+        text = f"'{text}"
+    # Empty text is quoted too, which tells it from null.
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

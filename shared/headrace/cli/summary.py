@@ -1,6 +1,6 @@
 """How a load ends: its rejects, its summary and its exit status."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from headrace.cli.output import DONE, DONE_WITH_REJECTS, describe_load, note, say, say_json
 from headrace.inputs.batch import Reject
@@ -16,6 +16,17 @@ def note_rejects(first: Sequence[Reject], count: int) -> None:
         note(str(reject))
     if count > REJECTS_SHOWN:
         note(f"... and {count - REJECTS_SHOWN:,} more; 'headrace rejects TABLE' lists them all.")
+
+
+def note_nulled(columns: Collection[str]) -> None:
+    if columns:
+        note(f"Columns were missing, so the rows written have null there: {', '.join(columns)}.")
+
+
+def note_unused_types(store: TableStore, declared: Collection[str]) -> None:
+    present = {name.lower() for name in store.snapshot.schema.names}
+    if present and (unused := [name for name in declared if name.lower() not in present]):
+        note(f"--type names a column that no file has had yet: {', '.join(unused)}.")
 
 
 def summarise(store: TableStore, totals: Mapping[str, int], *, as_json: bool) -> int:

@@ -74,6 +74,7 @@ class Supervisor:
             self.stop(list(self._parts))
 
     def start(self, part: Part) -> None:
+        part.failed_starts = 0
         self._parts.append(part)
         self._spawn(part)
 

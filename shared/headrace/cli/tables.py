@@ -79,8 +79,13 @@ def _check_agreement(
     known = {field.name.lower(): field.type for field in store.snapshot.schema}
     known |= {name.lower(): kind for name, kind in definition.roles.types.items()}
     for name, kind in types.items():
-        if (found := known.get(name.lower())) != kind:
-            raise refuse("--type", None if found is None else f"{name}={type_name(found)}")
+        if (found := known.get(name.lower())) is None:
+            raise refuse("--type", None)
+        if found != kind:
+            raise InvalidUsage(
+                f"Column {name!r} of {store.storage.location} is {type_name(found)} already; "
+                "leave --type out, or use a new table."
+            )
     for name, value in options.items():
         if (current := getattr(store.options, name)) != value:
             raise refuse("--set", f"{name}={current}")

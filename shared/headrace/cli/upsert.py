@@ -10,8 +10,14 @@ import pyarrow as pa
 
 from headrace.cli import tables
 from headrace.cli.flags import TableFlags
-from headrace.cli.output import describe_load, note, show_status
-from headrace.cli.summary import REJECTS_SHOWN, note_rejects, summarise
+from headrace.cli.output import describe_load, show_status
+from headrace.cli.summary import (
+    REJECTS_SHOWN,
+    note_nulled,
+    note_rejects,
+    note_unused_types,
+    summarise,
+)
 from headrace.delta.storage import Storage, is_addressable
 from headrace.errors import InvalidInput, UnreadableFile
 from headrace.inputs.batch import Batch, Reject
@@ -52,10 +58,8 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
     writer.upkeep.run_after_write(math.inf)
     show_status("")
     note_rejects(shown, totals["rejected"])
-    if nulled:
-        note(
-            f"These columns were missing, so the rows written have null there: {', '.join(nulled)}."
-        )
+    note_nulled(nulled)
+    note_unused_types(store, flags.types)
     return summarise(store, {**totals, "files_loaded": len(files)}, as_json=as_json)
 
 

@@ -47,6 +47,8 @@ def is_addressable(path: str) -> bool:
 
 def resolve(location: Location) -> str:
     """Return the one spelling of a location: an absolute path, or a URL."""
+    if not isinstance(location, str | os.PathLike):
+        raise InvalidUsage(f"A location must be a path or a URL, not {location!r}.")
     text = os.fspath(location)
     if not text or not is_addressable(text + "/"):
         raise InvalidUsage(f"{text!r} is not a usable path; give one without control characters.")
@@ -237,7 +239,7 @@ class Storage:
         except (BaseError, OSError) as error:
             # obstore appends a dump of its own structures to the first line.
             cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
-            where = f"{self.location}/{path}".rstrip("/")
+            where = getattr(error, "filename", None) or f"{self.location}/{path}".rstrip("/")
             raise StorageError(f"Cannot {verb} {where}: {cause}.") from error
 
 
@@ -281,6 +283,8 @@ def _walk_folder(
             child for child in listing if not skip(child.name) and (links or not child.is_symlink())
         ]
     for child in children:
+        if child.is_symlink() and not os.path.exists(child.path):
+            continue
         with suppress(FileNotFoundError):  # It went away during the listing.
             if child.is_dir():
                 yield from _walk_folder(

@@ -52,7 +52,38 @@ def simplify(values: pa.Array) -> pa.Array:
         return values.cast(pa.string())
     if is_bytes(kind):
         return values.cast(pa.binary())
+    if types.is_decimal(kind) and kind.bit_width < 128:
+        return values.cast(pa.decimal128(kind.precision, kind.scale))
+    if types.is_nested(kind) and (plain := _without_views(kind)) != kind:
+        return values.cast(plain)
     return values.cast(pa.float32()) if types.is_float16(kind) else values
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Few of Arrow's functions take the view layouts in which Polars hands over its text."""
+    if types.is_struct(kind):
+        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
+    if types.is_map(kind):
+        key, item = _without_views(kind.key_type), _without_views(kind.item_type)
+        return kind if (key, item) == (kind.key_type, kind.item_type) else pa.map_(key, item)
+    if is_sequence(kind):
+        element = _without_views(kind.value_type)
+        return kind if element == kind.value_type else pa.list_(element)
+    if types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type))
+    return {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(kind, kind)
+
+
+def says_nothing(kind: pa.DataType) -> bool:
+    """Null, or a struct of only such fields. Parquet cannot hold it, so it counts as null."""
+    return bool(
+        types.is_null(kind) or (types.is_struct(kind) and all(says_nothing(f.type) for f in kind))
+    )
+
+
+def map_entries(values: pa.MapArray) -> pa.ListArray:
+    """Return each map as a list of key and item. A null map's list may hold anything."""
+    return pa.ListArray.from_arrays(values.offsets, values.values)
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -78,9 +109,15 @@ def is_moment(kind: pa.DataType) -> bool:
 
 
 def _misfits(values: pa.Array, converted: pa.Array) -> Mask:
-    if converted.null_count == 0:
+    if converted.null_count == 0 or (
+        types.is_null(converted.type) and _is_empty_object(values.type)
+    ):
         return np.zeros(len(values), np.bool_)
     return to_mask(pc.is_valid(values)) & to_mask(converted.is_null())
+
+
+def _is_empty_object(kind: pa.DataType) -> bool:
+    return all(says_nothing(m.type) for m in kind) if types.is_union(kind) else says_nothing(kind)
 
 
 def _cast(values: pa.Array, target: pa.DataType, declared: bool) -> pa.Array:
@@ -94,6 +131,9 @@ def _cast(values: pa.Array, target: pa.DataType, declared: bool) -> pa.Array:
         if target == pa.binary():
             return values.cast(target)
         return parse_text(values, target, declared=declared)
+    if target == pa.string() and types.is_floating(source):
+        # JSON's 100000000000 is a double if a neighbour is, and must not become 1e+11 for that.
+        return pc.coalesce(_cast_number(values, pa.int64()).cast(target), values.cast(target))
     if target == pa.string() and not (types.is_nested(source) or types.is_duration(source)):
         return cast_each(values, target)
     if is_number(source) and is_number(target):
@@ -124,7 +164,9 @@ def _cast_number(values: pa.Array, target: pa.DataType) -> pa.Array:
     if types.is_floating(source) and types.is_floating(target):
         return values.cast(target) if target == pa.float64() else narrow_floats(values)
     if types.is_decimal(source) and types.is_decimal(target):
-        return cast_each(values, target)
+        gains_places = target.scale - source.scale
+        if 0 <= gains_places <= target.precision - source.precision:
+            return values.cast(target)
     if types.is_decimal(target):
         # Through text, so that 0.1 is the tenth that its author meant.
         return parse_text(values.cast(pa.string()), target, declared=False)
@@ -158,7 +200,7 @@ def _cast_struct(values: pa.StructArray, target: pa.DataType, declared: bool) ->
         children.append(_cast(child, field.type, declared))
         nulls = nulls | _misfits(child, children[-1])
     for unknown in given.values():
-        nulls = nulls | to_mask(pc.is_valid(unknown))
+        nulls = nulls | _misfits(unknown, pa.nulls(len(values)))
     return pa.StructArray.from_arrays(children, fields=list(target), mask=pa.array(nulls))
 
 
@@ -173,8 +215,7 @@ def _cast_list(values: pa.Array, target: pa.DataType, declared: bool) -> pa.Arra
 
 
 def _cast_map(values: pa.MapArray, target: pa.DataType, declared: bool) -> pa.Array:
-    source = values.type
-    entries = values.view(pa.list_(source.field(0)))
+    entries = map_entries(values)
     lengths = pc.list_value_length(entries).fill_null(0).to_numpy()
     keys, items = entries.flatten().flatten()
     new_keys = _cast(keys, target.key_type, declared)

@@ -15,7 +15,7 @@ from headrace.errors import InvalidInput, MissingColumn
 from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
 from headrace.inputs.batch import Batch, Notation, Operation, Reject, count_from_one
 from headrace.inputs.casting import cast_column, is_moment, is_text, simplify
-from headrace.inputs.inference import infer_type, with_new_fields
+from headrace.inputs.inference import infer_sequence_type, infer_type, with_new_fields
 from headrace.inputs.json_values import to_json, to_python
 from headrace.parallel import Result, map_in_threads
 
@@ -57,7 +57,13 @@ def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Change
         rejects += batch.unparsed
         if len(batch.rows) == 0:
             continue
-        part = _conform_batch(batch, schema, roles)
+        try:
+            part = _conform_batch(batch, schema, roles)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            subject, cause = batch.origin or "The batch", str(error).partition("\n")[0]
+            raise InvalidInput(
+                f"{subject} has a column that cannot be converted ({cause}); cast it."
+            ) from error
         rejects += part.rejects
         if len(part.rows):
             parts.append((part, batch.operation))
@@ -155,6 +161,11 @@ def _conform_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
                 bad[rows] = True
                 rejects += _rejects(batch, rows, source, complaint)
 
+    if rejects and grown != schema and not bad.all():
+        # A row that is not written has no say in the types.
+        good = _conform_batch(_only(batch, np.flatnonzero(~bad)), schema, roles)
+        return replace(good, rejects=sorted([*rejects, *good.rejects], key=lambda r: r.line or 0))
+
     table = pa.Table.from_arrays([values for values, _ in converted], schema=grown)
     given = {
         column.name: batch.given.get(columns[column.name.lower()][0], np.ones(count, np.bool_))[
@@ -211,6 +222,8 @@ def _grow_schema(
             kind = declared[lower]
         elif batch.notation is Notation.TYPED and is_text(values.type):
             kind = pa.string()
+        elif _among(name, roles.sequence):
+            kind = infer_sequence_type(name, one_chunk(values), batch.notation)
         else:
             is_key = _among(name, roles.key)
             kind = infer_type(name, one_chunk(values), batch.notation, is_key=is_key)
@@ -265,6 +278,16 @@ def _rejects(batch: Batch, rows: Integers, source: pa.ChunkedArray, complaint: s
             Reject(batch.origin, line, reason, to_json(fields), batch.operation, batch.notation)
         )
     return rejects
+
+
+def _only(batch: Batch, rows: Integers) -> Batch:
+    columns = [_take(column, rows) for column in batch.rows.columns]
+    return replace(
+        batch,
+        rows=pa.table(columns, names=batch.rows.column_names),
+        given={name: sets[rows] for name, sets in batch.given.items()},
+        lines_of=lambda positions: batch.lines_of(rows[positions]),
+    )
 
 
 def _take(column: pa.ChunkedArray, rows: Integers) -> pa.Array:

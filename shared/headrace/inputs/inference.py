@@ -1,5 +1,7 @@
 """Choosing a Delta type for a column that is new, or that has had no value yet."""
 
+from functools import partial, reduce
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -7,7 +9,15 @@ from headrace.delta.schema import DECIMAL, PRIMITIVES, TIMESTAMP, TIMESTAMP_NTZ
 from headrace.errors import InvalidInput, InvalidUsage
 from headrace.inputs import text_values
 from headrace.inputs.batch import Notation
-from headrace.inputs.casting import is_bytes, is_moment, is_number, is_sequence, is_text, simplify
+from headrace.inputs.casting import (
+    is_bytes,
+    is_moment,
+    is_number,
+    is_sequence,
+    is_text,
+    says_nothing,
+    simplify,
+)
 from headrace.inputs.python_values import UNCONVERTIBLE
 from headrace.inputs.text_values import matches, parse_text, without_null_spellings
 
@@ -55,7 +65,7 @@ def infer_type(name: str, values: pa.Array, notation: Notation, *, is_key: bool)
             [
                 infer_type(name, member, notation, is_key=is_key)
                 for member in members
-                if member.type != UNCONVERTIBLE
+                if member.type != UNCONVERTIBLE and len(member)
             ]
         )
     if kind == pa.string() and notation is not Notation.TYPED:
@@ -68,13 +78,43 @@ def infer_type(name: str, values: pa.Array, notation: Notation, *, is_key: bool)
     return storable_type(name, kind)
 
 
+def infer_sequence_type(name: str, values: pa.Array, notation: Notation) -> pa.DataType:
+    """As text, 10 comes before 9. So one bad cell must not make a sequence text."""
+    kind = infer_type(name, values, notation, is_key=False)
+    values = simplify(values)
+    if kind != pa.string() or (notation is Notation.TYPED and values.type == kind):
+        return kind
+    if types.is_union(values.type):
+        members = [values.field(code) for code in range(values.type.num_fields)]
+        ordered = [m for m in members if is_number(m.type) or is_moment(m.type)]
+        return _common_type([storable_type(name, m.type) for m in ordered]) if ordered else kind
+    cells = without_null_spellings(values).drop_null()
+    if len(cells) == 0 or pc.all(matches(cells, f"{text_values.DATE}.*")).as_py():
+        return kind if len(cells) else pa.null()
+    is_one_width = len(pc.utf8_length(cells).unique()) == 1
+    if not (is_one_width and len(cells[0].as_py()) > 1):
+        for pattern in (text_values.NUMBER, _TIME_SPELLINGS[-1][0]):
+            if 2 * len(fitting := cells.filter(matches(cells, pattern))) >= len(cells):
+                return infer_type(name, fitting, Notation.CSV, is_key=False)
+    misleading = r"\d\d?[-/.]\d\d?[-/.]\d\d.*" if is_one_width else r"\d.*"
+    if pc.all(matches(cells, misleading)).as_py():
+        raise InvalidInput(
+            f"The sequence column {name!r} holds values such as {cells[0].as_py()[:40]!r}, which "
+            f"sort wrongly as text; use numbers or ISO times, or declare --type {name}=string."
+        )
+    return kind
+
+
 def storable_type(name: str, kind: pa.DataType, *, nested: bool = False) -> pa.DataType:
     """Return the Delta type that holds an Arrow type. Every field becomes nullable."""
-    if types.is_null(kind):
-        return pa.string() if nested else kind
+    if says_nothing(kind):
+        return pa.string() if nested else pa.null()
+    if types.is_union(kind):
+        members = [storable_type(name, m.type) for m in kind if m.type != UNCONVERTIBLE]
+        return storable_type(name, _common_type(members), nested=nested)
     if isinstance(kind, pa.UuidType) or is_text(kind) or types.is_time(kind):
         return pa.string()
-    if isinstance(kind, pa.BaseExtensionType):
+    if isinstance(kind, pa.BaseExtensionType) and kind.extension_name != "pandas.period":
         return storable_type(name, kind.storage_type, nested=nested)
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
         return storable_type(name, kind.value_type, nested=nested)
@@ -98,10 +138,11 @@ def storable_type(name: str, kind: pa.DataType, *, nested: bool = False) -> pa.D
         return pa.map_(key, item)
     if is_sequence(kind):
         return pa.list_(pa.field("element", storable_type(name, kind.value_type, nested=True)))
-    if types.is_struct(kind) and kind.num_fields:
+    if types.is_struct(kind):
         if len({field.name.lower() for field in kind}) < kind.num_fields:
             raise InvalidInput(f"Column {name!r} has fields that differ only in case; rename one.")
-        return pa.struct([(f.name, storable_type(name, f.type, nested=True)) for f in kind])
+        grown = with_new_fields(name, pa.struct([]), kind)
+        return grown if grown.num_fields else storable_type(name, pa.null(), nested=nested)
     if kind in PRIMITIVES.values():
         return kind
     raise InvalidInput(f"Delta cannot store column {name!r} of type {kind}; cast it or drop it.")
@@ -121,9 +162,8 @@ def with_new_fields(name: str, stored: pa.DataType, given: pa.DataType) -> pa.Da
             if known := fields.get(field.name.lower()):
                 grown = known.with_type(with_new_fields(name, known.type, field.type))
                 fields[field.name.lower()] = grown
-            elif not types.is_null(field.type):
-                added = pa.field(field.name, storable_type(name, field.type, nested=True))
-                fields[field.name.lower()] = added
+            elif not types.is_null(added := storable_type(name, field.type)):
+                fields[field.name.lower()] = pa.field(field.name, added)
         return pa.struct(list(fields.values()))
     return stored
 
@@ -154,7 +194,7 @@ def _common_type(kinds: list[pa.DataType]) -> pa.DataType:
     """Choose for a column of mixed values. Those that do not fit the choice are rejected."""
     kinds = [kind for kind in dict.fromkeys(kinds) if not types.is_null(kind)]
     if len(kinds) <= 1 or any(map(types.is_nested, kinds)):
-        return kinds[0] if kinds else pa.null()
+        return reduce(partial(with_new_fields, ""), kinds) if kinds else pa.null()
     if all(map(is_number, kinds)):
         decimals = [kind for kind in kinds if types.is_decimal(kind)]
         if any(map(types.is_floating, kinds)):

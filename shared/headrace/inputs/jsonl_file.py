@@ -38,6 +38,7 @@ def _parse(file: InputFile, block: bytes, lines_before: int, is_last: bool) -> t
     lines: list[int] | range = range(lines_before + 1, lines_before + len(block) + 1)
     if rows is None:
         records, lines = [], []
+        spellings: dict[str, str] = {}
         decode = json.JSONDecoder(parse_float=partial(_parse_fraction, digits_max)).decode
         for line, raw in enumerate(block.split(b"\n"), lines_before + 1):
             if not raw.strip():
@@ -45,6 +46,7 @@ def _parse(file: InputFile, block: bytes, lines_before: int, is_last: bool) -> t
             try:
                 record = decode(raw.decode())
                 _check_record(record, raw)
+                record = _spelled_alike(record, spellings)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", error)
                 text = raw.decode(errors="backslashreplace").rstrip("\r")
@@ -85,6 +87,8 @@ def _parse_with_arrow(block: bytes, digits_max: int) -> pa.Table | None:
         return None
     if len(rows) != block.count(b"\n") + (not block.endswith(b"\n")) or not rows.num_columns:
         return None
+    if len({name.lower() for name in rows.column_names}) < rows.num_columns:
+        return None
     if pa.float64() in nested_types(pa.struct(list(rows.schema))):
         long_number = (
             rf"[:,\[]\s*-?([0.]*[1-9](\.?\d){{{digits_max}}}|\d{{16}}|[\d.]+[eE]-?\d{{3}})"
@@ -104,7 +108,7 @@ def _with_text_for_times(kind: pa.DataType) -> pa.DataType:
 
 def _parse_fraction(digits_max: int, text: str) -> float | Decimal:
     number = float(text)
-    if not math.isfinite(number):
+    if not math.isfinite(number) or (number == 0 and Decimal(text) != 0):
         raise ValueError(f"{text[:40]} is out of range")
     if len(text) <= digits_max:
         return number
@@ -120,6 +124,14 @@ def _check_record(record: object, raw: bytes) -> None:
         raise ValueError(f"it nests deeper than {_DEPTH_MAX} levels")
     if b"\\u" in raw:
         json.dumps(record, ensure_ascii=False, default=str).encode()  # Fails on half a surrogate.
+
+
+def _spelled_alike(record: dict[str, object], spellings: dict[str, str]) -> dict[str, object]:
+    """Delta ignores the case of names, so `v` on one line and `V` on another are one column."""
+    respelled = {spellings.setdefault(name.lower(), name): value for name, value in record.items()}
+    if len(respelled) < len(record):
+        raise ValueError("two of its names differ only in case")
+    return respelled
 
 
 def _depth(value: object) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.delta.schema import TIMESTAMP, nested_types
+from headrace.delta.schema import TIMESTAMP
 from headrace.errors import InvalidInput
 
 # Stands in a union for the values that Arrow cannot hold. It fits no column.
@@ -19,8 +19,8 @@ UNCONVERTIBLE = pa.struct([("unconvertible value", pa.string())])
 
 _KINDS_MAX = 100  # A union has at most 127 members.
 _NULL_TYPES = {"NoneType", "NaTType", "NAType"}  # pandas has two more Nones.
-_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
-# Python's decimals have no declared size, so leave room for values longer than the first ones.
+_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError, RecursionError)
+# Python's decimals have no stored size, so leave room for values longer than the first ones.
 _DECIMAL_SCALE_MIN = 9
 
 
@@ -40,18 +40,16 @@ def table_from_records(records: Sequence[Mapping[str, Any]], schema: pa.Schema) 
 
 
 def column_from_values(values: Sequence[Any], stored: pa.DataType | None = None) -> pa.Array:
-    has_map = stored is not None and any(map(pa.types.is_map, nested_types(stored)))
-    declared = stored if has_map else None
     types = set(map(type, values)) - {type(None)}
-    if len(types) <= 1 and types <= {int, float, str, bool, bytes, dict, list, dt.date}:
+    if len(types) <= 1 and types <= {int, float, str, bool, bytes, dt.date}:
         with suppress(*_CONVERSION_ERRORS):
-            return pa.array(values, declared)
+            return pa.array(values)
 
     by_kind: dict[object, list[int]] = defaultdict(list)
     for position, value in enumerate(values):
         by_kind[_kind(value)].append(position)
     members = [
-        member for rows in by_kind.values() for member in _convert_group(values, rows, declared)
+        member for rows in by_kind.values() for member in _convert_group(values, rows, stored)
     ]
     return _unite(members, len(values))
 
@@ -67,7 +65,7 @@ def _kind(value: object) -> object:
     return type(value)
 
 
-def _convert(values: list[Any], declared: pa.DataType | None) -> pa.Array:
+def _convert(values: list[Any], stored: pa.DataType | None) -> pa.Array:
     first = values[0]
     if _kind(first) is None:
         return pa.nulls(len(values))
@@ -79,22 +77,53 @@ def _convert(values: list[Any], declared: pa.DataType | None) -> pa.Array:
         return pa.array(values, pa.timestamp(unit, zone))
     if isinstance(first, int) and not -(2**63) <= first < 2**63:
         return pa.array([Decimal(value) for value in values], pa.decimal128(38, 0))
-    converted = pa.array(values, declared)
+    if isinstance(first, Mapping | list | tuple):
+        return _convert_nested(values, stored)
+    if isinstance(first, dt.time) and any(value.tzinfo for value in values):
+        raise ValueError("Arrow's times of day have no zone.")
+    converted = pa.array(values)
     if isinstance(first, Decimal):
         with suppress(pa.ArrowInvalid):
             return converted.cast(pa.decimal128(38, max(converted.type.scale, _DECIMAL_SCALE_MIN)))
     return converted
 
 
+def _convert_nested(values: list[Any], stored: pa.DataType | None) -> pa.Array:
+    """Convert the members as columns of their own, so that each of them is judged alone too."""
+    known = pa.null() if stored is None else stored
+    offsets = pa.array(np.cumsum([0, *map(len, values)]), pa.int32())
+    if pa.types.is_map(known):
+        pairs = [pair for value in values for pair in dict(value).items()]
+        keys = column_from_values([key for key, _ in pairs])
+        items = column_from_values([item for _, item in pairs], known.item_type)
+        if keys.null_count or len(pairs) < offsets[-1].as_py():
+            raise ValueError("A map's keys must be distinct, and not null.")
+        return pa.MapArray.from_arrays(
+            offsets, keys if pairs else pa.array([], known.key_type), items
+        )
+    if not isinstance(values[0], Mapping):
+        elements = [element for value in values for element in value]
+        element_type = known.value_type if pa.types.is_list(known) else None
+        return pa.ListArray.from_arrays(offsets, column_from_values(elements, element_type))
+    names = list(dict.fromkeys(name for value in values for name in value))
+    if not names:
+        return pa.array(values, pa.struct([]))
+    fields = {field.name: field.type for field in known} if pa.types.is_struct(known) else {}
+    children = [
+        column_from_values([value.get(n) for value in values], fields.get(n)) for n in names
+    ]
+    return pa.StructArray.from_arrays(children, names)
+
+
 def _convert_group(
-    values: Sequence[Any], rows: list[int], declared: pa.DataType | None
+    values: Sequence[Any], rows: list[int], stored: pa.DataType | None
 ) -> list[tuple[list[int], pa.Array]]:
     with suppress(*_CONVERSION_ERRORS):
-        return [(rows, _convert([values[row] for row in rows], declared))]
+        return [(rows, _convert([values[row] for row in rows], stored))]
     by_type: dict[pa.DataType, list[tuple[int, pa.Array]]] = defaultdict(list)
     for row in rows:
         try:
-            single = _convert([values[row]], declared)
+            single = _convert([values[row]], stored)
         except _CONVERSION_ERRORS:
             single = None
         if single is None or (single.type not in by_type and len(by_type) >= _KINDS_MAX // 4):

@@ -1,6 +1,7 @@
 """Reading numbers, booleans and times out of text. What cannot be read exactly becomes null."""
 
 from collections.abc import Iterator
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -76,7 +77,7 @@ def _cast_halves(values: pa.Array, target: pa.DataType) -> Iterator[pa.Array]:
 def _try_cast(values: pa.Array, target: pa.DataType) -> pa.Array | None:
     try:
         return values.cast(target)
-    except pa.ArrowInvalid:
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
 
 
@@ -95,7 +96,7 @@ def _parse_numbers(text: pa.Array, target: pa.DataType, *, declared: bool) -> pa
         text = pc.replace_substring_regex(text, r"^\+?(-?)0*(\d)", r"\1\2")
     text = keep_where(text, matches(text, NUMBER))
     if pa.types.is_decimal(target):
-        return cast_each(text, target)
+        return _parse_decimals(text, target)
     numbers = text.cast(pa.float64())
     # A fraction is an approximation anyway, but a whole number must stay the number it is.
     if pc.any(pc.greater_equal(pc.abs(numbers), 2.0**53)).as_py():
@@ -103,6 +104,18 @@ def _parse_numbers(text: pa.Array, target: pa.DataType, *, declared: bool) -> pa
             map(_unless_changed, text.to_pylist(), numbers.to_pylist()), pa.float64()
         )
     return numbers if target == pa.float64() else narrow_floats(numbers)
+
+
+def _parse_decimals(text: pa.Array, target: pa.DataType) -> pa.Array:
+    """Arrow wraps around past 128 bits without an error, so it gets only digits that fit."""
+    if pc.any(pc.match_substring_regex(text, r"\d\.?[eE]")).as_py():
+        text = pa.array(
+            [cell and format(Decimal(cell), "f") for cell in text.to_pylist()], pa.string()
+        )
+    whole, fraction = target.precision - target.scale, target.scale
+    text = pc.replace_substring_regex(text, rf"(\.\d{{{fraction}}})0+$", r"\1")
+    fitting = rf"-?(0|\d{{0,{whole}}})(\.\d{{0,{fraction}}})?"
+    return cast_each(keep_where(text, matches(text, fitting)), target)
 
 
 def _unless_changed(text: str | None, number: float | None) -> float | None:

@@ -8,7 +8,7 @@ from headrace.delta.storage import Entry, Storage
 from headrace.errors import StorageError
 from headrace.options import Options
 
-_IGNORED_PREFIXES = (".", "_", "~$")
+_IGNORED_PREFIXES = (".", "_", "~$", "lost+found")
 _IGNORED_SUFFIXES = (".tmp", ".part", ".crdownload", "._copying_")
 
 

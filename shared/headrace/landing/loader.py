@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from headrace.errors import InvalidInput
 from headrace.inputs.source import ReadSettings, commit_sized
 from headrace.landing.folder import FilePosition, LandingFolder
-from headrace.landing.pieces import Piece, read_pieces
+from headrace.landing.pieces import Fate, Piece, read_pieces
 from headrace.table.writer import PositionMoved, Progress, Write, Writer
 
 
@@ -40,6 +40,7 @@ class Loader:
 
     def _commit(self, pieces: Sequence[Piece], start: FilePosition) -> FilePosition:
         """Commit the pieces, or as many as can be. Return the position that was reached."""
+        pieces = _without_abandoned(pieces, start)
         counts = Counter(f"files_{piece.fate}" for piece in pieces if piece.next is None)
         progress = Progress(
             source=self._folder.source,
@@ -60,3 +61,13 @@ class Loader:
             reached = self._commit(first, start)
             return self._commit(second, reached) if reached == first[-1].end else reached
         return pieces[-1].end
+
+
+def _without_abandoned(pieces: Sequence[Piece], start: FilePosition) -> list[Piece]:
+    """Of a file that is set aside, write nothing more, and say so if a part is written already."""
+    abandoned = {piece.position for piece in pieces if piece.fate is not Fate.LOADED}
+    return [
+        piece.noting_partial_load(start) if piece.position in abandoned else piece
+        for piece in pieces
+        if piece.position not in abandoned or piece.fate is not Fate.LOADED
+    ]

@@ -41,6 +41,17 @@ class Piece:
         batch = Batch(rows=pa.table({}), unparsed=[Reject(self.file.path, None, reason, "")])
         return replace(self, batch=batch, next=None, fate=fate)
 
+    def noting_partial_load(self, committed: FilePosition) -> Self:
+        (reject,) = self.batch.unparsed
+        if (
+            committed[:2] != self.position[:2]
+            or not committed.at
+            or reject.reason.endswith(" loaded.)")
+        ):
+            return self
+        part = f"{committed.lines:,} lines" if committed.lines else f"{committed.at:,} rows"
+        return self.set_aside(f"{reject.reason} (Its first {part} are loaded.)", self.fate)
+
 
 def read_pieces(
     folder: Storage, files: Sequence[Entry], start: FilePosition, settings: ReadSettings

@@ -73,7 +73,7 @@ def compact_all(store: TableStore, effort: Effort, cache_dir: Path | None) -> Co
 def compact_step(
     store: TableStore, buckets: Sequence[BucketId], effort: Effort, cache_dir: Path | None
 ) -> CompactionResult:
-    """Compact the first bucket that needs it, and as many more as fit in one step and one commit."""
+    """Compact the first bucket that needs it, and as many more as fit in one step."""
     started = store.clock()
     rewrites, damage = store.at_latest(partial(_rewrite_some, store, buckets, effort, cache_dir))
     result = CompactionResult()

@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.delta.schema import nested_types
 from headrace.delta.storage import Storage
 from headrace.errors import IdempotencyConflict, InvalidUsage
 from headrace.inputs.arrays import one_chunk, to_mask
 from headrace.inputs.batch import Batch
-from headrace.inputs.casting import is_sequence, simplify
+from headrace.inputs.casting import is_sequence, map_entries, simplify
 from headrace.table.journal import TIME, Segment, SegmentCache
 from headrace.table.result import WriteResult, counts_of
 
@@ -73,7 +74,7 @@ def fingerprint(batches: Sequence[Batch]) -> str:
 def _feed_values(feed: Callable[[bytes], None], values: pa.Array) -> None:
     values = simplify(values)
     kind = values.type
-    if pa.types.is_union(kind):
+    if any(map(pa.types.is_union, nested_types(kind))):
         feed(repr(values.to_pylist()).encode(errors="surrogatepass"))
         return
     feed(to_mask(values.is_null()).tobytes())
@@ -81,7 +82,7 @@ def _feed_values(feed: Callable[[bytes], None], values: pa.Array) -> None:
     if len(values) == 0:
         return
     if pa.types.is_map(kind):
-        _feed_values(feed, values.view(pa.list_(kind.field(0))))
+        _feed_values(feed, map_entries(values))
     elif is_sequence(kind):
         feed(pc.list_value_length(values).to_numpy().astype("<i8").tobytes())
         _feed_values(feed, values.flatten())

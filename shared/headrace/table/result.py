@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from headrace.inputs.batch import Reject
 
 COUNTS = ("inserted", "updated", "deleted", "stale", "absent", "rejected")
+NULLED = "nulled:"  # In a source's totals, before a column's name: the commits that lacked it.
 
 
 @dataclass(frozen=True, kw_only=True)

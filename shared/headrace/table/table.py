@@ -15,6 +15,7 @@ from headrace.errors import InvalidUsage
 from headrace.inputs.batch import Operation
 from headrace.inputs.conform import check_columns, check_role_types
 from headrace.inputs.inference import storable_type
+from headrace.inputs.json_values import to_python
 from headrace.inputs.rows import batch_from_rows
 from headrace.options import parse_options, parse_retention
 from headrace.table import idempotency
@@ -139,7 +140,8 @@ class Table:
             found = self._store.at_latest(
                 lambda: find_row(self._store, self._lone.writer.index, key)
             )
-        return next(iter(found.to_pylist()), None)
+        columns = zip(found.column_names, found.columns, strict=True)
+        return {name: to_python(column)[0] for name, column in columns} if len(found) else None
 
     def to_arrow(self, version: int | None = None) -> pa.Table:
         """Return all rows, in no particular order, at the latest version or an earlier one."""

@@ -21,7 +21,7 @@ from headrace.table.index import KeyIndex
 from headrace.table.keys import hash_keys
 from headrace.table.merge import Grouped
 from headrace.table.plan import Plan, plan_write
-from headrace.table.result import WriteResult, counts_of
+from headrace.table.result import NULLED, WriteResult, counts_of
 from headrace.table.state import Position, State
 from headrace.table.store import TableStore
 
@@ -108,10 +108,10 @@ class Writer:
         state = self._next_state(write, plan, result)
         work.is_in_doubt = True
         won = store.commit("MERGE", written.actions, schema=schema, state=state)
+        work.committed = written if won else None
         work.is_in_doubt = False
         if not won:
             return None
-        work.committed = written
         if plan is not None and result.version == store.version:
             self._learn(plan, written)
         return result
@@ -180,7 +180,8 @@ class Writer:
             state = state.with_journal(name, segments)
         if progress := write.progress:
             shards = range(store.definition.shards)
-            counts = {**counts_of(result), **progress.counts}
+            nulled = {NULLED + name: 1 for name in result.nulled_columns}
+            counts = {**counts_of(result), **nulled, **progress.counts}
             state = state.advanced(shards, progress.source, progress.end, counts)
         return state
 
