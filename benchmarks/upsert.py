@@ -8,20 +8,14 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import polars as pl
 from deltalake import DeltaTable, write_deltalake
 
 import headrace
+from measuring import seconds
 from orders import KEY, generate_orders, make_batches
-
-
-def seconds(work, *arguments, **keywords):
-    started = time.perf_counter()
-    work(*arguments, **keywords)
-    return time.perf_counter() - started
 
 
 def merge(table, batch):

@@ -2,6 +2,9 @@ import itertools
 import json
 import os
 import time
+from pathlib import Path
+
+from deltalake import DeltaTable
 
 _ticks = itertools.count()
 _AN_HOUR_AGO = time.time() - 3600
@@ -27,3 +30,14 @@ def actions(path, version, kind):
 
 def data_files(path):
     return set(path.rglob("shard*.parquet"))
+
+
+def live_files(path):
+    return {Path(uri) for uri in DeltaTable(path).file_uris()}
+
+
+def age(path, seconds):
+    """Make everything in a folder older."""
+    for file in path.rglob("*"):
+        modified = file.stat().st_mtime_ns - int(seconds * 1e9)
+        os.utime(file, ns=(modified, modified))

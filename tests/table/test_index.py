@@ -8,24 +8,10 @@ from deltalake import DeltaTable, write_deltalake
 
 import headrace
 from headrace import Table
-from headrace.table import index_build
 from support.readers import values
 from support.tables import counts, rows
 
 LARGE = 150_000
-
-
-@pytest.fixture
-def rows_read(monkeypatch):
-    """The size of each data file that is read to index it."""
-    sizes, read = [], index_build.read_data_file
-
-    def counting(storage, file, schema):
-        sizes.append(file.rows)
-        return read(storage, file, schema)
-
-    monkeypatch.setattr(index_build, "read_data_file", counting)
-    return sizes
 
 
 def stored_runs():

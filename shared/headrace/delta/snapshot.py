@@ -30,10 +30,6 @@ class Snapshot:
     def configuration(self) -> dict[str, str]:
         return (self.metadata or {}).get("configuration") or {}
 
-    @property
-    def partition_columns(self) -> list[str]:
-        return (self.metadata or {}).get("partitionColumns") or []
-
     def watch(self) -> set[str]:
         """Return a set of all files' paths, to which the path of each later change is added."""
         changed = set(self.files)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyroaring import BitMap
 
 from headrace.delta.actions import Action, DataFile
-from headrace.delta.parquet import count_rows, read_rows, write_data_file
+from headrace.delta.parquet import count_rows, read_rows
 from headrace.delta.protocol import check_writable
 from headrace.delta.vectors import VectorPack, to_bitmap, unmasked
 from headrace.errors import CorruptTable, HeadraceError
@@ -22,7 +22,7 @@ from headrace.table import compaction_policy
 from headrace.table.compaction_policy import Effort, choose_files, live_bytes
 from headrace.table.definition import stored_names
 from headrace.table.index_build import offer_run
-from headrace.table.layout import BucketId, file_name
+from headrace.table.layout import BucketId
 from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
 
 _BUCKETS_PER_COMMIT_MAX = 256
@@ -132,9 +132,7 @@ def _rewrite(
     numbered = [str(number) for number in range(keys.num_columns)]  # A name is no field path.
     order = pc.sort_indices(keys.rename_columns(numbered), [(n, "ascending") for n in numbered])
     rows = rows.take(order)
-    partition = dict(bucket.place.partition)
-    partition = {name: partition[name] for name in store.snapshot.partition_columns}
-    output = write_data_file(store.storage, file_name(bucket), rows, partition, store.now_ms())
+    output = store.write_file(bucket, rows, dict(bucket.place.partition))
     if cache_dir is not None:
         offer_run(store, cache_dir, bucket.place.shard, output, rows)
 

@@ -28,16 +28,17 @@ def live_bytes(file: DataFile) -> int:
 def choose_files(files: Iterable[DataFile], options: Options, effort: Effort) -> list[DataFile]:
     """Return the files to rewrite as one, or none."""
     ascending = sorted(files, key=lambda file: (file.live_rows, file.path))
+    small = _small_files(ascending, options, effort)
     worn = [file for file in ascending if _is_worn(file, options, effort)]
     if not worn:
-        return _small_files(ascending, options, effort)
+        return small
     # The smaller files come along at little cost, and leave the bucket sorted.
-    chosen = [worn[-1]]
-    size = live_bytes(worn[-1])
+    rows_max = max(file.live_rows for file in (worn[-1], *small))
+    chosen, size = [worn[-1]], live_bytes(worn[-1])
     for file in ascending:
-        is_smaller = file.live_rows <= worn[-1].live_rows or effort is Effort.FULL
-        if file is not worn[-1] and is_smaller and (size := size + live_bytes(file)) <= STEP_BYTES:
-            chosen.append(file)
+        if file is not worn[-1] and file.live_rows <= rows_max:
+            size += live_bytes(file)
+            chosen += [file] if size <= STEP_BYTES else []
     return chosen
 
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import Action, DataFile
-from headrace.delta.parquet import count_rows, read_data_file, write_data_file
+from headrace.delta.parquet import count_rows, read_data_file
 from headrace.delta.vectors import VectorPack, unmasked
 from headrace.parallel import map_in_threads
-from headrace.table.layout import BucketId, file_name
+from headrace.table.layout import BucketId
 from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
 
 
@@ -86,7 +86,6 @@ class Draft:
     def _write(
         self, bucket: BucketId | None, rows: pa.Table, partition: dict[str, str | None]
     ) -> DataFile:
-        store = self._store
-        file = write_data_file(store.storage, file_name(bucket), rows, partition, store.now_ms())
+        file = self._store.write_file(bucket, rows, partition)
         self._paths.add(file.path)
         return file

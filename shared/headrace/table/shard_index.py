@@ -9,6 +9,7 @@ from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
 from headrace.delta.vectors import to_bitmap, to_rows
+from headrace.errors import CorruptTable
 from headrace.inputs.arrays import Integers, Mask, groups_of
 from headrace.table.index_build import (
     STEP_ENTRIES,
@@ -84,6 +85,8 @@ class ShardIndex:
         """Yield the live rows of sorted keys. A key that is yielded twice has two rows."""
         for run, use in self._runs.items():
             for found, entries in run.find(probes):
+                if entries.file.max() >= len(run.files):
+                    raise CorruptTable(f"{run.path} is damaged; run 'headrace verify --repair'.")
                 numbers = np.full(len(found), -1)
                 files: list[DataFile] = []
                 for number, members in groups_of(entries.file):

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import pyarrow as pa
@@ -10,6 +10,7 @@ from pyroaring import BitMap
 
 from headrace.delta.actions import Action, DataFile, commit_info, transaction
 from headrace.delta.log import Log
+from headrace.delta.parquet import write_data_file
 from headrace.delta.protocol import check_readable, protocol_for
 from headrace.delta.schema import schema_to_json
 from headrace.delta.snapshot import NO_VERSION, Snapshot
@@ -19,7 +20,7 @@ from headrace.errors import CorruptTable, StorageError
 from headrace.options import Options
 from headrace.table import idempotency, rejects, tombstones
 from headrace.table.definition import Definition, stored_names
-from headrace.table.layout import Layout
+from headrace.table.layout import BucketId, Layout, file_name
 from headrace.table.state import APPLICATION, State, state_number
 
 Result = TypeVar("Result")
@@ -90,6 +91,13 @@ class TableStore:
     def columns(self, names: Sequence[str]) -> pa.Schema:
         schema = self.snapshot.schema
         return pa.schema([schema.field(name) for name in stored_names(names, schema.names)])
+
+    def write_file(
+        self, bucket: BucketId | None, rows: pa.Table, partition: Mapping[str, str | None]
+    ) -> DataFile:
+        names = stored_names(self.definition.partition_by, list(partition))
+        in_order = {name: partition[name] for name in names}
+        return write_data_file(self.storage, file_name(bucket), rows, in_order, self.now_ms())
 
     def mask(self, file: DataFile) -> BitMap:
         """Return the masked rows of a file. The caller must not change the bitmap."""
