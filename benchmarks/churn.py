@@ -29,7 +29,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support.readers import READERS
 
 SAMPLES = 100
-SCANS = 8
+SCANS = 6
 SERIES = ["buckets", "live files", "disk use, MB", "mean commit time, ms"]
 
 

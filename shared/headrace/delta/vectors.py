@@ -6,6 +6,7 @@ import uuid
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -65,9 +66,13 @@ class Vector:
         """The file that holds a vector which is not inline."""
         if self.storage_type != "u":
             raise UnsupportedTable("A deletion vector has an absolute path; run OPTIMIZE on it.")
-        folder = self.path_or_content[:-_ENCODED_UUID_LENGTH]
-        name = uuid.UUID(bytes=z85.decode(self.path_or_content[-_ENCODED_UUID_LENGTH:]))
-        return f"{folder}/deletion_vector_{name}.bin".lstrip("/")
+        return _decode_path(self.path_or_content)
+
+
+@lru_cache(maxsize=256)  # The vectors of a commit share a file.
+def _decode_path(encoded: str) -> str:
+    name = uuid.UUID(bytes=z85.decode(encoded[-_ENCODED_UUID_LENGTH:]))
+    return f"{encoded[:-_ENCODED_UUID_LENGTH]}/deletion_vector_{name}.bin".lstrip("/")
 
 
 def to_bitmap(rows: npt.NDArray[Any]) -> BitMap:
