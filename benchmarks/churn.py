@@ -15,14 +15,13 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import numpy as np
 import polars as pl
 import pyarrow as pa
 from deltalake import write_deltalake
 
 import headrace
-from measuring import disk_use, seconds
+from measuring import disk_use, plot_runs, print_quarters, seconds
 from orders import KEY, generate_orders, with_column
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
@@ -105,17 +104,6 @@ def run(path, orders, arguments, *, refresh):
     return series, scans
 
 
-def plot(runs, file):
-    figure, axes = plt.subplots(2, 2, figsize=(10, 6), sharex=True, layout="constrained")
-    for axis, name in zip(axes.flat, SERIES, strict=True):
-        for label, series in runs.items():
-            axis.plot(series["commits"], series[name], label=label)
-        axis.set(title=name, ylim=(0, None))
-    axes[0, 0].legend()
-    figure.supxlabel("commits")
-    figure.savefig(file, dpi=80)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=4_000_000)
@@ -135,12 +123,8 @@ def main():
         unrefreshed, _ = run(folder / "unrefreshed", orders, arguments, refresh=False)
 
     runs = {"with refresh": refreshed, "without": unrefreshed}
-    plot(runs, arguments.plot)
-    print("Every reader found the right rows. Means of each quarter of the run:")
-    for label, series in runs.items():
-        for name in SERIES:
-            quarters = "".join(f"{part.mean():9.1f}" for part in np.array_split(series[name], 4))
-            print(f"  {label:13}{name:22}{quarters}")
+    plot_runs(runs, "commits", arguments.plot)
+    print_quarters(runs, "commits")
     print("A full scan, against the same rows written afresh (target: at most 1.5x):")
     for reader, ratios in scans.items():
         middle, worst = statistics.median(ratios), max(ratios)

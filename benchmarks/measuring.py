@@ -2,6 +2,9 @@ import os
 import time
 from contextlib import suppress
 
+import matplotlib.pyplot as plt
+import numpy as np
+
 
 def seconds(work, *arguments, **keywords):
     started = time.perf_counter()
@@ -17,3 +20,24 @@ def disk_use(folder):
             with suppress(FileNotFoundError):
                 sizes.append(os.path.getsize(os.path.join(parent, name)))
     return len(sizes), sum(sizes)
+
+
+def plot_runs(runs, along, file):
+    """Plot each of four series of each run against the one named `along`."""
+    names = [name for name in next(iter(runs.values())) if name != along]
+    figure, axes = plt.subplots(2, 2, figsize=(10, 6), sharex=True, layout="constrained")
+    for axis, name in zip(axes.flat, names, strict=True):
+        for label, series in runs.items():
+            axis.plot(series[along], series[name], label=label)
+        axis.set(title=name, ylim=(0, None))
+    axes[0, 0].legend()
+    figure.supxlabel(along)
+    figure.savefig(file, dpi=80)
+
+
+def print_quarters(runs, along):
+    print("The rows are right. Means of each quarter of the run:")
+    for label, series in runs.items():
+        for name in (name for name in series if name != along):
+            quarters = "".join(f"{part.mean():10.1f}" for part in np.array_split(series[name], 4))
+            print(f"  {label:16}{name:26}{quarters}")

@@ -8,6 +8,7 @@ from redis import Redis
 from headrace.cluster import names
 from headrace.cluster.jobs import Jobs
 from headrace.cluster.maintenance import Maintained
+from headrace.landing.seen_log import due_seen_logs
 
 # Each round sends only the most pressing, so that one table cannot fill the queue.
 _TASKS_PER_KIND_MAX = 16
@@ -32,6 +33,8 @@ class Survey:
         owed = table.upkeep.owed()
         if owed.checkpoint:
             send(names.CHECKPOINT)
+        if due_seen_logs(table.upkeep.store):
+            send(names.COMPACT_SEEN_LOG)
         if owed.vacuum:
             send(names.VACUUM)
         for (shard, partition), bucket in owed.compactions[:_TASKS_PER_KIND_MAX]:

@@ -63,6 +63,15 @@ def _flag(value: object) -> bool:
     return spelling in ("true", "on")
 
 
+def _one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (choice := str(value).strip().lower()) not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return choice
+
+    return parse
+
+
 def _optional(parse: Callable[[object], Any]) -> Callable[[object], Any]:
     return lambda value: None if str(value).lower() == "none" else parse(value)
 
@@ -93,6 +102,12 @@ class Options:
     idempotency_retention: float = _option(7 * DAY, duration)
     reject_retention: float = _option(30 * DAY, duration)
 
+    input_retention: float | None = _option(None, _optional(duration))
+    max_file_age: float | None = _option(None, _optional(duration))
+    log_compact_interval: int = _option(10, _count(1))
+    clean_source: str = _option("off", _one_of("off", "archive", "delete"))
+    max_fetchers: int = _option(2, _count(1, 64))
+    fetch_buffer: int = _option(64 * MIB, _size)
     settle_time: float = _option(2.0, duration)
     max_files_per_batch: int = _option(1000, _count(1))
     max_bytes_per_batch: int = _option(256 * MIB, _size)
@@ -111,6 +126,13 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> Self:
         return cls(**parse_options(given))
+
+
+# These say how folders are read, not what the table is, so a later command may change them.
+LANDING_OPTIONS = frozenset(
+    {"input_retention", "max_file_age", "log_compact_interval", "clean_source", "settle_time"}
+    | {"max_files_per_batch", "max_bytes_per_batch", "max_fetchers", "fetch_buffer"}
+)
 
 
 def parse_options(given: Mapping[str, object]) -> dict[str, Any]:

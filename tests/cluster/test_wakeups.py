@@ -25,7 +25,7 @@ def redis():
 def orders(redis, path):
     Table.create(path, key="id")
     table = Registration(
-        name="orders", location=str(path), table_id="1", landing="in", format="auto"
+        name="orders", location=str(path), table_id="1", landing={"in": None}, format="auto"
     )
     Registry(redis).register(table)
     return table

@@ -120,7 +120,7 @@ def parquet_bytes(table, **options):
 def test_parquet_resumes_at_any_row(tmp_path):
     table = pa.table({"a": range(25)})
     file = drop(tmp_path, "f.parquet", parquet_bytes(table, row_group_size=10))
-    chunks = chunks_of(file, chunk_bytes=100)
+    chunks = chunks_of(file, chunk_bytes=50)
 
     assert len(chunks) > 3
     for done, chunk in enumerate(chunks[:-1], 1):

@@ -9,7 +9,7 @@ import pytest
 
 from headrace import StorageError, Table
 from headrace.delta.storage import Entry, Storage
-from headrace.landing.listing import split_into_batches
+from headrace.landing.poller import split_into_batches
 from headrace.options import Options
 from support.files import drop
 from support.landing import AT_ONCE, Landing
@@ -45,12 +45,12 @@ def test_files_load_by_time_then_path_and_only_once(landing, path, table):
 def test_hidden_and_unfinished_files_are_ignored(landing, path, table, name):
     drop(landing, name, "id\n1\n")
 
-    assert Landing(landing, path).folder.poll() == 0
+    assert Landing(landing, path).poll() == 0
 
 
 def test_a_file_waits_until_it_has_settled_and_none_overtakes_it(landing, path, clock):
     Table.create(path, key="id", options={"settle_time": "1h"})
-    folder = Landing(landing, path, clock).folder
+    folder = Landing(landing, path, clock)
     clock.now += 7200
     drop(landing, "growing.csv", "id\n1\n", modified=clock.now)
     drop(landing, "from-the-future.csv", "id\n2\n", modified=clock.now + 10**6)
@@ -68,7 +68,7 @@ def test_a_fresh_copy_with_an_old_date_waits_too(landing, path):
     Table.create(path, key="id", options={"settle_time": "1h"})
     drop(landing, "a.csv", "id\n1\n", modified=time.time() - 7200)
 
-    assert Landing(landing, path).folder.poll() == 0
+    assert Landing(landing, path).poll() == 0
 
 
 def test_batches_respect_their_limits_but_a_first_file_always_fits():
@@ -97,7 +97,7 @@ def test_a_file_that_changes_or_goes_after_it_was_logged_is_skipped_with_a_reaso
     worker = Landing(landing, path)
     drop(landing, "changes.csv", "id,v\n1,old\n")
     gone = drop(landing, "goes.csv", "id,v\n2,old\n")
-    worker.folder.poll()
+    worker.poll()
     drop(landing, "changes.csv", "id,v\n1,new and longer\n")
     gone.unlink()
 
@@ -114,10 +114,10 @@ def test_a_file_that_changes_or_goes_after_it_was_logged_is_skipped_with_a_reaso
 def test_a_missing_folder_is_an_error_and_its_files_are_not_given_up(landing, path, table):
     drop(landing, "a.csv", "id,v\n1,a\n")
     worker = Landing(landing, path)
-    worker.folder.poll()
+    worker.poll()
     away = landing.rename(landing.with_name("away"))
 
-    for step in (worker.folder.poll, worker.loader.load):
+    for step in (worker.poll, worker.loader.load):
         with pytest.raises(StorageError, match="landing"):
             step()
     away.rename(landing)
@@ -238,4 +238,4 @@ def test_a_link_that_leads_nowhere_or_in_a_circle_stops_no_listing(landing, path
     (landing / "up").symlink_to(".")
     drop(landing, "a.csv", "id\n1\n")
 
-    assert Landing(landing, path).folder.poll() == 1
+    assert Landing(landing, path).poll() == 1

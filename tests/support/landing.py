@@ -1,7 +1,9 @@
 from headrace.delta.storage import Storage
 from headrace.inputs.source import ReadSettings
 from headrace.landing.folder import LandingFolder
+from headrace.landing.listing import Folder
 from headrace.landing.loader import Loader
+from headrace.landing.poller import Poller
 from headrace.table import rejects
 from headrace.table.lone import LoneWriter
 from support.tables import open_store
@@ -12,20 +14,28 @@ AT_ONCE = {"settle_time": 0}
 class Landing:
     """What a group's worker does for a table, in this process. A new one is a restart."""
 
-    def __init__(self, folder, path, clock=None, **settings):
+    def __init__(self, folder, path, clock=None, *, also=(), glob=None, **settings):
         self.store = open_store(path, clock)
-        self.folder = LandingFolder(self.store, Storage(folder))
-        writer = LoneWriter(self.store).writer
-        self.loader = Loader(self.folder, writer, ReadSettings(**settings))
+        folders = [LandingFolder(self.store, Folder(Storage(f), glob)) for f in (folder, *also)]
+        for each in folders:
+            each.record()
+        self.folder, self.log, self.poll = folders[0], folders[0].log, Poller(folders).poll
+        lone = LoneWriter(self.store)
+        self.loader = Loader(folders, lone.writer, ReadSettings(**settings), lone.cache_dir)
 
     def run(self):
-        self.folder.poll()
+        self.poll()
         return self.loader.load()
 
     @property
     def totals(self):
         self.store.catch_up()
-        return self.store.state.totals.get(self.folder.source, {})
+        return self.store.state.totals.get(self.log.source, {})
+
+    @property
+    def fates(self):
+        self.log.catch_up()
+        return {entry.path: file.fate for entry, file in self.log.latest.items()}
 
     @property
     def rejects(self):

@@ -157,7 +157,7 @@ def test_pending_input_and_positions_survive(path, landing):
         Landing(landing, path).run()
     table.delete(rows([0], n=5))
     drop(landing, "pending.csv", "id,n\n0,1\n9,1\n")
-    Landing(landing, path).folder.poll()
+    Landing(landing, path).poll()
     age(path, DAY)
 
     assert table.vacuum("1h").paths

@@ -63,3 +63,8 @@ def checkpoint(table: str) -> str:
 @app.task(name=names.VACUUM)
 def vacuum(table: str) -> str:
     return _maintenance().vacuum(table)
+
+
+@app.task(name=names.COMPACT_SEEN_LOG)
+def compact_seen_log(table: str) -> str:
+    return _maintenance().compact_seen_log(table)

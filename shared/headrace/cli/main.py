@@ -26,23 +26,29 @@ def headrace() -> None:
 
 
 @headrace.command()
-@click.argument("landing")
+@click.argument("landing", metavar="LANDING...", nargs=-1, required=True)
 @click.argument("table")
 @table_flags
+@click.option(
+    "--glob",
+    metavar="PATTERN",
+    help="Load only matching files, such as '*.csv' or '2026/**/*.csv'.",
+)
 @click.option("--once", is_flag=True, help="Load what is in the folder now, then stop.")
 @redis_flag
 @state_dir_flag
 @json_flag
 def run(
-    landing: str,
+    landing: tuple[str, ...],
     table: str,
     flags: TableFlags,
+    glob: str | None,
     once: bool,
     redis_url: str | None,
     state_dir: str,
     as_json: bool,
 ) -> int:
-    """Keep TABLE up to date from the files dropped in the folder LANDING.
+    """Keep TABLE up to date from the files dropped in one or more LANDING folders.
 
     Starts Redis, Celery workers and beat, and loads each CSV, JSON Lines or Parquet file exactly
     once, oldest first. Runs until Ctrl-C. The flags that define the table are needed only the
@@ -62,6 +68,7 @@ def run(
         table,
         flags,
         stop,
+        glob=glob,
         once=once,
         redis_url=redis_url,
         state_dir=state_dir,
@@ -125,6 +132,29 @@ def get(table: str, key: tuple[str, ...], as_json: bool) -> int:
     from headrace.cli.show import print_row
 
     return print_row(table, key, as_json=as_json)
+
+
+@headrace.command()
+@click.argument("table")
+@click.argument("path", required=False)
+@click.option(
+    "--reload",
+    is_flag=True,
+    help="Load PATH again. Without a sequence, its rows replace newer ones.",
+)
+@json_flag
+def files(table: str, path: str | None, reload: bool, as_json: bool) -> int:
+    """Say what happened to the files landed for TABLE, or to the one at PATH.
+
+    Each is waiting, loaded, skipped or rejected. PATH may also be a subfolder.
+
+    \b
+    Example:
+      headrace files lake/orders landing/monday.csv
+    """
+    from headrace.cli.files import print_files, reload_files
+
+    return (reload_files if reload else print_files)(table, path, as_json=as_json)
 
 
 @headrace.command()

@@ -100,7 +100,7 @@ def serving(
         yield Service(supervisor, redis, table)
     finally:
         with suppress(RedisError):
-            registry.unregister(table.name)  # This also tells a long task to pause.
+            registry.unregister(table.name)
         supervisor.stop(parts)
 
 

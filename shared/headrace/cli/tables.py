@@ -9,7 +9,7 @@ from headrace.delta.schema import type_name, type_to_json
 from headrace.delta.storage import Storage
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
 from headrace.inputs.inference import parse_type
-from headrace.options import parse_options
+from headrace.options import LANDING_OPTIONS, Options, parse_options
 from headrace.table.definition import Definition, column_names
 from headrace.table.store import TableStore
 
@@ -20,7 +20,7 @@ def open_table(location: str) -> TableStore:
 
 
 def open_or_define(location: str, flags: TableFlags) -> tuple[TableStore, bool]:
-    """Return the table, and whether it is new. A new one is not stored until `create`."""
+    """Return the table, and whether it is new. Nothing is stored until `save`."""
     options = parse_options(flags.options)
     types = {name: parse_type(kind) for name, kind in flags.types.items()}
     try:
@@ -41,17 +41,25 @@ def open_or_define(location: str, flags: TableFlags) -> tuple[TableStore, bool]:
         return TableStore(Storage(location), definition), True
     store.catch_up()
     _check_agreement(store, flags, types, options)
+    store.options = Options.parse(store.definition.options | options)
     return store, False
 
 
-def create(store: TableStore, flags: TableFlags) -> TableStore:
-    """Store a new table, or open the one that another command has just created."""
+def save(store: TableStore, flags: TableFlags, *, is_new: bool) -> TableStore:
+    """Store changed options, or a new table, unless another command has just created it."""
+    if not is_new:
+        if store.options != Options.parse(store.definition.options):
+            store.definition = store.definition.with_options(
+                store.storage, parse_options(flags.options)
+            )
+        return store
     try:
         store.definition.create(store.storage)
     except TableExists:
         store, is_new = open_or_define(store.storage.location, flags)
         if is_new:
             raise
+        return save(store, flags, is_new=False)
     return store
 
 
@@ -87,5 +95,5 @@ def _check_agreement(
                 "leave --type out, or use a new table."
             )
     for name, value in options.items():
-        if (current := getattr(store.options, name)) != value:
+        if name not in LANDING_OPTIONS and (current := getattr(store.options, name)) != value:
             raise refuse("--set", f"{name}={current}")

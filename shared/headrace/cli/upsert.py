@@ -42,8 +42,7 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
         show_status("Checking the files...")
         for _ in _checked_batches(files, schema, roles):
             pass
-    if is_new:
-        store = tables.create(store, flags)
+    store = tables.save(store, flags, is_new=is_new)
 
     writer = LoneWriter(store)
     totals: Counter[str] = Counter()

@@ -17,7 +17,9 @@ from headrace.cluster.settings import STEP_SECONDS, group_cache_dir
 from headrace.delta.storage import Storage
 from headrace.inputs.source import ReadSettings
 from headrace.landing.folder import LandingFolder
+from headrace.landing.listing import Folder
 from headrace.landing.loader import Loader
+from headrace.landing.poller import Poller
 from headrace.table.fill_counts import FillCounts
 from headrace.table.layout import Place
 from headrace.table.store import TableStore
@@ -26,7 +28,7 @@ from headrace.table.writer import Writer
 
 @dataclass(frozen=True)
 class _Served:
-    folder: LandingFolder
+    poller: Poller
     loader: Loader
 
 
@@ -40,11 +42,13 @@ class Group:
     def poll(self, name: str) -> str:
         def work(table: _Served) -> str:
             started = time.monotonic()
-            logged = table.folder.poll()
-            # Listing a large folder must leave most of the time for loading.
-            if (seconds := time.monotonic() - started) > 0.1:
-                self._jobs.wakeups.hold_back(names.POLL, 4 * seconds, name)
-            self._wake_loader(name, table)
+            try:
+                logged = table.poller.poll(lambda: time.monotonic() - started > STEP_SECONDS)
+            finally:
+                # Listing a large folder must leave most of the time for loading.
+                if (seconds := time.monotonic() - started) > 0.1:
+                    self._jobs.wakeups.hold_back(names.POLL, min(4 * seconds, STEP_SECONDS), name)
+                self._wake_loader(name, table)
             return f"{logged} new files"
 
         return self._jobs.run(names.POLL, name, work)
@@ -52,22 +56,22 @@ class Group:
     def load(self, name: str) -> str:
         deadline = time.monotonic() + STEP_SECONDS
 
-        def should_pause() -> bool:
-            return time.monotonic() > deadline or self._jobs.registry.find(name) is None
-
         def work(table: _Served) -> str:
-            commits = table.loader.load(should_pause)
+            commits = table.loader.load(lambda: time.monotonic() > deadline)
             self._wake_loader(name, table)
             return f"{commits} commits"
 
         return self._jobs.run(names.LOAD, name, work)
 
     def _wake_loader(self, name: str, table: _Served) -> None:
-        if table.folder.files_to_load():
+        if table.loader.files_to_load():
             self._jobs.wakeups.send(names.LOAD, self._queue, name)
 
     def _serve(self, registration: Registration, store: TableStore) -> _Served:
-        folder = LandingFolder(store, Storage(registration.landing))
+        folders = [
+            LandingFolder(store, Folder(Storage(location), glob))
+            for location, glob in registration.landing.items()
+        ]
         settings = ReadSettings(format=registration.format)
 
         def start_refresh(place: Place) -> None:
@@ -78,6 +82,5 @@ class Group:
         fill_counts = FillCounts(
             store, RedisFillStore(self._redis, registration.name), start_refresh
         )
-        return _Served(
-            folder, Loader(folder, Writer(store, self._cache_dir, fill_counts), settings)
-        )
+        writer = Writer(store, self._cache_dir, fill_counts)
+        return _Served(Poller(folders), Loader(folders, writer, settings, self._cache_dir))

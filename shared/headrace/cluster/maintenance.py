@@ -11,6 +11,7 @@ from headrace.cluster.fills import RedisFillStore
 from headrace.cluster.jobs import Jobs
 from headrace.cluster.registry import Registration
 from headrace.cluster.settings import group_cache_dir
+from headrace.landing.seen_log import due_seen_logs
 from headrace.table.layout import BucketId, Place
 from headrace.table.refresh import Refresher
 from headrace.table.store import TableStore
@@ -58,6 +59,13 @@ class Maintenance:
 
     def checkpoint(self, name: str) -> str:
         return self._jobs.run(names.CHECKPOINT, name, lambda table: table.upkeep.checkpoint())
+
+    def compact_seen_log(self, name: str) -> str:
+        def work(table: Maintained) -> str:
+            logs = due_seen_logs(table.upkeep.store)
+            return f"{sum(log.compact() for log in logs):,} files purged" if logs else "not due"
+
+        return self._jobs.run(names.COMPACT_SEEN_LOG, name, work)
 
     def vacuum(self, name: str) -> str:
         return self._jobs.run(names.VACUUM, name, lambda table: table.upkeep.vacuum())

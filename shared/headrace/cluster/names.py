@@ -6,7 +6,8 @@ REFRESH = "headrace.refresh"
 COMPACT = "headrace.compact"
 CHECKPOINT = "headrace.checkpoint"
 VACUUM = "headrace.vacuum"
-SURVEY = "headrace.survey"  # Beat does it itself, to find which of the last four are due.
+COMPACT_SEEN_LOG = "headrace.compact_seen_log"
+SURVEY = "headrace.survey"  # Beat does it itself, to find which of the last five are due.
 
 MAINTENANCE_QUEUE = "headrace.maintenance"
 

@@ -1,7 +1,7 @@
 """The tables that the cluster serves. Tasks carry a table's name, and find the rest here."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
 from redis import Redis
@@ -18,8 +18,9 @@ class Registration:
     name: str
     location: str
     table_id: str
-    landing: str
+    landing: dict[str, str | None]  # Each folder, with its glob.
     format: str
+    options: dict[str, Any] = field(default_factory=dict)  # So that workers notice a change.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +38,10 @@ class Registry:
         key, value = names.registration_key(table.name), json.dumps(asdict(table))
         held = self._redis.set(key, value, nx=True, get=True, ex=LEASE_SECONDS)
         other = Registration(**json.loads(cast(str, held))) if held else table
-        if (other.location, other.landing) != (table.location, table.landing):
+        if (other.location, other.landing.keys()) != (table.location, table.landing.keys()):
             raise InvalidUsage(
-                f"This Redis already serves a table named {table.name!r}, from {other.landing} "
-                f"to {other.location}; stop that run, or use another Redis database."
+                f"This Redis already serves a table named {table.name!r}, at {other.location}, "
+                f"from {', '.join(other.landing)}; stop that run, or use another Redis database."
             )
         if other.table_id != table.table_id:
             self._redis.delete(names.fills_key(table.name))

@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from headrace.delta.actions import Action
+from headrace.delta.arrow_reading import open_parquet, read_columns
 from headrace.delta.snapshot import Snapshot
 from headrace.delta.storage import Storage
 
@@ -46,7 +47,7 @@ def read_checkpoint(storage: Storage, parts: Sequence[str]) -> list[Action]:
     """Return the actions of a checkpoint that make up the snapshot, so all but the removes."""
     actions: list[Action] = []
     for part in parts:
-        file = pq.ParquetFile(pa.BufferReader(storage.read(part)))
+        file = open_parquet(storage.read(part))
         for kind in _ACTIONS:
             if kind != "remove":
                 found = _read_kind(file, kind).to_pylist(maps_as_pydicts="lossy")
@@ -64,7 +65,7 @@ def gather_removes(
     """
     chunks = []
     for part in earlier_parts:
-        found = _read_kind(pq.ParquetFile(pa.BufferReader(storage.read(part))), "remove")
+        found = _read_kind(open_parquet(storage.read(part)), "remove")
         if len(found):
             chunks += found.cast(_REMOVE).chunks
     recent = []
@@ -103,7 +104,7 @@ def encode_checkpoint(
 def _read_kind(file: pq.ParquetFile, kind: str) -> pa.ChunkedArray:
     if kind not in file.schema_arrow.names:
         return pa.chunked_array([], _SCHEMA.field(kind).type)
-    return file.read([f"{kind}.{field}" for field in _ACTIONS[kind]])[kind].drop_null()
+    return read_columns(file, [f"{kind}.{field}" for field in _ACTIONS[kind]])[kind].drop_null()
 
 
 def _identities(files: pa.ChunkedArray) -> pa.ChunkedArray:

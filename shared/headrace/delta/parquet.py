@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from headrace.delta import statistics
 from headrace.delta.actions import DataFile
+from headrace.delta.arrow_reading import open_parquet, read_columns
 from headrace.delta.partitions import folder_of, value_from_text
 from headrace.delta.storage import Storage
 from headrace.errors import CorruptTable
@@ -53,7 +54,7 @@ def encode(rows: pa.Table) -> memoryview:
 def read_data_file(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Table:
     """Return all of a file's rows, masked ones too, with these columns."""
     with _open(storage, file) as parquet:
-        rows = parquet.read(_stored_columns(parquet, file, schema))
+        rows = read_columns(parquet, _stored_columns(parquet, file, schema))
         return _align(rows, parquet.metadata.num_rows, file, schema)
 
 
@@ -69,7 +70,7 @@ def read_rows(
         pieces = []
         for group in np.flatnonzero(np.diff(cuts)).tolist():
             wanted = positions[cuts[group] : cuts[group + 1]] - starts[group]
-            rows = parquet.read_row_group(group, columns)
+            rows = parquet.read_row_group(group, columns, use_threads=False)
             if columns and len(wanted) < len(rows):
                 rows = rows.take(wanted)
             pieces.append(_align(rows, len(wanted), file, schema))
@@ -87,8 +88,7 @@ def count_rows(storage: Storage, file: DataFile) -> int:
 def _open(storage: Storage, file: DataFile) -> Iterator[pq.ParquetFile]:
     source = storage.open(file.storage_path, file.size)
     try:
-        # Spark's INT96 timestamps overflow nanoseconds outside the years 1677 to 2262.
-        yield pq.ParquetFile(source, pre_buffer=False, coerce_int96_timestamp_unit="us")
+        yield open_parquet(source)
     except FileNotFoundError:
         raise
     except (pa.ArrowInvalid, OSError) as error:

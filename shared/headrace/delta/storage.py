@@ -156,6 +156,10 @@ class Storage:
         with self._translating("write", path):
             self._sync_folders(path)
 
+    def move(self, path: str, to: str) -> None:
+        with self._translating("move", path):
+            obstore.rename(self._store, path, to, overwrite=True)
+
     def delete(self, paths: Sequence[str]) -> None:
         def delete_one(path: str) -> None:
             with suppress(FileNotFoundError), self._translating("delete", path):

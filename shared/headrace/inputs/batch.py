@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -54,7 +55,18 @@ class Batch:
     notation: Notation = Notation.TYPED
     # For a patch: the rows that give a column, where not all of them do.
     given: Mapping[str, Mask] = field(default_factory=dict)
+    # Columns that come from the file's path. Their cells are text whatever the notation.
+    from_path: frozenset[str] = frozenset()
     origin: str = ""
     # Finding line numbers can be slow, so it is done only for rows that are rejected.
     lines_of: Callable[[Integers], Sequence[int]] = count_from_one
     unparsed: Sequence[Reject] = ()
+
+    @cached_property
+    def size(self) -> int:
+        """Roughly the bytes that it holds."""
+        rejects = sum(len(reject.record) + len(reject.reason) + 200 for reject in self.unparsed)
+        return int(self.rows.get_total_buffer_size()) + rejects
+
+    def notation_of(self, column: str) -> Notation:
+        return Notation.CSV if column in self.from_path else self.notation

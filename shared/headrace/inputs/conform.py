@@ -2,7 +2,9 @@
 
 import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -53,22 +55,13 @@ def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Change
     parts = []
     rejects: list[Reject] = []
     nulled: dict[str, None] = {}
-    for batch in batches:
-        rejects += batch.unparsed
-        if len(batch.rows) == 0:
-            continue
-        try:
-            part = _conform_batch(batch, schema, roles)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-            subject, cause = batch.origin or "The batch", str(error).partition("\n")[0]
-            raise InvalidInput(
-                f"{subject} has a column that cannot be converted ({cause}); cast it."
-            ) from error
-        rejects += part.rejects
-        if len(part.rows):
-            parts.append((part, batch.operation))
-            schema = part.rows.schema
-            nulled |= dict.fromkeys(part.nulled_columns)
+    for _, alike in groupby(batches, _likeness):
+        for part, operation in _conform_alike(list(alike), schema, roles):
+            rejects += part.rejects
+            if len(part.rows):
+                parts.append((part, operation))
+                schema = part.rows.schema
+                nulled |= dict.fromkeys(part.nulled_columns)
     tables = [_with_schema(part.rows, schema) for part, _ in parts]
     given = {}
     if any(operation is Operation.PATCH for _, operation in parts):
@@ -135,6 +128,43 @@ def _among(name: str, names: Sequence[str]) -> bool:
     return name.lower() in map(str.lower, names)
 
 
+def _likeness(batch: Batch) -> object:
+    if batch.given or batch.unparsed or len(batch.rows) > _THREADED_ROWS_MIN:
+        return object()
+    return batch.rows.schema, batch.operation, batch.notation, batch.from_path
+
+
+def _conform_alike(
+    batches: Sequence[Batch], schema: pa.Schema, roles: Roles
+) -> Iterator[tuple[Changes, Operation]]:
+    """Small files cost by their number, so cast them as one where that makes no difference."""
+    first = batches[0]
+    joined = replace(first, rows=pa.concat_tables(batch.rows for batch in batches))
+    try:
+        if len(batches) == 1:
+            part = (
+                _conform_batch(first, schema, roles)
+                if len(first.rows)
+                else conform([], schema, roles)
+            )
+            yield replace(part, rejects=[*first.unparsed, *part.rejects]), first.operation
+            return
+        with suppress(InvalidInput):
+            part = _conform_batch(replace(joined, lines_of=count_from_one), schema, roles)
+            if not part.rejects and part.rows.schema == schema:
+                yield part, first.operation
+                return
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        subject, cause = first.origin or "The batch", str(error).partition("\n")[0]
+        raise InvalidInput(
+            f"{subject} has a column that cannot be converted ({cause}); cast it."
+        ) from error
+    for half in (batches[: len(batches) // 2], batches[len(batches) // 2 :]):
+        for part, operation in _conform_alike(half, schema, roles):
+            schema = part.rows.schema if len(part.rows) else schema
+            yield part, operation
+
+
 def _conform_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
     is_delete = batch.operation is Operation.DELETE
     check_columns(batch.rows.column_names, roles, batch.origin, first=not (schema or is_delete))
@@ -148,8 +178,10 @@ def _conform_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
     def cast(column: pa.Field) -> tuple[pa.ChunkedArray, Mask | None]:
         if column.name.lower() not in columns:
             return pa.nulls(count, column.type), None
-        source, declared = columns[column.name.lower()][1], _among(column.name, list(roles.types))
-        return cast_column(source, column.type, batch.notation, declared=declared)
+        name, source = columns[column.name.lower()]
+        # A folder month=01 follows month=12, and means the same kind of thing.
+        declared = _among(name, list(roles.types)) or name in batch.from_path
+        return cast_column(source, column.type, batch.notation_of(name), declared=declared)
 
     converted = _for_each_column(cast, list(grown), count)
     for column, (values, misfits) in zip(grown, converted, strict=True):
@@ -220,13 +252,13 @@ def _grow_schema(
             kind = with_new_fields(name, known.type, values.type)
         elif lower in declared:
             kind = declared[lower]
-        elif batch.notation is Notation.TYPED and is_text(values.type):
+        elif batch.notation_of(name) is Notation.TYPED and is_text(values.type):
             kind = pa.string()
         elif _among(name, roles.sequence):
-            kind = infer_sequence_type(name, one_chunk(values), batch.notation)
+            kind = infer_sequence_type(name, one_chunk(values), batch.notation_of(name))
         else:
             is_key = _among(name, roles.key)
-            kind = infer_type(name, one_chunk(values), batch.notation, is_key=is_key)
+            kind = infer_type(name, one_chunk(values), batch.notation_of(name), is_key=is_key)
         return known if kind == known.type else known.with_type(kind)
 
     fields |= zip(columns, _for_each_column(grow, list(columns), len(batch.rows)), strict=True)

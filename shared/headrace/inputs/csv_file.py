@@ -10,13 +10,20 @@ from functools import cache, partial
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
+from headrace.delta.arrow_reading import reader_of_copy
 from headrace.inputs.arrays import Integers
 from headrace.inputs.batch import Batch, Notation, Reject
 from headrace.inputs.csv_quotes import find_quoting
-from headrace.inputs.source import BYTE_ORDER_MARK, Chunk, InputFile, Offset, read_blocks
+from headrace.inputs.source import (
+    BYTE_ORDER_MARK,
+    HEAD_BYTES,
+    Chunk,
+    InputFile,
+    Offset,
+    read_blocks,
+)
 
 _SEPARATORS = ",\t;|"
-_HEADER_BYTES_MAX = 1 << 20
 _HEADER = re.compile(rb'([\r\n]*)((?:"[^"]*"|[^"\r\n]|")*)(\r\n|\n|\r|\Z)')
 _NOT_UTF_8 = "is not UTF-8 text; save it as UTF-8."
 
@@ -35,7 +42,7 @@ def read_csv(file: InputFile, start: Offset) -> Iterator[Chunk]:
 
 
 def _read_header(file: InputFile) -> _Header:
-    head = file.read(0, _HEADER_BYTES_MAX)
+    head = file.read(0, HEAD_BYTES)
     found = _HEADER.match(head, len(BYTE_ORDER_MARK) if head.startswith(BYTE_ORDER_MARK) else 0)
     if found is None or (not found[3] and len(head) < file.size):
         raise file.unreadable("has a header of over 1 MiB; is it CSV?")
@@ -116,10 +123,10 @@ def _parse_cells(
     def parse(*, forgiving: bool) -> pa.Table:
         return arrow_csv.read_csv(
             # Arrow would drop a byte order mark that begins the first cell.
-            pa.BufferReader(b"\n" + content if content.startswith(BYTE_ORDER_MARK) else content),
+            reader_of_copy(b"\n" + content if content.startswith(BYTE_ORDER_MARK) else content),
             arrow_csv.ReadOptions(
                 column_names=numbered,
-                use_threads=not forgiving,
+                use_threads=not forgiving and len(content) > HEAD_BYTES,
                 block_size=len(content) + 2 if forgiving else 4 << 20,
             ),
             arrow_csv.ParseOptions(

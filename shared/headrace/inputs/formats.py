@@ -1,8 +1,12 @@
 """Choosing the reader for a file."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import PurePosixPath
 
+import pyarrow as pa
+
+from headrace.inputs.batch import Batch
 from headrace.inputs.csv_file import read_csv
 from headrace.inputs.jsonl_file import read_jsonl
 from headrace.inputs.parquet_file import read_parquet
@@ -19,7 +23,18 @@ def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
     if not file.storage.may_read(file.path):
         raise file.unreadable("may not be read by this user; change its permissions.")
     chosen = file.settings.format
-    yield from _READERS[_detect(file) if chosen == "auto" else chosen](file, start)
+    for chunk in _READERS[_detect(file) if chosen == "auto" else chosen](file, start):
+        yield Chunk(_with_constants(chunk.batch, file), chunk.next) if file.constants else chunk
+
+
+def _with_constants(batch: Batch, file: InputFile) -> Batch:
+    """A column that the file has itself wins over its folder's."""
+    rows, added = batch.rows, set()
+    for name, text in file.constants.items():
+        if rows.num_columns and name.lower() not in map(str.lower, rows.column_names):
+            rows = rows.append_column(name, pa.repeat(pa.scalar(text, pa.string()), len(rows)))
+            added.add(name)
+    return replace(batch, rows=rows, from_path=frozenset(added))
 
 
 def _detect(file: InputFile) -> str:

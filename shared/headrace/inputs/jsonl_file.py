@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as arrow_json
 
+from headrace.delta.arrow_reading import reader_of_copy
 from headrace.delta.schema import nested_types
 from headrace.inputs.batch import Batch, Notation, Reject
 from headrace.inputs.python_values import table_from_records
@@ -76,12 +77,12 @@ def _parse_with_arrow(block: bytes, digits_max: int) -> pa.Table | None:
     if pc.match_substring_regex(content, unusual)[0].as_py():
         return None
     try:
-        rows = arrow_json.read_json(pa.BufferReader(block))
+        rows = arrow_json.read_json(reader_of_copy(block))
         # Arrow takes some text for timestamps, and drops its zone.
         schema = pa.schema(list(_with_text_for_times(pa.struct(list(rows.schema)))))
         if schema != rows.schema:
             options = arrow_json.ParseOptions(explicit_schema=schema)
-            rows = arrow_json.read_json(pa.BufferReader(block), parse_options=options)
+            rows = arrow_json.read_json(reader_of_copy(block), parse_options=options)
         rows.validate(full=True)
     except (pa.ArrowException, UnicodeDecodeError):
         return None

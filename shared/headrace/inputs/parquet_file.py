@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from headrace.delta.arrow_reading import open_parquet
 from headrace.inputs.arrays import Integers
 from headrace.inputs.batch import Batch, count_from_one
 from headrace.inputs.source import Chunk, InputFile, Offset
+
+_STEP_ROWS_MAX = 4096
 
 
 def read_parquet(file: InputFile, start: Offset) -> Iterator[Chunk]:
@@ -22,11 +24,9 @@ def read_parquet(file: InputFile, start: Offset) -> Iterator[Chunk]:
 
 
 def _read_chunks(file: InputFile, start: int) -> Iterator[Chunk]:
-    parquet = pq.ParquetFile(
+    parquet = open_parquet(
         file.storage.open(file.path, file.size),
-        pre_buffer=False,
         buffer_size=1 << 20,
-        coerce_int96_timestamp_unit="us",
         page_checksum_verification=True,
     )
     groups = [parquet.metadata.row_group(n) for n in range(parquet.num_row_groups)]
@@ -34,21 +34,26 @@ def _read_chunks(file: InputFile, start: int) -> Iterator[Chunk]:
     if start >= total:
         yield Chunk(Batch(rows=parquet.schema_arrow.empty_table(), origin=file.origin), None)
         return
-    # A dictionary hides how large a value is once decoded, so count at least 8 bytes for it.
-    row_bytes = max(sum(g.total_byte_size for g in groups) // total, 8 * groups[0].num_columns, 1)
     first = at = 0
     while at + groups[first].num_rows <= start:
         first, at = first + 1, at + groups[first].num_rows
-    chunk_rows = max(1, file.settings.chunk_bytes // row_bytes)
-    for rows in parquet.iter_batches(chunk_rows, list(range(first, len(groups)))):
+    # A dictionary hides how large a value is once decoded, so decode in small steps and measure.
+    row_bytes = max(sum(group.total_byte_size for group in groups) // total, 1)
+    step_rows = max(1, min(_STEP_ROWS_MAX, file.settings.chunk_bytes // row_bytes))
+    held: list[pa.RecordBatch] = []
+    size = 0
+    for rows in parquet.iter_batches(step_rows, list(range(first, len(groups))), use_threads=False):
         rows.validate(full=True)
-        begin, at = max(at, start), at + len(rows)
-        if at > begin:
+        at += len(rows)
+        if at > start:
+            held.append(rows.slice(max(0, len(rows) - (at - start))))
+            size += rows.get_total_buffer_size()
+        if held and (size >= file.settings.chunk_bytes or at == total):
+            table = pa.Table.from_batches(held)
             batch = Batch(
-                rows=pa.table(rows.slice(len(rows) - (at - begin))),
-                origin=file.origin,
-                lines_of=partial(_row_numbers, begin),
+                rows=table, origin=file.origin, lines_of=partial(_row_numbers, at - len(table))
             )
+            held, size = [], 0
             yield Chunk(batch, Offset(at) if at < total else None)
     if at < total:
         raise pa.ArrowInvalid("it holds fewer rows than its footer says")

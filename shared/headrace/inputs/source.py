@@ -1,7 +1,8 @@
 """An input file, and the pieces in which it is read."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple, Self, TypeVar
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ from headrace.inputs.conform import Roles
 
 Item = TypeVar("Item")
 
+HEAD_BYTES = 1 << 20
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -27,8 +29,8 @@ class Offset(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class ReadSettings:
     format: str = "auto"
-    chunk_bytes: int = 32 << 20
-    commit_bytes: int = 128 << 20  # Chunks are gathered into one commit until they pass this.
+    chunk_bytes: int = 16 << 20
+    commit_bytes: int = 96 << 20  # Chunks are gathered into one commit until they pass this.
     # Set when the table has decimals, whose digits must not pass through a double.
     exact_numbers: bool = False
 
@@ -45,9 +47,17 @@ class InputFile:
     size: int
     origin: str  # What messages call the file.
     settings: ReadSettings
+    constants: Mapping[str, str | None] = field(default_factory=dict)  # Columns for every row.
+
+    @cached_property
+    def _head(self) -> bytes:
+        return bytes(self.storage.read_range(self.path, 0, min(self.size, HEAD_BYTES)))
 
     def read(self, start: int, length: int) -> bytes:
-        return bytes(self.storage.read_range(self.path, start, min(length, self.size - start)))
+        end = min(start + length, self.size)
+        if end <= HEAD_BYTES:  # A small file takes one request, however often it is looked at.
+            return self._head[start:end]
+        return bytes(self.storage.read_range(self.path, start, end - start))
 
     def unreadable(self, cause: str) -> UnreadableFile:
         return UnreadableFile(f"{self.origin} {cause}")
@@ -94,8 +104,7 @@ def commit_sized(
     size = 0
     for item in items:
         group.append(item)
-        batch = batch_of(item)
-        size += batch.rows.nbytes + sum(len(r.record) + len(r.reason) for r in batch.unparsed)
+        size += batch_of(item).size
         if size >= settings.commit_bytes:
             yield group
             group, size = [], 0

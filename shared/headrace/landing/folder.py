@@ -1,52 +1,98 @@
-"""A landing folder as one table's source: what is logged, and how far it is loaded."""
+"""A landing folder as one table's source: which of its files are new, too old, or done with."""
 
-from typing import NamedTuple
+import hashlib
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 from headrace.delta.storage import Entry, Storage
-from headrace.landing.listing import Settling, list_files, source_name, split_into_batches
-from headrace.landing.seen_log import SeenLog
+from headrace.landing.listing import Folder, arrival_order
+from headrace.landing.outcomes import Fate
+from headrace.landing.seen_log import SOURCES, SeenLog
+from headrace.table.documents import STATE_ROOT, decode_document, encode_document
 from headrace.table.store import TableStore
 
+PURGED = (
+    "It is older than the files that input_retention has purged from the seen log, so it may be "
+    "loaded already."
+)
 
-class FilePosition(NamedTuple):
-    """What is to be read next: a batch of the seen log, a file of it, and an offset in that."""
 
-    batch: int = 0
-    file: int = 0
-    at: int = 0
-    lines: int = 0
+@dataclass
+class Listing:
+    """A folder's files at one moment, each in arrival order."""
+
+    new: list[Entry] = field(default_factory=list)
+    too_old: dict[Entry, str] = field(default_factory=dict)  # With the limit that says so.
+    loaded: list[Entry] = field(default_factory=list)
 
 
 class LandingFolder:
-    def __init__(self, store: TableStore, folder: Storage) -> None:
-        self.store, self.storage = store, folder
-        self.source = source_name(folder)
-        self.log = SeenLog(store.storage, self.source)
-        self._settling = Settling(folder)
+    def __init__(self, store: TableStore, folder: Folder) -> None:
+        self.store, self.folder, self.storage = store, folder, folder.storage
+        # A folder that moves is a new source.
+        name = hashlib.sha256(os.fsencode(self.storage.location)).hexdigest()[:16]
+        self.log = SeenLog(store, f"{SOURCES}/{name}")
+        self._first_seen: dict[Entry, float] = {}
 
-    def unseen_files(self) -> list[Entry]:
+    @classmethod
+    def all_of(cls, store: TableStore) -> list["LandingFolder"]:
+        """Return the folders that a table has been run with."""
+        folders = []
+        for name in store.storage.names(f"{STATE_ROOT}/{SOURCES}"):
+            path = f"{STATE_ROOT}/{SOURCES}/{name}/folder.json"
+            with suppress(FileNotFoundError):
+                fields = decode_document(store.storage, path, store.storage.read(path))
+                folders.append(cls(store, Folder(Storage(fields["location"]), fields["glob"])))
+        return folders
+
+    def record(self) -> None:
+        content = encode_document({"location": self.storage.location, "glob": self.folder.glob})
+        self.store.storage.replace(f"{STATE_ROOT}/{self.log.source}/folder.json", content)
+
+    def list_files(self) -> Listing:
         # The log first: a listing older than the log could bring back a file's earlier content.
         self.log.catch_up()
-        return [entry for entry in list_files(self.storage) if entry not in self.log.seen]
+        entries = sorted(self.folder.list_files(), key=arrival_order)
+        listing, limits = Listing(), self._limits()
+        for entry in entries:
+            logged = self.log.latest.get(entry)
+            # One that was skipped had gone, or changed, and is now back as it was.
+            if logged is None or logged.fate is Fate.SKIPPED:
+                if reason := next((why for ns, why in limits if entry.modified_ns < ns), None):
+                    listing.too_old[entry] = reason
+                else:
+                    listing.new.append(entry)
+            elif logged.fate is Fate.LOADED:
+                listing.loaded.append(entry)
+        return listing
 
-    def poll(self) -> int:
-        """Log the new files that have settled, and return how many there were."""
-        options = self.store.options
-        ready = self._settling.ready(self.unseen_files(), self.store.clock(), options.settle_time)
-        logged = 0
-        for batch in split_into_batches(ready, options):
-            if not self.log.append(batch):
-                break
-            logged += len(batch)
-        return logged
+    def first_unsettled(self, new: Sequence[Entry]) -> Entry | None:
+        now = self.store.clock()
+        self._first_seen = {entry: self._first_seen.get(entry, now) for entry in new}
+        settled_before = now - self.store.options.settle_time
+        for entry in new:
+            # Watching a file settles it even if its clock runs ahead of ours.
+            if (
+                self._first_seen[entry] > settled_before
+                and self.storage.last_touched(entry) > settled_before
+            ):
+                return entry
+        return None
 
-    def position(self) -> FilePosition:
-        """Return the position at the table's latest version."""
-        return FilePosition(
-            *self.store.at_latest(lambda: self.store.state.position(0, self.source))
-        )
-
-    def files_to_load(self) -> int:
-        position = self.position()
-        self.log.catch_up()
-        return sum(map(len, self.log.batches[position.batch :])) - position.file
+    def _limits(self) -> list[tuple[int, str]]:
+        """Return each time before which files are not read, with the reason."""
+        options, log = self.store.options, self.log
+        limits = []
+        if log.compacted.floor_ns is not None:
+            limits.append((log.compacted.floor_ns, PURGED))
+        if options.input_retention is not None:
+            oldest_ns = int((self.store.clock() - options.input_retention) * 1e9)
+            limits.append((oldest_ns, "It is older than input_retention."))
+        if options.max_file_age is not None and log.newest_ns is not None:
+            oldest_ns = log.newest_ns - int(options.max_file_age * 1e9)
+            limits.append(
+                (oldest_ns, "It is older than the newest file by more than max_file_age.")
+            )
+        return limits

@@ -1,64 +1,74 @@
-"""Which files of a landing folder count, in which order, and when they are ready."""
+"""Which files of a landing folder count, and what their paths say."""
 
-import hashlib
 import os
-from collections.abc import Iterator, Sequence
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Self
+from urllib.parse import unquote
 
 from headrace.delta.storage import Entry, Storage
 from headrace.errors import StorageError
-from headrace.options import Options
 
 _IGNORED_PREFIXES = (".", "_", "~$", "lost+found")
 _IGNORED_SUFFIXES = (".tmp", ".part", ".crdownload", "._copying_")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def source_name(folder: Storage) -> str:
-    """Name a folder in the table's state. A folder that moves is a new source."""
-    return "landing/" + hashlib.sha256(os.fsencode(folder.location)).hexdigest()[:16]
+@dataclass(frozen=True)
+class Folder:
+    storage: Storage
+    glob: str | None = None
+
+    @classmethod
+    def from_argument(cls, argument: str, glob: str | None) -> Self:
+        """Take `in/**/*.csv` as a folder and a pattern, unless a folder really has that name."""
+        pattern = re.fullmatch(r"((?:[^*?]*/)?)([^/]*[*?].*)", argument, re.DOTALL)
+        if pattern is None or os.path.isdir(argument):
+            return cls(Storage(argument), glob)
+        return cls(Storage(pattern[1] or "."), "/" + pattern[2])
+
+    def list_files(self) -> list[Entry]:
+        try:
+            entries = self.storage.walk(skip=is_ignored, follow_links=True)
+        except FileNotFoundError:
+            raise StorageError(
+                f"The landing folder {self.storage.location} does not exist; create it, or check "
+                "the path."
+            ) from None
+        return [entry for entry in entries if self.matches(entry.path)]
+
+    def matches(self, path: str) -> bool:
+        """A pattern without a slash is for names at any depth. `**` stands for any folders."""
+        if self.glob is None:
+            return True
+        patterns = self.glob.lstrip("/").split("/") if "/" in self.glob else ["**", self.glob]
+        return _matches(path.split("/"), patterns)
 
 
 def is_ignored(name: str) -> bool:
     return name.startswith(_IGNORED_PREFIXES) or name.lower().endswith(_IGNORED_SUFFIXES)
 
 
-def list_files(folder: Storage) -> list[Entry]:
-    """Return the folder's files in arrival order."""
-    try:
-        entries = folder.walk(skip=is_ignored, follow_links=True)
-    except FileNotFoundError:
-        raise StorageError(
-            f"The landing folder {folder.location} does not exist; create it, or check the path."
-        ) from None
-    return sorted(entries, key=lambda entry: (entry.modified_ns, entry.path))
+def arrival_order(entry: Entry) -> tuple[int, str]:
+    return entry.modified_ns, entry.path
 
 
-class Settling:
-    """Holds files back until they have stopped changing."""
-
-    def __init__(self, folder: Storage) -> None:
-        self._folder = folder
-        self._first_seen: dict[Entry, float] = {}
-
-    def ready(self, unseen: Sequence[Entry], now: float, settle_seconds: float) -> Sequence[Entry]:
-        """Return the files before the first unsettled one, which none may overtake."""
-        self._first_seen = {entry: self._first_seen.get(entry, now) for entry in unseen}
-        for position, entry in enumerate(unseen):
-            # Watching a file settles it even if its clock runs ahead of ours.
-            quiet_since = min(self._first_seen[entry], self._folder.last_touched(entry))
-            if now - quiet_since < settle_seconds:
-                return unseen[:position]
-        return unseen
+def columns_in(path: str) -> dict[str, str | None]:
+    """Return the columns that `name=value` folders give to a file's rows."""
+    pairs = (folder.partition("=") for folder in path.split("/")[:-1])
+    return {
+        unquote(name): None if value in ("", _HIVE_NULL) else unquote(value)
+        for name, is_pair, value in pairs
+        if name and is_pair
+    }
 
 
-def split_into_batches(files: Sequence[Entry], options: Options) -> Iterator[list[Entry]]:
-    batch: list[Entry] = []
-    size = 0
-    for entry in files:
-        is_full = len(batch) >= options.max_files_per_batch
-        if batch and (is_full or size + entry.size > options.max_bytes_per_batch):
-            yield batch
-            batch, size = [], 0
-        batch.append(entry)
-        size += entry.size
-    if batch:
-        yield batch
+def _matches(names: list[str], patterns: list[str]) -> bool:
+    if not names or not patterns:
+        return not names and not patterns
+    if patterns[0] == "**":
+        return patterns == ["**"] or any(
+            _matches(names[n:], patterns[1:]) for n in range(len(names))
+        )
+    return fnmatchcase(names[0], patterns[0]) and _matches(names[1:], patterns[1:])

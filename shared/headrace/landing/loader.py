@@ -1,73 +1,134 @@
 """Loading logged files into the table, once and in order: the position commits with the rows."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
-from headrace.errors import InvalidInput
+from headrace.errors import InvalidInput, StorageError
+from headrace.inputs.conform import conform
 from headrace.inputs.source import ReadSettings, commit_sized
-from headrace.landing.folder import FilePosition, LandingFolder
-from headrace.landing.pieces import Fate, Piece, read_pieces
-from headrace.table.writer import PositionMoved, Progress, Write, Writer
+from headrace.landing.committing import commit_pieces
+from headrace.landing.fetchers import Fetched, FetcherPool, FetchTask
+from headrace.landing.folder import LandingFolder
+from headrace.landing.handover import HandoverQueue
+from headrace.landing.listing import arrival_order
+from headrace.landing.pieces import Piece, read_pieces
+from headrace.landing.seen_log import FilePosition
+from headrace.landing.suspects import STRIKES_MAX, Suspects
+from headrace.table.writer import PositionMoved, Writer
+
+_QUEUED_BATCHES_MAX = 256
 
 
 class Loader:
-    def __init__(self, folder: LandingFolder, writer: Writer, settings: ReadSettings) -> None:
-        self._folder, self._writer, self._settings = folder, writer, settings
+    def __init__(
+        self,
+        folders: Sequence[LandingFolder],
+        writer: Writer,
+        settings: ReadSettings,
+        local_dir: Path,
+    ) -> None:
+        self._folders, self._writer, self._settings = folders, writer, settings
+        store = writer.store
+        self._suspects = Suspects(local_dir / "loading" / f"{store.definition.id}.json")
+        queue: HandoverQueue[Fetched[Piece]]
+        queue = HandoverQueue(_QUEUED_BATCHES_MAX, store.options.fetch_buffer)
+        self.fetchers = FetcherPool(store.options.max_fetchers, queue)
+        self._commits = 0
+
+    def files_to_load(self) -> int:
+        for folder in self._folders:
+            folder.log.catch_up()
+        return sum(folder.log.waiting for folder in self._folders)
 
     def load(self, should_pause: Callable[[], bool] = lambda: False) -> int:
-        """Load until nothing is left, or until asked to pause. Return the number of commits."""
-        folder = self._folder
-        commits = 0
-        folder.log.catch_up()
-        while (position := folder.position()).batch < len(folder.log.batches):
-            settings = self._settings.for_table(
-                folder.store.snapshot.schema, folder.store.definition.roles
-            )
-            pieces = read_pieces(
-                folder.storage, folder.log.batches[position.batch], position, settings
-            )
-            for group in commit_sized(pieces, lambda piece: piece.batch, settings):
+        """Load until nothing is left, or until asked to pause. Return the number of commits.
+
+        A folder that cannot be reached is raised after the other folders' turn.
+        """
+        self._commits = 0
+        unreachable: dict[LandingFolder, StorageError] = {}
+        with self._suspects.loading() as is_careful:
+            while not (self._commits and should_pause()) and self.files_to_load():
+                ready = [f for f in self._folders if f.log.waiting and f not in unreachable]
+                if not ready:
+                    break
+                folder = min(ready, key=_next_arrival)
                 try:
-                    position = self._commit(group, position)
-                except PositionMoved:
-                    break
-                commits += 1
-                if should_pause():
-                    return commits
-                if position != group[-1].end:  # A file was set aside, so pass over its rest.
-                    break
-        return commits
+                    folder.storage.check_reachable()
+                except StorageError as error:
+                    unreachable[folder] = error
+                    continue
+                with suppress(PositionMoved):
+                    self._load_batch(folder, should_pause, is_careful)
+        for failure in unreachable.values():
+            raise failure
+        return self._commits
 
-    def _commit(self, pieces: Sequence[Piece], start: FilePosition) -> FilePosition:
-        """Commit the pieces, or as many as can be. Return the position that was reached."""
-        pieces = _without_abandoned(pieces, start)
-        counts = Counter(f"files_{piece.fate}" for piece in pieces if piece.next is None)
-        progress = Progress(
-            source=self._folder.source,
-            start=() if start == FilePosition() else start,
-            end=pieces[-1].end,
-            counts=counts,
-        )
-        batches = [piece.batch for piece in pieces]
-        try:
-            self._writer.write(Write(batches=batches, rejects_bad_rows=True, progress=progress))
-        except InvalidInput as error:
-            if len(pieces) == 1:
-                piece, reason = pieces[0], str(error)
-                named = reason if piece.file.path in reason else f"{piece.file.path}: {reason}"
-                return self._commit([piece.set_aside(named)], start)
-            # Halve the group until the file that the table cannot take stands alone.
-            first, second = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
-            reached = self._commit(first, start)
-            return self._commit(second, reached) if reached == first[-1].end else reached
-        return pieces[-1].end
+    def _load_batch(
+        self, folder: LandingFolder, should_pause: Callable[[], bool], is_careful: bool
+    ) -> None:
+        store = self._writer.store
+        settings = self._settings.for_table(store.snapshot.schema, store.definition.roles)
+        reading: AbstractContextManager[Iterator[Piece]]
+        if is_careful:
+            reading = nullcontext(self._read_singly(folder, settings))
+        else:
+            reading = self.fetchers.fetching(
+                FetchTask(unread.file.path, partial(_fetch, folder, unread, settings))
+                for unread in _unread_files(folder)
+            )
+        with reading as pieces:
+            for group in commit_sized(pieces, Piece.to_write, settings):
+                is_in_step = commit_pieces(self._writer, folder.log, group)
+                group.clear()  # Or it would stay in memory beside the next.
+                self._commits += 1
+                if should_pause() or not is_in_step:
+                    return
+
+    def _read_singly(self, folder: LandingFolder, settings: ReadSettings) -> Iterator[Piece]:
+        store = self._writer.store
+        for unread in _unread_files(folder):
+            pieces, start = read_pieces(folder.storage, unread, settings), unread.start
+            while start != unread.next_file:
+                chunk = f"{folder.log.source} {start.batch} {start.file} {start.at}"
+                if self._suspects.is_guilty(chunk):
+                    reason = f"reading it stopped the worker {STRIKES_MAX} times; check the file."
+                    piece = replace(unread, start=start).set_aside(reason)
+                else:
+                    with self._suspects.decoding(chunk):
+                        piece = next(pieces)
+                        with suppress(
+                            InvalidInput
+                        ):  # Casting is part of reading, and can kill too.
+                            conform(
+                                [piece.to_write()], store.snapshot.schema, store.definition.roles
+                            )
+                start = piece.end
+                yield piece
 
 
-def _without_abandoned(pieces: Sequence[Piece], start: FilePosition) -> list[Piece]:
-    """Of a file that is set aside, write nothing more, and say so if a part is written already."""
-    abandoned = {piece.position for piece in pieces if piece.fate is not Fate.LOADED}
+def _next_arrival(folder: LandingFolder) -> tuple[int, str]:
+    position = folder.log.position
+    return arrival_order(folder.log.batches[position.batch][position.file].entry)
+
+
+def _unread_files(folder: LandingFolder) -> list[Piece]:
+    """Return a blank piece for each file that is left of the batch in hand."""
+    position = folder.log.position
+    files = folder.log.batches[position.batch][position.file :]
+    later = [FilePosition(position.batch, file.number) for file in files[1:]]
+    starts = [position, *later, FilePosition(position.batch + 1)]
     return [
-        piece.noting_partial_load(start) if piece.position in abandoned else piece
-        for piece in pieces
-        if piece.position not in abandoned or piece.fate is not Fate.LOADED
+        Piece(file=file.entry, start=start, next_file=next_file)
+        for file, start, next_file in zip(files, starts, starts[1:], strict=False)
     ]
+
+
+def _fetch(
+    folder: LandingFolder, unread: Piece, settings: ReadSettings
+) -> Iterator[Fetched[Piece]]:
+    for piece in read_pieces(folder.storage, unread, settings):
+        yield Fetched(piece, piece.to_write().size, is_last=piece.next is None)

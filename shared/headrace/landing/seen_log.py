@@ -1,41 +1,193 @@
 """The seen log: numbered batches of files, each stored before any of its files is read.
 
 Put-if-absent makes every process agree on the batches, so a position in them means the same to all.
+Committed batches are folded into a compaction, which may purge the files that are past retention.
 """
 
+import re
 from collections.abc import Sequence
-from dataclasses import astuple
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
-from headrace.delta.storage import Entry, Storage
-from headrace.table.documents import STATE_ROOT, decode_document, encode_document
+from headrace.delta.storage import Entry
+from headrace.landing.outcomes import Logged, from_records, to_records
+from headrace.table.documents import (
+    STATE_ROOT,
+    decode_document,
+    encode_document,
+    encode_records,
+    read_annotated_records,
+    read_records,
+)
+from headrace.table.store import TableStore
+
+SOURCES = "landing"
+_BATCH = re.compile(r"(\d{20})\.json")
+_COMPACTION = re.compile(r"compaction-(\d{20})\.parquet")
+
+
+class FilePosition(NamedTuple):
+    """What is to be read next: a batch of the seen log, a file of it, and an offset in that."""
+
+    batch: int = 0
+    file: int = 0
+    at: int = 0
+    lines: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compacted:
+    through: int = 0  # It holds the batches before this one.
+    # Files from before this time may have been purged, so none of them may be read.
+    floor_ns: int | None = None
+    newest_ns: int | None = None  # Of the files that were not dated in the future.
 
 
 class SeenLog:
-    def __init__(self, table: Storage, source: str) -> None:
-        self._table, self._folder = table, f"{STATE_ROOT}/{source}"
-        self.batches: list[list[Entry]] = []
-        self.seen: set[Entry] = set()
+    def __init__(self, store: TableStore, source: str) -> None:
+        self._store, self.source = store, source
+        self._folder = f"{STATE_ROOT}/{source}"
+        self.journal = f"{source}/outcomes"
+        self.position = FilePosition()
+        self._applied: set[str] = set()  # The segments of outcomes that have been read.
+        self._start_from(0, Compacted(), [])
+
+    @property
+    def end(self) -> int:
+        return self.compacted.through + len(self.batches)
+
+    @property
+    def waiting(self) -> int:
+        pending = range(self.position.batch, self.end)
+        return sum(len(self.batches[batch]) for batch in pending) - self.position.file
 
     def catch_up(self) -> None:
-        while True:
-            path = self._next_path()
-            try:
-                fields = decode_document(self._table, path, self._table.read(path))
-            except FileNotFoundError:
-                return
-            self._remember([Entry(*file) for file in fields["files"]])
+        self._store.at_latest(self._catch_up)
 
     def append(self, files: Sequence[Entry]) -> bool:
         """Log the next batch. Return False if another process logged it first."""
-        content = encode_document({"files": [astuple(file) for file in files]})
-        if self._table.create(self._next_path(), content) is None:
+        fields = {"logged_ms": self._store.now_ms(), "files": [astuple(file) for file in files]}
+        if self._store.storage.create(self._batch_path(self.end), encode_document(fields)) is None:
             return False
-        self._remember(list(files))
+        # A compaction frees the names of its batches, so this one may have gone to a dead name.
+        if self._list()[0] != self._generation:
+            return False
+        self._remember(list(files), self._store.now_ms())
         return True
 
-    def _remember(self, files: list[Entry]) -> None:
-        self.seen.update(files)
-        self.batches.append(files)
+    def is_compaction_due(self) -> bool:
+        """It reads no batch, so that beat can ask often."""
+        committed = self._stored_position().batch
+        return (
+            sum(batch < committed for batch in self._list()[1])
+            >= self._store.options.log_compact_interval
+        )
 
-    def _next_path(self) -> str:
-        return f"{self._folder}/{len(self.batches):020}.json"
+    def compact(self) -> int:
+        """Fold the committed batches into a new compaction. Return how many files it purged."""
+        self.catch_up()
+        store, through, floor_ns = self._store, self.position.batch, self.compacted.floor_ns
+        files = {file.entry: file for file in self._compacted_files}
+        for batch in range(self.compacted.through, through):
+            files |= {file.entry: file for file in self.batches[batch]}
+        kept = list(files.values())
+        if (retention := store.options.input_retention) is not None:
+            oldest_ns = int((store.clock() - retention) * 1e9)
+            kept = [file for file in kept if file.entry.modified_ns >= oldest_ns]
+            if len(kept) < len(files):
+                above = (
+                    max(entry.modified_ns for entry in files if entry.modified_ns < oldest_ns) + 1
+                )
+                floor_ns = above if floor_ns is None else max(above, floor_ns)
+        notes = vars(
+            Compacted(
+                through=max(through, self.compacted.through),
+                floor_ns=floor_ns,
+                newest_ns=self.newest_ns,
+            )
+        )
+        path = self._compaction_path(self._generation + 1)
+        if store.storage.create(path, encode_records(to_records(kept), notes)) is None:
+            return 0
+        names = store.storage.names(self._folder)
+        old = [n for n in names if (m := _BATCH.fullmatch(n)) and int(m[1]) < notes["through"]]
+        old += [
+            n for n in names if (m := _COMPACTION.fullmatch(n)) and int(m[1]) <= self._generation
+        ]
+        store.storage.delete([f"{self._folder}/{name}" for name in old])
+        return len(files) - len(kept)
+
+    def _catch_up(self) -> None:
+        # The table is read before the log, so the log has every batch that the table mentions.
+        position = self._stored_position()
+        while not self._read_log():
+            pass
+        segments = self._store.state.journals.get(self.journal, [])
+        for segment in segments:
+            if segment.path not in self._applied and segment.newest >= self.compacted.through:
+                for outcome in from_records(read_records(self._store.storage, segment.path)):
+                    self._apply(outcome)
+        self._applied = {segment.path for segment in segments}
+        self.position = max(position, FilePosition(self.compacted.through))
+
+    def _read_log(self) -> bool:
+        """Return False if a compaction came between, so that what was read cannot be trusted."""
+        storage = self._store.storage
+        generation, stored = self._list()
+        if generation == self._generation and self.end not in stored:
+            return True
+        with suppress(FileNotFoundError):
+            if generation != self._generation:
+                records, notes = read_annotated_records(storage, self._compaction_path(generation))
+                self._start_from(generation, Compacted(**notes), list(from_records(records)))
+            while self.end in stored:
+                path = self._batch_path(self.end)
+                fields = decode_document(storage, path, storage.read(path))
+                self._remember([Entry(*file) for file in fields["files"]], fields["logged_ms"])
+        return self._list()[0] == generation
+
+    def _start_from(self, generation: int, compacted: Compacted, files: list[Logged]) -> None:
+        self._generation, self.compacted, self._compacted_files = generation, compacted, files
+        self.newest_ns = compacted.newest_ns
+        self.batches: dict[int, list[Logged]] = {}
+        self.latest = {file.entry: file for file in files}  # A file may be logged again.
+        self._applied = set()
+
+    def _remember(self, entries: list[Entry], logged_ms: int) -> None:
+        files = [Logged(entry, self.end, number) for number, entry in enumerate(entries)]
+        self.batches[self.end] = files
+        self.latest |= {file.entry: file for file in files}
+        times = [entry.modified_ns for entry in entries if entry.modified_ns // 10**6 <= logged_ms]
+        self.newest_ns = max(
+            times + ([] if self.newest_ns is None else [self.newest_ns]), default=None
+        )
+
+    def _apply(self, outcome: Logged) -> None:
+        if files := self.batches.get(outcome.batch):
+            if self.latest[outcome.entry] is files[outcome.number]:
+                self.latest[outcome.entry] = outcome
+            files[outcome.number] = outcome
+
+    def _stored_position(self) -> FilePosition:
+        return FilePosition(*self._store.state.position(0, self.source))
+
+    def _list(self) -> tuple[int, set[int]]:
+        """Return the latest compaction's generation, from 1, and the batches that are stored."""
+        names = self._store.storage.names(self._folder)
+        generations = [int(match[1]) for name in names if (match := _COMPACTION.fullmatch(name))]
+        return max(generations, default=0), {int(m[1]) for n in names if (m := _BATCH.fullmatch(n))}
+
+    def _batch_path(self, batch: int) -> str:
+        return f"{self._folder}/{batch:020}.json"
+
+    def _compaction_path(self, generation: int) -> str:
+        return f"{self._folder}/compaction-{generation:020}.parquet"
+
+
+def due_seen_logs(store: TableStore) -> list[SeenLog]:
+    def due() -> list[SeenLog]:
+        sources = [source for source in store.state.totals if source.startswith(f"{SOURCES}/")]
+        return [log for source in sources if (log := SeenLog(store, source)).is_compaction_due()]
+
+    return store.at_latest(due)

@@ -1,8 +1,8 @@
-"""What is fixed when a table is created: its key, sequence, partitions, shards and options."""
+"""What a table is created with: its key, sequence, partitions, shards and options."""
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -59,6 +59,12 @@ class Definition:
                 f"There is no table at {storage.location}; check the path, or create it."
             ) from None
         return cls(**decode_document(storage, PATH, content))
+
+    def with_options(self, storage: Storage, options: dict[str, Any]) -> Self:
+        """Store changed options. A process that has the table open keeps the old ones."""
+        changed = replace(self, options=self.options | options)
+        storage.replace(PATH, encode_document(asdict(changed)))
+        return changed
 
     def create(self, storage: Storage) -> None:
         names = set(storage.names())

@@ -17,7 +17,8 @@ from headrace.table.documents import STATE_ROOT, encode_records, read_records
 
 Loaded = TypeVar("Loaded")
 
-TIME = "at_ms"  # Every journal has this column.
+# A journal's first column is the stamp by which its records expire. Most use this one.
+TIME = "at_ms"
 _MERGE_WIDTH = 8
 _SMALLEST_TIER_BYTES = 16 << 10
 # Larger segments are left alone, so that no commit waits long. They go whole when they expire.
@@ -29,8 +30,8 @@ class Segment:
     path: str
     rows: int
     size: int
-    oldest_ms: int
-    newest_ms: int
+    oldest: int  # Stamps.
+    newest: int
 
     @property
     def tier(self) -> int:
@@ -38,20 +39,20 @@ class Segment:
 
 
 def append(
-    storage: Storage, name: str, segments: Sequence[Segment], records: pa.Table, expired_ms: int
+    storage: Storage, name: str, segments: Sequence[Segment], records: pa.Table, expired: int
 ) -> list[Segment]:
     """Return the journal with these records. Segments that are merged lose their expired ones."""
     kept = list(segments)
     alike = _trailing_alike(kept)
     if len(alike) >= _MERGE_WIDTH:
-        kept[-len(alike) :] = write_segment(storage, name, read(storage, alike, expired_ms))
+        kept[-len(alike) :] = write_segment(storage, name, read(storage, alike, expired))
     return kept + write_segment(storage, name, records)
 
 
-def read(storage: Storage, segments: Sequence[Segment], expired_ms: int) -> pa.Table:
+def read(storage: Storage, segments: Sequence[Segment], expired: int) -> pa.Table:
     """Return the records of one or more segments that have not expired, oldest first."""
     records = pa.concat_tables([read_records(storage, segment.path) for segment in segments])
-    return records.filter(pc.greater(records[TIME], expired_ms))
+    return records.filter(pc.greater(records[0], expired))
 
 
 def write_segment(storage: Storage, name: str, records: pa.Table) -> list[Segment]:
@@ -59,7 +60,7 @@ def write_segment(storage: Storage, name: str, records: pa.Table) -> list[Segmen
         return []
     path, content = f"{STATE_ROOT}/{name}/{uuid.uuid4().hex}.parquet", encode_records(records)
     storage.write(path, content)
-    oldest, newest = pc.min_max(records[TIME]).as_py().values()
+    oldest, newest = pc.min_max(records[0]).as_py().values()
     return [Segment(path, len(records), len(content), oldest, newest)]
 
 
@@ -82,7 +83,7 @@ class SegmentCache(Generic[Loaded]):
         self._loaded: dict[str, Loaded] = {}
 
     def newest_first(self, segments: Sequence[Segment], expired_ms: int) -> list[Loaded]:
-        paths = [segment.path for segment in reversed(segments) if segment.newest_ms > expired_ms]
+        paths = [segment.path for segment in reversed(segments) if segment.newest > expired_ms]
         self._loaded = {
             path: self._loaded[path]
             if path in self._loaded

@@ -7,7 +7,7 @@ from headrace.delta.protocol import check_writable
 from headrace.options import HOUR
 from headrace.table import journal
 from headrace.table.journal import Segment
-from headrace.table.store import TableStore
+from headrace.table.store import JOURNALS, TableStore
 
 # A busy writer may win every race. It drops expired segments itself, so there is no need to insist.
 _ATTEMPTS_MAX = 5
@@ -38,10 +38,11 @@ def compact_log(store: TableStore) -> int | None:
 
 def _has_expired_records(store: TableStore) -> bool:
     """Records stop counting on time. Their removal may lag a little, so that it is not constant."""
-    for name, segments in store.state.journals.items():
+    for name in JOURNALS:
+        segments = store.state.journals.get(name, [])
         retention = store.journal_retention(name)
         overdue_ms = store.expired_ms(retention + min(HOUR, max(1, retention / 10)))
-        if any(segment.oldest_ms <= overdue_ms for segment in segments):
+        if any(segment.oldest <= overdue_ms for segment in segments):
             return True
     return False
 
@@ -49,14 +50,15 @@ def _has_expired_records(store: TableStore) -> bool:
 def _compact_journals(store: TableStore) -> bool:
     check_writable(store.snapshot, store.storage.location)
     state = store.state
-    for name, segments in state.journals.items():
+    for name in JOURNALS.keys() & state.journals.keys():
+        segments = state.journals[name]
         expired_ms = store.expired_ms(store.journal_retention(name))
         kept: list[Segment] = []
-        current = (segment for segment in segments if segment.newest_ms > expired_ms)
+        current = (segment for segment in segments if segment.newest > expired_ms)
         for is_small, neighbours in groupby(current, lambda segment: segment.tier == 0):
             alike = list(neighbours)
             for group in [alike] if is_small else [[segment] for segment in alike]:
-                if len(group) > 1 or group[0].oldest_ms <= expired_ms:
+                if len(group) > 1 or group[0].oldest <= expired_ms:
                     records = journal.read(store.storage, group, expired_ms)
                     group = journal.write_segment(store.storage, name, records)
                 kept += group

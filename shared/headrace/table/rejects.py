@@ -29,7 +29,7 @@ def read_rejects(
 ) -> Iterator[tuple[int, Reject]]:
     """Yield each reject with the time of its commit, oldest first."""
     for segment in segments:
-        if segment.newest_ms > after_ms:
+        if segment.newest > after_ms:
             for records in journal.read(storage, [segment], after_ms).to_batches(10_000):
                 for record in records.to_pylist():
                     yield record.pop(TIME), Reject(**record)

@@ -18,13 +18,15 @@ from headrace.errors import InvalidUsage, VersionNotFound
 from headrace.options import HOUR, SAFE_RETENTION
 from headrace.table.documents import STATE_ROOT, decode_document, encode_document
 from headrace.table.state import state_number, state_path
-from headrace.table.store import JOURNALS, UNCOMMITTED_SECONDS_MAX, TableStore
+from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
 
 MARKER = f"{STATE_ROOT}/vacuum.json"
 _ORPHAN_SECONDS_MIN = 2 * UNCOMMITTED_SECONDS_MAX
 # A writer confirms its commit against the one before, so the newest entries outlast any retention.
 _LOG_VERSIONS_MIN = 50
-_STATE_FOLDERS = tuple(f"{STATE_ROOT}/{name}/" for name in ("state", *JOURNALS))
+_STATE = re.compile(
+    rf"{STATE_ROOT}/(state/[^/]*|.*/[0-9a-f]{{32}}\.parquet(#\d+)?)"
+)  # And journals.
 # What a writer that crashed can leave. `#1` marks obstore's unfinished files.
 _MAY_BE_ORPHAN = re.compile(
     rf"(([^/]*=[^/]*/)*[^/]*\.parquet|({vectors.FOLDER}/)?deletion_vector_[^/]*\.bin|{STAGING}/[^/]*)(#\d+)?"
@@ -156,7 +158,7 @@ def _find_garbage(store: TableStore, retention: float | None) -> _Garbage | None
     for entry in present:
         if entry.path in needed:
             continue
-        written, is_state = entry.modified_ns / 1e9, entry.path.startswith(_STATE_FOLDERS)
+        written, is_state = entry.modified_ns / 1e9, _STATE.fullmatch(entry.path)
         if entry.path in expired or (is_state and written < state_before):
             superseded.append(entry)
         elif written < orphans_before and (is_state or _MAY_BE_ORPHAN.fullmatch(entry.path)):

@@ -1,6 +1,6 @@
 """The write path: plan a batch against the latest version, commit it, and retry a lost race."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -23,11 +23,20 @@ from headrace.table.merge import Grouped
 from headrace.table.plan import Plan, plan_write
 from headrace.table.result import NULLED, WriteResult, counts_of
 from headrace.table.state import Position, State
-from headrace.table.store import TableStore
+from headrace.table.store import JOURNALS, TableStore
 
 
 class PositionMoved(HeadraceError):
     """Another writer has applied this part of the source. Read on from the stored position."""
+
+
+@dataclass(frozen=True)
+class SourceJournal:
+    """What a source keeps about a write, in a journal of its own that only it expires."""
+
+    name: str
+    records_for: Callable[[WriteResult], pa.Table]
+    expired: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +47,7 @@ class Progress:
     start: Position
     end: Position
     counts: Mapping[str, int] = field(default_factory=dict)  # To add to the source's totals.
+    journal: SourceJournal | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,13 +179,15 @@ class Writer:
         if (key := write.idempotency_key) is not None:
             record = idempotency.idempotency_record(key, write.fingerprint, result, now_ms)
             additions[idempotency.JOURNAL] = record
+        expiries = {name: store.expired_ms(store.journal_retention(name)) for name in JOURNALS}
+        if own := write.progress and write.progress.journal:
+            additions[own.name], expiries[own.name] = own.records_for(result), own.expired
         state = store.state
-        for name in {**state.journals, **additions}:
-            expired_ms = store.expired_ms(store.journal_retention(name))
-            segments = [s for s in state.journals.get(name, []) if s.newest_ms > expired_ms]
+        for name in expiries.keys() & {*state.journals, *additions}:
+            segments = [s for s in state.journals.get(name, []) if s.newest > expiries[name]]
             if name in additions:
                 segments = journal.append(
-                    store.storage, name, segments, additions[name], expired_ms
+                    store.storage, name, segments, additions[name], expiries[name]
                 )
             state = state.with_journal(name, segments)
         if progress := write.progress:

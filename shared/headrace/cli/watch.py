@@ -1,0 +1,102 @@
+"""Following a running load in the table itself, so that the figures survive any crash of a part."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from headrace.cli.output import counted, describe_load, note
+from headrace.cli.summary import REJECTS_SHOWN, note_nulled, note_rejects
+from headrace.delta.storage import Entry
+from headrace.landing.folder import PURGED, LandingFolder, Listing
+from headrace.landing.outcomes import Fate
+from headrace.landing.seen_log import due_seen_logs
+from headrace.table import rejects
+from headrace.table.result import NULLED
+from headrace.table.upkeep import Upkeep
+
+_RELIST_SECONDS = 1
+
+
+class Watch:
+    def __init__(self, folders: Sequence[LandingFolder], listings: Sequence[Listing]) -> None:
+        self._folders, self._store = folders, folders[0].store
+        self._upkeep = Upkeep(self._store)
+        self._before = self._stored_totals()
+        self._reported: Counter[str] = Counter()
+        self._too_old = [
+            (e, why) for found in listings for e, why in found.too_old.items() if why != PURGED
+        ]
+        # --once is for the files that are here now: later ones must not keep it running for ever.
+        self._awaited = {
+            folder: {entry.path: entry for entry in listing.new}
+            for folder, listing in zip(folders, listings, strict=True)
+        }
+        self._unsettled: set[str] = set()
+        self._listed = time.monotonic()
+
+    @property
+    def totals(self) -> Counter[str]:
+        return self._reported + Counter(files_skipped=len(self._too_old))
+
+    def report_too_old(self) -> None:
+        if self._too_old:
+            entry, reason = self._too_old[0]
+            others = len(self._too_old) - 1
+            also = (
+                f" So are {counted(others, 'other')}; 'headrace files TABLE' lists them."
+                if others
+                else ""
+            )
+            note(f"Skipping {entry.path}. {reason}{also}")
+
+    def report(self) -> None:
+        totals = self._stored_totals() - self._before
+        if news := totals - self._reported:
+            if count := news["rejected"] + news["files_rejected"] + news["files_skipped"]:
+                store = self._store
+                first = store.at_latest(
+                    lambda: rejects.latest_rejects(
+                        store.storage,
+                        store.state.journals.get(rejects.JOURNAL, []),
+                        count,
+                        REJECTS_SHOWN,
+                    )
+                )
+                note_rejects(first, count)
+            note_nulled([name.removeprefix(NULLED) for name in news if name.startswith(NULLED)])
+            note(describe_load(news))
+        self._reported = totals
+
+    def files_left(self) -> int:
+        is_time_to_list = time.monotonic() - self._listed > _RELIST_SECONDS
+        for folder, awaited in self._awaited.items():
+            folder.log.catch_up()
+            if awaited and is_time_to_list:
+                awaited = self._still_new(folder, awaited)
+                self._listed = time.monotonic()
+            logged = folder.log.latest
+            self._awaited[folder] = {
+                path: entry
+                for path, entry in awaited.items()
+                if entry not in logged or logged[entry].fate is Fate.SKIPPED
+            }
+        return sum(folder.log.waiting + len(awaited) for folder, awaited in self._awaited.items())
+
+    def is_maintenance_owed(self) -> bool:
+        if self._upkeep.owed() or due_seen_logs(self._store):
+            return True
+        cleans = self._store.options.clean_source != "off"
+        return cleans and any(folder.list_files().loaded for folder in self._folders)
+
+    def _still_new(self, folder: LandingFolder, awaited: dict[str, Entry]) -> dict[str, Entry]:
+        """A file may have gone, or changed, while it waited."""
+        now = {entry.path: entry for entry in folder.list_files().new if entry.path in awaited}
+        for path, entry in now.items():
+            if entry != awaited[path] and path not in self._unsettled:
+                self._unsettled.add(path)
+                note(f"Waiting for {path}, which is still being written.")
+        return now
+
+    def _stored_totals(self) -> Counter[str]:
+        totals = self._store.at_latest(lambda: self._store.state.totals)
+        return sum((Counter(totals.get(f.log.source, {})) for f in self._folders), Counter())

@@ -1,0 +1,83 @@
+"""A poll: list a table's folders, log the files that are ready, and clear away the loaded ones."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+
+from headrace.delta.storage import Entry
+from headrace.errors import StorageError
+from headrace.landing.cleaning import clean
+from headrace.landing.folder import PURGED, LandingFolder, Listing
+from headrace.landing.listing import arrival_order
+from headrace.options import Options
+
+logger = logging.getLogger(__name__)
+
+
+class Poller:
+    def __init__(self, folders: Sequence[LandingFolder]) -> None:
+        self._folders = folders
+        self._reported: dict[LandingFolder, set[Entry]] = {}
+
+    def poll(self, should_pause: Callable[[], bool] = lambda: False) -> int:
+        """Return how many files were logged. A folder's failure is raised after the rest."""
+        listings, failures = {}, []
+        for folder in self._folders:
+            try:
+                listings[folder] = folder.list_files()
+            except StorageError as error:
+                failures.append(error)
+        logged = _log_in_order(listings, should_pause)
+        for folder, listing in listings.items():
+            self._report_skipped(folder, listing)
+            if (how := folder.store.options.clean_source) != "off":
+                for entry in listing.loaded:
+                    if should_pause():
+                        break
+                    clean(folder.storage, entry, how)
+        if failures:
+            raise failures[0]
+        return logged
+
+    def _report_skipped(self, folder: LandingFolder, listing: Listing) -> None:
+        skipped = {entry for entry, reason in listing.too_old.items() if reason != PURGED}
+        if fresh := skipped - self._reported.get(folder, set()):
+            example = min(fresh, key=arrival_order)
+            logger.warning(
+                "Skipping %d files, such as %r: %s",
+                len(fresh),
+                example.path,
+                listing.too_old[example],
+            )
+        self._reported[folder] = skipped
+
+
+def split_into_batches(files: Sequence[Entry], options: Options) -> Iterator[list[Entry]]:
+    batch: list[Entry] = []
+    size = 0
+    for entry in files:
+        is_full = len(batch) >= options.max_files_per_batch
+        if batch and (is_full or size + entry.size > options.max_bytes_per_batch):
+            yield batch
+            batch, size = [], 0
+        batch.append(entry)
+        size += entry.size
+    if batch:
+        yield batch
+
+
+def _log_in_order(listings: dict[LandingFolder, Listing], should_pause: Callable[[], bool]) -> int:
+    """A batch ends where the next file is another folder's, which keeps one order across them."""
+    ready = [(entry, folder) for folder, listing in listings.items() for entry in listing.new]
+    unsettled = (folder.first_unsettled(listing.new) for folder, listing in listings.items())
+    # No file may overtake one that is still settling.
+    if barrier := min((arrival_order(entry) for entry in unsettled if entry), default=None):
+        ready = [(entry, folder) for entry, folder in ready if arrival_order(entry) < barrier]
+    ready.sort(key=lambda file: arrival_order(file[0]))
+    logged = 0
+    for folder, files in groupby(ready, lambda file: file[1]):
+        for batch in split_into_batches([entry for entry, _ in files], folder.store.options):
+            if (logged and should_pause()) or not folder.log.append(batch):
+                return logged
+            logged += len(batch)
+    return logged
