@@ -96,6 +96,12 @@ def test_flags_must_agree_with_the_table(cli, tmp_path, path, flags):
     assert values(path) == {1: "a"}
 
 
+def test_an_input_inside_the_table_is_refused_before_vacuum_can_take_it(cli, path):
+    Table.create(path, key="id")
+
+    assert "move it" in cli.error("upsert", path, drop(path, "a.csv", "id\n1\n"), status=2)
+
+
 def test_cat_prints_any_version_in_any_form(cli, path):
     table = Table.create(path, key="id")
     table.upsert([{"id": 1, "v": "first"}])

@@ -78,3 +78,14 @@ def test_a_failure_is_shown_and_held_back_until_the_task_succeeds(redis, orders)
 
     jobs.run(names.POLL, "orders", lambda store: "fine")
     assert jobs.registry.failures("orders") == {}
+
+
+def test_maintenance_that_keeps_being_killed_is_reported(redis, orders):
+    jobs = Jobs(Outbox(), redis, lambda registration, store: store)
+    for _ in range(3):
+        jobs.registry.count_unfinished("orders", names.COMPACT)
+
+    seen = jobs.run(names.COMPACT, "orders", lambda store: jobs.registry.failures("orders"))
+
+    assert "keeps being killed" in seen[names.COMPACT].message
+    assert (jobs.registry.failures("orders"), redis.keys("headrace:unfinished:*")) == ({}, [])

@@ -175,15 +175,18 @@ def test_the_writer_reads_no_large_file_to_index_it_after_a_compaction(path, row
     assert rows_read == []
 
 
-def test_a_damaged_file_fails_no_write_and_holds_up_no_other_bucket(path, caplog):
+@pytest.mark.parametrize("is_gone", [False, True])
+def test_a_damaged_file_fails_no_write_and_holds_up_no_other_bucket(path, caplog, is_gone):
     table = Table.create(path, key="id", partition_by="p")
     table.upsert([{"id": -1, "p": "bad"}, {"id": -2, "p": "good"}])
     (damaged,) = (path / "p=bad").iterdir()
     damaged.write_bytes(bytes(damaged.stat().st_size))
+    if is_gone:
+        damaged.unlink()
 
     with caplog.at_level(logging.WARNING):
         for key in range(7):
             table.upsert([{"id": key, "p": "bad"}, {"id": 100 + key, "p": "good"}])
 
     assert [bucket.files for bucket in table.buckets()] == [8, 1]
-    assert f"{damaged.name} is damaged" in caplog.text
+    assert damaged.name in caplog.text

@@ -9,7 +9,7 @@ from headrace import Table
 from headrace.table.upkeep import Upkeep
 from support.files import age
 from support.readers import READERS, by_key, read_deltalake
-from support.tables import counts, open_store, rows, table_with_clock
+from support.tables import before_next_commit, counts, open_store, rows, table_with_clock
 
 DAY = 86_400
 
@@ -97,3 +97,41 @@ def test_each_journal_expires_on_time_without_a_write(path, clock):
     table.vacuum(0, force=True)
     assert list(path.glob("_headrace/*/*.parquet")) == []
     assert len(read_deltalake(path)) == 1
+
+
+def test_folding_journals_beside_a_busy_writer_rewrites_once_and_loses_nothing(path, monkeypatch):
+    table = Table.create(path, key="id", sequence="n")
+    keys = iter(range(99))
+
+    def delete_and_vacuum():
+        table.delete(rows([next(keys)], n=5))
+        table.vacuum(0, force=True)
+
+    delete_and_vacuum()
+    delete_and_vacuum()
+    before_next_commit(monkeypatch, delete_and_vacuum, times=6)
+    Table.open(path).compact()
+
+    assert [s.rows for s in open_store(path).state.journals["tombstones"]] == [2] + [1] * 6
+    assert len(list(path.glob("_headrace/tombstones/folded-*"))) == 1
+    assert counts(Table.open(path).upsert(rows(range(9), n=1))) == {"stale": 8, "inserted": 1}
+
+
+def test_compact_mends_a_pointer_to_a_deleted_checkpoint(path):
+    table = Table.create(path, key="id")
+    table.upsert(rows([1]))
+    table.compact()
+    next(path.glob("_delta_log/*.parquet")).unlink()
+    assert "_last_checkpoint" in table.verify().problems[0]
+
+    table.compact()
+
+    assert (table.verify().ok, len(read_deltalake(path))) == (True, 1)
+
+
+def test_commits_of_only_stale_rows_are_checkpointed_too(path):
+    table = Table.create(path, key="id", sequence="n", options={"checkpoint_interval": 3})
+    for number in range(4):
+        table.upsert(rows([1], n=-number), idempotency_key=str(number))
+
+    assert checkpoints(path)

@@ -1,11 +1,15 @@
+import itertools
 import os
 import time
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
+from deltalake import DeltaTable
 
 import headrace
 from headrace import Table
+from headrace.table import vacuum
 from headrace.table.upkeep import Upkeep
 from support.files import age, data_files, drop, live_files
 from support.landing import AT_ONCE, Landing
@@ -198,3 +202,53 @@ def test_log_entries_go_oldest_first(path, table, monkeypatch):
     assert seen == sorted(name for name in done.paths if name.startswith("_delta_log"))
     newest_checkpoint = max(path.glob("_delta_log/*.checkpoint.parquet"))
     assert min(os.listdir(path / "_delta_log")) == newest_checkpoint.name
+
+
+def test_state_in_flight_survives_a_clock_that_has_stepped_back(path, table, monkeypatch):
+    age(path, -600)
+    before_next_commit(monkeypatch, lambda: Table.open(path).vacuum(0, force=True))
+
+    churn(table, 1)
+
+    assert table.verify().problems == ()
+
+
+def test_a_vacuum_that_another_overtakes_finds_nothing_wrong(path, table, monkeypatch):
+    churn(table, 12)
+    age(path, 8 * DAY)
+    read = vacuum.read_commit
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(vacuum, "read_commit", read)
+        Table.open(path).vacuum()
+        return read(*arguments)
+
+    monkeypatch.setattr(vacuum, "read_commit", overtaken)
+
+    assert table.vacuum().paths == ()
+
+
+def test_a_vacuum_that_runs_out_of_time_makes_progress_and_stays_due(path, table, monkeypatch):
+    churn(table, 16)
+    age(path, 8 * DAY)
+    store = open_store(path)
+    monkeypatch.setattr(vacuum, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+
+    first = vacuum.vacuum(store, seconds_max=8)
+    assert (first.oldest_version, Upkeep(store).owed().vacuum) == (7, True)
+    while Upkeep(store).owed().vacuum:
+        vacuum.vacuum(store, seconds_max=8)
+
+    assert data_files(path) == live_files(path)
+
+
+def test_a_file_that_another_program_restored_for_a_retained_version_is_kept(path):
+    table = Table.create(path, key="id")
+    for value in range(2):
+        table.upsert(rows([1], v=value))
+    age(path, 8 * DAY)
+    DeltaTable(path).restore(0)
+    table.upsert(rows([1], v=3))
+
+    assert table.vacuum().oldest_version == 1
+    assert read_deltalake(path, 2).to_pylist() == rows([1], v=0)

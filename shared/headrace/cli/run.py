@@ -15,6 +15,7 @@ from headrace.cli.summary import (
 )
 from headrace.cli.supervisor import Supervisor
 from headrace.cli.watch import Watch
+from headrace.cluster import names
 from headrace.cluster.connection import check_redis
 from headrace.cluster.registry import Failure, Registration
 from headrace.delta.storage import Storage
@@ -98,7 +99,7 @@ def _first_listing(folder: LandingFolder, *, may_wait: bool) -> Listing:
 def _supervise(service: Service, watch: Watch, stop: StopRequest, *, once: bool) -> bool:
     """Return True when --once has nothing left to do, and False when asked to stop."""
     told: set[str] = set()
-    own_failures = 0
+    own_failures, left = 0, 1
     while not stop.is_set:
         failures = service.tend()
         try:
@@ -118,7 +119,8 @@ def _supervise(service: Service, watch: Watch, stop: StopRequest, *, once: bool)
             idle = "Finishing maintenance..." if once else "Waiting for files..."
             show_status(f"{counted(left, 'file')} to load..." if left else idle)
         for failure in failures:
-            if once and (not failure.is_transient or failure.times >= _FAILURES_MAX):
+            is_final = not failure.is_transient or failure.times >= _FAILURES_MAX
+            if once and is_final and not (left and failure.task in names.MAINTENANCE_TASKS):
                 raise ServiceError(failure.message)
             if failure.times and failure.message not in told:
                 note(f"Retrying: {failure.message}")

@@ -19,7 +19,7 @@ from headrace.cli.summary import (
     summarise,
 )
 from headrace.delta.storage import Storage, is_addressable
-from headrace.errors import InvalidInput, UnreadableFile
+from headrace.errors import InvalidInput, InvalidUsage, UnreadableFile
 from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.conform import Roles, check_batch
 from headrace.inputs.formats import read_chunks
@@ -34,6 +34,11 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
     roles, schema = store.definition.roles, store.snapshot.schema
     settings = ReadSettings(format=flags.format).for_table(schema, roles)
     files = [_find_file(path, settings) for path in paths]
+    for file in files:
+        if f"{file.storage.location}/".startswith(f"{store.storage.location}/"):
+            raise InvalidUsage(
+                f"{file.origin} is in the table's folder, which is vacuumed; move it."
+            )
 
     groups = commit_sized(_checked_batches(files, schema, roles), lambda batch: batch, settings)
     ahead = [group for _, group in zip(range(2), groups, strict=False)]

@@ -8,6 +8,7 @@ from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 from redis import Redis, RedisError
 
+from headrace.cluster import names
 from headrace.cluster.registry import Registration, Registry
 from headrace.cluster.wakeups import Wakeups
 from headrace.delta.storage import Storage
@@ -18,6 +19,7 @@ from headrace.table.store import TableStore
 Opened = TypeVar("Opened")
 
 _BACKOFF_SECONDS_MAX = 10
+_DEATHS_MAX = 3
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +41,21 @@ class Jobs(Generic[Opened]):
             if (registration := self.registry.find(name)) is None:
                 self._open.pop(name, None)
                 return "not registered"
+            # A load finds for itself what kills it. Other tasks could only be tried for ever.
+            if (
+                task in names.MAINTENANCE_TASKS
+                and self.registry.count_unfinished(name, task) >= _DEATHS_MAX
+            ):
+                message = f"{task} keeps being killed; check the maintenance worker's memory."
+                self.registry.note_failure(name, task, message, is_transient=False)
             try:
                 outcome = work(self._opened(registration))
             except RedisError:
                 raise
             except Exception as error:
                 return self._note_failure(error, task, name, *more)
+            finally:
+                self.registry.note_ended(name, task)
             self.registry.note_success(name, task)
         except RedisError as error:
             return f"Redis is unreachable: {error}"
@@ -62,7 +73,7 @@ class Jobs(Generic[Opened]):
         if not isinstance(error, HeadraceError):
             self._open.pop(name, None)  # It was interrupted at an unknown point.
         if isinstance(error, SoftTimeLimitExceeded):
-            message = f"{task} ran out of time, and carries on from its last step."
+            message = f"{task} ran out of time, and will be tried again."
         elif isinstance(error, HeadraceError):
             message = str(error)
         else:

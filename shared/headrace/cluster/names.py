@@ -9,6 +9,7 @@ VACUUM = "headrace.vacuum"
 COMPACT_SEEN_LOG = "headrace.compact_seen_log"
 SURVEY = "headrace.survey"  # Beat does it itself, to find which of the last five are due.
 
+MAINTENANCE_TASKS = (REFRESH, COMPACT, CHECKPOINT, VACUUM, COMPACT_SEEN_LOG)
 MAINTENANCE_QUEUE = "headrace.maintenance"
 
 TABLES = "headrace:tables"
@@ -28,6 +29,10 @@ def fills_key(table: str) -> str:
 
 def failures_key(table: str) -> str:
     return f"headrace:failures:{table}"
+
+
+def unfinished_key(task: str, table: str) -> str:
+    return f"headrace:unfinished:{task}:{table}"
 
 
 def queued_key(task: str, arguments: str) -> str:

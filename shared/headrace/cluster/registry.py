@@ -28,6 +28,7 @@ class Failure:
     message: str
     is_transient: bool
     times: int
+    task: str | None = None
 
 
 class Registry:
@@ -76,12 +77,23 @@ class Registry:
     def note_failure(self, name: str, task: str, message: str, *, is_transient: bool) -> Failure:
         earlier = self.failures(name).get(task)
         times = earlier.times + 1 if earlier else 1
-        failure = Failure(message=message, is_transient=is_transient, times=times)
+        failure = Failure(message=message, is_transient=is_transient, times=times, task=task)
         with self._redis.pipeline() as pipeline:
             pipeline.hset(names.failures_key(name), task, json.dumps(asdict(failure)))
             pipeline.expire(names.failures_key(name), 10 * LEASE_SECONDS)
             pipeline.execute()
         return failure
+
+    def count_unfinished(self, name: str, task: str) -> int:
+        """Note that a task starts. Return how often it has started, and not ended, just before."""
+        key = names.unfinished_key(task, name)
+        with self._redis.pipeline() as pipeline:
+            pipeline.incr(key)
+            pipeline.expire(key, 10 * LEASE_SECONDS)
+            return int(pipeline.execute()[0]) - 1
+
+    def note_ended(self, name: str, task: str) -> None:
+        self._redis.delete(names.unfinished_key(task, name))
 
     def note_success(self, name: str, task: str) -> None:
         self._redis.hdel(names.failures_key(name), task)

@@ -13,6 +13,8 @@ from headrace.errors import UnsupportedTable
 
 Action = dict[str, Any]
 
+ENGINE = "Headrace"
+
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -96,7 +98,7 @@ def commit_info(operation: str, now_ms: int) -> Action:
             "operation": operation,
             "operationParameters": {},
             "isBlindAppend": False,
-            "engineInfo": "Headrace",
+            "engineInfo": ENGINE,
             "txnId": str(uuid.uuid4()),
         }
     }

@@ -11,9 +11,9 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from headrace.delta.actions import Action, decode_commit, encode_commit
+from headrace.delta.actions import ENGINE, Action, decode_commit, encode_commit
 from headrace.delta.checkpoint import read_checkpoint
-from headrace.delta.log_listing import LAST_CHECKPOINT, LogListing, commit_path
+from headrace.delta.log_listing import LAST_CHECKPOINT, LogListing, checkpoint_path, commit_path
 from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.delta.storage import Storage
 from headrace.errors import CommitUnknown, CorruptTable, StorageError, VersionNotFound
@@ -82,8 +82,12 @@ class Log:
         )
 
     def last_checkpoint(self) -> int:
-        with suppress(FileNotFoundError, ValueError, KeyError):
-            return int(json.loads(self.storage.read(LAST_CHECKPOINT))["version"])
+        """Return the version that `_last_checkpoint` names, if that checkpoint is there."""
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            version = int(json.loads(self.storage.read(LAST_CHECKPOINT))["version"])
+            is_single = self.storage.etag(checkpoint_path(version)) is not None
+            if is_single or version in LogListing.read(self.storage).checkpoints:
+                return version
         return NO_VERSION
 
     def has_outgrown_checkpoint(self, commits: int) -> bool:
@@ -170,6 +174,12 @@ def read_commit(storage: Storage, version: int) -> list[Action]:
     return _decode(storage, commit_path(version), storage.read(commit_path(version)))
 
 
+def is_ours(storage: Storage, version: int) -> bool:
+    """Say from its first bytes whether Headrace wrote a commit."""
+    head = bytes(storage.read_range(commit_path(version), 0, 256))
+    return head.startswith(b'{"commitInfo"') and f'"engineInfo":"{ENGINE}"'.encode() in head
+
+
 def _load(
     storage: Storage, listing: LogListing, version: int
 ) -> tuple[Snapshot, tuple[str, str | None] | None]:
@@ -183,7 +193,7 @@ def _load(
             snapshot.apply(read_checkpoint(storage, parts), start)
         except pa.ArrowInvalid as error:
             raise CorruptTable(
-                f"{storage.location}/{parts[0]} is damaged; delete it, or restore it from a backup."
+                f"{storage.location}/{parts[0]} is damaged; delete it and run 'headrace compact'."
             ) from error
     return snapshot, _read_commits(storage, snapshot, until=version) or anchor
 

@@ -17,6 +17,10 @@ def commit_path(version: int) -> str:
     return f"{LOG}/{version:020}.json"
 
 
+def checkpoint_path(version: int) -> str:
+    return f"{LOG}/{version:020}.checkpoint.parquet"
+
+
 @dataclass(frozen=True)
 class LogListing:
     commits: list[int]  # Ascending.

@@ -5,7 +5,13 @@ import re
 
 from headrace.delta.checkpoint import encode_checkpoint, gather_removes
 from headrace.delta.log import Log, read_commit
-from headrace.delta.log_listing import LAST_CHECKPOINT, LOG, LogListing, commit_path
+from headrace.delta.log_listing import (
+    LAST_CHECKPOINT,
+    LOG,
+    LogListing,
+    checkpoint_path,
+    commit_path,
+)
 from headrace.delta.storage import Storage
 
 _CLOCK_SLACK_MS = 1000
@@ -29,7 +35,7 @@ def write_checkpoint(log: Log, expired_ms: int) -> None:
         cleaned_ms = storage.stat(commit_path(listing.oldest)).modified_ns // 1_000_000
         expired_ms = max(expired_ms, cleaned_ms - _CLOCK_SLACK_MS)
     content, actions = encode_checkpoint(snapshot, removes, expired_ms)
-    storage.create(f"{LOG}/{snapshot.version:020}.checkpoint.parquet", content)
+    storage.create(checkpoint_path(snapshot.version), content)
     if log.last_checkpoint() < snapshot.version:
         pointer = {"version": snapshot.version, "size": actions}
         storage.replace(LAST_CHECKPOINT, json.dumps(pointer).encode())

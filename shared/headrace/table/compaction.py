@@ -15,7 +15,7 @@ from headrace.delta.actions import Action, DataFile
 from headrace.delta.parquet import count_rows, read_rows
 from headrace.delta.protocol import check_writable
 from headrace.delta.vectors import VectorPack, to_bitmap, unmasked
-from headrace.errors import CorruptTable, HeadraceError
+from headrace.errors import HeadraceError
 from headrace.inputs.arrays import Integers
 from headrace.parallel import map_in_threads
 from headrace.table import compaction_policy
@@ -75,20 +75,33 @@ def compact_step(
 ) -> CompactionResult:
     """Compact the first bucket that needs it, and as many more as fit in one step."""
     started = store.clock()
-    rewrites, damage = store.at_latest(partial(_rewrite_some, store, buckets, effort, cache_dir))
-    result = CompactionResult()
-    if rewrites:
-        result = store.until_committed(partial(_attempt_commit, store, rewrites, started))
-    if damage:  # One damaged file must not hold up the other buckets.
-        raise damage[0]
+    store.catch_up()
+    check_writable(store.snapshot, store.storage.location)
+    jobs = _choose_jobs(store, buckets, effort)
+
+    def rewrite(job: tuple[BucketId, list[DataFile]]) -> _Rewrite | Exception:
+        try:
+            return _rewrite(store, job[0], [(file, store.mask(file)) for file in job[1]], cache_dir)
+        except (HeadraceError, FileNotFoundError, pa.ArrowException) as error:
+            return error  # One bucket's trouble must not hold up the others.
+
+    outcomes = map_in_threads(rewrite, jobs)
+    rewrites = [outcome for outcome in outcomes if isinstance(outcome, _Rewrite)]
+    result = store.until_committed(partial(_attempt_commit, store, rewrites, started))
+    for (_, files), outcome in zip(jobs, outcomes, strict=True):
+        if isinstance(outcome, FileNotFoundError):
+            # Vacuum may have taken it, but only if the bucket has changed since.
+            if all(store.snapshot.files.get(file.path) == file for file in files):
+                raise store.lost_file(outcome)
+        elif isinstance(outcome, Exception):
+            raise outcome
     return result
 
 
-def _rewrite_some(
-    store: TableStore, buckets: Sequence[BucketId], effort: Effort, cache_dir: Path | None
-) -> tuple[list[_Rewrite], list[CorruptTable]]:
-    check_writable(store.snapshot, store.storage.location)
-    jobs: list[tuple[BucketId, list[tuple[DataFile, BitMap]]]] = []
+def _choose_jobs(
+    store: TableStore, buckets: Sequence[BucketId], effort: Effort
+) -> list[tuple[BucketId, list[DataFile]]]:
+    jobs: list[tuple[BucketId, list[DataFile]]] = []
     size = 0
     for bucket in buckets:
         if files := choose_files(store.layout.files_of(bucket), store.options, effort):
@@ -97,17 +110,8 @@ def _rewrite_some(
                 size > compaction_policy.STEP_BYTES or len(jobs) >= _BUCKETS_PER_COMMIT_MAX
             ):
                 break
-            jobs.append((bucket, [(file, store.mask(file)) for file in files]))
-
-    def rewrite(job: tuple[BucketId, list[tuple[DataFile, BitMap]]]) -> _Rewrite | CorruptTable:
-        try:
-            return _rewrite(store, *job, cache_dir)
-        except CorruptTable as error:
-            return error
-
-    outcomes = map_in_threads(rewrite, jobs)
-    damage = [outcome for outcome in outcomes if isinstance(outcome, CorruptTable)]
-    return [outcome for outcome in outcomes if isinstance(outcome, _Rewrite)], damage
+            jobs.append((bucket, files))
+    return jobs
 
 
 def _rewrite(

@@ -19,6 +19,7 @@ Loaded = TypeVar("Loaded")
 
 # A journal's first column is the stamp by which its records expire. Most use this one.
 TIME = "at_ms"
+FOLDED = "folded-"  # Begins the name of a segment that log compaction wrote.
 _MERGE_WIDTH = 8
 _SMALLEST_TIER_BYTES = 16 << 10
 # Larger segments are left alone, so that no commit waits long. They go whole when they expire.
@@ -55,10 +56,15 @@ def read(storage: Storage, segments: Sequence[Segment], expired: int) -> pa.Tabl
     return records.filter(pc.greater(records[0], expired))
 
 
-def write_segment(storage: Storage, name: str, records: pa.Table) -> list[Segment]:
+def write_segment(
+    storage: Storage, name: str, records: pa.Table, prefix: str = ""
+) -> list[Segment]:
     if len(records) == 0:
         return []
-    path, content = f"{STATE_ROOT}/{name}/{uuid.uuid4().hex}.parquet", encode_records(records)
+    path, content = (
+        f"{STATE_ROOT}/{name}/{prefix}{uuid.uuid4().hex}.parquet",
+        encode_records(records),
+    )
     storage.write(path, content)
     oldest, newest = pc.min_max(records[0]).as_py().values()
     return [Segment(path, len(records), len(content), oldest, newest)]

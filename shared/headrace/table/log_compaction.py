@@ -1,5 +1,6 @@
 """Log compaction: a Delta checkpoint, with Headrace's own journals folded and expired alongside."""
 
+from dataclasses import dataclass
 from itertools import groupby
 
 from headrace.delta.log_upkeep import write_checkpoint
@@ -7,10 +8,14 @@ from headrace.delta.protocol import check_writable
 from headrace.options import HOUR
 from headrace.table import journal
 from headrace.table.journal import Segment
-from headrace.table.store import JOURNALS, TableStore
+from headrace.table.store import JOURNALS, UNCOMMITTED_SECONDS_MAX, TableStore
 
-# A busy writer may win every race. It drops expired segments itself, so there is no need to insist.
-_ATTEMPTS_MAX = 5
+
+@dataclass(frozen=True)
+class _Fold:
+    journal: str
+    old: list[Segment]  # Neighbours.
+    new: list[Segment]
 
 
 def is_log_compaction_due(store: TableStore) -> bool:
@@ -30,9 +35,9 @@ def compact_log(store: TableStore) -> int | None:
             write_checkpoint(store.log, store.expired_ms(store.options.history_retention))
         return store.version
 
-    for _ in range(_ATTEMPTS_MAX):
-        if store.at_latest(lambda: _compact_journals(store)):
-            break
+    started = store.clock()
+    if folds := store.at_latest(lambda: _fold_journals(store)):
+        store.until_committed(lambda: _splice(store, folds, started) or None)
     return store.at_latest(checkpoint)
 
 
@@ -47,20 +52,38 @@ def _has_expired_records(store: TableStore) -> bool:
     return False
 
 
-def _compact_journals(store: TableStore) -> bool:
+def _fold_journals(store: TableStore) -> list[_Fold]:
     check_writable(store.snapshot, store.storage.location)
-    state = store.state
-    for name in JOURNALS.keys() & state.journals.keys():
-        segments = state.journals[name]
+    folds = []
+    for name in JOURNALS.keys() & store.state.journals.keys():
         expired_ms = store.expired_ms(store.journal_retention(name))
-        kept: list[Segment] = []
-        current = (segment for segment in segments if segment.newest > expired_ms)
-        for is_small, neighbours in groupby(current, lambda segment: segment.tier == 0):
+        for is_small, neighbours in groupby(store.state.journals[name], lambda s: s.tier == 0):
             alike = list(neighbours)
             for group in [alike] if is_small else [[segment] for segment in alike]:
-                if len(group) > 1 or group[0].oldest <= expired_ms:
+                if all(segment.newest <= expired_ms for segment in group):
+                    folds.append(_Fold(name, group, []))
+                elif len(group) > 1 or group[0].oldest <= expired_ms:
                     records = journal.read(store.storage, group, expired_ms)
-                    group = journal.write_segment(store.storage, name, records)
-                kept += group
-        state = state.with_journal(name, kept)
-    return state == store.state or store.commit("COMPACT STATE", state=state)
+                    new = journal.write_segment(store.storage, name, records, journal.FOLDED)
+                    folds.append(_Fold(name, group, new))
+    return folds
+
+
+def _splice(store: TableStore, folds: list[_Fold], started: float) -> bool:
+    """Put in the folds whose segments are still there, so that a lost race costs no rewrite."""
+    state, unused = store.state, []
+    is_fresh = store.clock() - started < UNCOMMITTED_SECONDS_MAX
+    for fold in folds:
+        segments = state.journals[fold.journal]
+        start = segments.index(fold.old[0]) if fold.old[0] in segments else len(segments)
+        stop = start + len(fold.old)
+        if is_fresh and segments[start:stop] == fold.old:
+            state = state.with_journal(
+                fold.journal, [*segments[:start], *fold.new, *segments[stop:]]
+            )
+        else:
+            unused += [segment.path for segment in fold.new]
+    if state != store.state and not store.commit("COMPACT STATE", state=state):
+        return False
+    store.storage.delete(unused)
+    return True

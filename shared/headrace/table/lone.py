@@ -5,7 +5,7 @@ import time
 from headrace.table.fill_counts import FillCounts, LocalFillStore
 from headrace.table.index_folder import default_cache_dir
 from headrace.table.refresh import Refresher
-from headrace.table.result import WriteResult
+from headrace.table.result import WriteResult, counts_of
 from headrace.table.store import TableStore
 from headrace.table.upkeep import Upkeep
 from headrace.table.writer import Write, Writer
@@ -27,7 +27,7 @@ class LoneWriter:
     def write(self, write: Write) -> WriteResult:
         store, started = self.writer.store, time.monotonic()
         result = self.writer.write(write)
-        if result.inserted or result.updated or result.deleted or result.absent or result.rejected:
+        if any(counts_of(result).values()) and not result.repeated:
             seconds = _UPKEEP_SECONDS_PER_SECOND_OF_WRITING * (time.monotonic() - started)
             changed = {bucket.place for bucket in store.layout.unsettled()}
             self._fill_counts.refresh_if_long_unchecked(changed)

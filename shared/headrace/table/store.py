@@ -130,11 +130,12 @@ class TableStore:
                 return work()
             except FileNotFoundError as error:
                 if tried == self.snapshot.version:
-                    cause = str(error).partition("\n")[0]
-                    raise CorruptTable(
-                        f"Table {self.storage.location} has lost a file ({cause}); restore it."
-                    ) from error
+                    raise self.lost_file(error) from error
                 tried = self.snapshot.version
+
+    def lost_file(self, error: FileNotFoundError) -> CorruptTable:
+        cause = str(error).partition("\n")[0]
+        return CorruptTable(f"Table {self.storage.location} has lost a file ({cause}); restore it.")
 
     def until_committed(self, attempt: Callable[[], Result | None]) -> Result:
         """Repeat an attempt on the latest version until it returns more than None, a lost race."""

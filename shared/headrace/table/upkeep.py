@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from headrace.errors import HeadraceError
 from headrace.table.compaction import compact_step
 from headrace.table.compaction_policy import Effort, due_buckets
 from headrace.table.layout import BucketId
@@ -16,6 +15,7 @@ from headrace.table.store import TableStore
 from headrace.table.vacuum import VacuumSchedule, vacuum
 
 _RETRY_SECONDS = 60
+_VACUUM_SECONDS_MAX = 10
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,9 @@ class Upkeep:
         return f"version {compact_log(self.store)}" if self.owed().checkpoint else "not due"
 
     def vacuum(self) -> str:
-        return f"{len(vacuum(self.store).paths):,} files" if self.owed().vacuum else "not due"
+        if not self.owed().vacuum:
+            return "not due"
+        return f"{len(vacuum(self.store, seconds_max=_VACUUM_SECONDS_MAX).paths):,} files"
 
     def run_after_write(self, seconds: float) -> None:
         """Do what is due, starting no compaction after the given time."""
@@ -87,6 +89,6 @@ class Upkeep:
         """The write has succeeded, so its caller must not see an error."""
         try:
             yield
-        except HeadraceError as error:
+        except Exception as error:
             logger.warning("The write succeeded, but the %s after it failed: %s", step, error)
             self._retry_at[step] = time.monotonic() + _RETRY_SECONDS

@@ -1,6 +1,8 @@
 """Vacuum: deleting the files that no retained version, and no commit in flight, can need."""
 
+import math
 import re
+import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,14 +11,15 @@ from functools import partial
 
 from headrace.delta import vectors
 from headrace.delta.actions import Action, DataFile
-from headrace.delta.log import read_commit
-from headrace.delta.log_listing import LogListing, commit_path
+from headrace.delta.log import is_ours, read_commit
+from headrace.delta.log_listing import LOG, LogListing, commit_path
 from headrace.delta.log_upkeep import entries_before
 from headrace.delta.protocol import check_writable
-from headrace.delta.storage import STAGING, Entry
-from headrace.errors import InvalidUsage, VersionNotFound
+from headrace.delta.storage import STAGING, Entry, Storage
+from headrace.errors import CorruptTable, InvalidUsage, VersionNotFound
 from headrace.options import HOUR, SAFE_RETENTION
 from headrace.table.documents import STATE_ROOT, decode_document, encode_document
+from headrace.table.journal import FOLDED
 from headrace.table.state import state_number, state_path
 from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
 
@@ -24,9 +27,10 @@ MARKER = f"{STATE_ROOT}/vacuum.json"
 _ORPHAN_SECONDS_MIN = 2 * UNCOMMITTED_SECONDS_MAX
 # A writer confirms its commit against the one before, so the newest entries outlast any retention.
 _LOG_VERSIONS_MIN = 50
+# The state and its journals. A folded segment outlives a lost race, unlike the rest.
 _STATE = re.compile(
-    rf"{STATE_ROOT}/(state/[^/]*|.*/[0-9a-f]{{32}}\.parquet(#\d+)?)"
-)  # And journals.
+    rf"{STATE_ROOT}/(state/[^/]*|.*/(?P<folded>{FOLDED})?[0-9a-f]{{32}}\.parquet(#\d+)?)"
+)
 # What a writer that crashed can leave. `#1` marks obstore's unfinished files.
 _MAY_BE_ORPHAN = re.compile(
     rf"(([^/]*=[^/]*/)*[^/]*\.parquet|({vectors.FOLDER}/)?deletion_vector_[^/]*\.bin|{STAGING}/[^/]*)(#\d+)?"
@@ -47,6 +51,7 @@ class VacuumResult:
 @dataclass(frozen=True)
 class _Garbage:
     oldest_version: int
+    is_all: bool
     superseded: list[Entry]
     orphans: list[Entry]
     log_entries: list[str]
@@ -65,29 +70,29 @@ class VacuumSchedule:
             return False
         interval = min(HOUR, max(1, store.options.history_retention / 4))
         if self._last is None or abs(store.clock() - self._last) >= interval:
-            self._last = (store.snapshot.metadata.get("createdTime") or 0) / 1000
-            with suppress(FileNotFoundError):
-                self._last = (
-                    decode_document(store.storage, MARKER, store.storage.read(MARKER))["at_ms"]
-                    / 1000
-                )
+            created_ms = store.snapshot.metadata.get("createdTime") or 0
+            self._last = _read_marker(store).get("at_ms", created_ms) / 1000
         return abs(store.clock() - self._last) >= interval
 
 
 def vacuum(
-    store: TableStore, retention: float | None = None, *, dry_run: bool = False, force: bool = False
+    store: TableStore,
+    retention: float | None = None,
+    *,
+    dry_run: bool = False,
+    force: bool = False,
+    seconds_max: float = math.inf,
 ) -> VacuumResult:
-    """`retention`, in seconds, stands in for the table's own."""
-    if (
-        retention is not None
-        and retention < min(SAFE_RETENTION, store.options.history_retention)
-        and not force
-    ):
+    """`retention` stands in for the table's own. Past `seconds_max`, the rest is left for later."""
+    is_dangerous = retention is not None and retention < min(
+        SAFE_RETENTION, store.options.history_retention
+    )
+    if is_dangerous and not (force or dry_run):
         raise InvalidUsage(
             "A retention of under an hour can delete files that a running query is reading; "
-            "give a longer one, or force it."
+            "give a longer one, or use --force."
         )
-    find = partial(store.at_latest, partial(_find_garbage, store, retention))
+    find = partial(store.at_latest, partial(_find_beside_others, store, retention, seconds_max))
     garbage = find()
     if garbage is None:
         return VacuumResult()
@@ -97,22 +102,43 @@ def vacuum(
         fenced, garbage = set(garbage.orphans), find() or garbage
         garbage.orphans[:] = [entry for entry in garbage.orphans if entry in fenced]
     files = [*garbage.superseded, *garbage.orphans]
+    oldest = max(garbage.oldest_version, _read_marker(store).get("oldest_version", 0))
     if not dry_run:
         # The log goes last: it is how a vacuum that is cut off would know these files again.
         store.storage.delete([entry.path for entry in files])
         for path in garbage.log_entries:
             store.storage.delete([path])
-        store.storage.replace(MARKER, encode_document({"at_ms": store.now_ms()}))
+        stays_due = garbage.log_entries and not garbage.is_all
+        marker = {"at_ms": 0 if stays_due else store.now_ms(), "oldest_version": oldest}
+        store.storage.replace(MARKER, encode_document(marker))
     return VacuumResult(
         paths=(*sorted(entry.path for entry in files), *garbage.log_entries),
         size=sum(entry.size for entry in files),
-        oldest_version=garbage.oldest_version,
+        oldest_version=oldest,
     )
 
 
-def _find_garbage(store: TableStore, retention: float | None) -> _Garbage | None:
-    if store.version is None:
-        return None
+def _read_marker(store: TableStore) -> dict[str, int]:
+    with suppress(FileNotFoundError, CorruptTable):  # Without it, a vacuum only comes early.
+        return decode_document(store.storage, MARKER, store.storage.read(MARKER))
+    return {}
+
+
+def _find_beside_others(
+    store: TableStore, retention: float | None, seconds_max: float
+) -> _Garbage | None:
+    while store.version is not None:
+        first_entry = store.storage.names(LOG)[:1]
+        try:
+            return _find_garbage(store, retention, time.monotonic() + seconds_max)
+        except (FileNotFoundError, VersionNotFound):
+            if store.storage.names(LOG)[:1] == first_entry:
+                raise
+            # Another vacuum is cleaning the log.
+    return None
+
+
+def _find_garbage(store: TableStore, retention: float | None, deadline: float) -> _Garbage:
     storage, now = store.storage, store.clock()
     # Files are listed before the log is read, so the log accounts for every committed one.
     present = storage.walk(skip=_is_left_alone, follow_links=False)
@@ -124,55 +150,68 @@ def _find_garbage(store: TableStore, retention: float | None) -> _Garbage | None
         return storage.stat(commit_path(version)).modified_ns / 1e9
 
     def version_at(time: float) -> int:
-        return listing.oldest + bisect_right(
-            range(listing.oldest + 1, latest + 1), time, key=committed_at
-        )
+        later = range(listing.oldest + 1, latest + 1)
+        return listing.oldest + bisect_right(later, time, key=committed_at)
 
-    options = store.options
-    oldest = version_at(now - (options.history_retention if retention is None else retention))
-    if retention is None:
-        retention = options.history_retention
-        oldest = max(
-            oldest, min(latest + 1 - options.history_max_versions, version_at(now - SAFE_RETENTION))
-        )
-
-    try:
-        needed = set(_paths_of(store.log.snapshot_at(oldest).files.values()))
-    except VersionNotFound as error:  # Another vacuum is at work.
-        raise FileNotFoundError(str(error)) from error
+    settled = version_at(now - SAFE_RETENTION)
+    capped = (
+        min(latest + 1 - store.options.history_max_versions, settled) if retention is None else 0
+    )
+    retention = store.options.history_retention if retention is None else retention
+    wanted = max(version_at(now - retention), capped)
     expired: set[str] = set()
-    for version in range(listing.oldest + 1, latest + 1):
-        actions = read_commit(storage, version)
-        if version > oldest:
-            needed.update(_paths_of(_files_in(actions, "add")))
-        else:
-            expired.update(_paths_of(_files_in(actions, "remove")))
-    if (number := state_number(store.snapshot)) is not None:
-        needed.add(state_path(number))
-    needed.update(segment.path for journal in store.state.journals.values() for segment in journal)
+    oldest = listing.oldest
+    while oldest < wanted and time.monotonic() < deadline:
+        oldest += 1
+        expired.update(_paths_of(_files_in(read_commit(storage, oldest), "remove")))
+
+    retained = range(oldest + 1, latest + 1)
+    needed = _paths_in_use(store) | set(_paths_of(store.log.snapshot_at(oldest).files.values()))
+    # Only another program brings a removed file back, as RESTORE does.
+    needed.update(
+        *(_added_in(storage, version) for version in retained if not is_ours(storage, version))
+    )
 
     # State is written anew for each attempt, so what predates a commit can join no later one.
     state_before = committed_at(oldest) if oldest in listing.commits else 0.0
+    state_before = (
+        min(state_before, now - min(retention, SAFE_RETENTION)) if state_before <= now else 0
+    )
     orphans_before = now - max(retention, _ORPHAN_SECONDS_MIN)
-    superseded, orphans = [], []
-    for entry in present:
-        if entry.path in needed:
-            continue
-        written, is_state = entry.modified_ns / 1e9, _STATE.fullmatch(entry.path)
-        if entry.path in expired or (is_state and written < state_before):
+    superseded, orphans, unknown = [], [], []
+    for entry in (entry for entry in present if entry.path not in needed):
+        written, state = entry.modified_ns / 1e9, _STATE.fullmatch(entry.path)
+        if entry.path in expired or (state and not state["folded"] and written < state_before):
             superseded.append(entry)
-        elif written < orphans_before and (is_state or _MAY_BE_ORPHAN.fullmatch(entry.path)):
+        elif written < orphans_before and state:
             orphans.append(entry)
+        elif written < orphans_before and _MAY_BE_ORPHAN.fullmatch(entry.path):
+            unknown.append(entry)
+    for version in retained:
+        if unknown:
+            added = _added_in(storage, version)
+            unknown = [e for e in unknown if e.path not in added and time.monotonic() < deadline]
 
-    settled = max(latest - _LOG_VERSIONS_MIN, version_at(now - SAFE_RETENTION))
     # Readers start from `_last_checkpoint`, so what it names must stay.
-    checkpoint = listing.checkpoint_for(min(oldest, settled, store.log.last_checkpoint()))
-    return _Garbage(oldest, superseded, orphans, entries_before(storage, checkpoint or 0))
+    cleanable = min(oldest, max(latest - _LOG_VERSIONS_MIN, settled), store.log.last_checkpoint())
+    log_entries = entries_before(storage, listing.checkpoint_for(cleanable) or 0)
+    return _Garbage(oldest, oldest >= wanted, superseded, orphans + unknown, log_entries)
+
+
+def _paths_in_use(store: TableStore) -> set[str]:
+    paths = set(_paths_of(store.snapshot.files.values()))
+    paths.update(segment.path for journal in store.state.journals.values() for segment in journal)
+    number = state_number(store.snapshot)
+    return paths if number is None else paths | {state_path(number)}
+
+
+def _added_in(storage: Storage, version: int) -> set[str]:
+    return set(_paths_of(_files_in(read_commit(storage, version), "add")))
 
 
 def _is_left_alone(name: str) -> bool:
-    is_ours = name in (STATE_ROOT, vectors.FOLDER) or "=" in name
-    return name.startswith(("_", ".")) and not is_ours
+    is_the_tables = name in (STATE_ROOT, vectors.FOLDER) or "=" in name
+    return name.startswith(("_", ".")) and not is_the_tables
 
 
 def _files_in(actions: Iterable[Action], kind: str) -> Iterator[DataFile]:

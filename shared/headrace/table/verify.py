@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from headrace.delta.actions import DataFile
+from headrace.delta.log_listing import LAST_CHECKPOINT
 from headrace.delta.parquet import read_data_file
 from headrace.delta.vectors import read_vector
 from headrace.errors import CorruptTable
@@ -137,6 +138,8 @@ def _index_agrees(index: KeyIndex, file: DataFile, entries: Entries) -> bool:
 
 
 def _state_problems(store: TableStore) -> Iterator[str]:
+    if store.storage.etag(LAST_CHECKPOINT) is not None and store.log.last_checkpoint() < 0:
+        yield "_last_checkpoint names no checkpoint that is there; run 'headrace compact'."
     try:
         for segments in store.state.journals.values():
             for segment in segments:
