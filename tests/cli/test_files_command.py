@@ -61,3 +61,12 @@ def test_a_file_loads_again_on_request_whatever_its_age(cli, path, worker):
     assert values(path) == {1: "a", 2: "a", 9: "old"}
     assert (worker.totals["files_loaded"], worker.run()) == (3, 0)
     assert "needs the PATH" in cli.error("files", path, "--reload", status=2)
+
+
+def test_a_stored_clean_source_does_not_reach_a_new_folder_unasked(cli, landing, path, tmp_path):
+    Table.create(path, key="id", options={"clean_source": "delete"})
+    Landing(landing, path)
+    kept = drop(tmp_path, "master/a.csv", "id\n1\n")
+
+    assert "is new to it" in cli.error("run", "master", path, "--once", status=2)
+    assert kept.exists()

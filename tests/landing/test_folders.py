@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from headrace import StorageError, Table
+from headrace.cli import watch
 from headrace.delta.storage import Storage
 from headrace.inputs import formats
 from headrace.landing.fetchers import FetchFailed
@@ -241,3 +242,67 @@ def test_a_file_that_is_replaced_at_the_last_moment_is_not_deleted(landing, path
     worker.run()
 
     assert values(path) == {1: "new"}
+
+
+def test_files_that_gave_no_row_or_lie_behind_a_link_are_not_cleaned(tmp_path, landing, path):
+    Table.create(path, key="id", options=AT_ONCE | {"clean_source": "delete"})
+    drop(landing, "good.csv", "id,v\n1,a\n")
+    drop(landing, "notes.txt", "Keep this\n")
+    drop(landing, "all-bad.csv", "id,v\n,b\n")
+    master = drop(tmp_path, "master/a.csv", "id,v\n2,c\n")
+    (landing / "link").symlink_to(master.parent)
+    worker = Landing(landing, path)
+
+    worker.run()
+    worker.poll()
+
+    assert worker.fates["notes.txt"] == "rejected"
+    assert (sorted(f.name for f in landing.iterdir()), master.exists()) == (
+        ["all-bad.csv", "link", "notes.txt"],
+        True,
+    )
+
+
+def test_a_task_that_is_out_of_time_commits_what_it_has_read(landing, path):
+    Table.create(path, key="id", options=AT_ONCE)
+    for key in range(5):
+        drop(landing, f"{key}.csv", f"id,v\n{key},a\n")
+    worker = Landing(landing, path)
+    worker.poll()
+
+    worker.loader.load(should_pause=lambda: True)
+
+    assert values(path) == {0: "a"}
+
+
+def test_odd_dates_and_paths_block_nothing(landing, path, clock):
+    Table.create(path, key="id", options=AT_ONCE)
+    drop(landing, "far.csv", "id,v\n1,a\n", modified=10_500_000_000)
+    drop(landing, "s/a.csv", "id,v\n2,a\n")
+    clock.now += 60
+    worker = Landing(landing, path, clock)
+    worker.poll()
+    shutil.rmtree(landing / "s")
+    drop(landing, "s", "id,v\n3,a\n")
+
+    worker.run()
+
+    assert set(values(path)) == {1, 3}
+
+
+def test_once_waits_for_the_new_content_of_a_file_that_changed_after_it_was_logged(
+    landing, path, monkeypatch
+):
+    monkeypatch.setattr(watch, "_RELIST_SECONDS", -1)
+    Table.create(path, key="id", options=AT_ONCE)
+    drop(landing, "a.csv", "id,v\n1,old\n")
+    worker, folder = Landing(landing, path), Landing(landing, path).folder
+    watching = watch.Watch([folder], [folder.list_files()])
+    worker.poll()
+    assert watching.files_left() == 1
+    drop(landing, "a.csv", "id,v\n1,new\n")
+
+    worker.loader.load()
+    assert watching.files_left() == 1
+    worker.run()
+    assert (watching.files_left(), values(path)) == (0, {1: "new"})

@@ -53,12 +53,13 @@ def print_files(table: str, path: str | None, *, as_json: bool) -> int:
 
 def reload_files(table: str, path: str | None, *, as_json: bool) -> int:
     """Log files again as they are now, whatever their age."""
-    if path is None:
+    if not path:
         raise InvalidUsage("--reload needs the PATH of the file, or subfolder, to load again.")
     queued: list[str] = []
-    for folder in LandingFolder.all_of(open_table(table)):
-        if not any(True for _ in _reports(folder, path)):
-            continue
+    folders = [f for f in LandingFolder.all_of(open_table(table)) if any(_reports(f, path))]
+    if len(folders) > 1:
+        raise InvalidUsage(f"{path} is in several landing folders; give its absolute path.")
+    for folder in folders:
         is_asked = _asked_for(folder, path)
         entries = sorted(
             (e for e in folder.folder.list_files() if is_asked(e.path)), key=arrival_order
@@ -70,7 +71,7 @@ def reload_files(table: str, path: str | None, *, as_json: bool) -> int:
                 folder.log.catch_up()
         queued += [entry.path for entry in entries]
     if not queued:
-        note(f"headrace: {path} is not in the table's landing folders; put it back first.")
+        note(f"headrace: {path} is not in the table's landing folders; put it back and touch it.")
         return FAILED
     if as_json:
         say_json({"queued": queued})

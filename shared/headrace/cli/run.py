@@ -26,6 +26,7 @@ from headrace.inputs.source import ReadSettings
 from headrace.landing.folder import LandingFolder, Listing
 from headrace.landing.listing import Folder, is_ignored
 from headrace.landing.pieces import input_file
+from headrace.table.store import TableStore
 
 _TICK_SECONDS = 0.1
 _FAILURES_MAX = 5  # With --once, of an error that may pass.
@@ -51,8 +52,10 @@ def run_service(
     _check_apart([folder.storage for folder in given], store.storage, Storage(state))
     folders = [LandingFolder(store, folder) for folder in given]
     listings = [_first_listing(folder, may_wait=not (once or is_new)) for folder in folders]
-    if is_new or flags.format != "auto":
+    if is_new or (once and flags.format != "auto"):
         _check_some_file_fits(folders, listings, ReadSettings(format=flags.format))
+    if "clean_source" not in flags.options:
+        _check_cleaning_is_known(store, folders)
     if redis_url is not None:
         check_redis(redis_url)
 
@@ -129,9 +132,26 @@ def _supervise(service: Service, watch: Watch, stop: StopRequest, *, once: bool)
     return False
 
 
+def _check_cleaning_is_known(store: TableStore, folders: Sequence[LandingFolder]) -> None:
+    """A stored clean_source must not reach a folder that was only meant for a backfill."""
+    known = {folder.log.source for folder in LandingFolder.all_of(store)}
+    for folder in folders:
+        if known and folder.log.source not in known and store.options.clean_source != "off":
+            raise InvalidUsage(
+                f"This table has clean_source={store.options.clean_source}, and "
+                f"{folder.storage.location} is new to it; confirm or change that with --set."
+            )
+
+
 def _check_apart(folders: Sequence[Storage], table: Storage, state: Storage) -> None:
     """Headrace's own files must not be taken for input, nor input for a table's leftovers."""
+    if len({folder.location for folder in folders}) < len(folders):
+        raise InvalidUsage("A landing folder is named twice; name it once, with one pattern.")
     for folder in folders:
+        if os.path.isfile(folder.location):
+            raise InvalidUsage(
+                f"{folder.location} is a file; name its folder, or quote the pattern."
+            )
         others = [("other landing folder", other) for other in folders if other is not folder]
         for name, other in [("table", table), ("--state-dir", state), *others]:
             inside = os.path.relpath(other.location, folder.location).split(os.sep)

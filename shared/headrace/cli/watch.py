@@ -69,18 +69,21 @@ class Watch:
 
     def files_left(self) -> int:
         is_time_to_list = time.monotonic() - self._listed > _RELIST_SECONDS
+        left = 0
         for folder, awaited in self._awaited.items():
             folder.log.catch_up()
-            if awaited and is_time_to_list:
-                awaited = self._still_new(folder, awaited)
-                self._listed = time.monotonic()
-            logged = folder.log.latest
-            self._awaited[folder] = {
-                path: entry
-                for path, entry in awaited.items()
-                if entry not in logged or logged[entry].fate is Fate.SKIPPED
-            }
-        return sum(folder.log.waiting + len(awaited) for folder, awaited in self._awaited.items())
+            # A file that was skipped has gone or changed, and only a listing says which.
+            unlogged = [
+                path for path, entry in awaited.items() if _fate(folder, entry) is Fate.SKIPPED
+            ]
+            if unlogged and is_time_to_list:
+                self._look_again(folder, awaited, unlogged)
+            for path in [
+                p for p, e in awaited.items() if _fate(folder, e) in (Fate.LOADED, Fate.REJECTED)
+            ]:
+                del awaited[path]
+            left += folder.log.waiting + sum(path in awaited for path in unlogged)
+        return left
 
     def is_maintenance_owed(self) -> bool:
         if self._upkeep.owed() or due_seen_logs(self._store):
@@ -88,15 +91,28 @@ class Watch:
         cleans = self._store.options.clean_source != "off"
         return cleans and any(folder.list_files().loaded for folder in self._folders)
 
-    def _still_new(self, folder: LandingFolder, awaited: dict[str, Entry]) -> dict[str, Entry]:
-        """A file may have gone, or changed, while it waited."""
-        now = {entry.path: entry for entry in folder.list_files().new if entry.path in awaited}
-        for path, entry in now.items():
-            if entry != awaited[path] and path not in self._unsettled:
+    def _look_again(
+        self, folder: LandingFolder, awaited: dict[str, Entry], paths: list[str]
+    ) -> None:
+        new = folder.list_files().new
+        waiting = [entry for entry, file in folder.log.latest.items() if file.fate is Fate.WAITING]
+        now = {entry.path: entry for entry in (*waiting, *new)}
+        for path in paths:
+            if path not in now:
+                del awaited[path]
+                continue
+            if now[path] != awaited[path] and path not in self._unsettled:
                 self._unsettled.add(path)
                 note(f"Waiting for {path}, which is still being written.")
-        return now
+            awaited[path] = now[path]
+        self._listed = time.monotonic()
 
     def _stored_totals(self) -> Counter[str]:
         totals = self._store.at_latest(lambda: self._store.state.totals)
         return sum((Counter(totals.get(f.log.source, {})) for f in self._folders), Counter())
+
+
+def _fate(folder: LandingFolder, entry: Entry) -> Fate:
+    """A file that is not in the log counts as skipped: either way, it is still to be logged."""
+    logged = folder.log.latest.get(entry)
+    return Fate.SKIPPED if logged is None else logged.fate

@@ -115,8 +115,11 @@ class Storage:
         with self._translating("read", path):
             if self._root is None:
                 return _remote_entry(obstore.head(self._store, path))
-            status = (self._root / path).stat()
-            return Entry(path, status.st_size, status.st_mtime_ns)
+            try:
+                status = (self._root / path).stat()
+            except NotADirectoryError as error:
+                raise FileNotFoundError(str(error)) from error
+            return _local_entry(path, status)
 
     def last_touched(self, entry: Entry) -> float:
         """Return when a file last changed. A copy may set its modification time to anything."""
@@ -124,6 +127,11 @@ class Storage:
             with suppress(OSError):
                 return max(entry.modified_ns, (self._root / entry.path).stat().st_ctime_ns) / 1e9
         return entry.modified_ns / 1e9
+
+    def is_behind_link(self, path: str) -> bool:
+        return self._root is not None and not (self._root / path).parent.resolve().is_relative_to(
+            self._root
+        )
 
     def may_read(self, path: str) -> bool:
         """Say no only for a file that is there and is forbidden to this user."""
@@ -271,8 +279,14 @@ class _RangeReader(io.RawIOBase):
         return bytes(self.read_buffer(self._size if size < 0 else size))
 
 
+def _local_entry(path: str, status: os.stat_result) -> Entry:
+    # A file can be dated 1601 or 2300, which 64 bits of nanoseconds do not reach.
+    return Entry(path, status.st_size, max(-(2**63), min(status.st_mtime_ns, 2**63 - 2)))
+
+
 def _remote_entry(item: Mapping[str, Any]) -> Entry:
-    modified_ns = round(item["last_modified"].timestamp() * 1000) * 1_000_000
+    # A listing may give milliseconds where a HEAD request gives only seconds.
+    modified_ns = int(item["last_modified"].timestamp()) * 10**9
     return Entry(item["path"], item["size"], modified_ns, item["e_tag"])
 
 
@@ -295,8 +309,7 @@ def _walk_folder(
                     child.path, f"{prefix}{child.name}/", skip, ancestors | {real}, links
                 )
             elif child.is_file():
-                status = child.stat()
-                yield Entry(prefix + child.name, status.st_size, status.st_mtime_ns)
+                yield _local_entry(prefix + child.name, child.stat())
 
 
 def _fsync(path: Path) -> None:

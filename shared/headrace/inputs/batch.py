@@ -60,13 +60,14 @@ class Batch:
     origin: str = ""
     # Finding line numbers can be slow, so it is done only for rows that are rejected.
     lines_of: Callable[[Integers], Sequence[int]] = count_from_one
+    text_bytes: int = 0  # What `lines_of` keeps alive.
     unparsed: Sequence[Reject] = ()
 
     @cached_property
     def size(self) -> int:
         """Roughly the bytes that it holds."""
         rejects = sum(len(reject.record) + len(reject.reason) + 200 for reject in self.unparsed)
-        return int(self.rows.get_total_buffer_size()) + rejects
+        return int(self.rows.get_total_buffer_size()) + self.text_bytes + rejects
 
     def notation_of(self, column: str) -> Notation:
         return Notation.CSV if column in self.from_path else self.notation

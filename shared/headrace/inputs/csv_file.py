@@ -94,7 +94,12 @@ def _parse(
         return [lines_before + lines[min(row, len(lines) - 1)] + 1 for row in rows.tolist()]
 
     batch = Batch(
-        rows=rows, notation=Notation.CSV, origin=file.origin, lines_of=lines_of, unparsed=unparsed
+        text_bytes=len(block) + quoting.edges.nbytes,
+        rows=rows,
+        notation=Notation.CSV,
+        origin=file.origin,
+        lines_of=lines_of,
+        unparsed=unparsed,
     )
     if lost := ragged.keys() - {text for _, text in (records() if ragged else ())}:
         unparsed += [reject(0, "A carriage return splits its line.", text) for text in sorted(lost)]

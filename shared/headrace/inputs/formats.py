@@ -21,7 +21,9 @@ _BEGINNING = Offset()
 def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
     """Yield a file's records from `start`, in at least one chunk."""
     if not file.storage.may_read(file.path):
-        raise file.unreadable("may not be read by this user; change its permissions.")
+        raise file.unreadable(
+            "may not be read by this user; change that, then touch or --reload it."
+        )
     chosen = file.settings.format
     for chunk in _READERS[_detect(file) if chosen == "auto" else chosen](file, start):
         yield Chunk(_with_constants(chunk.batch, file), chunk.next) if file.constants else chunk

@@ -97,7 +97,10 @@ def read_blocks(
 
 
 def commit_sized(
-    items: Iterable[Item], batch_of: Callable[[Item], Batch], settings: ReadSettings
+    items: Iterable[Item],
+    batch_of: Callable[[Item], Batch],
+    settings: ReadSettings,
+    is_urgent: Callable[[], bool] = lambda: False,
 ) -> Iterator[list[Item]]:
     """Gather small batches, so that many small files share a commit."""
     group: list[Item] = []
@@ -105,7 +108,7 @@ def commit_sized(
     for item in items:
         group.append(item)
         size += batch_of(item).size
-        if size >= settings.commit_bytes:
+        if size >= settings.commit_bytes or is_urgent():
             yield group
             group, size = [], 0
     if group:

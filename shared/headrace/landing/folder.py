@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from headrace.delta.storage import Entry, Storage
 from headrace.landing.listing import Folder, arrival_order
-from headrace.landing.outcomes import Fate
+from headrace.landing.outcomes import Fate, Logged
 from headrace.landing.seen_log import SOURCES, SeenLog
 from headrace.table.documents import STATE_ROOT, decode_document, encode_document
 from headrace.table.store import TableStore
@@ -25,7 +25,7 @@ class Listing:
 
     new: list[Entry] = field(default_factory=list)
     too_old: dict[Entry, str] = field(default_factory=dict)  # With the limit that says so.
-    loaded: list[Entry] = field(default_factory=list)
+    loaded: list[Entry] = field(default_factory=list)  # And so due for cleaning.
 
 
 class LandingFolder:
@@ -64,7 +64,7 @@ class LandingFolder:
                     listing.too_old[entry] = reason
                 else:
                     listing.new.append(entry)
-            elif logged.fate is Fate.LOADED:
+            elif self._is_done_with(logged):
                 listing.loaded.append(entry)
         return listing
 
@@ -80,6 +80,14 @@ class LandingFolder:
             ):
                 return entry
         return None
+
+    def _is_done_with(self, file: Logged) -> bool:
+        """A file that gave only rejects is kept, and so is one that a link leads out to."""
+        if self.store.options.clean_source == "off" or file.fate is not Fate.LOADED:
+            return False
+        return bool(file.rows or not file.rejected) and not self.storage.is_behind_link(
+            file.entry.path
+        )
 
     def _limits(self) -> list[tuple[int, str]]:
         """Return each time before which files are not read, with the reason."""

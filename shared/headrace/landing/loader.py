@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import pyarrow as pa
+
 from headrace.errors import InvalidInput, StorageError
 from headrace.inputs.conform import conform
 from headrace.inputs.source import ReadSettings, commit_sized
@@ -81,9 +83,11 @@ class Loader:
                 for unread in _unread_files(folder)
             )
         with reading as pieces:
-            for group in commit_sized(pieces, Piece.to_write, settings):
+            # On slow storage, a commit must come before the task's time is up.
+            for group in commit_sized(pieces, Piece.to_write, settings, should_pause):
                 is_in_step = commit_pieces(self._writer, folder.log, group)
                 group.clear()  # Or it would stay in memory beside the next.
+                pa.default_memory_pool().release_unused()
                 self._commits += 1
                 if should_pause() or not is_in_step:
                     return
@@ -91,7 +95,10 @@ class Loader:
     def _read_singly(self, folder: LandingFolder, settings: ReadSettings) -> Iterator[Piece]:
         store = self._writer.store
         for unread in _unread_files(folder):
-            pieces, start = read_pieces(folder.storage, unread, settings), unread.start
+            pieces, start = (
+                read_pieces(folder.storage, unread, settings, folder.store.definition.roles),
+                unread.start,
+            )
             while start != unread.next_file:
                 chunk = f"{folder.log.source} {start.batch} {start.file} {start.at}"
                 if self._suspects.is_guilty(chunk):
@@ -130,5 +137,5 @@ def _unread_files(folder: LandingFolder) -> list[Piece]:
 def _fetch(
     folder: LandingFolder, unread: Piece, settings: ReadSettings
 ) -> Iterator[Fetched[Piece]]:
-    for piece in read_pieces(folder.storage, unread, settings):
+    for piece in read_pieces(folder.storage, unread, settings, folder.store.definition.roles):
         yield Fetched(piece, piece.to_write().size, is_last=piece.next is None)

@@ -9,6 +9,7 @@ import pyarrow as pa
 from headrace.delta.storage import Entry, Storage, is_addressable
 from headrace.errors import InvalidInput, StorageError, UnreadableFile
 from headrace.inputs.batch import Batch, Reject
+from headrace.inputs.conform import Roles, check_columns
 from headrace.inputs.formats import read_chunks
 from headrace.inputs.source import InputFile, Offset, ReadSettings
 from headrace.landing.listing import columns_in
@@ -58,7 +59,9 @@ def input_file(folder: Storage, entry: Entry, settings: ReadSettings) -> InputFi
     )
 
 
-def read_pieces(folder: Storage, unread: Piece, settings: ReadSettings) -> Iterator[Piece]:
+def read_pieces(
+    folder: Storage, unread: Piece, settings: ReadSettings, roles: Roles
+) -> Iterator[Piece]:
     """Yield the rest of a file. The last piece ends it, or sets it aside."""
     entry = unread.file
     failure: Exception = StorageError(f"{entry.path} changed and changed back; reading it again.")
@@ -67,6 +70,8 @@ def read_pieces(folder: Storage, unread: Piece, settings: ReadSettings) -> Itera
         for chunk in read_chunks(input_file(folder, entry, settings), offset):
             if folder.stat(entry.path) != entry:
                 break
+            if len(chunk.batch.rows) == 0 and chunk.batch.rows.num_columns:
+                check_columns(chunk.batch.rows.column_names, roles, entry.path, first=False)
             piece = replace(unread, batch=chunk.batch, next=chunk.next)
             unread = replace(unread, start=piece.end)
             yield piece

@@ -30,11 +30,10 @@ class Poller:
         logged = _log_in_order(listings, should_pause)
         for folder, listing in listings.items():
             self._report_skipped(folder, listing)
-            if (how := folder.store.options.clean_source) != "off":
-                for entry in listing.loaded:
-                    if should_pause():
-                        break
-                    clean(folder.storage, entry, how)
+            for entry in listing.loaded:
+                if should_pause():
+                    break
+                clean(folder.storage, entry, folder.store.options.clean_source)
         if failures:
             raise failures[0]
         return logged
