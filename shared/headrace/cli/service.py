@@ -1,5 +1,6 @@
 """The running service: Redis, the workers and beat, serving one registered table."""
 
+import os
 import signal
 import sys
 import time
@@ -84,6 +85,8 @@ def serving(
     registry.register(table)
 
     environment = {settings.REDIS_VARIABLE: redis_url, settings.STATE_DIR_VARIABLE: str(state_dir)}
+    # glibc gives each thread a heap of its own, and each would keep its largest buffers.
+    environment["MALLOC_ARENA_MAX"] = os.environ.get("MALLOC_ARENA_MAX", "2")
     python = [
         sys.executable,
         "-P",

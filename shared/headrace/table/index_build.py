@@ -21,7 +21,7 @@ from headrace.table.layout import shard_of
 from headrace.table.store import TableStore
 
 # Work on this many entries at a time, whatever the table's size.
-STEP_ENTRIES = 1 << 21
+STEP_ENTRIES = 1 << 19
 # A smaller run stays in memory: a restart reads its files again in milliseconds.
 UNSTORED_ENTRIES_MAX = 100_000
 
