@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any, Self
@@ -72,6 +72,35 @@ def _one_of(*choices: str) -> Callable[[object], str]:
     return parse
 
 
+def _condition(value: object) -> str:
+    if not re.match(r"[^=]+=", str(value)):
+        raise ValueError("of the form COLUMN=VALUE")
+    return str(value)
+
+
+def _encoding(value: object) -> str:
+    try:
+        b"".decode(str(value))
+        "".encode(str(value))
+    except (LookupError, UnicodeError):
+        raise ValueError("an encoding such as cp1250 or shift_jis") from None
+    return str(value)
+
+
+def _character(value: object) -> str:
+    character = {"tab": "\t", "\\t": "\t"}.get(str(value), str(value))
+    if not re.fullmatch(r"[\t\x01 !#-,/:-@_`|~]", character):
+        raise ValueError("one punctuation mark, or tab")
+    return character
+
+
+def _names(value: object) -> list[str]:
+    names = value if isinstance(value, list) else str(value).split(",")
+    if not all(isinstance(name, str) and name.strip() for name in names):
+        raise ValueError("column names, separated by commas")
+    return [name.strip() for name in names]
+
+
 def _optional(parse: Callable[[object], Any]) -> Callable[[object], Any]:
     return lambda value: None if str(value).lower() == "none" else parse(value)
 
@@ -102,6 +131,17 @@ class Options:
     idempotency_retention: float = _option(7 * DAY, duration)
     reject_retention: float = _option(30 * DAY, duration)
 
+    new_columns: str = _option("add", _one_of("add", "refuse"))
+    widen_max_rows: int = _option(1_000_000, _count(0))
+
+    format: str = _option("auto", _one_of("auto", "debezium", "dms"))
+    delete_when: str | None = _option(None, _optional(_condition))
+    encoding: str | None = _option(None, _optional(_encoding))
+    separator: str | None = _option(None, _optional(_character))
+    csv_columns: Sequence[str] | None = _option(None, _optional(_names))
+    decimal_separator: str | None = _option(None, _optional(_one_of("point", "comma")))
+    date_order: str | None = _option(None, _optional(_one_of("dmy", "mdy")))
+
     input_retention: float | None = _option(None, _optional(duration))
     max_file_age: float | None = _option(None, _optional(duration))
     log_compact_interval: int = _option(10, _count(1))
@@ -128,10 +168,12 @@ class Options:
         return cls(**parse_options(given))
 
 
-# These say how folders are read, not what the table is, so a later command may change them.
+# These say how files are read, not what the table is, so a later command may change them.
 LANDING_OPTIONS = frozenset(
     {"input_retention", "max_file_age", "log_compact_interval", "clean_source", "settle_time"}
     | {"max_files_per_batch", "max_bytes_per_batch", "max_fetchers", "fetch_buffer"}
+    | {"format", "delete_when", "encoding", "separator", "csv_columns", "decimal_separator"}
+    | {"date_order"}
 )
 
 

@@ -28,7 +28,7 @@ def test_csv_reads_the_same_in_any_chunks_and_from_any_offset(
     text = io.StringIO()
     csv.writer(text, lineterminator=line_end).writerows([("a", "b"), *rows])
     file = drop(tmp_path, "f.csv", text.getvalue())
-    expected = [{"a": a or None, "b": b or None} for a, b in rows]
+    expected = [{"a": a or None, "b": b or None} for a, b in rows if a or b]
 
     chunks = chunks_of(file, chunk_bytes=chunk_bytes)
 
@@ -101,7 +101,9 @@ def test_json_values_arrive_as_they_were_written(tmp_path, values):
 def test_json_numbers_keep_their_digits_for_a_table_with_decimals(tmp_path):
     file = drop(tmp_path, "f.jsonl", '{"a": 900719925474099.37}')
 
-    assert records_of(chunks_of(file, exact_numbers=True)) == [{"a": Decimal("900719925474099.37")}]
+    assert records_of(chunks_of(file, schema=pa.schema({"a": pa.decimal128(20, 2)}))) == [
+        {"a": Decimal("900719925474099.37")}
+    ]
 
 
 def test_deep_nesting_is_rejected_and_crashes_nothing(tmp_path):
@@ -145,7 +147,7 @@ def test_an_empty_file_has_no_rows(tmp_path, name):
         ("f.parquet", parquet_bytes(pa.table({"a": [1]}))[:-9], "not a whole Parquet file"),
         ("f.parquet", b"", "not a whole Parquet file"),
         ("f.jsonl", b"a,b\n1,2\n", "no JSON object"),
-        ("f.xlsx", b"PK\x03\x04\x00\x00", "not CSV, JSON Lines or Parquet"),
+        ("f.xlsx", b"PK\x03\x04\x00\x00", "not CSV, JSON, Parquet or Arrow"),
         ("f.csv", b"a\n" + b"x" * 200 + b"\n", "record of over 100 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

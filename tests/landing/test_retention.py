@@ -15,14 +15,14 @@ def start(landing, path, clock):
     """Start a worker, with these options from now on."""
     clock.now += 60  # Files that the test has just written are then settled.
 
-    def with_options(**options):
+    def with_changes(**options):
         if not path.exists():
             Table.create(path, key="id", options=AT_ONCE)
         store = open_store(path)
-        store.definition.with_options(store.storage, options)
+        store.definition.with_changes(store.storage, options)
         return Landing(landing, path, clock)
 
-    return with_options
+    return with_changes
 
 
 @pytest.fixture

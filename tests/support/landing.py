@@ -1,3 +1,4 @@
+from headrace import Table
 from headrace.delta.storage import Storage
 from headrace.inputs.source import ReadSettings
 from headrace.landing.folder import LandingFolder
@@ -6,6 +7,7 @@ from headrace.landing.loader import Loader
 from headrace.landing.poller import Poller
 from headrace.table import rejects
 from headrace.table.lone import LoneWriter
+from support.files import drop
 from support.tables import open_store
 
 AT_ONCE = {"settle_time": 0}
@@ -42,3 +44,14 @@ class Landing:
         self.store.catch_up()
         segments = self.store.state.journals.get(rejects.JOURNAL, [])
         return [reject for _, reject in rejects.read_rejects(self.store.storage, segments, 0)]
+
+
+def load(folder, path, files, key="id", sequence=None, **options):
+    """Land files, by name, for a table that is created if need be. Return the worker."""
+    if not path.exists():
+        Table.create(path, key=key, sequence=sequence, options=AT_ONCE | options)
+    for name, content in files.items():
+        drop(folder, name, content)
+    worker = Landing(folder, path)
+    worker.run()
+    return worker

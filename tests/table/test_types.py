@@ -35,7 +35,7 @@ def test_one_bad_cell_does_not_make_a_sequence_text(landing, path):
 @pytest.mark.parametrize(
     ("cells", "is_refused"),
     [
-        (["9/30/2024"], True),
+        (["9/30/2024"], False),
         (["0/9A", "0/10B"], True),
         (["009", "010"], False),
         (["v1", "v2"], False),

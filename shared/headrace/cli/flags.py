@@ -11,7 +11,7 @@ from headrace.cluster.settings import DEFAULT_STATE_DIR, REDIS_VARIABLE, STATE_D
 
 Command = Callable[..., int]
 
-FORMATS = ["auto", "csv", "jsonl", "parquet"]
+FORMATS = ["auto", "csv", "jsonl", "parquet", "arrow", "debezium", "dms"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +48,22 @@ def _columns_flag(name: str, meaning: str) -> Callable[[Command], Command]:
     return click.option(name, metavar="A,B", multiple=True, callback=_columns, help=meaning)
 
 
+type_flag = click.option(
+    "--type",
+    "types",
+    metavar="COLUMN=TYPE",
+    multiple=True,
+    callback=_pairs,
+    help="Declare a column's type, such as zip=string or 'price=decimal(10,2)'. Repeatable.",
+)
+set_flag = click.option(
+    "--set",
+    "options",
+    metavar="OPTION=VALUE",
+    multiple=True,
+    callback=_pairs,
+    help="Set an option, such as target_row_num=500000. Repeatable.",
+)
 _TABLE_FLAGS = [
     _columns_flag("--key", "The columns that identify a row. Needed to create the table."),
     _columns_flag(
@@ -55,14 +71,7 @@ _TABLE_FLAGS = [
     ),
     _columns_flag("--partition-by", "The columns to partition the table by."),
     click.option("--shards", type=int, metavar="N", help="Fixed slices of the keys.  [default: 1]"),
-    click.option(
-        "--type",
-        "types",
-        metavar="COLUMN=TYPE",
-        multiple=True,
-        callback=_pairs,
-        help="Declare a column's type, such as zip=string or 'price=decimal(10,2)'. Repeatable.",
-    ),
+    type_flag,
     click.option(
         "--format",
         type=click.Choice(FORMATS),
@@ -70,13 +79,9 @@ _TABLE_FLAGS = [
         help="The files' format.  [default: by name, then by content]",
     ),
     click.option(
-        "--set",
-        "options",
-        metavar="OPTION=VALUE",
-        multiple=True,
-        callback=_pairs,
-        help="Set an option, such as target_row_num=500000. Repeatable.",
+        "--delete-when", metavar="COLUMN=VALUE", help="Treat rows with this value as deletes."
     ),
+    set_flag,
 ]
 
 
@@ -85,6 +90,11 @@ def table_flags(command: Command) -> Command:
 
     @wraps(command)
     def with_flags(**given: Any) -> int:
+        # The table remembers these two, because the same files read otherwise would do harm.
+        if (condition := given.pop("delete_when")) is not None:
+            given["options"]["delete_when"] = condition
+        if given["format"] in ("debezium", "dms"):
+            given["options"]["format"] = given["format"]
         flags = TableFlags(**{name: given.pop(name) for name in TableFlags.__dataclass_fields__})
         return command(flags=flags, **given)
 

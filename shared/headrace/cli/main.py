@@ -5,7 +5,15 @@ import sys
 
 import click
 
-from headrace.cli.flags import TableFlags, json_flag, redis_flag, state_dir_flag, table_flags
+from headrace.cli.flags import (
+    TableFlags,
+    json_flag,
+    redis_flag,
+    set_flag,
+    state_dir_flag,
+    table_flags,
+    type_flag,
+)
 from headrace.cli.output import FAILED, WRONG_USAGE, note
 from headrace.errors import HeadraceError, InvalidUsage
 
@@ -242,6 +250,25 @@ def verify(table: str, repair: bool, redis_url: str | None, state_dir: str, as_j
     from headrace.cli.maintain import verify_table
 
     return verify_table(table, redis_url, state_dir, repair=repair, as_json=as_json)
+
+
+@headrace.command()
+@click.argument("table")
+@type_flag
+@set_flag
+@json_flag
+def alter(table: str, types: dict[str, str], options: dict[str, str], as_json: bool) -> int:
+    """Change a column's type, add a column, or change an option of TABLE.
+
+    A new type rewrites the whole table, and is refused if a value would not fit.
+
+    \b
+    Example:
+      headrace alter lake/orders --type amount=double
+    """
+    from headrace.cli.alter import alter_table
+
+    return alter_table(table, types, options, as_json=as_json)
 
 
 def main() -> None:

@@ -53,7 +53,9 @@ def run_service(
     folders = [LandingFolder(store, folder) for folder in given]
     listings = [_first_listing(folder, may_wait=not (once or is_new)) for folder in folders]
     if is_new or (once and flags.format != "auto"):
-        _check_some_file_fits(folders, listings, ReadSettings(format=flags.format))
+        _check_some_file_fits(
+            folders, listings, store.read_settings(ReadSettings(format=flags.format))
+        )
     if "clean_source" not in flags.options:
         _check_cleaning_is_known(store, folders)
     if redis_url is not None:

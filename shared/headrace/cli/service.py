@@ -87,11 +87,8 @@ def serving(
     environment = {settings.REDIS_VARIABLE: redis_url, settings.STATE_DIR_VARIABLE: str(state_dir)}
     # glibc gives each thread a heap of its own, and each would keep its largest buffers.
     environment["MALLOC_ARENA_MAX"] = os.environ.get("MALLOC_ARENA_MAX", "2")
-    python = [
-        sys.executable,
-        "-P",
-        "-m",
-    ]  # -P keeps the working folder's files from being imported.
+    # -P keeps the working folder's files from being imported.
+    python = [sys.executable, "-P", "-m"]
     parts = [
         Part("worker", [*python, "headrace_workers", "0"], environment),
         Part("maintenance", [*python, "headrace_workers", "maintenance"], environment),

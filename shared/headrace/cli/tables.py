@@ -49,7 +49,7 @@ def save(store: TableStore, flags: TableFlags, *, is_new: bool) -> TableStore:
     """Store changed options, or a new table, unless another command has just created it."""
     if not is_new:
         if store.options != Options.parse(store.definition.options):
-            store.definition = store.definition.with_options(
+            store.definition = store.definition.with_changes(
                 store.storage, parse_options(flags.options)
             )
         return store

@@ -21,8 +21,9 @@ from headrace.cli.summary import (
 from headrace.delta.storage import Storage, is_addressable
 from headrace.errors import InvalidInput, InvalidUsage, UnreadableFile
 from headrace.inputs.batch import Batch, Reject
-from headrace.inputs.conform import Roles, check_batch
+from headrace.inputs.conform import check_batch
 from headrace.inputs.formats import read_chunks
+from headrace.inputs.roles import Roles
 from headrace.inputs.source import InputFile, ReadSettings, commit_sized
 from headrace.table.lone import LoneWriter
 from headrace.table.result import counts_of
@@ -32,7 +33,7 @@ from headrace.table.writer import Write
 def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json: bool) -> int:
     store, is_new = tables.open_or_define(table, flags)
     roles, schema = store.definition.roles, store.snapshot.schema
-    settings = ReadSettings(format=flags.format).for_table(schema, roles)
+    settings = store.read_settings(ReadSettings(format=flags.format))
     files = [_find_file(path, settings) for path in paths]
     for file in files:
         if f"{file.storage.location}/".startswith(f"{store.storage.location}/"):

@@ -1,13 +1,14 @@
 """Records on their way into a table, before they are checked against its columns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
 import pyarrow as pa
 
 from headrace.inputs.arrays import Integers, Mask
+from headrace.inputs.spellings import Locale
 
 
 class Operation(StrEnum):
@@ -53,7 +54,11 @@ class Batch:
     rows: pa.Table
     operation: Operation = Operation.UPSERT
     notation: Notation = Notation.TYPED
-    # For a patch: the rows that give a column, where not all of them do.
+    locale: Locale = field(default_factory=Locale)
+    deletes: Mask | None = None  # Where upserts and deletes are mixed.
+    types: Mapping[str, pa.DataType] = field(default_factory=dict)  # What the source says of them.
+    starts_file: bool = False
+    # The rows that give a column, where the others leave the stored value alone.
     given: Mapping[str, Mask] = field(default_factory=dict)
     # Columns that come from the file's path. Their cells are text whatever the notation.
     from_path: frozenset[str] = frozenset()
@@ -68,6 +73,14 @@ class Batch:
         """Roughly the bytes that it holds."""
         rejects = sum(len(reject.record) + len(reject.reason) + 200 for reject in self.unparsed)
         return int(self.rows.get_total_buffer_size()) + self.text_bytes + rejects
+
+    def head(self, count: int) -> "Batch":
+        return replace(
+            self,
+            rows=self.rows.slice(0, count),
+            given={name: sets[:count] for name, sets in self.given.items()},
+            deletes=None if self.deletes is None else self.deletes[:count],
+        )
 
     def notation_of(self, column: str) -> Notation:
         return Notation.CSV if column in self.from_path else self.notation

@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.inputs.arrays import Mask, one_chunk, to_mask
+from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
 from headrace.inputs.batch import Notation
 from headrace.inputs.python_values import UNCONVERTIBLE
+from headrace.inputs.spellings import Locale, respell
 from headrace.inputs.text_values import (
     cast_each,
     keep_where,
@@ -21,7 +22,12 @@ types = pa.types
 
 
 def cast_column(
-    column: pa.ChunkedArray, target: pa.DataType, notation: Notation, *, declared: bool
+    column: pa.ChunkedArray,
+    target: pa.DataType,
+    notation: Notation,
+    *,
+    declared: bool,
+    locale: Locale | None = None,
 ) -> tuple[pa.Array | pa.ChunkedArray, Mask | None]:
     """Return the column in the target type, and the rows whose value does not fit, if any."""
     if column.type == target:
@@ -29,11 +35,21 @@ def cast_column(
     if is_text(column.type) and target == pa.string():
         return column.cast(target), None
     values = simplify(one_chunk(column))
-    if notation is Notation.CSV and target not in (pa.string(), pa.binary()):
+    is_spelled = notation is Notation.CSV and target not in (pa.string(), pa.binary())
+    locale = locale or Locale()
+    if is_spelled:
         values = without_null_spellings(values)
-    converted = _cast(values, target, declared)
+    # With decimal commas, 1.234 is plain enough to be read, but wrongly.
+    is_foreign = is_spelled and locale.decimal_separator == "," and is_number(target)
+    converted = _cast(respell(values, target, locale) if is_foreign else values, target, declared)
+    if is_spelled and not is_foreign and _misfits(values, converted).any():
+        converted = _cast(respell(values, target, locale), target, declared)
     misfits = _misfits(values, converted)
     return converted, misfits if misfits.any() else None
+
+
+def take_plain(column: pa.ChunkedArray, rows: Integers | pa.Array) -> pa.Array:
+    return simplify(one_chunk(column)).take(rows)
 
 
 def simplify(values: pa.Array) -> pa.Array:

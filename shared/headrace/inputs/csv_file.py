@@ -1,74 +1,52 @@
 """CSV files. Every cell is read as text, and the table's types decide what it means."""
 
-import csv
-import io
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from headrace.delta.arrow_reading import reader_of_copy
-from headrace.inputs.arrays import Integers
+from headrace.inputs.arrays import Integers, to_mask
 from headrace.inputs.batch import Batch, Notation, Reject
+from headrace.inputs.csv_header import Header, read_header
 from headrace.inputs.csv_quotes import find_quoting
-from headrace.inputs.source import (
-    BYTE_ORDER_MARK,
-    HEAD_BYTES,
-    Chunk,
-    InputFile,
-    Offset,
-    read_blocks,
-)
+from headrace.inputs.fitting import only_rows
+from headrace.inputs.source import HEAD_BYTES, Chunk, InputFile, Offset
+from headrace.inputs.spellings import Locale
+from headrace.inputs.text_stream import BYTE_ORDER_MARK, TextStream
 
-_SEPARATORS = ",\t;|"
-_HEADER = re.compile(rb'([\r\n]*)((?:"[^"]*"|[^"\r\n]|")*)(\r\n|\n|\r|\Z)')
-_NOT_UTF_8 = "is not UTF-8 text; save it as UTF-8."
+_MARKS = {"comma": ",", "point": "."}
 
 
-@dataclass(frozen=True)
-class _Header:
-    names: list[str]
-    separator: str
-    line_end: bytes
-    end: Offset
-
-
-def read_csv(file: InputFile, start: Offset) -> Iterator[Chunk]:
-    header = _read_header(file)
-    return read_blocks(file, max(start, header.end), header.line_end, partial(_parse, file, header))
-
-
-def _read_header(file: InputFile) -> _Header:
-    head = file.read(0, HEAD_BYTES)
-    found = _HEADER.match(head, len(BYTE_ORDER_MARK) if head.startswith(BYTE_ORDER_MARK) else 0)
-    if found is None or (not found[3] and len(head) < file.size):
-        raise file.unreadable("has a header of over 1 MiB; is it CSV?")
-    if b"\0" in found[2]:
-        raise file.unreadable("is not CSV, JSON Lines or Parquet; save it as one, in UTF-8.")
-    try:
-        text = found[2].decode()
-        separator = max(_SEPARATORS, key=re.sub(r'"[^"]*"', "", text).count)
-        names = next(csv.reader(io.StringIO(text, newline=""), delimiter=separator), [])
-    except UnicodeDecodeError:
-        raise file.unreadable(_NOT_UTF_8) from None
-    except csv.Error as error:
-        raise file.unreadable(f"has no CSV header ({error}); name its columns.") from None
-    line_end = found[3][-1:] or b"\n"
-    end = Offset(found.end(), found[0].count(line_end))
-    return _Header([name.strip() for name in names], separator, line_end, end)
+def read_csv(text: TextStream, start: Offset) -> Iterator[Chunk]:
+    header, options = read_header(text), text.file.settings.options
+    locale = Locale(_MARKS.get(options.decimal_separator or ""), options.date_order)
+    locale = locale.completed_from(text.head[header.end.at :], header.separator)
+    return text.chunks(
+        max(start, header.end), header.line_end, partial(_parse, text, header, locale)
+    )
 
 
 def _parse(
-    file: InputFile, header: _Header, block: bytes, lines_before: int, is_last: bool
+    stream: TextStream,
+    header: Header,
+    locale: Locale,
+    block: bytes,
+    lines_before: int,
+    is_last: bool,
 ) -> tuple[Batch, int]:
+    file = stream.file
     quoting = find_quoting(block, header.separator.encode(), header.line_end, is_last=is_last)
     end = len(block) if is_last else quoting.end_of_whole_records()
     cuts = [0, *(cut for line in quoting.broken for cut in line), end]
     sound = b"".join(block[start:stop] for start, stop in zip(cuts[::2], cuts[1::2], strict=True))
-    rows, ragged = _parse_cells(file, header, sound, has_quotes=len(quoting.edges) > 0)
+    content = stream.as_utf_8(sound)
+    rows, ragged = _parse_cells(file, header, content, has_quotes=len(quoting.edges) > 0)
+    if content is not sound:
+        ragged = {text.decode().encode("cp1252"): fields for text, fields in ragged.items()}
 
     def reject(line: int, reason: str, text: bytes) -> Reject:
         record = text.decode(errors="backslashreplace").rstrip("\r\n")
@@ -85,7 +63,7 @@ def _parse(
                 line, f"It has {ragged[text]} fields, not the header's {len(header.names)}.", text
             )
             for line, text in records()
-            if text in ragged and text.strip()
+            if text in ragged and text.strip(b" " + header.separator.encode())
         ]
 
     def lines_of(rows: Integers) -> Sequence[int]:
@@ -94,32 +72,37 @@ def _parse(
         return [lines_before + lines[min(row, len(lines) - 1)] + 1 for row in rows.tolist()]
 
     batch = Batch(
-        text_bytes=len(block) + quoting.edges.nbytes,
         rows=rows,
         notation=Notation.CSV,
+        locale=locale,
+        text_bytes=len(block) + quoting.edges.nbytes,
         origin=file.origin,
         lines_of=lines_of,
         unparsed=unparsed,
     )
     if lost := ragged.keys() - {text for _, text in (records() if ragged else ())}:
         unparsed += [reject(0, "A carriage return splits its line.", text) for text in sorted(lost)]
-    return batch, end
+    return _without_empty_rows(batch), end
+
+
+def _without_empty_rows(batch: Batch) -> Batch:
+    """Spreadsheets write an empty row as its separators alone."""
+    columns = batch.rows.columns
+    if not columns or not all(column.null_count for column in columns):
+        return batch
+    filled = to_mask(reduce(pc.or_, (column.is_valid() for column in columns)))
+    return batch if filled.all() else only_rows(batch, np.flatnonzero(filled))
 
 
 def _parse_cells(
-    file: InputFile, header: _Header, content: bytes, *, has_quotes: bool
+    file: InputFile, header: Header, content: bytes, *, has_quotes: bool
 ) -> tuple[pa.Table, dict[bytes, int]]:
     """Return the rows, and the field count of each record that does not match the header."""
     ragged: dict[bytes, int] = {}
     numbered = [str(position) for position in range(len(header.names))]
     schema = pa.schema([(name, pa.string()) for name in numbered])
-    if not content.strip(b"\r\n"):
+    if content.isspace() or not content or not header.names:
         return schema.empty_table().rename_columns(header.names), ragged
-    if not content.isascii():
-        try:
-            content.decode()
-        except UnicodeDecodeError:
-            raise file.unreadable(_NOT_UTF_8) from None
 
     def note_ragged(row: arrow_csv.InvalidRow) -> str:
         ragged[row.text.encode()] = row.actual_columns
@@ -155,4 +138,12 @@ def _parse_cells(
             rows = parse(forgiving=True)
         except pa.ArrowInvalid as error:
             raise file.unreadable(f"is not valid CSV ({error}); export it again.") from error
-    return rows.rename_columns(header.names), ragged
+    columns = [
+        pc.utf8_ltrim(c, " ") if header.is_spaced and n else c for n, c in enumerate(rows.columns)
+    ]
+    # A column with values needs a name, as pandas' index does.
+    names = [
+        name or (f"column_{number}" if column.null_count < len(column) else "")
+        for number, (name, column) in enumerate(zip(header.names, columns, strict=True), 1)
+    ]
+    return pa.table(columns, names=names), ragged

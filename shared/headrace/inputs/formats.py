@@ -1,20 +1,38 @@
-"""Choosing the reader for a file."""
+"""Choosing the reader for a file, and what is done to the rows of every format alike."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 import pyarrow as pa
 
 from headrace.inputs.batch import Batch
+from headrace.inputs.columnar_file import ARROW_FILE_MAGIC, read_arrow, read_parquet
 from headrace.inputs.csv_file import read_csv
-from headrace.inputs.jsonl_file import read_jsonl
-from headrace.inputs.parquet_file import read_parquet
-from headrace.inputs.source import BYTE_ORDER_MARK, Chunk, InputFile, Offset
+from headrace.inputs.delete_markers import with_dms_operations, with_marked_deletes
+from headrace.inputs.json_file import read_json
+from headrace.inputs.roles import is_among
+from headrace.inputs.source import Chunk, InputFile, Offset
+from headrace.inputs.text_stream import TextStream
 
-_READERS = {"csv": read_csv, "jsonl": read_jsonl, "parquet": read_parquet}
+
+def _read_text(file: InputFile, start: Offset) -> Iterator[Chunk]:
+    text = TextStream(file)
+    is_json = text.head[text.start.at :].lstrip().startswith((b"{", b"["))
+    return (read_json if is_json else read_csv)(text, start)
+
+
+_READERS: dict[str, Callable[[InputFile, Offset], Iterator[Chunk]]] = {
+    "csv": lambda file, start: read_csv(TextStream(file), start),
+    "jsonl": lambda file, start: read_json(TextStream(file), start),
+    "parquet": read_parquet,
+    "arrow": read_arrow,
+    "text": _read_text,
+}
 _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet"}
 _BY_SUFFIX |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+_BY_SUFFIX |= {".arrow": "arrow", ".arrows": "arrow", ".feather": "arrow", ".ipc": "arrow"}
+_BY_MAGIC = {b"PAR1": "parquet", ARROW_FILE_MAGIC: "arrow", b"\xff\xff\xff\xff": "arrow"}
 _BEGINNING = Offset()
 
 
@@ -24,25 +42,31 @@ def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
         raise file.unreadable(
             "may not be read by this user; change that, then touch or --reload it."
         )
-    chosen = file.settings.format
-    for chunk in _READERS[_detect(file) if chosen == "auto" else chosen](file, start):
-        yield Chunk(_with_constants(chunk.batch, file), chunk.next) if file.constants else chunk
+    starts_file = start == _BEGINNING
+    for chunk in _READERS[_choose_reader(file)](file, start):
+        batch = _with_constants(replace(chunk.batch, starts_file=starts_file), file)
+        if file.settings.format == "dms":
+            batch = with_dms_operations(batch)
+        if condition := file.settings.options.delete_when:
+            batch = with_marked_deletes(batch, condition)
+        yield Chunk(batch, chunk.next)
+        starts_file = False
+
+
+def _choose_reader(file: InputFile) -> str:
+    if (chosen := file.settings.format) not in ("auto", "dms"):
+        return "jsonl" if chosen == "debezium" else chosen
+    name = file.path.lower().removesuffix(".gz").removesuffix(".zst")
+    by_magic = (kind for magic, kind in _BY_MAGIC.items() if file.read(0, 8).startswith(magic))
+    return _BY_SUFFIX.get(PurePosixPath(name).suffix) or next(by_magic, "text")
 
 
 def _with_constants(batch: Batch, file: InputFile) -> Batch:
-    """A column that the file has itself wins over its folder's."""
-    rows, added = batch.rows, set()
+    """Trim the names, and add the folders' columns. One that the file has itself wins."""
+    rows = batch.rows.rename_columns([name.strip() for name in batch.rows.column_names])
+    added = set()
     for name, text in file.constants.items():
-        if rows.num_columns and name.lower() not in map(str.lower, rows.column_names):
+        if rows.num_columns and not is_among(name, rows.column_names):
             rows = rows.append_column(name, pa.repeat(pa.scalar(text, pa.string()), len(rows)))
             added.add(name)
     return replace(batch, rows=rows, from_path=frozenset(added))
-
-
-def _detect(file: InputFile) -> str:
-    if named := _BY_SUFFIX.get(PurePosixPath(file.path).suffix.lower()):
-        return named
-    head = file.read(0, 4096).removeprefix(BYTE_ORDER_MARK)
-    if head.startswith(b"PAR1"):
-        return "parquet"
-    return "jsonl" if head.lstrip().startswith(b"{") else "csv"

@@ -173,8 +173,8 @@ def _infer_from_text(text: pa.Array, notation: Notation, *, is_key: bool) -> pa.
         return pa.null()
     spellings = _SPELLINGS if notation is Notation.CSV else _TIME_SPELLINGS
     cells = (without_null_spellings(text) if notation is Notation.CSV else text).drop_null()
-    if len(cells) == 0:
-        return pa.string()
+    if len(cells) == 0:  # Only quotes make an empty cell that is not null, and they mean text.
+        return pa.string() if pc.max(pc.binary_length(text)).as_py() == 0 else pa.null()
     for pattern, kind in spellings:
         # As keys, 1.1 and 1.10 are two things.
         if kind == pa.float64() and is_key:

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from headrace.delta.schema import TIMESTAMP
 from headrace.errors import InvalidInput
+from headrace.inputs.roles import check_column_count
 
 # Stands in a union for the values that Arrow cannot hold. It fits no column.
 UNCONVERTIBLE = pa.struct([("unconvertible value", pa.string())])
@@ -27,6 +28,7 @@ _DECIMAL_SCALE_MIN = 9
 def table_from_records(records: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
     """`schema` only tells maps from structs, which look alike in Python."""
     names = list(dict.fromkeys(name for record in records for name in record))
+    check_column_count(len(names), "The batch")
     for name in names:
         if not isinstance(name, str):
             raise InvalidInput(f"Column names must be text, but one is {name!r}.")
@@ -106,6 +108,7 @@ def _convert_nested(values: list[Any], stored: pa.DataType | None) -> pa.Array:
         element_type = known.value_type if pa.types.is_list(known) else None
         return pa.ListArray.from_arrays(offsets, column_from_values(elements, element_type))
     names = list(dict.fromkeys(name for value in values for name in value))
+    check_column_count(len(names), "A nested object")
     if not names:
         return pa.array(values, pa.struct([]))
     fields = {field.name: field.type for field in known} if pa.types.is_struct(known) else {}

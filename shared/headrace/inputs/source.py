@@ -11,12 +11,12 @@ from headrace.delta.schema import nested_types
 from headrace.delta.storage import Storage
 from headrace.errors import UnreadableFile
 from headrace.inputs.batch import Batch
-from headrace.inputs.conform import Roles
+from headrace.inputs.roles import Roles
+from headrace.options import Options
 
 Item = TypeVar("Item")
 
 HEAD_BYTES = 1 << 20
-BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class Offset(NamedTuple):
@@ -31,13 +31,19 @@ class ReadSettings:
     format: str = "auto"
     chunk_bytes: int = 16 << 20
     commit_bytes: int = 96 << 20  # Chunks are gathered into one commit until they pass this.
-    # Set when the table has decimals, whose digits must not pass through a double.
-    exact_numbers: bool = False
+    options: Options = field(default_factory=Options)
+    roles: Roles = field(default_factory=lambda: Roles(key=[]))
+    schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
 
-    def for_table(self, schema: pa.Schema, roles: Roles) -> Self:
-        kinds = [*schema.types, *roles.types.values()]
-        has_decimals = any(pa.types.is_decimal(part) for k in kinds for part in nested_types(k))
-        return replace(self, exact_numbers=has_decimals)
+    @cached_property
+    def has_decimals(self) -> bool:
+        """Their digits must not pass through a double."""
+        kinds = [*self.schema.types, *self.roles.types.values()]
+        return any(pa.types.is_decimal(part) for kind in kinds for part in nested_types(kind))
+
+    def for_table(self, schema: pa.Schema, roles: Roles, options: Options) -> Self:
+        chosen = options.format if self.format == "auto" else self.format
+        return replace(self, format=chosen, schema=schema, roles=roles, options=options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,33 +73,6 @@ class InputFile:
 class Chunk:
     batch: Batch
     next: Offset | None  # None at the end of the file.
-
-
-# Parses the whole records at the start of a block, given the lines before the block and whether
-# the file ends with it. Returns them with the number of bytes that they took.
-BlockParser = Callable[[bytes, int, bool], tuple[Batch, int]]
-
-
-def read_blocks(
-    file: InputFile, start: Offset, line_end: bytes, parse: BlockParser
-) -> Iterator[Chunk]:
-    """Read a text file in chunks that end between records."""
-    at, lines = start
-    chunk_bytes = file.settings.chunk_bytes
-    while True:
-        block = file.read(at, chunk_bytes)
-        is_last = at + chunk_bytes >= file.size
-        batch, used = parse(block, lines, is_last)
-        if is_last:
-            yield Chunk(batch, None)
-            return
-        if used == 0:
-            raise file.unreadable(
-                f"has a record of over {chunk_bytes:,} bytes at line {lines + 1}; "
-                "shorten it, or close its quotes."
-            )
-        at, lines = at + used, lines + block.count(line_end, 0, used)
-        yield Chunk(batch, Offset(at, lines))
 
 
 def commit_sized(

@@ -72,8 +72,7 @@ class Loader:
     def _load_batch(
         self, folder: LandingFolder, should_pause: Callable[[], bool], is_careful: bool
     ) -> None:
-        store = self._writer.store
-        settings = self._settings.for_table(store.snapshot.schema, store.definition.roles)
+        settings = self._writer.store.read_settings(self._settings)
         reading: AbstractContextManager[Iterator[Piece]]
         if is_careful:
             reading = nullcontext(self._read_singly(folder, settings))
@@ -96,7 +95,7 @@ class Loader:
         store = self._writer.store
         for unread in _unread_files(folder):
             pieces, start = (
-                read_pieces(folder.storage, unread, settings, folder.store.definition.roles),
+                read_pieces(folder.storage, unread, settings),
                 unread.start,
             )
             while start != unread.next_file:
@@ -137,5 +136,5 @@ def _unread_files(folder: LandingFolder) -> list[Piece]:
 def _fetch(
     folder: LandingFolder, unread: Piece, settings: ReadSettings
 ) -> Iterator[Fetched[Piece]]:
-    for piece in read_pieces(folder.storage, unread, settings, folder.store.definition.roles):
+    for piece in read_pieces(folder.storage, unread, settings):
         yield Fetched(piece, piece.to_write().size, is_last=piece.next is None)

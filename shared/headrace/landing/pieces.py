@@ -9,8 +9,8 @@ import pyarrow as pa
 from headrace.delta.storage import Entry, Storage, is_addressable
 from headrace.errors import InvalidInput, StorageError, UnreadableFile
 from headrace.inputs.batch import Batch, Reject
-from headrace.inputs.conform import Roles, check_columns
 from headrace.inputs.formats import read_chunks
+from headrace.inputs.roles import check_columns
 from headrace.inputs.source import InputFile, Offset, ReadSettings
 from headrace.landing.listing import columns_in
 from headrace.landing.outcomes import Fate
@@ -59,9 +59,7 @@ def input_file(folder: Storage, entry: Entry, settings: ReadSettings) -> InputFi
     )
 
 
-def read_pieces(
-    folder: Storage, unread: Piece, settings: ReadSettings, roles: Roles
-) -> Iterator[Piece]:
+def read_pieces(folder: Storage, unread: Piece, settings: ReadSettings) -> Iterator[Piece]:
     """Yield the rest of a file. The last piece ends it, or sets it aside."""
     entry = unread.file
     failure: Exception = StorageError(f"{entry.path} changed and changed back; reading it again.")
@@ -71,7 +69,9 @@ def read_pieces(
             if folder.stat(entry.path) != entry:
                 break
             if len(chunk.batch.rows) == 0 and chunk.batch.rows.num_columns:
-                check_columns(chunk.batch.rows.column_names, roles, entry.path, first=False)
+                check_columns(
+                    chunk.batch.rows.column_names, settings.roles, entry.path, first=False
+                )
             piece = replace(unread, batch=chunk.batch, next=chunk.next)
             unread = replace(unread, start=piece.end)
             yield piece

@@ -9,7 +9,7 @@ from typing import Any, Self
 from headrace.delta.schema import type_from_json
 from headrace.delta.storage import Storage
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
-from headrace.inputs.conform import Roles
+from headrace.inputs.roles import Roles, is_among
 from headrace.table.documents import STATE_ROOT, decode_document, encode_document
 
 PATH = f"{STATE_ROOT}/table.json"
@@ -43,6 +43,7 @@ class Definition:
             sequence=self.sequence,
             partition_by=self.partition_by,
             types={name: type_from_json(kind) for name, kind in self.types.items()},
+            takes_new_columns=self.options.get("new_columns") != "refuse",
         )
 
     @classmethod
@@ -60,9 +61,15 @@ class Definition:
             ) from None
         return cls(**decode_document(storage, PATH, content))
 
-    def with_options(self, storage: Storage, options: dict[str, Any]) -> Self:
-        """Store changed options. A process that has the table open keeps the old ones."""
-        changed = replace(self, options=self.options | options)
+    def with_changes(
+        self,
+        storage: Storage,
+        options: dict[str, Any] | None = None,
+        types: dict[str, Any] | None = None,
+    ) -> Self:
+        """Store changed options and declared types. A process with the table open keeps the old."""
+        kept = {name: kind for name, kind in self.types.items() if not is_among(name, types or {})}
+        changed = replace(self, options=self.options | (options or {}), types=kept | (types or {}))
         storage.replace(PATH, encode_document(asdict(changed)))
         return changed
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 from headrace.delta.parquet import read_rows
 from headrace.delta.storage import Storage
 from headrace.inputs.arrays import Integers, one_chunk, to_indices
-from headrace.inputs.conform import Changes
+from headrace.inputs.fitting import Changes
 from headrace.parallel import map_in_threads
 from headrace.table.index import Found
 from headrace.table.merge import Outcome, last_setters

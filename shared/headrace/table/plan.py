@@ -9,7 +9,7 @@ from pyroaring import BitMap
 from headrace.delta.actions import DataFile
 from headrace.delta.vectors import to_bitmap
 from headrace.inputs.arrays import Integers, groups_of, one_chunk
-from headrace.inputs.conform import Changes
+from headrace.inputs.fitting import Changes
 from headrace.table.buckets import Assignment, assign_buckets
 from headrace.table.definition import stored_names
 from headrace.table.fill_counts import FillCounts

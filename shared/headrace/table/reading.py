@@ -13,8 +13,9 @@ from headrace.delta.storage import Storage
 from headrace.delta.vectors import read_vector, unmasked
 from headrace.errors import InvalidUsage, VersionNotFound
 from headrace.inputs.batch import Batch, Operation
-from headrace.inputs.conform import Roles, conform
+from headrace.inputs.conform import conform
 from headrace.inputs.python_values import table_from_records
+from headrace.inputs.roles import Roles
 from headrace.parallel import map_in_threads
 from headrace.table.index import KeyIndex
 from headrace.table.keys import hash_keys

@@ -17,6 +17,7 @@ from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.delta.storage import Storage
 from headrace.delta.vectors import Vector, read_vector
 from headrace.errors import CorruptTable, StorageError
+from headrace.inputs.source import ReadSettings
 from headrace.options import Options
 from headrace.table import idempotency, rejects, tombstones
 from headrace.table.definition import Definition, stored_names
@@ -73,6 +74,9 @@ class TableStore:
         if number != self._state[0]:
             self._state = number, State.read(self.storage, number)
         return self._state[1]
+
+    def read_settings(self, given: ReadSettings) -> ReadSettings:
+        return given.for_table(self.snapshot.schema, self.definition.roles, self.options)
 
     @property
     def may_mask(self) -> bool:

@@ -13,9 +13,9 @@ from headrace.delta.schema import type_to_json
 from headrace.delta.storage import Location, Storage
 from headrace.errors import InvalidUsage
 from headrace.inputs.batch import Operation
-from headrace.inputs.conform import check_columns, check_role_types
 from headrace.inputs.inference import storable_type
 from headrace.inputs.json_values import to_python
+from headrace.inputs.roles import check_columns, check_role_types
 from headrace.inputs.rows import batch_from_rows
 from headrace.options import parse_options, parse_retention
 from headrace.table import idempotency

@@ -12,7 +12,8 @@ import pyarrow as pa
 from headrace.delta.protocol import check_writable
 from headrace.errors import BadRows, HeadraceError
 from headrace.inputs.batch import Batch, Reject
-from headrace.inputs.conform import Changes, conform
+from headrace.inputs.conform import conform
+from headrace.inputs.fitting import Changes
 from headrace.table import idempotency, journal, rejects, tombstones
 from headrace.table.definition import stored_names
 from headrace.table.draft import Draft, Written
@@ -22,6 +23,7 @@ from headrace.table.keys import hash_keys
 from headrace.table.merge import Grouped
 from headrace.table.plan import Plan, plan_write
 from headrace.table.result import NULLED, WriteResult, counts_of
+from headrace.table.retyping import WouldLoseValues, retype
 from headrace.table.state import Position, State
 from headrace.table.store import JOURNALS, TableStore
 
@@ -98,7 +100,10 @@ class Writer:
         if first := self._first_result(write):
             return first
         self._check_position(write.progress)
+        version = store.snapshot.version
         changes, grouped = self._prepare(write, work)
+        if store.snapshot.version != version:  # A column was widened, so the checks above are old.
+            return None
         plan = None if grouped is None else self._plan(changes, grouped)
         changes_rows = plan is not None and bool(plan.new_rows or plan.replaced or plan.tombstones)
         schema = changes.rows.schema if changes_rows else store.snapshot.schema
@@ -148,15 +153,43 @@ class Writer:
         """Cast and hash the records, again only if another writer has changed the schema."""
         definition, schema = self.store.definition, self.store.snapshot.schema
         if work.prepared is None or work.schema != schema:
-            changes = conform(write.batches, schema, definition.roles)
-            if changes.rejects and not write.rejects_bad_rows:
-                raise _bad_rows(changes.rejects)
+            changes = self._conform(write)
+            schema = self.store.snapshot.schema
             grouped = None
             if len(changes.rows):
                 keys = changes.rows.select(stored_names(definition.key, changes.rows.column_names))
                 grouped = Grouped.by_key(hash_keys(keys))
             work.schema, work.prepared = schema, (changes, grouped)
         return work.prepared
+
+    def _conform(self, write: Write) -> Changes:
+        """Fit the records to the table, first widening the columns that they need widened."""
+        store = self.store
+        roles = store.definition.roles
+        while True:
+            schema = store.snapshot.schema
+            changes = conform(write.batches, schema, roles)
+            narrow = [
+                column.name
+                for column in schema
+                if pa.types.is_integer(column.type)
+                and changes.rows.schema.field(column.name) != column
+            ]
+            if (
+                narrow
+                and sum(f.rows or 0 for f in store.snapshot.files.values())
+                > store.options.widen_max_rows
+            ):
+                roles = replace(roles, may_widen=False)
+                continue
+            if changes.rejects and not write.rejects_bad_rows:
+                raise _bad_rows(changes.rejects)
+            if not narrow:
+                return changes
+            try:
+                retype(store, narrow[0], pa.float64())
+            except WouldLoseValues:
+                roles = replace(roles, may_widen=False)
 
     def _plan(self, changes: Changes, grouped: Grouped) -> Plan:
         store = self.store

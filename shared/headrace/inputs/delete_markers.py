@@ -1,0 +1,45 @@
+"""Flat files that mark their deletes in a column: AWS DMS's `Op`, or one that the user names."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.inputs.arrays import to_mask
+from headrace.inputs.batch import Batch, Notation
+from headrace.inputs.casting import cast_column
+from headrace.inputs.faults import rejects_for
+from headrace.inputs.fitting import only_rows
+
+
+def with_dms_operations(batch: Batch) -> Batch:
+    """A full load has no `Op` column, unless DMS is told to write one."""
+    if "Op" not in batch.rows.column_names:
+        return batch
+    letters = _as_text(batch.rows["Op"]).fill_null("i")
+    unknown = np.flatnonzero(~to_mask(pc.is_in(letters, pa.array(["i", "u", "d"]))))
+    complaint = "is not one of DMS's operations I, U and D."
+    rejects = rejects_for(batch, unknown, batch.rows["Op"], complaint) if len(unknown) else []
+    changes = replace(
+        batch, rows=batch.rows.drop_columns("Op"), deletes=to_mask(pc.equal(letters, "d"))
+    )
+    if rejects:
+        changes = only_rows(changes, np.delete(np.arange(len(letters)), unknown))
+    return replace(changes, unparsed=[*batch.unparsed, *rejects])
+
+
+def with_marked_deletes(batch: Batch, condition: str) -> Batch:
+    column, _, value = condition.partition("=")
+    for name in batch.rows.column_names:
+        if name.lower() == column.strip().lower():
+            marked = to_mask(pc.equal(_as_text(batch.rows[name]), value.strip().lower()))
+            return replace(
+                batch, deletes=marked if batch.deletes is None else marked | batch.deletes
+            )
+    return batch
+
+
+def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    text, _ = cast_column(column, pa.string(), Notation.TYPED, declared=False)
+    return pc.utf8_lower(pc.utf8_trim_whitespace(text))

@@ -1,0 +1,68 @@
+"""Which rows cannot be written, and the rejects that say why."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.delta.schema import type_name
+from headrace.inputs.arrays import Integers, Mask, to_mask
+from headrace.inputs.batch import Batch, Operation, Reject
+from headrace.inputs.casting import is_moment, take_plain
+from headrace.inputs.json_values import to_json, to_python
+from headrace.inputs.roles import Roles, is_among
+
+_QUOTED_LENGTH_MAX = 60
+_MICROSECONDS_OF_YEARS_1_TO_9999 = (-62_135_596_800_000_000, 253_402_300_799_999_999)
+
+
+def find_faults(
+    column: pa.Field, values: pa.Array, misfits: Mask | None, roles: Roles
+) -> Iterator[tuple[Mask, str]]:
+    """Yield rows that cannot be written, each time with words to follow the quoted value."""
+    name, kind = column.name, column.type
+    if misfits is not None:
+        yield misfits, f"does not fit column {name!r}, of type {type_name(kind)}."
+    for role, names in (("key", roles.key), ("sequence", roles.sequence)):
+        if is_among(name, names) and (values.null_count or pa.types.is_floating(kind)):
+            absent = to_mask(pc.is_null(values, nan_is_null=True))
+            yield absent, f"is not allowed in the {role} column {name!r}."
+    if is_among(name, roles.partition_by):
+        if kind == pa.string():
+            empty = to_mask(pc.equal(values, ""))
+            yield empty, f"would read back as null from the partition column {name!r}; use null."
+        elif is_moment(kind):
+            micros = values.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+            first, last = _MICROSECONDS_OF_YEARS_1_TO_9999
+            outside = to_mask(pc.or_(pc.less(micros, first), pc.greater(micros, last)))
+            yield outside, f"is outside the years 1 to 9999 in the partition column {name!r}."
+
+
+def rejects_for(
+    batch: Batch, rows: Integers, source: pa.ChunkedArray, complaint: str
+) -> list[Reject]:
+    names = batch.rows.column_names
+    cells = zip(
+        *(to_python(take_plain(column, rows)) for column in batch.rows.columns), strict=True
+    )
+    values = to_python(take_plain(source, rows))
+    rejects = []
+    for row, line, value, record in zip(rows, batch.lines_of(rows), values, cells, strict=True):
+        quoted = to_json(value)
+        if len(quoted) > _QUOTED_LENGTH_MAX:
+            quoted = quoted[:_QUOTED_LENGTH_MAX] + "..."
+        fields = {
+            name: cell
+            for name, cell in zip(names, record, strict=True)
+            if name not in batch.given or batch.given[name][row]
+        }
+        reason = f"{quoted} {complaint}"
+        operation = (
+            Operation.DELETE
+            if batch.deletes is not None and batch.deletes[row]
+            else batch.operation
+        )
+        rejects.append(
+            Reject(batch.origin, line, reason, to_json(fields), operation, batch.notation)
+        )
+    return rejects

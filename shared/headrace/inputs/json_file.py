@@ -1,0 +1,110 @@
+"""JSON files: one object a line, an array of objects, or objects that span lines."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json as arrow_json
+
+from headrace.delta.arrow_reading import reader_of_copy
+from headrace.delta.schema import nested_types
+from headrace.inputs import json_records
+from headrace.inputs.batch import Batch, Notation, Reject
+from headrace.inputs.debezium import batch_of_events
+from headrace.inputs.json_records import DEPTH_MAX, Parsed, batch_of_records, spelled_alike
+from headrace.inputs.roles import COLUMNS_MAX
+from headrace.inputs.source import Chunk, InputFile, Offset
+from headrace.inputs.text_stream import TextStream
+
+_SPANS_LINES = re.compile(rb"\s*(\[|\{\s*\n)")
+_NAME = re.compile(rb'"[^"]{0,200}"\s?:')
+_NAMES_SAMPLE_BYTES = 1 << 16
+
+
+def read_json(text: TextStream, start: Offset) -> Iterator[Chunk]:
+    spans_lines = _SPANS_LINES.match(text.head, text.start.at) is not None
+    return text.chunks(start, b"\n", partial(_parse, text, spans_lines))
+
+
+def _parse(
+    text: TextStream, spans_lines: bool, block: bytes, lines_before: int, is_last: bool
+) -> tuple[Batch, int]:
+    file = text.file
+    is_debezium = file.settings.format == "debezium"
+    is_exact = is_debezium or file.settings.has_decimals
+    digits_max = json_records.DIGITS_KEPT if is_exact else json_records.DIGITS_PRINTED
+    if spans_lines:
+        values, used = json_records.parse_values(file, block, lines_before, is_last, digits_max)
+    else:
+        used = len(block) if is_last else block.rfind(b"\n") + 1
+        block = block[:used]
+        if not is_debezium and (rows := _parse_with_arrow(block, digits_max)) is not None:
+            return Batch(
+                rows=rows,
+                notation=Notation.JSON,
+                origin=file.origin,
+                lines_of=lambda positions: (positions + lines_before + 1).tolist(),
+            ), used
+        values = list(json_records.parse_lines(block, lines_before, digits_max))
+        if values and lines_before == 0 and all(value.fault for value in values):
+            raise file.unreadable(f"holds no JSON object on any line. {values[0].fault}")
+    return (batch_of_events if is_debezium else _batch_of_objects)(file, values), used
+
+
+def _batch_of_objects(file: InputFile, values: Sequence[Parsed]) -> Batch:
+    records: list[tuple[int, dict[str, Any]]] = []
+    unparsed: list[Reject] = []
+    spellings: dict[str, str] = {}
+    for parsed in values:
+        try:
+            if parsed.fault or not isinstance(parsed.value, dict):
+                raise ValueError(parsed.fault or "It is not a JSON object.")
+            records.append((parsed.line, spelled_alike(parsed.value, spellings)))
+        except ValueError as error:
+            unparsed.append(parsed.reject(file, str(error)))
+    return batch_of_records(file, records, unparsed)
+
+
+def _parse_with_arrow(block: bytes, digits_max: int) -> pa.Table | None:
+    """Return one row for each line, or None if the block needs a closer look."""
+    content = pa.array([block], pa.large_binary())
+    # Arrow recurses without limit, and misreads a line that is not an object.
+    unusual = rf'(^|\n)[^{{]|(?:[\[{{](?:\s*"[^"]*"\s*:)?\s*){{{DEPTH_MAX // 4}}}'
+    if pc.match_substring_regex(content, unusual)[0].as_py():
+        return None
+    # Arrow makes a column of each name, as long as the block, however few lines have it.
+    names = set(_NAME.findall(block, 0, _NAMES_SAMPLE_BYTES))
+    if len(names) > COLUMNS_MAX // 10:
+        return None
+    try:
+        rows = arrow_json.read_json(reader_of_copy(block))
+        # Arrow takes some text for timestamps, and drops its zone.
+        schema = pa.schema(list(_with_text_for_times(pa.struct(list(rows.schema)))))
+        if schema != rows.schema:
+            options = arrow_json.ParseOptions(explicit_schema=schema)
+            rows = arrow_json.read_json(reader_of_copy(block), parse_options=options)
+        rows.validate(full=True)
+    except (pa.ArrowException, UnicodeDecodeError):
+        return None
+    if len(rows) != block.count(b"\n") + (not block.endswith(b"\n")) or not rows.num_columns:
+        return None
+    if len({name.strip().lower() for name in rows.column_names}) < rows.num_columns:
+        return None
+    if pa.float64() in nested_types(pa.struct(list(rows.schema))):
+        long_number = (
+            rf"[:,\[]\s*-?([0.]*[1-9](\.?\d){{{digits_max}}}|\d{{16}}|[\d.]+[eE]-?\d{{3}})"
+        )
+        if pc.match_substring_regex(content, long_number)[0].as_py():
+            return None
+    return rows
+
+
+def _with_text_for_times(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_text_for_times(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_with_text_for_times(kind.value_type))
+    return pa.string() if pa.types.is_timestamp(kind) else kind

@@ -1,0 +1,199 @@
+"""The ways in which people and spreadsheets spell numbers, dates and booleans in CSV.
+
+Cells are rewritten in the plain spelling, which `text_values` reads. A clean file never comes here.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.errors import InvalidInput
+from headrace.inputs.text_values import NUMBER, matches, without_null_spellings
+
+_SAMPLE_CELLS = 50
+_GAP = "[ '\u00a0\u202f\u2019]"  # Between thousands, whatever the decimal separator.
+_WITH_POINT = (
+    rf"[-+]?([1-9]\d{{0,2}}((,|{_GAP})\d{{3}})+|[1-9]\d?(,\d\d)+,\d{{3}}|0|[1-9]\d*)(\.\d+)?"
+)
+_WITH_COMMA = rf"[-+]?([1-9]\d{{0,2}}((\.|{_GAP})\d{{3}})+|0|[1-9]\d*)(,\d+)?"
+_MONTHS = ["january", "february", "march", "april", "may", "june", "july", "august"]
+_MONTHS += ["september", "october", "november", "december"]
+_CLOCK = (
+    r"(?:(?:,? |T)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<part>\d+))?)?"
+    r"\s?(?P<half>[ap]m)?\s?(?P<zone>Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?)?"
+)
+_DATES = [
+    re.compile(date + _CLOCK, re.IGNORECASE | re.ASCII)
+    for date in (
+        r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
+        r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})",
+        r"(?P<first>\d\d?)(?P<mark>[-/])(?P<other>\d\d?)(?P=mark)(?P<year>\d{4}|(?<=/)\d\d)",
+        r"(?P<day>\d\d?)[- ](?P<month>[a-z]{3,9})[- ](?P<year>\d{4}|\d\d)",
+        r"(?P<month>[a-z]{3,9})\.? (?P<day>\d\d?),? (?P<year>\d{4})",
+    )
+]
+# In a column that is known to hold dates, these can be nothing else.
+_SHORT_DATES = [
+    re.compile(r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)", re.ASCII),
+    re.compile(
+        r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d\d)" + _CLOCK, re.IGNORECASE | re.ASCII
+    ),
+]
+_TRUTHS = [
+    ("true", "false"),
+    ("yes", "no"),
+    ("y", "n"),
+    ("t", "f"),
+    ("on", "off"),
+    ("wahr", "falsch"),
+]
+
+_CELL_START, _CELL_END = r'(?:^|[;\t|"\r\n])\s?[-+]?', r'\s?(?:$|[;\t|"\r\n])'
+_SHOWS_COMMA = r"(?:[1-9]\d{0,2}(?:\.\d{3})+,\d+|\d+,(?:\d\d?|\d{4,})|(?:0|\d{4,}),\d+)"
+_SHOWS_POINT = r"(?:[1-9]\d{0,2}(?:,\d{3})+\.\d+|\d+\.(?:\d\d?|\d{4,})|(?:0|\d{4,})\.\d+)"
+_DAY_OVER_12 = r"(?:1[3-9]|2\d|3[01])"
+
+
+@dataclass(frozen=True)
+class Locale:
+    """How one file writes numbers and dates, where an option or its first lines say."""
+
+    decimal_separator: str | None = None
+    date_order: str | None = None
+
+    def completed_from(self, sample: bytes, separator: str) -> Self:
+        text = pa.array([sample], pa.large_binary())
+
+        def has(pattern: str) -> bool:
+            return bool(pc.match_substring_regex(text, pattern)[0].as_py())
+
+        decimal, order = self.decimal_separator, self.date_order
+        # Between commas, only a quoted cell can hold one.
+        start, end = ('"[-+]?', '"') if separator == "," else (_CELL_START, _CELL_END)
+        if decimal is None and (separator != "," or b'"' in sample):
+            comma = has(start + _SHOWS_COMMA + end)
+            point = has(rf'(?:^|[{separator}"\r\n])[-+]?{_SHOWS_POINT}(?:$|[{separator}"\r\n])')
+            decimal = None if comma == point else ",."[point]
+        if order is None and b"/" in sample:
+            day_first = has(rf"(?:^|[^\d/]){_DAY_OVER_12}/\d\d?/\d\d")
+            month_first = has(rf"(?:^|[^\d/])\d\d?/{_DAY_OVER_12}/\d\d")
+            order = None if day_first == month_first else "dmy" if day_first else "mdy"
+        return type(self)(decimal, order)
+
+
+def respell(cells: pa.Array, target: pa.DataType, locale: Locale) -> pa.Array:
+    """Rewrite trimmed cells for a column of a known type. What cannot be read is left as it is."""
+    if pa.types.is_boolean(target):
+        return _plain_booleans(cells)
+    if pa.types.is_temporal(target):
+        return _plain_dates(cells, locale, [*_DATES, *_SHORT_DATES])
+    if pa.types.is_integer(target) or pa.types.is_floating(target) or pa.types.is_decimal(target):
+        return _plain_numbers(cells, locale)
+    return cells
+
+
+def respell_new_column(text: pa.Array, locale: Locale, *, is_key: bool) -> pa.Array:
+    """Rewrite a column whose type is yet to be inferred, if its first cells look like one kind."""
+    sample = without_null_spellings(text.drop_null()[: 20 * _SAMPLE_CELLS]).drop_null()[
+        :_SAMPLE_CELLS
+    ]
+    cells = sample.to_pylist()
+    if not cells:
+        return text
+    if all(any(date.fullmatch(cell) for date in _DATES) for cell in cells):
+        is_plain = all(
+            re.fullmatch(r"\d{4}-\d\d-\d\d([T ]\d\d:[\d:.+Z-]*)?", cell) for cell in cells
+        )
+        return text if is_plain else _plain_dates(without_null_spellings(text), locale, _DATES)
+    if is_key:
+        return text
+    if pc.all(matches(sample, f"{_WITH_POINT}|{_WITH_COMMA}")).as_py():
+        has_marks = (
+            locale.decimal_separator == ","
+            or pc.any(pc.match_substring_regex(text, f",|\\d{_GAP}\\d")).as_py()
+        )
+        return _plain_numbers(without_null_spellings(text), locale) if has_marks else text
+    if {cell.lower() for cell in cells} <= {word for pair in _TRUTHS for word in pair}:
+        trimmed = without_null_spellings(text)
+        # Only both of a pair make a boolean: NO alone may be Norway, and F female.
+        if set(pc.ascii_lower(trimmed).drop_null().unique().to_pylist()) in map(set, _TRUTHS):
+            return _plain_booleans(trimmed)
+    return text
+
+
+def _plain_booleans(cells: pa.Array) -> pa.Array:
+    words = pa.array([word for pair in _TRUTHS for word in pair])
+    plain = pa.array(["true", "false"] * len(_TRUTHS))
+    return pc.coalesce(plain.take(pc.index_in(pc.ascii_lower(cells), words)), cells)
+
+
+def _plain_numbers(cells: pa.Array, locale: Locale) -> pa.Array:
+    with_point, with_comma = matches(cells, f"{_WITH_POINT}|{NUMBER}"), matches(cells, _WITH_COMMA)
+    separator = locale.decimal_separator
+    if separator is None:
+        only_point = pc.sum(pc.and_not(with_point, with_comma)).as_py() or 0
+        only_comma = pc.sum(pc.and_not(with_comma, with_point)).as_py() or 0
+        either = cells.filter(
+            pc.and_(pc.and_(with_point, with_comma), pc.match_substring(cells, ","))
+        )
+        if not (only_point or only_comma) and len(either):
+            raise InvalidInput(
+                f"The comma in {either[0].as_py()} may mark decimals or thousands; say which with "
+                "--set decimal_separator=comma or --set decimal_separator=point."
+            )
+        separator = "," if only_comma > only_point else "."
+    thousands = r"\." if separator == "," else ","
+    plain = pc.replace_substring_regex(cells, f"{thousands}|{_GAP}", "")
+    return pc.if_else(
+        with_comma if separator == "," else with_point, pc.replace_substring(plain, ",", "."), cells
+    )
+
+
+def _plain_dates(cells: pa.Array, locale: Locale, spellings: list[re.Pattern[str]]) -> pa.Array:
+    distinct = cells.unique().drop_null()
+    texts = distinct.to_pylist()
+    found = [
+        next(filter(None, (date.fullmatch(text) for date in spellings)), None) for text in texts
+    ]
+    order = locale.date_order or _date_order([m for m in found if m and "first" in m.groupdict()])
+    plain = [_to_iso(m.groupdict(), order) if m else t for m, t in zip(found, texts, strict=True)]
+    return pa.array(plain, pa.string()).take(pc.index_in(cells, distinct))
+
+
+def _date_order(dates: list[re.Match[str]]) -> str:
+    day_first = any(int(date["first"]) > 12 for date in dates)
+    month_first = any(int(date["other"]) > 12 for date in dates)
+    unclear = [date[0] for date in dates if int(date["first"]) != int(date["other"])]
+    if unclear and day_first == month_first:
+        raise InvalidInput(
+            f"The date {unclear[0]} may have its day or its month first; say which with "
+            "--set date_order=dmy or --set date_order=mdy."
+        )
+    return "dmy" if day_first else "mdy"
+
+
+def _to_iso(parts: dict[str, str], order: str) -> str:
+    if "first" in parts:
+        first, other = parts["first"], parts["other"]
+        parts["day"], parts["month"] = (first, other) if order == "dmy" else (other, first)
+    name = parts["month"].lower()
+    month = (
+        int(name)
+        if name.isdigit()
+        else next((n for n, m in enumerate(_MONTHS, 1) if m.startswith(name)), 0)
+    )
+    year = int(parts["year"])
+    if len(parts["year"]) == 2:
+        year += 1900 if year >= 69 else 2000
+    date = f"{year:04}-{month:02}-{int(parts['day']):02}"
+    if not parts.get("hour"):
+        return date
+    hour = int(parts["hour"])
+    if parts["half"]:
+        hour = hour % 12 + 12 * (parts["half"].lower() == "pm") if hour <= 12 else 99
+    seconds = (parts["second"] or "00") + (f".{parts['part']}" if parts["part"] else "")
+    zone = parts["zone"] or ""
+    return f"{date}T{hour:02}:{parts['minute']}:{seconds}{'Z' if zone.isalpha() else zone}"

@@ -1,0 +1,134 @@
+"""A text file's bytes, decompressed, and as UTF-8 if its encoding is not ASCII at heart."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import pyarrow as pa
+
+from headrace.inputs.batch import Batch
+from headrace.inputs.source import HEAD_BYTES, Chunk, InputFile, Offset
+
+BYTE_ORDER_MARK = codecs.BOM_UTF8
+DECOMPRESSED_BYTES_MAX = 8 << 30  # A task that resumes must first decompress all that came before.
+_EXPANSION_MAX = 250  # Ordinary text expands 3 to 30 times.
+_EXPANSION_FREE_BYTES = 32 << 20
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
+_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_UNMARKED = {"utf-16-le": rb"(?:[^\0]\0){3}", "utf-16-be": rb"(?:\0[^\0]){3}"}
+_UTF_8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+
+# Parses the whole records at the start of a block, given the lines before the block and whether
+# the file ends with it. Returns them with the number of bytes that they took.
+BlockParser = Callable[[bytes, int, bool], tuple[Batch, int]]
+
+
+class TextStream:
+    """Offsets count the bytes that it gives. After `head`, reads must only move forward."""
+
+    def __init__(self, file: InputFile) -> None:
+        self.file = file
+        magic = file.read(0, 4)
+        self._compression = next((c for m, c in _COMPRESSIONS.items() if magic.startswith(m)), None)
+        self._is_plain = self._compression is None and self._encoding_of(file.read(0, 8)) is None
+        self._pieces = self._decode()
+        self._buffer, self._buffer_start = bytearray(), 0
+
+    @cached_property
+    def head(self) -> bytes:
+        return self._read(0, HEAD_BYTES)
+
+    @property
+    def start(self) -> Offset:
+        return Offset(len(BYTE_ORDER_MARK) if self.head.startswith(BYTE_ORDER_MARK) else 0)
+
+    def chunks(self, start: Offset, line_end: bytes, parse: BlockParser) -> Iterator[Chunk]:
+        """Read on in chunks that end between records."""
+        at, lines = max(start, self.start)
+        chunk_bytes = self.file.settings.chunk_bytes
+        while True:
+            block = self._read(at, chunk_bytes)
+            is_last = len(block) < chunk_bytes
+            batch, used = parse(block, lines, is_last)
+            if is_last:
+                yield Chunk(batch, None)
+                return
+            if used == 0:
+                raise self.file.unreadable(
+                    f"has a record of over {chunk_bytes:,} bytes at line {lines + 1}; "
+                    "shorten it, or close its quotes."
+                )
+            at, lines = at + used, lines + block.count(line_end, 0, used)
+            yield Chunk(batch, Offset(at, lines))
+
+    def as_utf_8(self, content: bytes) -> bytes:
+        """Take text that is not UTF-8, and has nothing of it, for Windows-1252."""
+        if content.isascii():
+            return content
+        try:
+            content.decode()
+        except UnicodeDecodeError:
+            if _UTF_8_CHARACTER.search(content) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", content):
+                raise self.file.unreadable(
+                    "is neither UTF-8 nor Windows-1252; name its encoding with --set encoding=NAME."
+                ) from None
+            return content.decode("cp1252").encode()
+        return content
+
+    def _read(self, start: int, length: int) -> bytes:
+        if self._is_plain:
+            return self.file.read(start, length)
+        while True:
+            passed = min(start - self._buffer_start, len(self._buffer))
+            del self._buffer[:passed]
+            self._buffer_start += passed
+            if len(self._buffer) >= length or (piece := next(self._pieces, None)) is None:
+                return bytes(self._buffer[:length])
+            self._buffer += piece
+
+    def _encoding_of(self, first: bytes) -> str | None:
+        marked = (name for mark, name in _MARKS.items() if first.startswith(mark))
+        unmarked = (name for name, pattern in _UNMARKED.items() if re.match(pattern, first))
+        chosen = None if first.startswith(BYTE_ORDER_MARK) else self.file.settings.options.encoding
+        return next(marked, None) or chosen or next(unmarked, None)
+
+    def _decode(self) -> Iterator[bytes]:
+        pieces = self._decompress()
+        piece = next(pieces, b"")
+        if (encoding := self._encoding_of(piece)) is None:
+            yield piece
+            yield from pieces
+            return
+        decoder = codecs.getincrementaldecoder(encoding)()
+        try:
+            while piece:
+                yield decoder.decode(piece).encode()
+                piece = next(pieces, b"")
+            yield decoder.decode(b"", final=True).encode()
+        except UnicodeError:
+            raise self.file.unreadable(f"is not valid {encoding}; check --set encoding.") from None
+
+    def _decompress(self) -> Iterator[bytes]:
+        file = self.file
+        raw = file.storage.open(file.path, file.size)
+        stream = pa.CompressedInputStream(raw, self._compression) if self._compression else raw
+        total = 0
+        try:
+            while piece := stream.read(HEAD_BYTES):
+                total += len(piece)
+                most = min(
+                    DECOMPRESSED_BYTES_MAX, max(_EXPANSION_FREE_BYTES, _EXPANSION_MAX * raw.tell())
+                )
+                if self._compression and total > most:
+                    raise file.unreadable(
+                        f"expands over {_EXPANSION_MAX} times, or past 8 GiB; decompress it."
+                    )
+                yield piece
+        except FileNotFoundError:
+            raise
+        except (pa.ArrowException, OSError) as error:
+            raise file.unreadable(
+                f"is not a whole {self._compression} file; copy it again."
+            ) from error
