@@ -38,7 +38,7 @@ def check(is_right):
         sys.exit("The table has the wrong rows.")
 
 
-def run_service(folder):
+def run_service(folder, sample_seconds):
     """Run `headrace run --once`. Return its seconds, and each part's peak private memory."""
     command = [sys.executable, "-m", "headrace", "run", "landing", "table", "--key", KEY, "--once"]
     started, peaks = time.perf_counter(), defaultdict(int)
@@ -50,7 +50,7 @@ def run_service(folder):
             for process in [service, *service.children(recursive=True)]:
                 memory = process.memory_info()  # Mapped files count as shared.
                 peaks[part_of(process)] = max(peaks[part_of(process)], memory.rss - memory.shared)
-        time.sleep(0.05)
+        time.sleep(sample_seconds)
     if service.returncode:
         sys.exit(f"headrace run exited with {service.returncode}.")
     return time.perf_counter() - started, peaks
@@ -73,7 +73,7 @@ def large(folder, arguments):
             copies += 1
         size = file.tell()
 
-    elapsed, peaks = run_service(folder)
+    elapsed, peaks = run_service(folder, sample_seconds=0.05)
 
     def digest(scan):
         return scan.select(
@@ -105,7 +105,7 @@ def small(folder, arguments):
         write_deltalake(folder / "plain", rows.to_arrow())
 
     theirs = seconds(peer)
-    ours, _ = run_service(folder)
+    ours, _ = run_service(folder, sample_seconds=0.25)
 
     check(
         pl.read_delta(str(folder / "table"))

@@ -41,6 +41,15 @@ def test_bad_rows_are_kept_and_give_status_3(cli, tmp_path, path):
     )
 
 
+def test_an_empty_file_is_done_and_output_is_utf_8_in_any_locale(cli, tmp_path, path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    files = drop(tmp_path, "empty.csv", ""), drop(tmp_path, "a.csv", "id\nKöln\n")
+
+    cli("upsert", path, *files, "--key", "id")
+
+    assert cli.json("cat", path) == {"id": "Köln"}
+
+
 def test_declared_types_override_inference(cli, tmp_path, path):
     drop(tmp_path, "a.csv", "id,price\n7,1.5\n")
 

@@ -126,4 +126,5 @@ def test_a_csv_column_gets_a_type_that_loses_nothing(cells, expected):
 
 
 def test_keys_that_look_like_fractions_stay_text():
+    assert infer_type("c", pa.array(["1.0", "2"]), Notation.CSV, is_key=True) == pa.int64()
     assert infer_type("c", pa.array(["1.1", "1.10"]), Notation.CSV, is_key=True) == pa.string()

@@ -1,5 +1,6 @@
 """The commands and their help. Each imports its work only when it runs."""
 
+import io
 import os
 import sys
 
@@ -272,6 +273,11 @@ def alter(table: str, types: dict[str, str], options: dict[str, str], as_json: b
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Data that is piped on is UTF-8. A terminal gets escapes for what it cannot show.
+        sys.stdout.reconfigure(
+            encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace"
+        )
     try:
         exit_status = headrace.main(prog_name="headrace", standalone_mode=False)
         sys.stdout.flush()

@@ -72,6 +72,9 @@ class Watch:
         left = 0
         for folder, awaited in self._awaited.items():
             folder.log.catch_up()
+            if waiting := folder.log.waiting:  # Spare the workers' cores until the rest matters.
+                left += waiting
+                continue
             # A file that was skipped has gone or changed, and only a listing says which.
             unlogged = [
                 path for path, entry in awaited.items() if _fate(folder, entry) is Fate.SKIPPED
@@ -82,7 +85,7 @@ class Watch:
                 p for p, e in awaited.items() if _fate(folder, e) in (Fate.LOADED, Fate.REJECTED)
             ]:
                 del awaited[path]
-            left += folder.log.waiting + sum(path in awaited for path in unlogged)
+            left += sum(path in awaited for path in unlogged)
         return left
 
     def is_maintenance_owed(self) -> bool:

@@ -77,7 +77,7 @@ class Batch:
     def head(self, count: int) -> "Batch":
         return replace(
             self,
-            rows=self.rows.slice(0, count),
+            rows=self.rows.slice(0, min(count, len(self.rows))),
             given={name: sets[:count] for name, sets in self.given.items()},
             deletes=None if self.deletes is None else self.deletes[:count],
         )

@@ -75,10 +75,8 @@ def _candidates(text: TextStream) -> Iterator[Header]:
 
 def _with_unnamed_last_column(header: Header, records: Iterator[Header]) -> Header:
     """Some programs end each row with a separator, but not the header."""
-    following = [record.names for record in islice(records, 3)]
-    if following and all(
-        len(cells) == len(header.names) + 1 and not cells[-1] for cells in following
-    ):
+    ends_in_one = (r.names[len(header.names) :] == [""] for r in islice(records, 3))
+    if next(ends_in_one, False) and all(ends_in_one):
         return replace(header, names=[*header.names, ""])
     return header
 

@@ -63,7 +63,10 @@ def _choose_reader(file: InputFile) -> str:
 
 def _with_constants(batch: Batch, file: InputFile) -> Batch:
     """Trim the names, and add the folders' columns. One that the file has itself wins."""
-    rows = batch.rows.rename_columns([name.strip() for name in batch.rows.column_names])
+    names = [name.strip() for name in batch.rows.column_names]
+    if not file.constants and names == batch.rows.column_names:
+        return batch
+    rows = batch.rows.rename_columns(names)
     added = set()
     for name, text in file.constants.items():
         if rows.num_columns and not is_among(name, rows.column_names):

@@ -178,7 +178,7 @@ def _infer_from_text(text: pa.Array, notation: Notation, *, is_key: bool) -> pa.
     for pattern, kind in spellings:
         # As keys, 1.1 and 1.10 are two things.
         if kind == pa.float64() and is_key:
-            continue
+            pattern, kind = rf"{text_values.INTEGER}(\.0)?", pa.int64()  # As pandas writes them.
         if not all(
             pc.all(matches(part, pattern)).as_py() for part in (cells[:_SAMPLE_ROWS], cells)
         ):

@@ -54,6 +54,7 @@ _TRUTHS = [
 _CELL_START, _CELL_END = r'(?:^|[;\t|"\r\n])\s?[-+]?', r'\s?(?:$|[;\t|"\r\n])'
 _SHOWS_COMMA = r"(?:[1-9]\d{0,2}(?:\.\d{3})+,\d+|\d+,(?:\d\d?|\d{4,})|(?:0|\d{4,}),\d+)"
 _SHOWS_POINT = r"(?:[1-9]\d{0,2}(?:,\d{3})+\.\d+|\d+\.(?:\d\d?|\d{4,})|(?:0|\d{4,})\.\d+)"
+_QUOTED_COMMA, _BARE_COMMA = re.compile(rb'"[-+]?[\d.]+,\d'), re.compile(rb",\d")
 _DAY_OVER_12 = r"(?:1[3-9]|2\d|3[01])"
 
 
@@ -73,7 +74,10 @@ class Locale:
         decimal, order = self.decimal_separator, self.date_order
         # Between commas, only a quoted cell can hold one.
         start, end = ('"[-+]?', '"') if separator == "," else (_CELL_START, _CELL_END)
-        if decimal is None and (separator != "," or b'"' in sample):
+        has_commas = (
+            _QUOTED_COMMA.search(sample) if separator == "," else _BARE_COMMA.search(sample)
+        )
+        if decimal is None and has_commas:
             comma = has(start + _SHOWS_COMMA + end)
             point = has(rf'(?:^|[{separator}"\r\n])[-+]?{_SHOWS_POINT}(?:$|[{separator}"\r\n])')
             decimal = None if comma == point else ",."[point]
