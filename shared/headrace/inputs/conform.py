@@ -91,12 +91,15 @@ def _fit_alike(
     if len(batches) == 1:
         yield _fit_one(first, schema, roles, widened), first.operation
         return
-    joined = replace(first, rows=pa.concat_tables(b.rows for b in batches), lines_of=count_from_one)
-    with suppress(InvalidInput, MustWiden):
-        part = _fit_one(joined, schema, roles, widened)
-        if not part.rejects and part.rows.schema == schema:
-            yield part, first.operation
-            return
+    if schema:  # Otherwise the first of them must set the types.
+        rows = pa.concat_tables(batch.rows for batch in batches)
+        with suppress(InvalidInput, MustWiden):
+            part = _fit_one(
+                replace(first, rows=rows, lines_of=count_from_one), schema, roles, widened
+            )
+            if not part.rejects and part.rows.schema == schema:
+                yield part, first.operation
+                return
     for half in (batches[: len(batches) // 2], batches[len(batches) // 2 :]):
         for part, operation in _fit_alike(half, schema, roles, widened):
             schema = part.rows.schema if len(part.rows) else schema

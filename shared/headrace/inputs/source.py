@@ -79,7 +79,7 @@ def commit_sized(
     items: Iterable[Item],
     batch_of: Callable[[Item], Batch],
     settings: ReadSettings,
-    is_urgent: Callable[[], bool] = lambda: False,
+    ends_commit: Callable[[Item], bool] = lambda item: False,
 ) -> Iterator[list[Item]]:
     """Gather small batches, so that many small files share a commit."""
     group: list[Item] = []
@@ -87,7 +87,7 @@ def commit_sized(
     for item in items:
         group.append(item)
         size += batch_of(item).size
-        if size >= settings.commit_bytes or is_urgent():
+        if size >= settings.commit_bytes or ends_commit(item):
             yield group
             group, size = [], 0
     if group:

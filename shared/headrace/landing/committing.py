@@ -12,7 +12,7 @@ from headrace.landing.outcomes import Fate, Logged, to_records
 from headrace.landing.pieces import Piece
 from headrace.landing.seen_log import FilePosition, SeenLog
 from headrace.table.result import WriteResult
-from headrace.table.writer import Progress, SourceJournal, Write, Writer
+from headrace.table.writer import PositionMoved, Progress, SourceJournal, Write, Writer
 
 
 def commit_pieces(writer: Writer, log: SeenLog, pieces: Sequence[Piece]) -> bool:
@@ -32,6 +32,8 @@ def commit_pieces(writer: Writer, log: SeenLog, pieces: Sequence[Piece]) -> bool
 def _commit(writer: Writer, log: SeenLog, pieces: Sequence[Piece]) -> None:
     log.catch_up()
     start = pieces[0].start
+    if start.batch < log.compacted.through:  # Another loader is far ahead.
+        raise PositionMoved(f"Batch {start.batch} is loaded already.")
     pieces = _without_abandoned(pieces, start)
     progress = Progress(
         source=log.source,

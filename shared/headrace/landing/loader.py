@@ -21,7 +21,8 @@ from headrace.landing.seen_log import FilePosition
 from headrace.landing.suspects import STRIKES_MAX, Suspects
 from headrace.table.writer import PositionMoved, Writer
 
-_QUEUED_BATCHES_MAX = 256
+_QUEUED_BATCHES_MAX = 1024
+_BATCHES_AHEAD_MAX = 8  # Of the seen log: fetchers read on while the writer commits.
 
 
 class Loader:
@@ -64,26 +65,38 @@ class Loader:
                     unreachable[folder] = error
                     continue
                 with suppress(PositionMoved):
-                    self._load_batch(folder, should_pause, is_careful)
+                    # Another folder's batch may be next, and then reading ahead would pass it.
+                    ahead = _BATCHES_AHEAD_MAX if len(ready) == 1 else 1
+                    self._load_batches(
+                        folder, _unread_files(folder, ahead), should_pause, is_careful
+                    )
         for failure in unreachable.values():
             raise failure
         return self._commits
 
-    def _load_batch(
-        self, folder: LandingFolder, should_pause: Callable[[], bool], is_careful: bool
+    def _load_batches(
+        self,
+        folder: LandingFolder,
+        files: list[Piece],
+        should_pause: Callable[[], bool],
+        is_careful: bool,
     ) -> None:
         settings = self._writer.store.read_settings(self._settings)
         reading: AbstractContextManager[Iterator[Piece]]
         if is_careful:
-            reading = nullcontext(self._read_singly(folder, settings))
+            reading = nullcontext(self._read_singly(folder, files, settings))
         else:
             reading = self.fetchers.fetching(
                 FetchTask(unread.file.path, partial(_fetch, folder, unread, settings))
-                for unread in _unread_files(folder)
+                for unread in files
             )
-        with reading as pieces:
+
+        def ends_commit(piece: Piece) -> bool:
             # On slow storage, a commit must come before the task's time is up.
-            for group in commit_sized(pieces, Piece.to_write, settings, should_pause):
+            return piece.end.batch != piece.start.batch or should_pause()
+
+        with reading as pieces:
+            for group in commit_sized(pieces, Piece.to_write, settings, ends_commit):
                 is_in_step = commit_pieces(self._writer, folder.log, group)
                 group.clear()  # Or it would stay in memory beside the next.
                 pa.default_memory_pool().release_unused()
@@ -91,9 +104,11 @@ class Loader:
                 if should_pause() or not is_in_step:
                     return
 
-    def _read_singly(self, folder: LandingFolder, settings: ReadSettings) -> Iterator[Piece]:
+    def _read_singly(
+        self, folder: LandingFolder, files: list[Piece], settings: ReadSettings
+    ) -> Iterator[Piece]:
         store = self._writer.store
-        for unread in _unread_files(folder):
+        for unread in files:
             pieces, start = (
                 read_pieces(folder.storage, unread, settings),
                 unread.start,
@@ -121,12 +136,13 @@ def _next_arrival(folder: LandingFolder) -> tuple[int, str]:
     return arrival_order(folder.log.batches[position.batch][position.file].entry)
 
 
-def _unread_files(folder: LandingFolder) -> list[Piece]:
-    """Return a blank piece for each file that is left of the batch in hand."""
-    position = folder.log.position
-    files = folder.log.batches[position.batch][position.file :]
-    later = [FilePosition(position.batch, file.number) for file in files[1:]]
-    starts = [position, *later, FilePosition(position.batch + 1)]
+def _unread_files(folder: LandingFolder, batches: int) -> list[Piece]:
+    """Return a blank piece for each file that is left of the next batches."""
+    log, position = folder.log, folder.log.position
+    stop = min(position.batch + batches, log.end)
+    files = [file for n in range(position.batch, stop) for file in log.batches[n]][position.file :]
+    later = [FilePosition(file.batch, file.number) for file in files[1:]]
+    starts = [position, *later, FilePosition(stop)]
     return [
         Piece(file=file.entry, start=start, next_file=next_file)
         for file, start, next_file in zip(files, starts, starts[1:], strict=False)
