@@ -116,7 +116,7 @@ class Storage:
             if self._root is None:
                 return _remote_entry(obstore.head(self._store, path))
             try:
-                status = (self._root / path).stat()
+                status = os.stat(f"{self.location}/{path}")
             except NotADirectoryError as error:
                 raise FileNotFoundError(str(error)) from error
             return _local_entry(path, status)
@@ -135,8 +135,8 @@ class Storage:
 
     def may_read(self, path: str) -> bool:
         """Say no only for a file that is there and is forbidden to this user."""
-        file = self._root and self._root / path
-        return file is None or os.access(file, os.R_OK) or not os.path.exists(file)
+        file = f"{self.location}/{path}"
+        return self._root is None or os.access(file, os.R_OK) or not os.path.exists(file)
 
     def check_reachable(self) -> None:
         if self._root is not None and not self._root.is_dir():

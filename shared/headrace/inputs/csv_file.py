@@ -1,7 +1,7 @@
 """CSV files. Every cell is read as text, and the table's types decide what it means."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 
 import numpy as np
 import pyarrow as pa
@@ -87,9 +87,9 @@ def _parse(
 
 def _without_empty_rows(batch: Batch) -> Batch:
     """Spreadsheets write an empty row as its separators alone."""
-    columns = batch.rows.columns
-    if not columns or not all(column.null_count for column in columns):
+    if not batch.rows.num_columns or not all(c.null_count for c in batch.rows.itercolumns()):
         return batch
+    columns = batch.rows.columns
     filled = to_mask(reduce(pc.or_, (column.is_valid() for column in columns)))
     return batch if filled.all() else only_rows(batch, np.flatnonzero(filled))
 
@@ -99,10 +99,9 @@ def _parse_cells(
 ) -> tuple[pa.Table, dict[bytes, int]]:
     """Return the rows, and the field count of each record that does not match the header."""
     ragged: dict[bytes, int] = {}
-    numbered = [str(position) for position in range(len(header.names))]
-    schema = pa.schema([(name, pa.string()) for name in numbered])
+    numbered, as_text = _text_columns(len(header.names))
     if content.isspace() or not content or not header.names:
-        return schema.empty_table().rename_columns(header.names), ragged
+        return pa.table([pa.array([], pa.string())] * len(numbered), names=header.names), ragged
 
     def note_ragged(row: arrow_csv.InvalidRow) -> str:
         ragged[row.text.encode()] = row.actual_columns
@@ -122,13 +121,7 @@ def _parse_cells(
                 newlines_in_values=has_quotes,
                 invalid_row_handler=note_ragged if forgiving else None,
             ),
-            arrow_csv.ConvertOptions(
-                column_types=schema,
-                null_values=[""],
-                strings_can_be_null=True,
-                quoted_strings_can_be_null=False,
-                check_utf8=False,
-            ),
+            as_text,
         )
 
     try:
@@ -138,6 +131,8 @@ def _parse_cells(
             rows = parse(forgiving=True)
         except pa.ArrowInvalid as error:
             raise file.unreadable(f"is not valid CSV ({error}); export it again.") from error
+    if all(header.names) and not header.is_spaced:
+        return rows.rename_columns(header.names), ragged
     columns = [
         pc.utf8_ltrim(c, " ") if header.is_spaced and n else c for n, c in enumerate(rows.columns)
     ]
@@ -147,3 +142,16 @@ def _parse_cells(
         for number, (name, column) in enumerate(zip(header.names, columns, strict=True), 1)
     ]
     return pa.table(columns, names=names), ragged
+
+
+@lru_cache(maxsize=16)
+def _text_columns(count: int) -> tuple[list[str], arrow_csv.ConvertOptions]:
+    """Columns go by number, because a header may repeat a name."""
+    numbered = [str(position) for position in range(count)]
+    return numbered, arrow_csv.ConvertOptions(
+        column_types=dict.fromkeys(numbered, pa.string()),
+        null_values=[""],
+        strings_can_be_null=True,
+        quoted_strings_can_be_null=False,
+        check_utf8=False,
+    )
