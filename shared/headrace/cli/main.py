@@ -59,7 +59,7 @@ def run(
 ) -> int:
     """Keep TABLE up to date from the files dropped in one or more LANDING folders.
 
-    Starts Redis, Celery workers and beat, and loads each CSV, JSON Lines or Parquet file exactly
+    Starts Redis, Celery workers and beat, and loads each CSV, JSON, Parquet or Arrow file exactly
     once, oldest first. Runs until Ctrl-C. The flags that define the table are needed only the
     first time.
 
