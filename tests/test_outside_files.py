@@ -23,8 +23,10 @@ ENTRIES = (
 )
 
 
-def is_same(stored, expected):
-    """The expected files spell numbers and times as text."""
+def is_same(stored, expected, kind):
+    """The expected files spell numbers and times as text, and so a missing number as no text."""
+    if expected == "" and pa.types.is_integer(kind):
+        return stored is None
     if isinstance(stored, dt.date):
         return stored == expected or stored.isoformat() == expected
     if isinstance(expected, str) and isinstance(stored, int | float | Decimal):
@@ -47,11 +49,15 @@ def test_an_outside_file_gives_its_expected_rows(landing, path, entry):
     def key_of(row):
         return [str(row[name]) for name in entry["key"]]
 
-    found = sorted(read_deltalake(path).to_pylist(), key=key_of)
+    table = read_deltalake(path)
+    found = sorted(table.to_pylist(), key=key_of)
     pairs = zip(found, sorted(expected, key=key_of), strict=True)
     assert worker.rejects == []
     assert [
-        (row[c], want[c]) for row, want in pairs for c in want if not is_same(row[c], want[c])
+        (row[c], want[c])
+        for row, want in pairs
+        for c in want
+        if not is_same(row[c], want[c], table[c].type)
     ] == []
 
 

@@ -10,6 +10,7 @@ from pyroaring import BitMap
 
 from headrace.delta.actions import Action, DataFile, commit_info, transaction
 from headrace.delta.log import Log
+from headrace.delta.log_listing import LOG
 from headrace.delta.parquet import write_data_file
 from headrace.delta.protocol import check_readable, protocol_for
 from headrace.delta.schema import schema_to_json
@@ -133,9 +134,11 @@ class TableStore:
             try:
                 return work()
             except FileNotFoundError as error:
-                if tried == self.snapshot.version:
+                # Log cleanup takes files without making a version.
+                seen = self.snapshot.version, self.storage.names(LOG)[:1]
+                if tried == seen:
                     raise self.lost_file(error) from error
-                tried = self.snapshot.version
+                tried = seen
 
     def lost_file(self, error: FileNotFoundError) -> CorruptTable:
         cause = str(error).partition("\n")[0]

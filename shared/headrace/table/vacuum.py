@@ -12,7 +12,7 @@ from functools import partial
 from headrace.delta import vectors
 from headrace.delta.actions import Action, DataFile
 from headrace.delta.log import is_ours, read_commit
-from headrace.delta.log_listing import LOG, LogListing, commit_path
+from headrace.delta.log_listing import LogListing, commit_path
 from headrace.delta.log_upkeep import entries_before
 from headrace.delta.protocol import check_writable
 from headrace.delta.storage import STAGING, Entry, Storage
@@ -127,15 +127,12 @@ def _read_marker(store: TableStore) -> dict[str, int]:
 def _find_beside_others(
     store: TableStore, retention: float | None, seconds_max: float
 ) -> _Garbage | None:
-    while store.version is not None:
-        first_entry = store.storage.names(LOG)[:1]
-        try:
-            return _find_garbage(store, retention, time.monotonic() + seconds_max)
-        except (FileNotFoundError, VersionNotFound):
-            if store.storage.names(LOG)[:1] == first_entry:
-                raise
-            # Another vacuum is cleaning the log.
-    return None
+    if store.version is None:
+        return None
+    try:
+        return _find_garbage(store, retention, time.monotonic() + seconds_max)
+    except VersionNotFound as error:  # Another vacuum is cleaning the log, so look again.
+        raise FileNotFoundError(str(error)) from error
 
 
 def _find_garbage(store: TableStore, retention: float | None, deadline: float) -> _Garbage:
