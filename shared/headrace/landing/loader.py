@@ -64,12 +64,10 @@ class Loader:
                 except StorageError as error:
                     unreachable[folder] = error
                     continue
+                # Another folder's batch may be next, and then reading ahead would pass it.
+                files = _unread_files(folder, _BATCHES_AHEAD_MAX if len(ready) == 1 else 1)
                 with suppress(PositionMoved):
-                    # Another folder's batch may be next, and then reading ahead would pass it.
-                    ahead = _BATCHES_AHEAD_MAX if len(ready) == 1 else 1
-                    self._load_batches(
-                        folder, _unread_files(folder, ahead), should_pause, is_careful
-                    )
+                    self._load_batches(folder, files, should_pause, is_careful)
         for failure in unreachable.values():
             raise failure
         return self._commits
@@ -109,10 +107,7 @@ class Loader:
     ) -> Iterator[Piece]:
         store = self._writer.store
         for unread in files:
-            pieces, start = (
-                read_pieces(folder.storage, unread, settings),
-                unread.start,
-            )
+            pieces, start = read_pieces(folder.storage, unread, settings), unread.start
             while start != unread.next_file:
                 chunk = f"{folder.log.source} {start.batch} {start.file} {start.at}"
                 if self._suspects.is_guilty(chunk):
@@ -121,12 +116,9 @@ class Loader:
                 else:
                     with self._suspects.decoding(chunk):
                         piece = next(pieces)
-                        with suppress(
-                            InvalidInput
-                        ):  # Casting is part of reading, and can kill too.
-                            conform(
-                                [piece.to_write()], store.snapshot.schema, store.definition.roles
-                            )
+                        # Casting is part of reading, and can kill too.
+                        with suppress(InvalidInput):
+                            conform([piece.to_write()], store.snapshot.schema, settings.roles)
                 start = piece.end
                 yield piece
 
