@@ -1,18 +1,22 @@
 """Benchmarks of landing folders. Each checks the rows that it leaves.
 
 python benchmarks/landing.py large [--gigabytes 5]    memory of each process, on one CSV
+python benchmarks/landing.py clean [--gigabytes 1]    time for one CSV, beside Polars and deltalake
 python benchmarks/landing.py small [--files 10000]    files a second, beside Polars and deltalake
 python benchmarks/landing.py history [--files 100000] [--plot docs/seen-log.png]
 """
 
 import argparse
 import os
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -62,36 +66,66 @@ def part_of(process):
     return "the largest other"
 
 
-def large(folder, arguments):
+def write_orders_csv(folder, gigabytes):
     orders, copies = generate_orders(1_000_000, folder / "tpch"), 0
     stride = pc.max(orders[KEY]).as_py()
     with (folder / "landing" / "orders.csv").open("wb") as file:
-        while file.tell() < arguments.gigabytes * 1e9:
+        while file.tell() < gigabytes * 1e9:
             copy = with_column(orders, KEY, orders[KEY].to_numpy() + copies * stride)
             pl.from_arrow(copy).write_csv(file, include_header=copies == 0)
             file.seek(0, os.SEEK_END)
             copies += 1
-        size = file.tell()
+        return file.tell()
 
-    elapsed, peaks = run_service(folder, sample_seconds=0.05)
+
+def check_against_csv(folder, table):
+    """Return the number of rows."""
 
     def digest(scan):
-        return scan.select(
-            pl.len(),
-            pl.col(KEY, "o_custkey").sum(),
-            pl.col("o_comment").str.len_bytes().cast(pl.Int64).sum(),
-        )
+        sums = pl.col(KEY, "o_custkey").sum()
+        text = pl.col("o_comment").str.len_bytes().cast(pl.Int64).sum()
+        return scan.select(pl.len(), sums, text).collect(engine="streaming")
 
-    loaded = digest(pl.scan_delta(str(folder / "table"))).collect(engine="streaming")
-    check(
-        loaded.equals(
-            digest(pl.scan_csv(folder / "landing" / "orders.csv")).collect(engine="streaming")
-        )
-    )
-    print(f"{size / 1e9:.1f} GB, {loaded[0, 0]:,} rows, in {elapsed:.0f} s.")
+    loaded = digest(pl.scan_delta(str(folder / table)))
+    check(loaded.equals(digest(pl.scan_csv(folder / "landing" / "orders.csv"))))
+    return loaded[0, 0]
+
+
+def large(folder, arguments):
+    size = write_orders_csv(folder, arguments.gigabytes or 5)
+    elapsed, peaks = run_service(folder, sample_seconds=0.05)
+
+    print(f"{size / 1e9:.1f} GB, {check_against_csv(folder, 'table'):,} rows, in {elapsed:.0f} s.")
     print("Peak private memory (target: under 1 GB):")
     for part, peak in peaks.items():
         print(f"  {part:18}{peak / 1e6:6.0f} MB")
+
+
+def clean(folder, arguments):
+    """Each is a whole process, from its start, and they take turns."""
+    size = write_orders_csv(folder, arguments.gigabytes or 1)
+    peer = (
+        "import polars, deltalake; deltalake.write_deltalake('table', "
+        "polars.read_csv('landing/orders.csv', try_parse_dates=True))"
+    )
+    ours = ["-m", "headrace"]
+    commands = {
+        "Polars and deltalake": ["-c", peer],
+        "headrace upsert": [*ours, "upsert", "table", "landing/orders.csv", "--key", KEY],
+        "headrace run --once": [*ours, "run", "landing", "table", "--key", KEY, "--once"],
+    }
+    times = defaultdict(list)
+    for _ in range(3):
+        for name, command in commands.items():
+            os.sync()
+            run = partial(subprocess.run, cwd=folder, check=True, capture_output=True)
+            times[name].append(seconds(run, [sys.executable, *command]))
+            rows = check_against_csv(folder, "table")
+            shutil.rmtree(folder / "table")
+    print(f"{size / 1e9:.2f} GB, {rows:,} rows. Medians of 3 (target: within 2x the first):")
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    for name, median in medians.items():
+        print(f"  {name:22}{median:6.1f} s {median / medians['Polars and deltalake']:6.2f}x")
 
 
 def small(folder, arguments):
@@ -165,9 +199,9 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (large, small, history)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (large, clean, small, history)}
     parser.add_argument("benchmark", choices=benchmarks)
-    parser.add_argument("--gigabytes", type=float, default=5)
+    parser.add_argument("--gigabytes", type=float)
     parser.add_argument("--files", type=int)
     parser.add_argument("--plot", default="seen-log.png")
     parser.add_argument("--folder", help="where to write; use a real disk, not tmpfs")

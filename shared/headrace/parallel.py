@@ -1,7 +1,8 @@
 """Threads for work that releases the GIL: Parquet coding, hashing and storage calls."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -20,3 +21,12 @@ def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> lis
         return list(pool.map(work, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def one_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
+    """Yield the items, making the next in a thread while the caller works on this one."""
+    with ThreadPoolExecutor(1, thread_name_prefix="headrace") as pool:
+        coming: Future[list[Item]] = pool.submit(list, islice(items, 1))
+        while ready := coming.result():
+            coming = pool.submit(list, islice(items, 1))
+            yield ready.pop()

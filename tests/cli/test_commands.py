@@ -34,11 +34,7 @@ def test_bad_rows_are_kept_and_give_status_3(cli, tmp_path, path):
 
     assert done.stderr == "a.csv, line 3: null is not allowed in the key column 'id'.\n"
     kept = cli.json("rejects", path)
-    assert (kept["origin"], kept["line"], json.loads(kept["record"])) == (
-        "a.csv",
-        3,
-        {"id": None, "v": "b"},
-    )
+    assert (kept["origin"], kept["line"], kept["record"]) == ("a.csv", 3, ",b")
 
 
 def test_an_empty_file_is_done_and_output_is_utf_8_in_any_locale(cli, tmp_path, path, monkeypatch):

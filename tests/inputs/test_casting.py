@@ -1,15 +1,20 @@
 import datetime as dt
+import re
 import uuid
 from decimal import Decimal
 
 import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
 from headrace.inputs.batch import Notation
 from headrace.inputs.casting import cast_column
 from headrace.inputs.inference import infer_type
+from headrace.inputs.plain_cells import cast_if_plain
 from headrace.inputs.python_values import column_from_values
+from headrace.inputs.text_values import parse_text
 
 NO = "does not fit"
 NOON = dt.datetime(2026, 3, 1, 12)
@@ -128,3 +133,19 @@ def test_a_csv_column_gets_a_type_that_loses_nothing(cells, expected):
 def test_keys_that_look_like_fractions_stay_text():
     assert infer_type("c", pa.array(["1.0", "2"]), Notation.CSV, is_key=True) == pa.int64()
     assert infer_type("c", pa.array(["1.1", "1.10"]), Notation.CSV, is_key=True) == pa.string()
+
+
+@given(
+    cells=st.lists(st.none() | st.text("0019-+.ex ", max_size=4), min_size=1, max_size=3),
+    target=st.sampled_from([pa.int8(), pa.int64(), pa.float64()]),
+)
+@settings(max_examples=1500)
+def test_the_quick_cast_never_reads_a_cell_otherwise_than_the_careful_one(cells, target):
+    text = pa.array(["0", *cells], pa.string())[1:]
+
+    quick = cast_if_plain(pa.chunked_array([text]), target)
+
+    if quick is not None:
+        assert quick.to_pylist() == parse_text(text, target, declared=False).to_pylist()
+    if all(cell is None or re.fullmatch("-?[19]{1,2}|0", cell) for cell in cells):
+        assert quick is not None

@@ -61,7 +61,7 @@ def test_broken_csv_lines_are_rejected_with_their_line_and_take_no_neighbour(tmp
         {"a": "8", "b": None},
     ]
     assert rejects_of(chunks) == [(5, "2"), (7, '4,"open'), (9, "6,y,z"), (10, '7,"open')]
-    found = [line for c in chunks for line in c.batch.lines_of(np.arange(len(c.batch.rows)))]
+    found = [line for c in chunks for line, _ in c.batch.locate(np.arange(len(c.batch.rows)))]
     assert found == [2, 6, 8, 11]
 
 

@@ -178,3 +178,9 @@ def test_mangled_files_give_rows_rejects_or_a_clear_error(tmp_path, name):
 
     assert True in outcomes
     assert len(outcomes) > 1
+
+
+def test_a_row_of_totals_is_rejected_and_does_not_make_the_key_text(landing, path):
+    worker = load(landing, path, {"a.csv": "id,v\n1,2\n2,3\nTotal,5\n"})
+
+    assert (values(path), [r.record for r in worker.rejects]) == ({1: 2, 2: 3}, ["Total,5"])

@@ -42,8 +42,7 @@ class Landing:
     @property
     def rejects(self):
         self.store.catch_up()
-        segments = self.store.state.journals.get(rejects.JOURNAL, [])
-        return [reject for _, reject in rejects.read_rejects(self.store.storage, segments, 0)]
+        return [k.reject for k in rejects.read_rejects(self.store.storage, self.store.state, 0)]
 
 
 def load(folder, path, files, key="id", sequence=None, **options):

@@ -12,7 +12,8 @@ from headrace.table.fill_counts import FillCounts, LocalFillStore
 from headrace.table.index_folder import default_cache_dir
 from headrace.table.layout import Place
 from headrace.table.refresh import Refresher
-from headrace.table.writer import Write, Writer
+from headrace.table.write import Write
+from headrace.table.writer import Writer
 from support.processes import wait_until
 from support.readers import values
 from support.tables import open_store, rows, table_with_clock

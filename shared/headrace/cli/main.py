@@ -168,12 +168,21 @@ def files(table: str, path: str | None, reload: bool, as_json: bool) -> int:
 
 @headrace.command()
 @click.argument("table")
+@click.option("--replay", is_flag=True, help="Write the rejected rows that fit the table now.")
 @json_flag
-def rejects(table: str, as_json: bool) -> int:
-    """List the records and files that TABLE did not take, with the reason for each."""
-    from headrace.cli.show import print_rejects
+def rejects(table: str, replay: bool, as_json: bool) -> int:
+    """List the records and files that TABLE did not take, with the reason for each.
 
-    return print_rejects(table, as_json=as_json)
+    After a fix to the table, --replay applies them. It never replaces a newer row.
+
+    \b
+    Example:
+      headrace alter lake/orders --type zip=string
+      headrace rejects lake/orders --replay
+    """
+    from headrace.cli import rejects
+
+    return (rejects.replay if replay else rejects.print_rejects)(table, as_json=as_json)
 
 
 @headrace.command()

@@ -1,21 +1,18 @@
-"""`headrace cat`, `get` and `rejects`."""
+"""`headrace cat` and `get`."""
 
 import base64
-import datetime as dt
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from itertools import chain, islice
 
 import pyarrow as pa
 
-from headrace.cli.output import DONE, FAILED, note, print_columns, printable, say, say_json
+from headrace.cli.output import DONE, FAILED, note, print_columns, printable, say
 from headrace.cli.tables import open_table
 from headrace.errors import InvalidUsage
 from headrace.inputs.json_values import to_json, to_python, to_text
-from headrace.table import rejects
 from headrace.table.index import KeyIndex
 from headrace.table.index_folder import default_cache_dir
 from headrace.table.reading import find_row, scan, snapshot_to_read
@@ -56,25 +53,6 @@ def print_row(table: str, arguments: Sequence[str], *, as_json: bool) -> int:
         say(to_json(row))
     else:
         print_columns(["column", "value"], ([name, _cell(value)] for name, value in row.items()))
-    return DONE
-
-
-def print_rejects(table: str, *, as_json: bool) -> int:
-    store = open_table(table)
-    segments = store.at_latest(lambda: store.state.journals.get(rejects.JOURNAL, []))
-    found = rejects.read_rejects(
-        store.storage, segments, store.expired_ms(store.options.reject_retention)
-    )
-    is_empty = True
-    for at_ms, reject in found:
-        is_empty = False
-        time = dt.datetime.fromtimestamp(at_ms / 1000, dt.UTC).isoformat(timespec="seconds")
-        if as_json:
-            say_json({"time": time, **asdict(reject)})
-        else:
-            say(f"{time}  {reject}  {reject.record}".rstrip())
-    if is_empty:
-        note("The table has no rejects.")
     return DONE
 
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 
 import pyarrow as pa
 
@@ -25,9 +25,11 @@ from headrace.inputs.conform import check_batch
 from headrace.inputs.formats import read_chunks
 from headrace.inputs.roles import Roles
 from headrace.inputs.source import InputFile, ReadSettings, commit_sized
+from headrace.parallel import one_ahead
 from headrace.table.lone import LoneWriter
+from headrace.table.preparing import prepare_ahead
 from headrace.table.result import counts_of
-from headrace.table.writer import Write
+from headrace.table.write import Write
 
 
 def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json: bool) -> int:
@@ -42,11 +44,11 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
             )
 
     groups = commit_sized(_checked_batches(files, schema, roles), lambda batch: batch, settings)
-    ahead = [group for _, group in zip(range(2), groups, strict=False)]
+    ahead = list(islice(groups, 2))
     if len(ahead) > 1:
-        # This takes several commits, so first make sure that no file fails half-way.
+        # This takes several commits, so first make sure that no later file is plainly wrong.
         show_status("Checking the files...")
-        for _ in _checked_batches(files, schema, roles):
+        for _ in _checked_batches(files, schema, roles, chunks_max=1):
             pass
     store = tables.save(store, flags, is_new=is_new)
 
@@ -54,12 +56,20 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
     totals: Counter[str] = Counter()
     shown: list[Reject] = []
     nulled: dict[str, None] = {}
-    for group in chain((ahead.pop(0) for _ in range(len(ahead))), groups):
-        result = writer.write(Write(batches=group, rejects_bad_rows=True))
-        totals.update(counts_of(result))
-        shown += result.rejects[: REJECTS_SHOWN - len(shown)]
-        nulled |= dict.fromkeys(result.nulled_columns)
-        show_status(describe_load(totals))
+    try:
+        for write in one_ahead(
+            Write(batches=group, rejects_bad_rows=True, prepared=prepare_ahead(store, group))
+            for group in chain((ahead.pop(0) for _ in range(len(ahead))), groups)
+        ):
+            result = writer.write(write)
+            totals.update(counts_of(result))
+            shown += result.rejects[: REJECTS_SHOWN - len(shown)]
+            nulled |= dict.fromkeys(result.nulled_columns)
+            show_status(describe_load(totals))
+    except InvalidInput as error:
+        if not totals.total():
+            raise
+        raise type(error)(f"{error} (The first {totals.total():,} rows are loaded.)") from error
     writer.upkeep.run_after_write(math.inf)
     show_status("")
     note_rejects(shown, totals["rejected"])
@@ -85,11 +95,11 @@ def _find_file(path: str, settings: ReadSettings) -> InputFile:
 
 
 def _checked_batches(
-    files: Sequence[InputFile], schema: pa.Schema, roles: Roles
+    files: Sequence[InputFile], schema: pa.Schema, roles: Roles, chunks_max: int | None = None
 ) -> Iterator[Batch]:
     for file in files:
         try:
-            for chunk in read_chunks(file):
+            for chunk in islice(read_chunks(file), chunks_max):
                 schema = check_batch(chunk.batch, schema, roles)
                 yield chunk.batch
         except InvalidInput as error:

@@ -26,7 +26,7 @@ def read_columns(file: pq.ParquetFile, columns: Sequence[str] | None = None) -> 
     return file.read(columns, use_threads=False)
 
 
-def reader_of_copy(content: bytes) -> pa.BufferReader:
+def reader_of_copy(content: bytes | memoryview) -> pa.BufferReader:
     """For the CSV and JSON parsers, which always read ahead in a thread."""
     copy = pa.allocate_buffer(len(content))
     memoryview(copy).cast("B")[:] = content

@@ -46,6 +46,7 @@ def encode(rows: pa.Table) -> memoryview:
         row_group_size=ROW_GROUP_ROWS,
         compression="snappy",
         use_dictionary=_repetitive_columns(rows),
+        write_batch_size=16_384,
         store_schema=False,
     )
     return memoryview(sink.getvalue()).cast("B")

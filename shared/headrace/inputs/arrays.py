@@ -10,6 +10,8 @@ import pyarrow as pa
 Mask = npt.NDArray[np.bool_]
 Integers = npt.NDArray[np.integer[Any]]
 
+_CACHED_BYTES = 1 << 20
+
 
 def to_mask(condition: pa.Array | pa.ChunkedArray) -> Mask:
     """Convert an Arrow condition, in which null means no."""
@@ -39,3 +41,17 @@ def groups_of(labels: Integers) -> Iterator[tuple[int, Integers]]:
     stops = np.cumsum(counts[present]).tolist()
     for label, start, stop in zip(present.tolist(), [0, *stops], stops, strict=False):
         yield label, order[start:stop]
+
+
+def positions_of(content: bytes | memoryview, byte: int) -> Integers:
+    characters = np.frombuffer(content, np.uint8)
+    steps = range(0, len(characters), _CACHED_BYTES)
+    found = [np.flatnonzero(characters[at : at + _CACHED_BYTES] == byte) + at for at in steps]
+    return np.concatenate([np.zeros(0, np.int64), *found])
+
+
+def count_of(content: bytes | memoryview, byte: int) -> int:
+    """Unlike `bytes.count`, this is vectorised and lets other threads run."""
+    characters = np.frombuffer(content, np.uint8)
+    steps = range(0, len(characters), _CACHED_BYTES)
+    return sum(int(np.count_nonzero(characters[at : at + _CACHED_BYTES] == byte)) for at in steps)

@@ -32,9 +32,8 @@ class Reject:
     origin: str  # A file, or empty for rows that were passed in.
     line: int | None  # From 1: the line of a text file, otherwise the row. None for a whole file.
     reason: str
-    record: str  # A JSON object if the record could be parsed, otherwise its text.
+    record: str  # As a text file has it, otherwise its cells as a JSON object.
     operation: str = Operation.UPSERT
-    notation: str = Notation.TYPED
 
     def __str__(self) -> str:
         if self.line is None:
@@ -43,8 +42,12 @@ class Reject:
         return f"{where}: {self.reason}"
 
 
-def count_from_one(rows: Integers) -> Sequence[int]:
-    return [row + 1 for row in rows.tolist()]
+# Each row's line, with its text if it had any.
+Located = Sequence[tuple[int, str | None]]
+
+
+def count_from_one(rows: Integers) -> Located:
+    return [(row + 1, None) for row in rows.tolist()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +67,8 @@ class Batch:
     from_path: frozenset[str] = frozenset()
     origin: str = ""
     # Finding line numbers can be slow, so it is done only for rows that are rejected.
-    lines_of: Callable[[Integers], Sequence[int]] = count_from_one
-    text_bytes: int = 0  # What `lines_of` keeps alive.
+    locate: Callable[[Integers], Located] = count_from_one
+    text_bytes: int = 0  # What `locate` keeps alive.
     unparsed: Sequence[Reject] = ()
 
     @cached_property
@@ -84,3 +87,12 @@ class Batch:
 
     def notation_of(self, column: str) -> Notation:
         return Notation.CSV if column in self.from_path else self.notation
+
+
+@dataclass(frozen=True)
+class Misfits:
+    """The rejected rows of a batch that were parsed, and so may fit once the table is changed."""
+
+    batch: Batch  # Only those rows.
+    rejects: Sequence[Reject]
+    good_before: Integers  # For each, how many of the write's good records arrived before it.

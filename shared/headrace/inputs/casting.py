@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
 from headrace.inputs.batch import Notation
+from headrace.inputs.plain_cells import cast_if_plain
 from headrace.inputs.python_values import UNCONVERTIBLE
 from headrace.inputs.spellings import Locale, respell
 from headrace.inputs.text_values import (
@@ -34,13 +35,15 @@ def cast_column(
         return column, None
     if is_text(column.type) and target == pa.string():
         return column.cast(target), None
-    values = simplify(one_chunk(column))
     is_spelled = notation is Notation.CSV and target not in (pa.string(), pa.binary())
     locale = locale or Locale()
-    if is_spelled:
-        values = without_null_spellings(values)
     # With decimal commas, 1.234 is plain enough to be read, but wrongly.
     is_foreign = is_spelled and locale.decimal_separator == "," and is_number(target)
+    if is_spelled and not is_foreign and (plain := cast_if_plain(column, target)) is not None:
+        return plain, None
+    values = simplify(one_chunk(column))
+    if is_spelled:
+        values = without_null_spellings(values)
     converted = _cast(respell(values, target, locale) if is_foreign else values, target, declared)
     if is_spelled and not is_foreign and _misfits(values, converted).any():
         converted = _cast(respell(values, target, locale), target, declared)

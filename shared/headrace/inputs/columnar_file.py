@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from headrace.delta.arrow_reading import open_parquet
 from headrace.inputs.arrays import Integers
-from headrace.inputs.batch import Batch, count_from_one
+from headrace.inputs.batch import Batch, Located, count_from_one
+from headrace.inputs.json_records import DEPTH_MAX
 from headrace.inputs.roles import check_column_count
 from headrace.inputs.source import Chunk, InputFile, Offset
 
@@ -31,14 +32,14 @@ def _read(
 ) -> Iterator[Chunk]:
     def chunk(*, is_last: bool) -> Chunk:
         table = pa.Table.from_batches(held, schema)
-        batch = Batch(
-            rows=table, origin=file.origin, lines_of=partial(_row_numbers, at - len(table))
-        )
+        batch = Batch(rows=table, origin=file.origin, locate=partial(_row_numbers, at - len(table)))
         return Chunk(batch, None if is_last else Offset(at))
 
     try:
         schema, at, batches = open_at(file, start)
         check_column_count(len(schema), file.origin)
+        if any(_nests_deeper(column.type, DEPTH_MAX) for column in schema):
+            raise file.unreadable(f"nests deeper than {DEPTH_MAX} levels; flatten it.")
         held: list[pa.RecordBatch] = []
         size = 0
         for rows in batches:
@@ -66,15 +67,18 @@ def _open_parquet(file: InputFile, start: int) -> Opened:
     first = at = 0
     while first < len(groups) and at + groups[first].num_rows <= start:
         first, at = first + 1, at + groups[first].num_rows
-    # A dictionary hides how large a value is once decoded, so decode in small steps and measure.
     row_bytes = max(sum(group.total_byte_size for group in groups) // max(total, 1), 1)
-    step_rows = max(1, min(_STEP_ROWS_MAX, file.settings.chunk_bytes // row_bytes))
+    step_rows_max = min(_STEP_ROWS_MAX, file.settings.chunk_bytes // row_bytes)
 
     def batches() -> Iterator[pa.RecordBatch]:
-        owed = total - at
+        owed, step_rows = total - at, 1
         for group in range(first, len(groups)):
             for rows in parquet.iter_batches(step_rows, [group], use_threads=False):
                 owed -= len(rows)
+                # A dictionary hides how large its values are, so each step's size sets the next.
+                fitting = len(rows) * file.settings.chunk_bytes // max(rows.nbytes, 1)
+                step_rows = max(1, min(step_rows_max, 64 * step_rows, fitting))
+                parquet.reader.set_batch_size(step_rows)
                 yield rows
         if owed > 0:
             raise pa.ArrowInvalid("it holds fewer rows than its footer says")
@@ -94,5 +98,10 @@ def _open_arrow(file: InputFile, start: int) -> Opened:
     return reader.schema, 0, map(reader.get_batch, range(reader.num_record_batches))
 
 
-def _row_numbers(first: int, rows: Integers) -> list[int]:
-    return list(count_from_one(rows + first))
+def _nests_deeper(kind: pa.DataType, levels: int) -> bool:
+    members = (kind.field(position).type for position in range(kind.num_fields))
+    return levels == 0 or any(_nests_deeper(member, levels - 1) for member in members)
+
+
+def _row_numbers(first: int, rows: Integers) -> Located:
+    return count_from_one(rows + first)

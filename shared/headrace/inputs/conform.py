@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import InvalidInput
-from headrace.inputs.batch import Batch, Operation, Reject, count_from_one
+from headrace.inputs.batch import Batch, Misfits, Operation, Reject, count_from_one
 from headrace.inputs.fitting import THREADED_ROWS_MIN, Changes, MustWiden, fit_batch
 from headrace.inputs.roles import Roles, check_columns
 
@@ -37,7 +37,7 @@ def check_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> pa.Schema:
     """
     if len(batch.rows) == 0 and batch.rows.num_columns:
         check_columns(batch.rows.column_names, roles, batch.origin, first=False)
-    sample = replace(batch, lines_of=count_from_one, starts_file=False, unparsed=())
+    sample = replace(batch, locate=count_from_one, starts_file=False, unparsed=())
     return conform([sample.head(_SAMPLE_ROWS)], schema, roles).rows.schema
 
 
@@ -46,10 +46,14 @@ def _conform(
 ) -> Changes:
     parts = []
     rejects: list[Reject] = []
+    misfits: list[Misfits] = []
+    good = 0
     nulled: dict[str, None] = {}
     for _, alike in groupby(batches, _likeness):
         for part, operation in _fit_alike(list(alike), schema, roles, widened):
             rejects += part.rejects
+            misfits += [replace(m, good_before=m.good_before + good) for m in part.misfits]
+            good += len(part.rows)
             if len(part.rows):
                 parts.append((part, operation))
                 schema = part.rows.schema
@@ -72,6 +76,7 @@ def _conform(
         deletes=np.concatenate([np.zeros(0, np.bool_), *(part.deletes for part, _ in parts)]),
         given=given,
         rejects=rejects,
+        misfits=misfits,
         nulled_columns=list(nulled),
     )
 
@@ -95,7 +100,7 @@ def _fit_alike(
         rows = pa.concat_tables(batch.rows for batch in batches)
         with suppress(InvalidInput, MustWiden):
             part = _fit_one(
-                replace(first, rows=rows, lines_of=count_from_one), schema, roles, widened
+                replace(first, rows=rows, locate=count_from_one), schema, roles, widened
             )
             if not part.rejects and part.rows.schema == schema:
                 yield part, first.operation

@@ -1,6 +1,7 @@
 """CSV files. Every cell is read as text, and the table's types decide what it means."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from functools import cache, lru_cache, partial, reduce
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.csv as arrow_csv
 
 from headrace.delta.arrow_reading import reader_of_copy
 from headrace.inputs.arrays import Integers, to_mask
-from headrace.inputs.batch import Batch, Notation, Reject
+from headrace.inputs.batch import Batch, Located, Notation, Reject
 from headrace.inputs.csv_header import Header, read_header
 from headrace.inputs.csv_quotes import find_quoting
 from headrace.inputs.fitting import only_rows
@@ -18,6 +19,7 @@ from headrace.inputs.source import HEAD_BYTES, Chunk, InputFile, Offset
 from headrace.inputs.spellings import Locale
 from headrace.inputs.text_stream import BYTE_ORDER_MARK, TextStream
 
+_NOT_SPACE = re.compile(rb"\S")
 _MARKS = {"comma": ",", "point": "."}
 
 
@@ -42,15 +44,22 @@ def _parse(
     quoting = find_quoting(block, header.separator.encode(), header.line_end, is_last=is_last)
     end = len(block) if is_last else quoting.end_of_whole_records()
     cuts = [0, *(cut for line in quoting.broken for cut in line), end]
-    sound = b"".join(block[start:stop] for start, stop in zip(cuts[::2], cuts[1::2], strict=True))
-    content = stream.as_utf_8(sound)
+    sound: bytes | memoryview
+    if quoting.broken or not block.isascii():
+        sound = b"".join(block[a:b] for a, b in zip(cuts[::2], cuts[1::2], strict=True))
+        content: bytes | memoryview = stream.as_utf_8(sound)
+    else:
+        content = sound = memoryview(block)[:end]
     rows, ragged = _parse_cells(file, header, content, has_quotes=len(quoting.edges) > 0)
     if content is not sound:
         ragged = {text.decode().encode("cp1252"): fields for text, fields in ragged.items()}
 
+    def as_text(record: bytes) -> str:
+        encoding = "utf-8" if content is sound else "cp1252"
+        return record.decode(encoding, errors="backslashreplace").rstrip("\r\n")
+
     def reject(line: int, reason: str, text: bytes) -> Reject:
-        record = text.decode(errors="backslashreplace").rstrip("\r\n")
-        return Reject(file.origin, lines_before + line + 1, reason, record, notation=Notation.CSV)
+        return Reject(file.origin, lines_before + line + 1, reason, as_text(text))
 
     unparsed, line, counted = [], 0, 0
     for start, stop in quoting.broken:
@@ -66,10 +75,11 @@ def _parse(
             if text in ragged and text.strip(b" " + header.separator.encode())
         ]
 
-    def lines_of(rows: Integers) -> Sequence[int]:
-        lines = [line for line, text in records() if text not in ragged]
+    def locate(rows: Integers) -> Located:
+        lines = [record for record in records() if record[1] not in ragged]
         # A lone carriage return ends a row for Arrow, but is no line here.
-        return [lines_before + lines[min(row, len(lines) - 1)] + 1 for row in rows.tolist()]
+        found = (lines[min(row, len(lines) - 1)] for row in rows.tolist())
+        return [(lines_before + line + 1, as_text(text)) for line, text in found]
 
     batch = Batch(
         rows=rows,
@@ -77,7 +87,7 @@ def _parse(
         locale=locale,
         text_bytes=len(block) + quoting.edges.nbytes,
         origin=file.origin,
-        lines_of=lines_of,
+        locate=locate,
         unparsed=unparsed,
     )
     if lost := ragged.keys() - {text for _, text in (records() if ragged else ())}:
@@ -95,12 +105,12 @@ def _without_empty_rows(batch: Batch) -> Batch:
 
 
 def _parse_cells(
-    file: InputFile, header: Header, content: bytes, *, has_quotes: bool
+    file: InputFile, header: Header, content: bytes | memoryview, *, has_quotes: bool
 ) -> tuple[pa.Table, dict[bytes, int]]:
     """Return the rows, and the field count of each record that does not match the header."""
     ragged: dict[bytes, int] = {}
     numbered, as_text = _text_columns(len(header.names))
-    if content.isspace() or not content or not header.names:
+    if not _NOT_SPACE.search(content) or not header.names:
         return pa.table([pa.array([], pa.string())] * len(numbered), names=header.names), ragged
 
     def note_ragged(row: arrow_csv.InvalidRow) -> str:
@@ -110,7 +120,7 @@ def _parse_cells(
     def parse(*, forgiving: bool) -> pa.Table:
         return arrow_csv.read_csv(
             # Arrow would drop a byte order mark that begins the first cell.
-            reader_of_copy(b"\n" + content if content.startswith(BYTE_ORDER_MARK) else content),
+            reader_of_copy(b"\n" + content if content[:3] == BYTE_ORDER_MARK else content),
             arrow_csv.ReadOptions(
                 column_names=numbered,
                 use_threads=not forgiving and len(content) > HEAD_BYTES,

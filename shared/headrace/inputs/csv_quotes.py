@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.inputs.arrays import Integers
+from headrace.inputs.arrays import Integers, positions_of
 
 _QUOTE = ord('"')
 _CLOSING_RUN = re.compile(rb'"+')
@@ -35,7 +35,7 @@ class Quoting:
 
     def records(self, end: int) -> list[tuple[int, bytes]]:
         """Return each record that is not empty or broken, with the count of lines before it."""
-        breaks = np.flatnonzero(np.frombuffer(self.block, np.uint8, end) == ord(self.line_end))
+        breaks = positions_of(memoryview(self.block)[:end], ord(self.line_end))
         outside = np.flatnonzero(np.searchsorted(self.edges, breaks) % 2 == 0)
         starts = [0, *(breaks[outside] + 1).tolist()]
         broken = {start for start, _ in self.broken}
@@ -51,14 +51,14 @@ class Quoting:
 def find_quoting(block: bytes, separator: bytes, line_end: bytes, *, is_last: bool) -> Quoting:
     if b'"' not in block:
         return Quoting(block, line_end, np.zeros(0, np.int64), [])
-    padded = np.frombuffer(b"\n" + block + b"\n", np.uint8)
-    quotes = np.flatnonzero(padded[1:-1] == _QUOTE)
+    characters, quotes = np.frombuffer(block, np.uint8), positions_of(block, _QUOTE)
     may_touch_quote = np.zeros(256, np.bool_)
     may_touch_quote[list(separator + b'"\r\n')] = True
+    # At either end of the block, a quote is taken for its own neighbour.
     if (
         not (is_last and len(quotes) % 2)
-        and may_touch_quote[padded[quotes[0::2]]].all()
-        and may_touch_quote[padded[quotes[1::2] + 2]].all()
+        and may_touch_quote[characters.take(quotes[0::2] - 1, mode="clip")].all()
+        and may_touch_quote[characters.take(quotes[1::2] + 1, mode="clip")].all()
     ):
         return Quoting(block, line_end, quotes, [])
     return _scan_irregular(block, separator + b"\r\n", line_end, is_last)

@@ -84,12 +84,12 @@ def batch_of_events(file: InputFile, values: Sequence[Parsed]) -> Batch:
         try:
             if parsed.fault:
                 raise ValueError(parsed.fault)
-            changes += [(parsed.line, *change) for change in events.changes(parsed.value)]
+            changes += [(parsed, *change) for change in events.changes(parsed.value)]
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
             is_ours = type(error) is ValueError and str(error).endswith(".")
             reason = str(error) if is_ours else f"It does not match its schema ({error!r})."
             unparsed.append(parsed.reject(file, reason))
-    batch = batch_of_records(file, ((line, row) for line, _, row, _ in changes), unparsed)
+    batch = batch_of_records(file, ((parsed, row) for parsed, _, row, _ in changes), unparsed)
     return replace(
         batch,
         deletes=np.array([deletes for _, deletes, _, _ in changes], np.bool_),

@@ -47,7 +47,9 @@ def rejects_for(
     )
     values = to_python(take_plain(source, rows))
     rejects = []
-    for row, line, value, record in zip(rows, batch.lines_of(rows), values, cells, strict=True):
+    for row, (line, text), value, record in zip(
+        rows, batch.locate(rows), values, cells, strict=True
+    ):
         quoted = to_json(value)
         if len(quoted) > _QUOTED_LENGTH_MAX:
             quoted = quoted[:_QUOTED_LENGTH_MAX] + "..."
@@ -62,7 +64,5 @@ def rejects_for(
             if batch.deletes is not None and batch.deletes[row]
             else batch.operation
         )
-        rejects.append(
-            Reject(batch.origin, line, reason, to_json(fields), operation, batch.notation)
-        )
+        rejects.append(Reject(batch.origin, line, reason, text or to_json(fields), operation))
     return rejects

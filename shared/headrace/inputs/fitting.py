@@ -1,5 +1,6 @@
 """Fitting one batch to a table's columns: what is new is added, and misfits are rejected."""
 
+import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from headrace.errors import InvalidInput
 from headrace.inputs.arrays import Integers, Mask, one_chunk, to_indices, to_mask
-from headrace.inputs.batch import Batch, Notation, Operation, Reject
+from headrace.inputs.batch import Batch, Misfits, Notation, Operation, Reject
 from headrace.inputs.casting import cast_column, is_text, take_plain
 from headrace.inputs.faults import find_faults, rejects_for
 from headrace.inputs.inference import infer_sequence_type, infer_type, with_new_fields
@@ -27,6 +28,7 @@ from headrace.parallel import Result, map_in_threads
 
 COLUMN_BYTES_MAX = 2**31 - 1  # Arrow's offsets have 32 bits.
 THREADED_ROWS_MIN = 20_000
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
 
 Cast = tuple[pa.Array | pa.ChunkedArray, Mask | None]
 
@@ -40,6 +42,7 @@ class Changes:
     # For each column that some record leaves alone: the records that do set it.
     given: Mapping[str, Mask]
     rejects: Sequence[Reject]
+    misfits: Sequence[Misfits] = ()
     nulled_columns: Sequence[str]
 
 
@@ -52,6 +55,18 @@ class MustWiden(Exception):
 
 
 def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[str]) -> Changes:
+    changes, by_row = _fit(batch, schema, roles, widened)
+    if not by_row:
+        return changes
+    rows = np.array(sorted(by_row))
+    rejects = [by_row[row] for row in rows.tolist()]
+    misfits = Misfits(only_rows(batch, rows), rejects, rows - np.arange(len(rows)))
+    return replace(changes, rejects=rejects, misfits=[misfits])
+
+
+def _fit(
+    batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[str]
+) -> tuple[Changes, dict[int, Reject]]:
     count = len(batch.rows)
     deletes = (
         np.full(count, batch.operation is Operation.DELETE)
@@ -91,15 +106,18 @@ def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[
 
     converted = _for_each_column(cast, list(grown), count)
     bad = np.zeros(count, np.bool_)
-    rejects: list[Reject] = []
+    rejects: dict[int, Reject] = {}
     for source, faulty, complaint in faults():
         if (rows := np.flatnonzero(faulty & ~bad)).size:
             bad[rows] = True
-            rejects += rejects_for(batch, rows, source, complaint)
+            rejects.update(
+                zip(rows.tolist(), rejects_for(batch, rows, source, complaint), strict=True)
+            )
     if rejects and grown != schema and not bad.all():
         # A row that is not written has no say in the types.
-        good = fit_batch(only_rows(batch, np.flatnonzero(~bad)), schema, roles, widened)
-        return replace(good, rejects=[*rejects, *good.rejects])
+        kept = np.flatnonzero(~bad)
+        good, more = _fit(only_rows(batch, kept), schema, roles, widened)
+        return good, rejects | {int(kept[row]): reject for row, reject in more.items()}
 
     table = pa.Table.from_arrays([values for values, _ in converted], schema=grown)
     given = {}
@@ -112,9 +130,9 @@ def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[
         rows=table.filter(~bad) if rejects else table,
         deletes=deletes[~bad],
         given=given,
-        rejects=rejects,
+        rejects=(),
         nulled_columns=lacking if batch.operation is Operation.UPSERT and not deletes.all() else (),
-    )
+    ), rejects
 
 
 def _is_widenable(column: pa.Field, roles: Roles) -> bool:
@@ -200,6 +218,9 @@ def _infer(name: str, column: pa.ChunkedArray, batch: Batch, roles: Roles) -> pa
         return pa.string()
     values = one_chunk(column)
     if notation is Notation.CSV:
+        # A spreadsheet's last row may add up the others. Without a say in the type, it is rejected.
+        if is_key and len(values) > 1 and _TOTAL.fullmatch(values[-1].as_py() or ""):
+            values = values[:-1]
         values = respell_new_column(values, batch.locale, is_key=is_key)
     if is_among(name, roles.sequence):
         return infer_sequence_type(name, values, notation)
@@ -218,5 +239,5 @@ def only_rows(batch: Batch, rows: Integers) -> Batch:
         rows=pa.table(columns, names=batch.rows.column_names),
         given={name: sets[rows] for name, sets in batch.given.items()},
         deletes=None if batch.deletes is None else batch.deletes[rows],
-        lines_of=lambda positions: batch.lines_of(rows[positions]),
+        locate=lambda positions: batch.locate(rows[positions]),
     )

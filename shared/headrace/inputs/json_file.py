@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as arrow_json
@@ -12,7 +13,8 @@ import pyarrow.json as arrow_json
 from headrace.delta.arrow_reading import reader_of_copy
 from headrace.delta.schema import nested_types
 from headrace.inputs import json_records
-from headrace.inputs.batch import Batch, Notation, Reject
+from headrace.inputs.arrays import Integers, positions_of
+from headrace.inputs.batch import Batch, Located, Notation, Reject
 from headrace.inputs.debezium import batch_of_events
 from headrace.inputs.json_records import DEPTH_MAX, Parsed, batch_of_records, spelled_alike
 from headrace.inputs.roles import COLUMNS_MAX
@@ -46,7 +48,8 @@ def _parse(
                 rows=rows,
                 notation=Notation.JSON,
                 origin=file.origin,
-                lines_of=lambda positions: (positions + lines_before + 1).tolist(),
+                locate=partial(_locate_lines, block, lines_before),
+                text_bytes=len(block),
             ), used
         values = list(json_records.parse_lines(block, lines_before, digits_max))
         if values and lines_before == 0 and all(value.fault for value in values):
@@ -54,15 +57,23 @@ def _parse(
     return (batch_of_events if is_debezium else _batch_of_objects)(file, values), used
 
 
+def _locate_lines(block: bytes, lines_before: int, rows: Integers) -> Located:
+    starts = np.concatenate([[0], positions_of(block, ord("\n")) + 1, [len(block)]])
+    return [
+        (lines_before + row + 1, block[starts[row] : starts[row + 1]].decode().rstrip("\r\n"))
+        for row in rows.tolist()
+    ]
+
+
 def _batch_of_objects(file: InputFile, values: Sequence[Parsed]) -> Batch:
-    records: list[tuple[int, dict[str, Any]]] = []
+    records: list[tuple[Parsed, dict[str, Any]]] = []
     unparsed: list[Reject] = []
     spellings: dict[str, str] = {}
     for parsed in values:
         try:
             if parsed.fault or not isinstance(parsed.value, dict):
                 raise ValueError(parsed.fault or "It is not a JSON object.")
-            records.append((parsed.line, spelled_alike(parsed.value, spellings)))
+            records.append((parsed, spelled_alike(parsed.value, spellings)))
         except ValueError as error:
             unparsed.append(parsed.reject(file, str(error)))
     return batch_of_records(file, records, unparsed)

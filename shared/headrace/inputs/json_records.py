@@ -25,7 +25,7 @@ class Parsed(NamedTuple):
     fault: str | None = None
 
     def reject(self, file: InputFile, reason: str) -> Reject:
-        return Reject(file.origin, self.line, reason, self.text, notation=Notation.JSON)
+        return Reject(file.origin, self.line, reason, self.text)
 
 
 def parse_lines(block: bytes, lines_before: int, digits_max: int) -> Iterator[Parsed]:
@@ -68,17 +68,18 @@ def parse_values(
 
 
 def batch_of_records(
-    file: InputFile, records: Iterable[tuple[int, dict[str, Any]]], unparsed: list[Reject]
+    file: InputFile, records: Iterable[tuple[Parsed, dict[str, Any]]], unparsed: list[Reject]
 ) -> Batch:
     lines, rows = [], []
-    for line, record in records:
-        lines.append(line)
+    for parsed, record in records:
+        lines.append((parsed.line, parsed.text))
         rows.append(record)
     return Batch(
         rows=table_from_records(rows, file.settings.schema),
         notation=Notation.JSON,
         origin=file.origin,
-        lines_of=lambda positions: [lines[position] for position in positions.tolist()],
+        text_bytes=sum(len(text) for _, text in lines),
+        locate=lambda positions: [lines[position] for position in positions.tolist()],
         unparsed=unparsed,
     )
 

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import pyarrow as pa
 
+from headrace.inputs.arrays import count_of
 from headrace.inputs.batch import Batch
 from headrace.inputs.source import HEAD_BYTES, Chunk, InputFile, Offset
 
@@ -60,7 +61,7 @@ class TextStream:
                     f"has a record of over {chunk_bytes:,} bytes at line {lines + 1}; "
                     "shorten it, or close its quotes."
                 )
-            at, lines = at + used, lines + block.count(line_end, 0, used)
+            at, lines = at + used, lines + count_of(memoryview(block)[:used], ord(line_end))
             yield Chunk(batch, Offset(at, lines))
 
     def as_utf_8(self, content: bytes) -> bytes:

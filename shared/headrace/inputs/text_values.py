@@ -43,7 +43,7 @@ def parse_text(text: pa.Array, target: pa.DataType, *, declared: bool) -> pa.Arr
         return _parse_times(text, zoned=target.tz is not None)
     if pa.types.is_date(target):
         midnight = rf"^({DATE})[T ]00:00(:00(\.0+)?)?$"
-        if (dates := _try_cast(text, target)) is not None:
+        if (dates := try_cast(text, target)) is not None:
             return dates
         text = pc.replace_substring_regex(text, midnight, r"\1")
         return cast_each(keep_where(text, matches(text, DATE)), target)
@@ -56,7 +56,7 @@ def parse_text(text: pa.Array, target: pa.DataType, *, declared: bool) -> pa.Arr
 
 def cast_each(values: pa.Array, target: pa.DataType) -> pa.Array:
     """Cast safely, with null for each value that fails, where Arrow would fail them all."""
-    if (whole := _try_cast(values, target)) is not None:
+    if (whole := try_cast(values, target)) is not None:
         return whole
     # Halving finds a few bad values quickly; working on distinct ones copes with many alike.
     distinct = values.unique()
@@ -65,7 +65,7 @@ def cast_each(values: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def _cast_halves(values: pa.Array, target: pa.DataType) -> Iterator[pa.Array]:
-    if (whole := _try_cast(values, target)) is not None:
+    if (whole := try_cast(values, target)) is not None:
         yield whole
     elif len(values) == 1:
         yield pa.nulls(1, target)
@@ -74,7 +74,7 @@ def _cast_halves(values: pa.Array, target: pa.DataType) -> Iterator[pa.Array]:
         yield from _cast_halves(values[len(values) // 2 :], target)
 
 
-def _try_cast(values: pa.Array, target: pa.DataType) -> pa.Array | None:
+def try_cast(values: pa.Array, target: pa.DataType) -> pa.Array | None:
     try:
         return values.cast(target)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -82,7 +82,7 @@ def _try_cast(values: pa.Array, target: pa.DataType) -> pa.Array | None:
 
 
 def _parse_integers(text: pa.Array, target: pa.DataType, *, declared: bool) -> pa.Array:
-    numbers = _try_cast(text, target)
+    numbers = try_cast(text, target)
     # Arrow also reads 007 and 0x1F. Spelling the numbers again is the quickest way to notice.
     if numbers is not None and numbers.cast(pa.string()).equals(text):
         return numbers
@@ -135,7 +135,7 @@ def narrow_floats(numbers: pa.Array) -> pa.Array:
 
 
 def _parse_times(text: pa.Array, *, zoned: bool) -> pa.Array:
-    if (times := _try_cast(text, TIMESTAMP if zoned else TIMESTAMP_NTZ)) is not None:
+    if (times := try_cast(text, TIMESTAMP if zoned else TIMESTAMP_NTZ)) is not None:
         return times
     text = pc.replace_substring_regex(text, r"(\.\d{6})0+($|[Z+-])", r"\1\2")
     local = cast_each(keep_where(text, matches(text, LOCAL_TIME)), TIMESTAMP_NTZ)

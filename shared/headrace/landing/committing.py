@@ -11,14 +11,18 @@ from headrace.errors import InvalidInput
 from headrace.landing.outcomes import Fate, Logged, to_records
 from headrace.landing.pieces import Piece
 from headrace.landing.seen_log import FilePosition, SeenLog
+from headrace.table.preparing import Prepared
 from headrace.table.result import WriteResult
-from headrace.table.writer import PositionMoved, Progress, SourceJournal, Write, Writer
+from headrace.table.write import PositionMoved, Progress, SourceJournal, Write
+from headrace.table.writer import Writer
 
 
-def commit_pieces(writer: Writer, log: SeenLog, pieces: Sequence[Piece]) -> bool:
+def commit_pieces(
+    writer: Writer, log: SeenLog, pieces: Sequence[Piece], prepared: Prepared | None = None
+) -> bool:
     """Return False if it had to set a file aside part-way, so that the later pieces are no use."""
     try:
-        _commit(writer, log, pieces)
+        _commit(writer, log, pieces, prepared)
     except InvalidInput as error:
         if len(pieces) == 1:
             _commit(writer, log, [pieces[0].set_aside(str(error))])
@@ -29,7 +33,9 @@ def commit_pieces(writer: Writer, log: SeenLog, pieces: Sequence[Piece]) -> bool
     return True
 
 
-def _commit(writer: Writer, log: SeenLog, pieces: Sequence[Piece]) -> None:
+def _commit(
+    writer: Writer, log: SeenLog, pieces: Sequence[Piece], prepared: Prepared | None = None
+) -> None:
     log.catch_up()
     start = pieces[0].start
     if start.batch < log.compacted.through:  # Another loader is far ahead.
@@ -45,7 +51,9 @@ def _commit(writer: Writer, log: SeenLog, pieces: Sequence[Piece]) -> None:
         ),
     )
     batches = [piece.to_write() for piece in pieces]
-    writer.write(Write(batches=batches, rejects_bad_rows=True, progress=progress))
+    writer.write(
+        Write(batches=batches, rejects_bad_rows=True, progress=progress, prepared=prepared)
+    )
 
 
 def _without_abandoned(pieces: Sequence[Piece], start: FilePosition) -> list[Piece]:

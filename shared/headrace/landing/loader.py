@@ -1,7 +1,7 @@
 """Loading logged files into the table, once and in order: the position commits with the rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,10 @@ from headrace.landing.listing import arrival_order
 from headrace.landing.pieces import Piece, read_pieces
 from headrace.landing.seen_log import FilePosition
 from headrace.landing.suspects import STRIKES_MAX, Suspects
-from headrace.table.writer import PositionMoved, Writer
+from headrace.parallel import one_ahead
+from headrace.table.preparing import Prepared, prepare_ahead
+from headrace.table.write import PositionMoved
+from headrace.table.writer import Writer
 
 _QUEUED_BATCHES_MAX = 1024
 _BATCHES_AHEAD_MAX = 8  # Of the seen log: fetchers read on while the writer commits.
@@ -93,9 +96,16 @@ class Loader:
             # On slow storage, a commit must come before the task's time is up.
             return piece.end.batch != piece.start.batch or should_pause()
 
-        with reading as pieces:
-            for group in commit_sized(pieces, Piece.to_write, settings, ends_commit):
-                is_in_step = commit_pieces(self._writer, folder.log, group)
+        def with_prepared(group: list[Piece]) -> tuple[list[Piece], Prepared | None]:
+            return group, prepare_ahead(self._writer.store, [piece.to_write() for piece in group])
+
+        with reading as pieces, ExitStack() as stack:
+            groups = map(with_prepared, commit_sized(pieces, Piece.to_write, settings, ends_commit))
+            for group, prepared in (
+                groups if is_careful else stack.enter_context(closing(one_ahead(groups)))
+            ):
+                is_in_step = commit_pieces(self._writer, folder.log, group, prepared)
+                del prepared
                 group.clear()  # Or it would stay in memory beside the next.
                 pa.default_memory_pool().release_unused()
                 self._commits += 1

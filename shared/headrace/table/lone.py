@@ -8,7 +8,8 @@ from headrace.table.refresh import Refresher
 from headrace.table.result import WriteResult, counts_of
 from headrace.table.store import TableStore
 from headrace.table.upkeep import Upkeep
-from headrace.table.writer import Write, Writer
+from headrace.table.write import Write
+from headrace.table.writer import Writer
 
 # Compaction after a write may go on this long, which is enough to keep up with any run of writes.
 _UPKEEP_SECONDS_MIN = 2

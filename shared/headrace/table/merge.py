@@ -49,12 +49,19 @@ def resolve(
     has_row: Mask,
     sequence: Sequence[pa.ChunkedArray],
     stored: Sequence[tuple[Integers, Sequence[pa.Array]]],
+    *,
+    is_late: bool = False,
 ) -> Outcome:
-    """`stored` gives, in groups, the keys that have a row or a tombstone, with its sequence."""
+    """`stored` gives, in groups, the keys that have a row or a tombstone, with its sequence.
+
+    Late records arrived before what is stored, so they count only if their sequence is higher.
+    """
     record, key = grouped.record, grouped.key
+    if is_late and not sequence:
+        record, key = record[:0], key[:0]
     if sequence:
         columns = [one_chunk(column) for column in sequence]
-        fresh = ~_is_behind_stored(grouped, columns, stored)
+        fresh = ~_is_behind_stored(grouped, columns, stored, is_late)
         if grouped.has_repeats:
             fresh &= ~_is_behind_earlier(grouped, columns)
         record, key = record[fresh], key[fresh]
@@ -86,8 +93,10 @@ def _is_behind_stored(
     grouped: Grouped,
     sequence: Sequence[pa.Array],
     stored: Sequence[tuple[Integers, Sequence[pa.Array]]],
+    is_late: bool,
 ) -> Mask:
-    behind = np.zeros(len(grouped.record), np.bool_)
+    # What overtook a late record and left nothing was a delete, whose tombstone has expired.
+    behind = np.full(len(grouped.record), is_late)
     if not stored:
         return behind
     keys = np.concatenate([group for group, _ in stored])
@@ -95,7 +104,7 @@ def _is_behind_stored(
     position[keys] = np.arange(len(keys))
     position = position[grouped.key]
     known = np.flatnonzero(position >= 0)
-    older = np.zeros(len(known), np.bool_)
+    older = np.full(len(known), is_late)
     # From the last column to the first, so that the first has the final say.
     for number in reversed(range(len(sequence))):
         ours = sequence[number].take(grouped.record[known])

@@ -33,11 +33,19 @@ class Plan:
 
 
 def plan_write(
-    store: TableStore, fill_counts: FillCounts, changes: Changes, grouped: Grouped, found: Found
+    store: TableStore,
+    fill_counts: FillCounts,
+    changes: Changes,
+    grouped: Grouped,
+    found: Found,
+    *,
+    is_late: bool,
 ) -> Plan:
     definition, rows = store.definition, changes.rows
     sequence = rows.select(stored_names(definition.sequence, rows.column_names)).columns
-    outcome = resolve(grouped, changes.deletes, found.file >= 0, sequence, found.sequences)
+    outcome = resolve(
+        grouped, changes.deletes, found.file >= 0, sequence, found.sequences, is_late=is_late
+    )
     key, record = outcome.key[outcome.is_last], outcome.record[outcome.is_last]
     replaced = [
         (file, to_bitmap(found.row[own]))

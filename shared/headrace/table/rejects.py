@@ -2,37 +2,54 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from headrace.delta.storage import Storage
 from headrace.inputs.batch import Reject
+from headrace.inputs.fitting import Changes
 from headrace.table import journal
 from headrace.table.journal import TIME, Segment
+from headrace.table.misfits import Fate, Fates
+from headrace.table.state import State
 
 JOURNAL = "rejects"
 _TEXT_FIELDS = [field.name for field in fields(Reject) if field.name != "line"]
 
 
-def reject_records(rejects: Sequence[Reject], now_ms: int) -> pa.Table:
+class Kept(NamedTuple):
+    at_ms: int
+    reject: Reject
+    misfit: int | None  # Its number, if it was parsed.
+    is_overtaken: bool
+
+
+def reject_records(changes: Changes, first_misfit: int, now_ms: int) -> pa.Table:
+    rejects = changes.rejects
+    misfits = (reject for found in changes.misfits for reject in found.rejects)
+    numbers = {id(reject): number for number, reject in enumerate(misfits, first_misfit)}
     return pa.table(
         {
             TIME: pa.repeat(now_ms, len(rejects)),
+            "misfit": pa.array([numbers.get(id(reject)) for reject in rejects], pa.int64()),
             "line": pa.array([reject.line for reject in rejects], pa.int64()),
             **{name: [_storable(getattr(r, name)) for r in rejects] for name in _TEXT_FIELDS},
         }
     )
 
 
-def read_rejects(
-    storage: Storage, segments: Sequence[Segment], after_ms: int
-) -> Iterator[tuple[int, Reject]]:
-    """Yield each reject with the time of its commit, oldest first."""
-    for segment in segments:
+def read_rejects(storage: Storage, state: State, after_ms: int) -> Iterator[Kept]:
+    """Yield the rejects that have not been replayed, oldest first."""
+    fates = Fates(storage)
+    for segment in state.journals.get(JOURNAL, []):
         if segment.newest > after_ms:
             for records in journal.read(storage, [segment], after_ms).to_batches(10_000):
-                for record in records.to_pylist():
-                    yield record.pop(TIME), Reject(**record)
+                theirs = fates.of(state, records["misfit"].fill_null(-1).to_numpy())
+                for record, fate in zip(records.to_pylist(), theirs.tolist(), strict=True):
+                    if fate != Fate.REPLAYED:
+                        at_ms, misfit = record.pop(TIME), record.pop("misfit")
+                        yield Kept(at_ms, Reject(**record), misfit, fate == Fate.OVERTAKEN)
 
 
 def latest_rejects(
@@ -45,7 +62,7 @@ def latest_rejects(
     if not held:
         return []
     records = journal.read(storage, segments[start:], 0).slice(max(0, held - count), limit)
-    return [Reject(**record) for record in records.drop_columns(TIME).to_pylist()]
+    return [Reject(**record) for record in records.drop_columns([TIME, "misfit"]).to_pylist()]
 
 
 def _storable(text: str) -> str:

@@ -34,6 +34,7 @@ class State:
     shards: Mapping[int, ShardState] = field(default_factory=dict)
     journals: Mapping[str, list[Segment]] = field(default_factory=dict)
     totals: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # By source.
+    misfits: int = 0  # The number that the next rejected row takes.
 
     def position(self, shard: int, source: str) -> Position:
         return self.shards.get(shard, ShardState()).positions.get(source, ())
@@ -66,7 +67,9 @@ class State:
             name: [Segment(**segment) for segment in segments]
             for name, segments in fields["journals"].items()
         }
-        return cls(shards=shards, journals=journals, totals=fields["totals"])
+        return cls(
+            shards=shards, journals=journals, totals=fields["totals"], misfits=fields["misfits"]
+        )
 
     def write(self, storage: Storage, after: int | None) -> int:
         """Store the state under a number above `after` that no other writer has, and return it."""

@@ -20,7 +20,7 @@ from headrace.delta.vectors import Vector, read_vector
 from headrace.errors import CorruptTable, StorageError
 from headrace.inputs.source import ReadSettings
 from headrace.options import Options
-from headrace.table import idempotency, rejects, tombstones
+from headrace.table import idempotency, misfits, rejects, tombstones
 from headrace.table.definition import Definition, stored_names
 from headrace.table.layout import BucketId, Layout, file_name
 from headrace.table.state import APPLICATION, State, state_number
@@ -33,6 +33,8 @@ JOURNALS = {
     tombstones.JOURNAL: "tombstone_retention",
     idempotency.JOURNAL: "idempotency_retention",
     rejects.JOURNAL: "reject_retention",
+    misfits.JOURNAL: "reject_retention",
+    misfits.FATES: "reject_retention",
 }
 # A retry does not use files older than this, because vacuum may take them for a crash's orphans.
 UNCOMMITTED_SECONDS_MAX = 1800

@@ -29,7 +29,7 @@ from headrace.table.result import WriteResult
 from headrace.table.store import TableStore
 from headrace.table.vacuum import VacuumResult, vacuum
 from headrace.table.verify import VerifyResult, verify
-from headrace.table.writer import Write
+from headrace.table.write import Write
 
 OnBadRows = Literal["raise", "reject"]
 

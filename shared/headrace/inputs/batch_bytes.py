@@ -1,0 +1,51 @@
+"""A batch as an Arrow stream, with all that is needed to fit it to a table later."""
+
+import json
+from dataclasses import astuple
+
+import pyarrow as pa
+
+from headrace.delta.schema import type_from_json, type_to_json
+from headrace.inputs.arrays import to_mask
+from headrace.inputs.batch import Batch, Notation, Operation
+from headrace.inputs.spellings import Locale
+
+_NOTES = b"headrace.batch"
+
+
+def encode_batch(batch: Batch) -> bytes:
+    """The masks follow the rows' own columns: those of `given`, and then that of the deletes."""
+    rows = batch.rows
+    for mask in [*batch.given.values(), *([] if batch.deletes is None else [batch.deletes])]:
+        rows = rows.append_column("", pa.array(mask))
+    notes = {
+        "columns": batch.rows.num_columns,
+        "given": list(batch.given),
+        "operation": batch.operation,
+        "notation": batch.notation,
+        "locale": astuple(batch.locale),
+        "types": {name: type_to_json(kind) for name, kind in batch.types.items()},
+        "from_path": sorted(batch.from_path),
+    }
+    rows = rows.replace_schema_metadata({_NOTES: json.dumps(notes)})
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    return bytes(sink.getvalue())
+
+
+def decode_batch(content: bytes) -> Batch:
+    rows = pa.ipc.open_stream(content, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
+    rows.validate(full=True)
+    notes = json.loads(rows.schema.metadata[_NOTES])
+    masks = [to_mask(column) for column in rows.columns[notes["columns"] :]]
+    return Batch(
+        rows=rows.select(range(notes["columns"])).replace_schema_metadata(None),
+        operation=Operation(notes["operation"]),
+        notation=Notation(notes["notation"]),
+        locale=Locale(*notes["locale"]),
+        given=dict(zip(notes["given"], masks, strict=False)),
+        deletes=masks[-1] if len(masks) > len(notes["given"]) else None,
+        types={name: type_from_json(kind) for name, kind in notes["types"].items()},
+        from_path=frozenset(notes["from_path"]),
+    )
