@@ -3,13 +3,19 @@
 from celery import Celery
 
 from headrace.cluster import settings
+from headrace.cluster.connection import connect
+from headrace.cluster.leases import Part
+from headrace.cluster.logs import log_as
+from headrace.cluster.presence import present
 from headrace_scheduler.schedule import SCHEDULE, TableScheduler
 
 
 def main() -> None:
     app = Celery("headrace")
     app.conf.update(settings.celery_settings(settings.redis_url()), beat_schedule=SCHEDULE)
-    app.Beat(scheduler_cls=TableScheduler, max_interval=1, loglevel="WARNING", quiet=True).run()
+    log_as("beat")
+    with present(connect(settings.redis_url()), Part.here("beat")):
+        app.Beat(scheduler_cls=TableScheduler, max_interval=1, quiet=True).run()
 
 
 if __name__ == "__main__":

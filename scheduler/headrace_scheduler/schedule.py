@@ -7,14 +7,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from celery.beat import ScheduleEntry, Scheduler
-from kombu.exceptions import OperationalError
 from redis import Redis, RedisError
 
 from headrace.cluster import names
 from headrace.cluster.connection import connect
-from headrace.cluster.registry import Registry
-from headrace.cluster.wakeups import Wakeups
-from headrace_scheduler.polls import wake_polls
+from headrace.cluster.wakeups import Publish, Wakeups, publisher
+from headrace_scheduler.groups import wake_groups
 
 if TYPE_CHECKING:
     from headrace_scheduler.survey import Survey
@@ -38,10 +36,14 @@ class TableScheduler(Scheduler):  # type: ignore[misc]
         return connect(self.app.conf.broker_url)
 
     @cached_property
+    def _publish(self) -> Publish:
+        return publisher(self.app.conf.broker_url)
+
+    @cached_property
     def _survey(self) -> "Survey":
         from headrace_scheduler.survey import Survey  # It needs Arrow; the first poll does not.
 
-        return Survey(self.app, self._redis)
+        return Survey(self._publish, self._redis)
 
     @property
     def producer(self) -> None:
@@ -58,12 +60,12 @@ class TableScheduler(Scheduler):  # type: ignore[misc]
     def _run(self, task: str) -> None:
         try:
             if task == names.POLL:
-                wake_polls(Registry(self._redis), Wakeups(self.app, self._redis))
+                wake_groups(self._redis, Wakeups(self._publish, self._redis))
             else:
                 survey, started = self._survey, time.monotonic()
                 survey.wake_maintenance()
                 time.sleep(min(10, _REST_PER_SECOND_OF_WORK * (time.monotonic() - started)))
-        except (RedisError, OperationalError) as error:
+        except RedisError as error:
             if self._is_connected:
                 logger.warning("Waiting for Redis: %s", error)
             self._is_connected = False

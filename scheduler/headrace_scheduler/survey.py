@@ -2,32 +2,38 @@
 
 from functools import partial
 
-from celery import Celery
 from redis import Redis
 
 from headrace.cluster import names
+from headrace.cluster.echo import Echo
 from headrace.cluster.jobs import Jobs
 from headrace.cluster.maintenance import Maintained
+from headrace.cluster.registry import Registration
+from headrace.cluster.wakeups import Publish
 from headrace.landing.seen_log import due_seen_logs
+from headrace.table.store import TableStore
 
 # Each round sends only the most pressing, so that one table cannot fill the queue.
 _TASKS_PER_KIND_MAX = 16
 
 
 class Survey:
-    def __init__(self, app: Celery, redis: Redis) -> None:
-        self._jobs = Jobs(
-            app, redis, lambda table, store: Maintained.open(redis, table.name, store, None)
-        )
+    def __init__(self, publish: Publish, redis: Redis) -> None:
+        def prepare(table: Registration, store: TableStore) -> tuple[Echo, Maintained]:
+            return Echo(redis, table, store), Maintained.open(redis, table.name, store)
+
+        self._jobs = Jobs(publish, redis, "beat", prepare)
 
     def wake_maintenance(self) -> None:
         for table in self._jobs.registry.tables():
             self._jobs.run(names.SURVEY, table.name, partial(self._wake, table.name))
 
-    def _wake(self, name: str, table: Maintained) -> str:
+    def _wake(self, name: str, opened: tuple[Echo, Maintained]) -> str:
         def send(task: str, *arguments: object) -> None:
             self._jobs.wakeups.send(task, names.MAINTENANCE_QUEUE, name, *arguments)
 
+        echo, table = opened
+        echo.send()
         for shard, partition in table.refresher.request_scheduled()[:_TASKS_PER_KIND_MAX]:
             send(names.REFRESH, shard, dict(partition))
         owed = table.upkeep.owed()

@@ -13,9 +13,16 @@ from headrace.errors import (
     DuplicateKeys,
     HeadraceError,
     IdempotencyConflict,
+    InboxFull,
     InvalidInput,
     InvalidUsage,
+    MigrationFailed,
+    MigrationRefused,
     MissingColumn,
+    ReceiptExpired,
+    ReceiptLost,
+    ReceiptTimeout,
+    ServiceError,
     StorageError,
     TableExists,
     TableNotFound,
@@ -24,6 +31,10 @@ from headrace.errors import (
 )
 
 if TYPE_CHECKING:
+    from headrace.cluster.client import Client, connect
+    from headrace.cluster.migration import MigrationProgress
+    from headrace.cluster.planning import Move, Plan
+    from headrace.cluster.producing import Receipt
     from headrace.inputs.batch import Reject
     from headrace.table.compaction import CompactionResult
     from headrace.table.result import WriteResult
@@ -34,16 +45,28 @@ if TYPE_CHECKING:
 __all__ = [
     "BadRows",
     "Bucket",
+    "Client",
     "CommitUnknown",
     "CompactionResult",
     "CorruptTable",
     "DuplicateKeys",
     "HeadraceError",
     "IdempotencyConflict",
+    "InboxFull",
     "InvalidInput",
     "InvalidUsage",
+    "MigrationFailed",
+    "MigrationProgress",
+    "MigrationRefused",
     "MissingColumn",
+    "Move",
+    "Plan",
+    "Receipt",
+    "ReceiptExpired",
+    "ReceiptLost",
+    "ReceiptTimeout",
     "Reject",
+    "ServiceError",
     "StorageError",
     "Table",
     "TableExists",
@@ -53,10 +76,17 @@ __all__ = [
     "VerifyResult",
     "VersionNotFound",
     "WriteResult",
+    "connect",
 ]
 
 # These pull in Arrow, which `headrace --help` and a worker's parent process must not wait for.
 _IMPORTED_ON_USE = {
+    "Client": "headrace.cluster.client",
+    "connect": "headrace.cluster.client",
+    "Receipt": "headrace.cluster.producing",
+    "Move": "headrace.cluster.planning",
+    "Plan": "headrace.cluster.planning",
+    "MigrationProgress": "headrace.cluster.migration",
     "Bucket": "headrace.table.table",
     "CompactionResult": "headrace.table.compaction",
     "Reject": "headrace.inputs.batch",

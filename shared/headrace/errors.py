@@ -63,3 +63,27 @@ class CommitUnknown(StorageError):
 
 class ServiceError(HeadraceError):
     """Redis, a worker or beat could not be started or reached."""
+
+
+class InboxFull(ServiceError):
+    """The workers are behind, and the push was not accepted. Send it again later."""
+
+
+class ReceiptTimeout(ServiceError):
+    """The push is not known to be committed yet. Wait again."""
+
+
+class ReceiptLost(ServiceError):
+    """Redis lost the push before it was committed. Send it again."""
+
+
+class ReceiptExpired(HeadraceError):
+    """The push was dealt with so long ago that its result is no longer kept."""
+
+
+class MigrationRefused(HeadraceError):
+    """The plan was not started, and nothing has changed."""
+
+
+class MigrationFailed(HeadraceError):
+    """A migration stopped after its last completed move. Mend the cause, then resume it."""

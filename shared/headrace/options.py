@@ -131,6 +131,9 @@ class Options:
     idempotency_retention: float = _option(7 * DAY, duration)
     reject_retention: float = _option(30 * DAY, duration)
 
+    receipt_retention: float = _option(HOUR, duration)
+    inbox_max_bytes: int = _option(256 * MIB, _size)
+    push_max_bytes: int = _option(32 * MIB, _size)
     new_columns: str = _option("add", _one_of("add", "refuse"))
     widen_max_rows: int = _option(1_000_000, _count(0))
 

@@ -7,12 +7,15 @@ from headrace import InvalidUsage, StorageError, Table
 from headrace.cluster import names
 from headrace.cluster.jobs import Jobs
 from headrace.cluster.registry import Registration, Registry
+from headrace.cluster.routing import Routing, raise_routing
 from headrace.cluster.wakeups import Wakeups
-from headrace_scheduler.polls import wake_polls
+from headrace_scheduler.groups import wake_groups
+
+QUEUE = names.group_queue(0)
 
 
 class Outbox(list):
-    def send_task(self, task, arguments, queue, **options):
+    def __call__(self, task, queue, arguments):
         self.append((task, queue, *arguments))
 
 
@@ -28,23 +31,27 @@ def orders(redis, path):
         name="orders", location=str(path), table_id="1", landing={"in": None}, format="auto"
     )
     Registry(redis).register(table)
+    raise_routing(redis, table, Routing([0], [0]))
+    redis.mset({names.lease_key(0): "worker", names.tended_key(0, "orders"): "worker"})
+    for key in names.lease_key(0), names.tended_key(0, "orders"):
+        redis.expire(key, 60)
     return table
 
 
 def test_two_beats_queue_one_poll_until_it_starts(redis, orders):
     sent = Outbox()
     for _ in range(2):
-        wake_polls(Registry(redis), Wakeups(sent, redis))
+        wake_groups(redis, Wakeups(sent, redis))
     assert sent == [(names.POLL, names.group_queue(0), "orders")]
 
-    Wakeups(sent, redis).note_started(names.POLL, "orders")
-    wake_polls(Registry(redis), Wakeups(sent, redis))
+    Wakeups(sent, redis).note_started(names.POLL, QUEUE, "orders")
+    wake_groups(redis, Wakeups(sent, redis))
     assert len(sent) == 2
 
 
 def test_what_a_killed_run_leaves_in_redis_expires(redis, orders):
-    wake_polls(Registry(redis), Wakeups(Outbox(), redis))
-    Registry(redis).note_failure("orders", names.POLL, "no", is_transient=True)
+    wake_groups(redis, Wakeups(Outbox(), redis))
+    Registry(redis).note_failure("orders", names.POLL, QUEUE, "no", is_transient=True)
 
     assert [key for key in redis.scan_iter() if redis.ttl(key) < 0] == [names.TABLES]
     redis.delete(names.registration_key("orders"))
@@ -53,26 +60,26 @@ def test_what_a_killed_run_leaves_in_redis_expires(redis, orders):
 
 def test_a_second_table_cannot_take_a_name_that_is_in_use(redis, orders):
     with pytest.raises(InvalidUsage, match="already serves a table named 'orders'"):
-        Registry(redis).register(replace(orders, location="elsewhere"))
+        Registry(redis).check_name(replace(orders, location="elsewhere"))
     assert Registry(redis).tables() == [orders]
 
 
 def test_a_task_can_only_name_a_registered_table(redis, orders):
-    jobs = Jobs(Outbox(), redis, lambda registration, store: store)
+    jobs = Jobs(Outbox(), redis, QUEUE, lambda registration, store: store)
 
     assert jobs.run(names.POLL, orders.location, lambda store: "ran") == "not registered"
 
 
 def test_a_failure_is_shown_and_held_back_until_the_task_succeeds(redis, orders):
     sent = Outbox()
-    jobs = Jobs(sent, redis, lambda registration, store: store)
+    jobs = Jobs(sent, redis, QUEUE, lambda registration, store: store)
 
     def fail(store):
         raise StorageError("The disk is full.")
 
     for _ in range(9):
         jobs.run(names.POLL, "orders", fail)
-    wake_polls(jobs.registry, jobs.wakeups)
+    wake_groups(redis, jobs.wakeups)
     (failure,) = jobs.registry.failures("orders").values()
     assert (failure.message, failure.times, sent) == ("The disk is full.", 9, [])
 
@@ -81,11 +88,11 @@ def test_a_failure_is_shown_and_held_back_until_the_task_succeeds(redis, orders)
 
 
 def test_maintenance_that_keeps_being_killed_is_reported(redis, orders):
-    jobs = Jobs(Outbox(), redis, lambda registration, store: store)
+    jobs = Jobs(Outbox(), redis, QUEUE, lambda registration, store: store)
     for _ in range(3):
         jobs.registry.count_unfinished("orders", names.COMPACT)
 
     seen = jobs.run(names.COMPACT, "orders", lambda store: jobs.registry.failures("orders"))
 
-    assert "keeps being killed" in seen[names.COMPACT].message
+    assert "keeps being killed" in seen[f"{names.COMPACT} {QUEUE}"].message
     assert (jobs.registry.failures("orders"), redis.keys("headrace:unfinished:*")) == ({}, [])

@@ -2,6 +2,7 @@ import io
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from support.files import drop
 from support.landing import load
@@ -67,3 +68,60 @@ def test_plain_files_delete_by_a_condition_that_the_table_remembers(cli, tmp_pat
     summary = cli.json("upsert", path, drop(tmp_path, "2.jsonl", [{"id": 1, "gone": True}]))
 
     assert (summary["deleted"], values(path)) == (1, {3: "c"})
+
+
+@pytest.mark.parametrize(
+    ("value", "placeholder"),
+    [
+        ([1], list(KEPT.encode())),
+        (["a"], ["b68a35a7-17ad-35b3-af2a-ae46edb4545a"]),
+        ({"a": "b"}, {KEPT: KEPT}),
+    ],
+)
+def test_each_kind_of_placeholder_keeps_the_stored_value(landing, path, value, placeholder):
+    events = [
+        event("c", 1, after={"id": 1, "v": value}),
+        event("u", 2, after={"id": 1, "v": placeholder}),
+    ]
+
+    load(landing, path, {"a.jsonl": events}, format="debezium")
+
+    assert values(path) == {1: value}
+
+
+def test_a_large_value_follows_its_changed_key_or_is_reported_missing(landing, path):
+    events = [
+        event("u", 1, before={"id": 1, "v": "big"}, after={"id": 2, "v": KEPT}),
+        event("c", 2, after={"id": 3, "v": KEPT}),
+    ]
+
+    worker = load(landing, path, {"a.jsonl": events}, format="debezium")
+
+    assert values(path) == {2: "big", 3: None}
+    assert [(r.line, "applied, but without v" in r.reason) for r in worker.rejects] == [(2, True)]
+
+
+def test_a_delete_that_has_lost_its_sequence_is_rejected_and_not_taken_for_stale(landing, path):
+    events = [
+        event("c", 1, after={"id": 1, "n": 5, "v": "a"}),
+        event("d", 2, before={"id": 1, "n": 0, "v": ""}),
+    ]
+
+    worker = load(landing, path, {"a.jsonl": events}, sequence="n", format="debezium")
+
+    assert "--sequence source.lsn" in worker.rejects[0].reason
+
+
+def test_a_dms_row_is_not_taken_for_a_header_and_null_is_null(landing, path):
+    files = {"1.csv": "U,1,Ann,ID\n", "2.csv": 'I,2,Di,a;b;c;d;e\nI,3,Cy,NULL\nI,4,Bo,"NULL"\n'}
+    files["3.csv"] = "op,id,name,v\nD,2,Di,\n"
+
+    load(landing, path, files, format="dms", csv_columns="id,name,v")
+
+    assert values(path) == {1: "ID", 3: None, 4: "NULL"}
+
+
+def test_a_delete_marker_of_true_takes_any_spelling(landing, path):
+    load(landing, path, {"a.csv": "id,v\n1,yes\n2,1\n3,T\n4,no\n"}, delete_when="v=true")
+
+    assert list(values(path)) == [4]

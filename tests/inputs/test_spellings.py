@@ -184,3 +184,33 @@ def test_a_row_of_totals_is_rejected_and_does_not_make_the_key_text(landing, pat
     worker = load(landing, path, {"a.csv": "id,v\n1,2\n2,3\nTotal,5\n"})
 
     assert (values(path), [r.record for r in worker.rejects]) == ({1: 2, 2: 3}, ["Total,5"])
+
+
+@pytest.mark.parametrize(
+    "text", ['id,v,tags\n1,1.259,"1,2"\n', "id;v;tags\n1;1.259;1,2\n2;1.259;a\n"]
+)
+def test_free_text_has_no_say_in_how_numbers_are_read(landing, path, text):
+    load(landing, path, {"a.csv": text})
+
+    assert values(path)[1] == 1.259
+
+
+def test_neither_free_text_nor_another_file_settles_an_ambiguous_date(landing, path):
+    load(landing, path, {"0.csv": "id,v,note\n0,2026-01-01,a\n"})
+    files = {
+        "a.csv": "1,03-04-2026,a",
+        "b.csv": "2,25-04-2026,a",
+        "c.csv": "3,03/04/2026,no 14/2/77",
+    }
+
+    worker = load(landing, path, {name: f"id,v,note\n{row}\n" for name, row in files.items()})
+
+    assert [reject.origin for reject in worker.rejects] == ["a.csv", "c.csv"]
+
+
+def test_json_without_rows_is_an_empty_file(cli, tmp_path, path):
+    files = {"a.json": "[]", "b.jsonl": "", "c.jsonl": '{"id": 1, "v": 1}\r{"id": 2, "v": 2}\r'}
+
+    cli("upsert", path, *(drop(tmp_path, *file) for file in files.items()), "--key", "id")
+
+    assert values(path) == {1: 1, 2: 2}

@@ -123,7 +123,7 @@ def test_a_large_file_continues_from_its_committed_position_in_each_task(landing
     Landing(landing, path).poll()
 
     tasks = 0
-    while (worker := Landing(landing, path, chunk_bytes=40, commit_bytes=1)).loader.files_to_load():
+    while (worker := Landing(landing, path, chunk_bytes=40, commit_bytes=1)).loader.shards_behind():
         assert worker.fates == {"a.csv": "waiting"}
         tasks += worker.loader.load(should_pause=lambda: True)
 

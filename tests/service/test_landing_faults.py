@@ -4,7 +4,6 @@ import json
 import shutil
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
@@ -29,9 +28,7 @@ STEPS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def faults(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent / "support" / "faults"))
+pytestmark = pytest.mark.usefixtures("faults")
 
 
 def test_every_process_killed_at_each_step_and_all_local_state_wiped(

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 from contextlib import suppress
 
@@ -12,14 +13,29 @@ class RedisServer:
     """A real server on loopback, apart from any that the command under test starts."""
 
     def __init__(self, folder):
-        part, self.url = embedded_redis.prepare(folder)
-        self._process = subprocess.Popen(part.command, stdout=subprocess.DEVNULL)
+        self._part, self.url = embedded_redis.prepare(folder)
+        self._data = folder / "redis" / "appendonlydir"
         self.client = connect(self.url)
+        self.start()
+
+    def start(self):
+        self._process = subprocess.Popen(self._part.command, stdout=subprocess.DEVNULL)
         wait_until(self._answers)
 
     def stop(self):
         self._process.kill()
         self._process.wait()
+
+    def back_up(self):
+        self.client.ping()  # What came before is now in the file.
+        shutil.copytree(self._data, self._data.with_name("backup"), dirs_exist_ok=True)
+
+    def roll_back(self):
+        """Restart, having lost all that came after the backup."""
+        self.stop()
+        shutil.rmtree(self._data)
+        shutil.copytree(self._data.with_name("backup"), self._data)
+        self.start()
 
     def _answers(self):
         with suppress(RedisError):

@@ -141,3 +141,40 @@ def test_the_command_replays_into_a_table_whose_first_rows_were_all_bad(cli, tmp
     )
     assert values(path) == {1: "a", 2: "5"}
     assert json.loads(cli("rejects", path, "--json").stdout)["record"] == "3,c,d"
+
+
+def test_a_row_that_a_later_patch_changed_in_part_is_neither_applied_nor_dropped(path):
+    table = Table.create(path, key="id", schema=NUMBERS)
+    table.upsert([{"id": 1, "v": "rejected"}], on_bad_rows="reject")
+    table.patch([{"id": 1, "n": 2}])
+
+    assert (replay(path, v=pa.string()), len(left(path))) == ({}, 1)
+    table.upsert([{"id": 1, "n": 2, "v": "whole"}])
+    assert (replay(path), left(path), values(path)) == ({"stale": 1}, [], {1: "whole"})
+
+
+def test_a_stale_record_overtakes_nothing(path):
+    table = Table.create(path, key="id", sequence="n", schema=NUMBERS)
+    records = [{"id": 1, "n": n, "v": v} for n, v in [(4, "1"), (4, "wins"), (1, "2")]]
+    table.upsert(records, on_bad_rows="reject")
+
+    replay(path, v=pa.string())
+
+    assert values(path) == {1: "wins"}
+
+
+def test_a_row_that_was_corrected_by_hand_leaves_the_list_and_a_newer_one_stays(path):
+    table = Table.create(path, key="id", sequence="n", schema=NUMBERS)
+    table.upsert([{"id": 1, "n": 1, "v": "x"}, {"id": 2, "n": 9, "v": "y"}], on_bad_rows="reject")
+    table.upsert([{"id": 1, "n": 1, "v": 5}, {"id": 2, "n": 1, "v": 6}])
+
+    assert (replay(path), len(left(path)), values(path)) == ({"stale": 1}, 1, {1: 5, 2: 6})
+
+
+def test_a_replayed_row_is_read_as_the_rest_of_its_column_was(landing, path):
+    load(landing, path, {"1.csv": "id;p;v;ver\n0;0.5;0;a\n"})
+    load(landing, path, {"2.csv": "id;p;v;w\n2;1.234;x;2.1\n3;2,5;2;2.2\n4;1.234;3;2.3\n"})
+
+    replay(path, v=pa.string())
+
+    assert values(path, "p") == {0: 0.5, 2: 1234, 3: 2.5, 4: 1234}

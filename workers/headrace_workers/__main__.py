@@ -1,27 +1,52 @@
-"""Run a worker: `python -m headrace_workers GROUP`, or `maintenance` in place of the number."""
+"""Run a part: `python -m headrace_workers GROUP`, or `standby`, `maintenance` or `flower`."""
 
+import json
 import os
+import signal
 import sys
+from contextlib import suppress
 
-from headrace.cluster import names
-from headrace_workers.app import GROUP_VARIABLE, app
+from billiard import active_children
+
+from headrace.cluster import names, settings
+from headrace.cluster.connection import connect
+from headrace.cluster.leases import Part
+from headrace.cluster.logs import log_as
+from headrace.cluster.presence import holding_a_group, present
+from headrace_workers.app import HELD_VARIABLE, PART_VARIABLE, app
 
 _MAINTENANCE_NICENESS = 5
 
 
 def main(role: str) -> None:
-    if role == "maintenance":
-        name, queue = role, names.MAINTENANCE_QUEUE
+    redis = connect(settings.redis_url())
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until Celery has its own handler.
+    log_as(role)
+    if role == "flower":
+        from headrace_workers.flower import run_flower
+
+        with present(redis, Part.here(role)):
+            run_flower(app)
+    elif role == "maintenance":
         os.nice(_MAINTENANCE_NICENESS)  # When cores are short, writes come first.
+        with present(redis, Part.here(role)):
+            _run_worker(role, [names.MAINTENANCE_QUEUE])
     else:
-        name, queue = f"group{role}", names.group_queue(int(role))
-        os.environ[GROUP_VARIABLE] = role
+        wanted = None if role == "standby" else int(role)
+        with holding_a_group(redis, settings.state_dir(), wanted, _leave_at_once) as held:
+            os.environ[HELD_VARIABLE] = json.dumps([held.group, held.lease.holder, held.has_ousted])
+            _run_worker(f"group{held.group}", [names.group_queue(held.group), names.PUSH_QUEUE])
+
+
+def _run_worker(name: str, queues: list[str]) -> None:
+    os.environ[PART_VARIABLE] = name
+    log_as(name)
     app.conf.include = ["headrace_workers.app"]
     app.worker_main(
         [
             "--quiet",
             "worker",
-            f"--queues={queue}",
+            f"--queues={','.join(queues)}",
             f"--hostname={name}-{os.getpid()}@%h",
             "--pool=prefork",  # The only pool that enforces time limits.
             "--concurrency=1",  # Each child of a group would build a key index of its own.
@@ -29,6 +54,14 @@ def main(role: str) -> None:
             "--without-gossip",
         ]
     )
+
+
+def _leave_at_once() -> None:
+    """The supervisor starts this part again, and it then stands by."""
+    for child in active_children():
+        with suppress(ProcessLookupError):
+            os.kill(child.pid, signal.SIGKILL)
+    os._exit(0)
 
 
 if __name__ == "__main__":

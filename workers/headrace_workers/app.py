@@ -1,22 +1,34 @@
-"""The tasks. Each carries names only, so a late or repeated delivery is harmless."""
+"""The tasks. All but the pushes carry names only, so a late or repeated delivery is harmless."""
 
+import json
 import os
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from celery import Celery
+from celery import Celery, Task
 
 from headrace.cluster import names, settings
 from headrace.cluster.connection import connect
+from headrace.cluster.logs import log_as
+from headrace.cluster.wakeups import publisher
+from headrace.errors import HeadraceError, ServiceError
 
 if TYPE_CHECKING:
     from headrace.cluster.group import Group
     from headrace.cluster.maintenance import Maintenance
 
-GROUP_VARIABLE = "HEADRACE_GROUP"
+# How a worker's parent process tells its child what it is.
+PART_VARIABLE = "HEADRACE_PART"
+HELD_VARIABLE = "HEADRACE_HELD_GROUP"
 
 app = Celery("headrace")
 app.conf.update(settings.celery_settings(settings.redis_url()))
+if PART_VARIABLE in os.environ:
+    log_as(os.environ[PART_VARIABLE])
+
+# A push is accepted only once it is in the inbox, so its task waits for room, however long.
+_PUSH = {"bind": True, "ignore_result": False, "throws": (HeadraceError,), "max_retries": None}
+_PUSH |= {"autoretry_for": (ServiceError,), "typing": False}
 
 
 @cache
@@ -24,18 +36,41 @@ def _group() -> "Group":
     # Only the pool's child needs Arrow; the parent stays small and starts quickly.
     from headrace.cluster.group import Group
 
-    number = int(os.environ.get(GROUP_VARIABLE, 0))
-    return Group(app, connect(settings.redis_url()), number, settings.state_dir())
+    number, holder, has_ousted = json.loads(os.environ[HELD_VARIABLE])
+    return Group(settings.redis_url(), settings.state_dir(), number, holder, has_ousted=has_ousted)
 
 
 @cache
 def _maintenance() -> "Maintenance":
     from headrace.cluster.maintenance import Maintenance
 
-    return Maintenance(app, connect(settings.redis_url()), settings.state_dir())
+    url = settings.redis_url()
+    return Maintenance(publisher(url), connect(url), settings.state_dir())
 
 
-@app.task(name=names.POLL)
+@app.task(name=names.UPSERT, **_PUSH)
+def upsert(task: Task, table: str, rows: Any, **keywords: Any) -> str:
+    return _group().accept("upsert", task.request.id, table, rows, **keywords)
+
+
+@app.task(name=names.PATCH, **_PUSH)
+def patch(task: Task, table: str, rows: Any, **keywords: Any) -> str:
+    return _group().accept("patch", task.request.id, table, rows, **keywords)
+
+
+@app.task(name=names.DELETE, **_PUSH)
+def delete(task: Task, table: str, rows: Any, **keywords: Any) -> str:
+    return _group().accept("delete", task.request.id, table, rows, **keywords)
+
+
+@app.task(
+    name=names.DRAIN, send_events=False
+)  # These two are so many that they would hide all else.
+def drain(table: str) -> str:
+    return _group().drain(table)
+
+
+@app.task(name=names.POLL, send_events=False)
 def poll(table: str) -> str:
     return _group().poll(table)
 
@@ -43,6 +78,17 @@ def poll(table: str) -> str:
 @app.task(name=names.LOAD)
 def load(table: str) -> str:
     return _group().load(table)
+
+
+@app.task(name=names.TEND)
+def tend(table: str) -> str:
+    return _group().tend(table)
+
+
+@app.task(name=names.MOVE)
+def move(table: str, shard: int, source: int, target: int, step: str) -> str:
+    worker = _group() if HELD_VARIABLE in os.environ else _maintenance()
+    return worker.mover.run(table, shard, source, target, step)
 
 
 @app.task(name=names.REFRESH)

@@ -4,22 +4,25 @@ import os
 import secrets
 import shutil
 import socket
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from headrace.cli.supervisor import Part
+from headrace.cluster.settings import URL_FILE, embedded_url
 from headrace.errors import ServiceError
-
-URL_FILE = "redis/url"
 
 
 def prepare(state_dir: Path) -> tuple[Part, str]:
     """Write the server's settings. Return the part to start, and its URL."""
     folder = state_dir / "redis"
     folder.mkdir(0o700, exist_ok=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    password = secrets.token_hex(24)
+    # Producers can keep the address that they were given, unless something else has taken it.
+    earlier = urlsplit(embedded_url(state_dir) or "")
+    port, password = earlier.port, earlier.password
+    if not (port and password and is_free("127.0.0.1", port)):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port, password = probe.getsockname()[1], secrets.token_hex(24)
     escaped_folder = "".join(f"\\x{byte:02x}" for byte in os.fsencode(folder))
     settings = [
         "bind 127.0.0.1",
@@ -33,8 +36,8 @@ def prepare(state_dir: Path) -> tuple[Part, str]:
         "loglevel warning",
     ]
     url = f"redis://:{password}@127.0.0.1:{port}/0"
-    _write_private(folder / "redis.conf", "\n".join(settings))
-    _write_private(state_dir / URL_FILE, url)
+    write_private(folder / "redis.conf", "\n".join(settings))
+    write_private(state_dir / URL_FILE, url)
     return Part("redis", [find_server(), str(folder / "redis.conf")]), url
 
 
@@ -58,7 +61,14 @@ def find_server() -> str:
     raise ServiceError("Found no Redis server; install redis-server, or name one with --redis.")
 
 
-def _write_private(path: Path, text: str) -> None:
+def write_private(path: Path, text: str) -> None:
     path.unlink(missing_ok=True)
     with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(text + "\n")
+
+
+def is_free(address: str, port: int) -> bool:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with suppress(OSError), socket.create_server((address, port), family=family):
+        return True
+    return False

@@ -81,7 +81,9 @@ def reload_files(table: str, path: str | None, *, as_json: bool) -> int:
 
 
 def _is_waiting(folder: LandingFolder, entry: Entry) -> bool:
-    return entry in folder.log.latest and folder.log.latest[entry].fate is Fate.WAITING
+    return (
+        entry in folder.log.latest and folder.log.fate_of(folder.log.latest[entry]) is Fate.WAITING
+    )
 
 
 def _asked_for(folder: LandingFolder, path: str | None) -> Callable[[str], bool]:
@@ -113,7 +115,7 @@ def _reports(folder: LandingFolder, path: str | None) -> Iterator[_Report]:
         )
 
     def of_logged(file: Logged) -> _Report:
-        plain = report(file.entry, file.fate, file.reason)
+        plain = report(file.entry, folder.log.fate_of(file), file.reason)
         return replace(plain, rows=file.rows, rejected=file.rejected, version=file.version)
 
     try:

@@ -11,6 +11,7 @@ from headrace.cluster.settings import DEFAULT_STATE_DIR, REDIS_VARIABLE, STATE_D
 
 Command = Callable[..., int]
 
+GROUPS_MAX = 256
 FORMATS = ["auto", "csv", "jsonl", "parquet", "arrow", "debezium", "dms"]
 
 
@@ -25,6 +26,7 @@ class TableFlags:
     types: dict[str, str]
     options: dict[str, str]
     format: str
+    deletion_vectors: bool | None = None
 
 
 def _columns(
@@ -95,7 +97,9 @@ def table_flags(command: Command) -> Command:
             given["options"]["delete_when"] = condition
         if given["format"] in ("debezium", "dms"):
             given["options"]["format"] = given["format"]
-        flags = TableFlags(**{name: given.pop(name) for name in TableFlags.__dataclass_fields__})
+        flags = TableFlags(
+            **{name: given.pop(name) for name in TableFlags.__dataclass_fields__ if name in given}
+        )
         return command(flags=flags, **given)
 
     decorated: Command = with_flags
@@ -120,4 +124,10 @@ state_dir_flag = click.option(
     envvar=STATE_DIR_VARIABLE,
     show_default=True,
     help="The service's folder: its embedded Redis, key index and logs.",
+)
+groups_flag = click.option(
+    "--groups",
+    type=click.IntRange(1, GROUPS_MAX),
+    metavar="N",
+    help="Keep N group workers alive. A new table's shards are spread over them.  [default: 1]",
 )

@@ -6,8 +6,10 @@ import sys
 
 import click
 
+from headrace.cli import cluster_commands
 from headrace.cli.flags import (
     TableFlags,
+    groups_flag,
     json_flag,
     redis_flag,
     set_flag,
@@ -44,6 +46,7 @@ def headrace() -> None:
     help="Load only matching files, such as '*.csv' or '2026/**/*.csv'.",
 )
 @click.option("--once", is_flag=True, help="Load what is in the folder now, then stop.")
+@groups_flag
 @redis_flag
 @state_dir_flag
 @json_flag
@@ -53,6 +56,7 @@ def run(
     flags: TableFlags,
     glob: str | None,
     once: bool,
+    groups: int | None,
     redis_url: str | None,
     state_dir: str,
     as_json: bool,
@@ -67,7 +71,7 @@ def run(
     Example:
       headrace run landing lake/orders --key id --sequence updated_at
     """
-    from headrace.cli.service import StopRequest
+    from headrace.cli.stopping import StopRequest
 
     stop = StopRequest()
     from headrace.cli.run import run_service
@@ -79,6 +83,7 @@ def run(
         stop,
         glob=glob,
         once=once,
+        groups=groups,
         redis_url=redis_url,
         state_dir=state_dir,
         as_json=as_json,
@@ -187,18 +192,6 @@ def rejects(table: str, replay: bool, as_json: bool) -> int:
 
 @headrace.command()
 @click.argument("table")
-@redis_flag
-@state_dir_flag
-@json_flag
-def status(table: str, redis_url: str | None, state_dir: str, as_json: bool) -> int:
-    """Show the size of TABLE, and draw how full each bucket is."""
-    from headrace.cli.status import print_status
-
-    return print_status(table, redis_url, state_dir, as_json=as_json)
-
-
-@headrace.command()
-@click.argument("table")
 @click.option("--full", is_flag=True, help="Rewrite large files too, until no row is masked.")
 @json_flag
 def compact(table: str, full: bool, as_json: bool) -> int:
@@ -279,6 +272,10 @@ def alter(table: str, types: dict[str, str], options: dict[str, str], as_json: b
     from headrace.cli.alter import alter_table
 
     return alter_table(table, types, options, as_json=as_json)
+
+
+for command in cluster_commands.COMMANDS:
+    headrace.add_command(command)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from headrace.cli.output import DONE, FAILED, counted, describe_size, say, say_json
 from headrace.cli.running import running_fills
 from headrace.cli.tables import open_table
-from headrace.cluster.settings import group_cache_dir
+from headrace.cluster.settings import group_cache_dirs
 from headrace.options import parse_retention
 from headrace.table.compaction import compact_all
 from headrace.table.compaction_policy import Effort
@@ -19,7 +19,7 @@ from headrace.table.verify import verify
 
 def compact_table(table: str, *, full: bool, as_json: bool) -> int:
     store = open_table(table)
-    done = compact_all(store, Effort.FULL if full else Effort.REQUESTED, default_cache_dir())
+    done = compact_all(store, Effort.FULL if full else Effort.REQUESTED, [default_cache_dir()])
     version = compact_log(store)
     if as_json:
         say_json({**asdict(done), "version": version})
@@ -67,7 +67,7 @@ def verify_table(
     table: str, redis_url: str | None, state_dir: str, *, repair: bool, as_json: bool
 ) -> int:
     store = open_table(table)
-    caches = [default_cache_dir(), group_cache_dir(Path(state_dir), 0)]
+    caches = [default_cache_dir(), *group_cache_dirs(Path(state_dir))]
     found = verify(store, caches, running_fills(store, redis_url, Path(state_dir)), repair=repair)
     if as_json:
         say_json({"ok": found.ok, **asdict(found)})

@@ -1,32 +1,33 @@
 """`headrace run`: start the service, report what it loads, and stop it."""
 
-import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.cli import tables
 from headrace.cli.flags import TableFlags
+from headrace.cli.folders import check_apart, check_cleaning_is_known
 from headrace.cli.output import DONE, FAILED, counted, note, show_status
-from headrace.cli.service import Service, StopRequest, serving
+from headrace.cli.service import Service, serving
+from headrace.cli.stopping import StopRequest
 from headrace.cli.summary import (
-    note_unused_types,
+    note_unused_flags,
     summarise,
 )
 from headrace.cli.supervisor import Supervisor
 from headrace.cli.watch import Watch
 from headrace.cluster import names
 from headrace.cluster.connection import check_redis
-from headrace.cluster.registry import Failure, Registration
+from headrace.cluster.registrar import Declared
+from headrace.cluster.registry import Failure
 from headrace.delta.storage import Storage
-from headrace.errors import HeadraceError, InvalidInput, InvalidUsage, ServiceError, StorageError
+from headrace.errors import HeadraceError, InvalidInput, ServiceError, StorageError
 from headrace.inputs.conform import check_batch
 from headrace.inputs.formats import read_chunks
 from headrace.inputs.source import ReadSettings
 from headrace.landing.folder import LandingFolder, Listing
-from headrace.landing.listing import Folder, is_ignored
+from headrace.landing.listing import Folder
 from headrace.landing.pieces import input_file
-from headrace.table.store import TableStore
 
 _TICK_SECONDS = 0.1
 _FAILURES_MAX = 5  # With --once, of an error that may pass.
@@ -40,6 +41,7 @@ def run_service(
     *,
     glob: str | None,
     once: bool,
+    groups: int | None,
     redis_url: str | None,
     state_dir: str,
     as_json: bool,
@@ -49,7 +51,7 @@ def run_service(
         Path(state_dir).absolute(),
     )
     store, is_new = tables.open_or_define(table, flags)
-    _check_apart([folder.storage for folder in given], store.storage, Storage(state))
+    check_apart([folder.storage for folder in given], store.storage, Storage(state))
     folders = [LandingFolder(store, folder) for folder in given]
     listings = [_first_listing(folder, may_wait=not (once or is_new)) for folder in folders]
     if is_new or (once and flags.format != "auto"):
@@ -57,7 +59,7 @@ def run_service(
             folders, listings, store.read_settings(ReadSettings(format=flags.format))
         )
     if "clean_source" not in flags.options:
-        _check_cleaning_is_known(store, folders)
+        check_cleaning_is_known(store, folders)
     if redis_url is not None:
         check_redis(redis_url)
 
@@ -68,22 +70,16 @@ def run_service(
             folder.record()
         watch = Watch(folders, listings)
         watch.report_too_old()
-        registration = Registration(
-            name=store.storage.location.rpartition("/")[2],
-            location=store.storage.location,
-            table_id=store.definition.id,
-            landing={folder.storage.location: folder.glob for folder in given},
-            format=flags.format,
-            options=store.definition.options,
-        )
-        with serving(registration, redis_url, supervisor, state) as service:
+        name = store.storage.location.rpartition("/")[2]
+        declared = Declared(name, store.reopen, given, flags.format)
+        with serving([declared], redis_url, supervisor, state, groups=groups) as service:
             if not once:
                 note(f"Watching {', '.join(landing)} for files to load into {table}. Ctrl-C stops.")
             is_done = _supervise(service, watch, stop, once=once)
             show_status("Stopping...")
     watch.report()
     show_status("")
-    note_unused_types(store, flags.types)
+    note_unused_flags(store, flags.types)
     status = summarise(store, watch.totals, as_json=as_json)
     if once and not is_done:
         note("headrace: Stopped before the work was done; run the command again to carry on.")
@@ -106,11 +102,13 @@ def _supervise(service: Service, watch: Watch, stop: StopRequest, *, once: bool)
     told: set[str] = set()
     own_failures, left = 0, 1
     while not stop.is_set:
-        failures = service.tend()
+        failures = [failure for _, failure in service.tend()]
         try:
             left = watch.files_left()
             watch.report()
-            is_done = once and not left and not watch.is_maintenance_owed()
+            is_done = once and not (
+                left or service.has_first_pushes() or watch.is_maintenance_owed()
+            )
         except HeadraceError as error:
             own_failures += 1
             is_transient = isinstance(error, StorageError)
@@ -132,36 +130,6 @@ def _supervise(service: Service, watch: Watch, stop: StopRequest, *, once: bool)
         told = {failure.message for failure in failures if failure.times}
         time.sleep(_TICK_SECONDS)
     return False
-
-
-def _check_cleaning_is_known(store: TableStore, folders: Sequence[LandingFolder]) -> None:
-    """A stored clean_source must not reach a folder that was only meant for a backfill."""
-    known = {folder.log.source for folder in LandingFolder.all_of(store)}
-    for folder in folders:
-        if known and folder.log.source not in known and store.options.clean_source != "off":
-            raise InvalidUsage(
-                f"This table has clean_source={store.options.clean_source}, and "
-                f"{folder.storage.location} is new to it; confirm or change that with --set."
-            )
-
-
-def _check_apart(folders: Sequence[Storage], table: Storage, state: Storage) -> None:
-    """Headrace's own files must not be taken for input, nor input for a table's leftovers."""
-    if len({folder.location for folder in folders}) < len(folders):
-        raise InvalidUsage("A landing folder is named twice; name it once, with one pattern.")
-    for folder in folders:
-        if os.path.isfile(folder.location):
-            raise InvalidUsage(
-                f"{folder.location} is a file; name its folder, or quote the pattern."
-            )
-        others = [("other landing folder", other) for other in folders if other is not folder]
-        for name, other in [("table", table), ("--state-dir", state), *others]:
-            inside = os.path.relpath(other.location, folder.location).split(os.sep)
-            if inside == ["."] or not any(map(is_ignored, inside)):
-                raise InvalidUsage(f"The {name} is inside the landing folder; put it elsewhere.")
-    for name, other in [("--state-dir", state), *(("landing folder", f) for f in folders)]:
-        if f"{other.location}/".startswith(f"{table.location}/"):
-            raise InvalidUsage(f"The {name} is inside the table's folder; put it elsewhere.")
 
 
 def _check_some_file_fits(

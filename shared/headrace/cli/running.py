@@ -1,28 +1,60 @@
-"""Finding the service that has a table, if one is running."""
+"""Finding the running service. Redis's client is imported only if there may be one."""
 
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from headrace.cli.embedded_redis import URL_FILE
-from headrace.table.fill_counts import FillStore
-from headrace.table.store import TableStore
+from headrace.cluster.settings import embedded_url
+from headrace.errors import ServiceError
+
+if TYPE_CHECKING:
+    from headrace.table.fill_counts import FillStore
+    from headrace.table.store import TableStore
 
 
-def running_fills(store: TableStore, redis_url: str | None, state_dir: Path) -> FillStore | None:
+def running_url(redis_url: str | None, state_dir: Path) -> str | None:
     """A Redis that the user named must answer. An embedded one may simply have stopped."""
-    if redis_url is None and not (state_dir / URL_FILE).exists():
+    if (url := redis_url or embedded_url(state_dir)) is None:
         return None
-    from redis import RedisError
+    from headrace.cluster.connection import check_redis
 
-    from headrace.cluster.connection import check_redis, connect
-    from headrace.cluster.fills import RedisFillStore
+    with suppress(*([] if redis_url else [ServiceError])):
+        check_redis(url)
+        return url
+    return None
+
+
+def required_url(redis_url: str | None, state_dir: Path) -> str:
+    if (url := running_url(redis_url, state_dir)) is None:
+        raise ServiceError(
+            f"No service is running in {state_dir}; start 'headrace up' or 'headrace run', or name "
+            "the cluster's Redis with --redis."
+        )
+    return url
+
+
+def served_as(
+    store: "TableStore", redis_url: str | None, state_dir: Path
+) -> tuple[str, str] | None:
+    """Return the URL of the Redis that has a table, and the table's name there."""
+    if (url := running_url(redis_url, state_dir)) is None:
+        return None
+    from headrace.cluster.connection import connect, reporting_outages
     from headrace.cluster.registry import Registry
 
-    if redis_url is not None:
-        check_redis(redis_url)
-    with suppress(RedisError, OSError):
-        redis = connect(redis_url or (state_dir / URL_FILE).read_text().strip())
-        for table in Registry(redis).tables():
+    with reporting_outages():
+        for table in Registry(connect(url)).tables():
             if (table.location, table.table_id) == (store.storage.location, store.definition.id):
-                return RedisFillStore(redis, table.name)
+                return url, table.name
     return None
+
+
+def running_fills(
+    store: "TableStore", redis_url: str | None, state_dir: Path
+) -> "FillStore | None":
+    if (served := served_as(store, redis_url, state_dir)) is None:
+        return None
+    from headrace.cluster.connection import connect
+    from headrace.cluster.fills import RedisFillStore
+
+    return RedisFillStore(connect(served[0]), served[1])

@@ -1,10 +1,7 @@
-"""The running service: Redis, the workers and beat, serving one registered table."""
+"""The running service: Redis, the workers and beat, serving some registered tables."""
 
-import os
-import signal
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,96 +9,120 @@ from redis import Redis, RedisError
 
 from headrace.cli import embedded_redis
 from headrace.cli.output import note
-from headrace.cli.supervisor import Part, Supervisor
-from headrace.cluster import settings
-from headrace.cluster.connection import connect
-from headrace.cluster.registry import Failure, Registration, Registry
+from headrace.cli.parts import part_for
+from headrace.cli.supervisor import Supervisor
+from headrace.cluster.connection import connect, durability_warnings, reporting_outages
+from headrace.cluster.inbox import Inbox
+from headrace.cluster.registrar import Declared, Registrar
+from headrace.cluster.registry import Failure, Registry
 from headrace.errors import ServiceError
 
 _REDIS_START_SECONDS = 60
 _RENEW_SECONDS = 1
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
-class StopRequest:
-    """Turns the signals that ask us to stop into a flag, so that none cuts a clean-up short."""
-
-    def __init__(self) -> None:
-        self.is_set = False
-        for number in _STOP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, self._set)
-
-    def _set(self, *signal_and_frame: object) -> None:
-        self.is_set = True
 
 
 class Service:
-    def __init__(self, supervisor: Supervisor, redis: Redis, table: Registration) -> None:
-        self.redis = redis
-        self._supervisor, self._registry, self._table = supervisor, Registry(redis), table
+    def __init__(self, supervisor: Supervisor, url: str, registrar: Registrar) -> None:
+        self._supervisor, self._registrar = supervisor, registrar
         self._renewed = time.monotonic()
         self._outages = 0
+        inboxes = (Inbox(connect(url, as_text=False), name) for name in registrar.names)
+        self._first_pushes = [
+            (inbox, last) for inbox in inboxes if (last := inbox.backlog().newest)
+        ]
 
-    def tend(self) -> list[Failure]:
-        """Restart what has died and renew the table's registration. Return what is failing."""
+    def tend(self) -> list[tuple[str | None, Failure]]:
+        """Restart what has died and renew the registrations. Return what is failing, by table."""
         self._supervisor.restart_dead_parts()
         try:
             if time.monotonic() - self._renewed > _RENEW_SECONDS:
-                self._registry.register(self._table)
+                self._registrar.renew()
                 self._renewed = time.monotonic()
-            failures = list(self._registry.failures(self._table.name).values())
+            failures = self._registrar.failures()
         except RedisError as error:
             self._outages += 1
             message = f"Redis is unreachable: {error}"
             # A restart takes a moment, so count only each second of an outage.
-            return [Failure(message=message, is_transient=True, times=self._outages // 10)]
+            return [(None, Failure(message=message, is_transient=True, times=self._outages // 10))]
         self._outages = 0
-        return failures
+        return list(failures)
+
+    def has_first_pushes(self) -> bool:
+        """Say whether any push that was waiting at the start still is."""
+        with suppress(RedisError):
+            oldest = ((inbox.backlog().oldest, last) for inbox, last in self._first_pushes)
+            return any(entry is not None and entry <= last for entry, last in oldest)
+        return True
 
 
 @contextmanager
 def serving(
-    table: Registration, redis_url: str | None, supervisor: Supervisor, state_dir: Path
+    tables: Sequence[Declared],
+    redis_url: str | None,
+    supervisor: Supervisor,
+    state_dir: Path,
+    *,
+    groups: int | None,
+    config: str | None = None,
+    flower: Mapping[str, str] | None = None,
 ) -> Iterator[Service]:
-    is_embedded = redis_url is None
-    if redis_url is None:
-        server, redis_url = embedded_redis.prepare(state_dir)
-        supervisor.start(server)
-    redis = connect(redis_url)
+    """`flower` is that part's environment, if it is wanted."""
+    url = redis_url or _start_embedded_redis(supervisor, state_dir)
+    with reporting_outages():
+        registrar = start_registrar(url, tables, groups, config)
+        service = Service(supervisor, url, registrar)
+    numbers = set(range(groups or 1))
+    if stranded := registrar.groups_with_shards() - numbers:
+        note(
+            f"Also starting group {', '.join(map(str, sorted(stranded)))}, for the shards that are "
+            f"there; 'headrace rebalance --groups {len(numbers)}' moves them."
+        )
+    roles = [*map(str, sorted(numbers | stranded)), "maintenance", "beat"]
+    parts = [part_for(role, url, state_dir) for role in roles]
+    parts += [part_for("flower", url, state_dir, flower)] if flower else []
+    for part in parts:
+        supervisor.start(part)
+    try:
+        yield service
+    finally:
+        supervisor.stop(parts)
+        with suppress(RedisError):
+            registrar.stop()
+
+
+def start_registrar(
+    url: str, tables: Sequence[Declared], groups: int | None, config: str | None
+) -> Registrar:
+    redis = connect(url)
+    for warning in durability_warnings(redis):
+        note(f"Warning: {warning}")
+    registrar = Registrar(redis, tables, groups or 1, config)
+    for name in registrar.start():
+        note(
+            f"{name} is no longer declared, but is served until a restart, for its waiting pushes."
+        )
+    return registrar
+
+
+def _start_embedded_redis(supervisor: Supervisor, state_dir: Path) -> str:
+    server, url = embedded_redis.prepare(state_dir)
+    supervisor.start(server)
+    redis = connect(url)
     try:
         _wait_for(redis, supervisor)
     except ServiceError:
-        if not is_embedded or (kept := embedded_redis.set_data_aside(state_dir)) is None:
+        if (aside := embedded_redis.set_data_aside(state_dir)) is None:
             raise
-        note(f"Redis cannot load its data, which is now in {kept}; starting it empty.")
+        note(f"Redis cannot load its data, which is now in {aside}; starting it empty.")
         supervisor.stop([server])
         supervisor.start(server)
         _wait_for(redis, supervisor)
     registry = Registry(redis)
-    if is_embedded:  # A run that was killed has left its table here.
-        for earlier in registry.tables():
-            registry.unregister(earlier.name)
-    registry.register(table)
-
-    environment = {settings.REDIS_VARIABLE: redis_url, settings.STATE_DIR_VARIABLE: str(state_dir)}
-    # glibc gives each thread a heap of its own, and each would keep its largest buffers.
-    environment["MALLOC_ARENA_MAX"] = os.environ.get("MALLOC_ARENA_MAX", "2")
-    # -P keeps the working folder's files from being imported.
-    python = [sys.executable, "-P", "-m"]
-    parts = [
-        Part("worker", [*python, "headrace_workers", "0"], environment),
-        Part("maintenance", [*python, "headrace_workers", "maintenance"], environment),
-        Part("beat", [*python, "headrace_scheduler"], environment),
-    ]
-    for part in parts:
-        supervisor.start(part)
-    try:
-        yield Service(supervisor, redis, table)
-    finally:
-        with suppress(RedisError):
-            registry.unregister(table.name)
-        supervisor.stop(parts)
+    for (
+        earlier
+    ) in registry.tables():  # Only this state folder's earlier service can have left them.
+        registry.unregister(earlier.name)
+    return url
 
 
 def _wait_for(redis: Redis, supervisor: Supervisor) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.cli.output import DONE, counted, describe_size, print_columns, say, say_json
-from headrace.cli.running import running_fills
+from headrace.cli.running import running_fills, served_as
 from headrace.cli.tables import open_table
 from headrace.table.upkeep import Upkeep
 
@@ -15,7 +15,8 @@ _BAR_WIDTH = 30
 def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: bool) -> int:
     store = open_table(table)
     owed = Upkeep(store).owed()
-    service = running_fills(store, redis_url, Path(state_dir))
+    served = served_as(store, redis_url, Path(state_dir))
+    service = running_fills(store, redis_url, Path(state_dir)) if served else None
     fills = service.read_all() if service else {}
     buckets = []
     for bucket in store.layout.buckets():
@@ -34,7 +35,7 @@ def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: 
             }
         )
     files = list(store.snapshot.files.values())
-    report = {
+    report: dict[str, Any] = {
         "table": store.storage.location,
         "version": store.version,
         "key": store.definition.key,
@@ -49,12 +50,24 @@ def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: 
             "vacuum": owed.vacuum,
         },
         "buckets": buckets,
+        "cluster": _cluster_figures(*served) if served else None,
     }
     if as_json:
         say_json(report)
     else:
         _print_report(report)
+        if report["cluster"]:
+            from headrace.cli.cluster_status import print_tables
+
+            say("")
+            print_tables([report["cluster"]])
     return DONE
+
+
+def _cluster_figures(url: str, name: str) -> object:
+    from headrace.cli.cluster_status import read_figures
+
+    return next((table for table in read_figures(url)["tables"] if table["name"] == name), None)
 
 
 def _print_report(report: dict[str, Any]) -> None:

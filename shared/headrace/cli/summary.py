@@ -23,10 +23,13 @@ def note_nulled(columns: Collection[str]) -> None:
         note(f"Columns were missing, so the rows written have null there: {', '.join(columns)}.")
 
 
-def note_unused_types(store: TableStore, declared: Collection[str]) -> None:
+def note_unused_flags(store: TableStore, declared: Collection[str]) -> None:
     present = {name.lower() for name in store.snapshot.schema.names}
     if present and (unused := [name for name in declared if name.lower() not in present]):
         note(f"--type names a column that no file has had yet: {', '.join(unused)}.")
+    marker = (store.options.delete_when or "").partition("=")[0].strip()
+    if present and marker and marker.lower() not in present:
+        note(f"--delete-when names a column that the table's rows do not have: {marker}.")
 
 
 def summarise(store: TableStore, totals: Mapping[str, int], *, as_json: bool) -> int:

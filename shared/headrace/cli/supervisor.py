@@ -6,8 +6,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Self
@@ -34,28 +34,16 @@ class Part:
 class Supervisor:
     """Each part leads a process group, so that its children end with it."""
 
-    def __init__(self, state_dir: Path, report: Callable[[str], None]) -> None:
+    def __init__(self, state_dir: Path | None, report: Callable[[str], None]) -> None:
+        """Without a folder, the parts write to this process's own output."""
         self._dir, self._report = state_dir, report
         self._parts: list[Part] = []
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
-            try:
-                self._dir.mkdir(0o700, parents=True, exist_ok=True)
-                for folder in ("logs", "parts"):
-                    (self._dir / folder).mkdir(0o700, exist_ok=True)
-                lock = cleanup.enter_context((self._dir / "lock").open("a"))
-            except OSError as error:
-                raise ServiceError(
-                    f"Cannot use {self._dir}: {error.strerror}; choose another --state-dir."
-                ) from error
-            if not _wait_for_lock(lock, seconds=1):
-                raise ServiceError(
-                    f"Another headrace is running in {self._dir}; stop it, or give this one its "
-                    "own --state-dir."
-                )
-            self._end_orphans()
+            if self._dir is not None:
+                cleanup.enter_context(_claim_folder(self._dir))
             self._reaper = cleanup.enter_context(
                 subprocess.Popen(
                     [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))],
@@ -86,7 +74,8 @@ class Supervisor:
             failed = status > 0 and time.monotonic() - part.started < _HEALTHY_AFTER_SECONDS
             part.failed_starts = part.failed_starts + 1 if failed else 0
             if part.failed_starts >= _FAILED_STARTS_MAX:
-                raise ServiceError(f"The {part.name} process cannot start; see {self._log(part)}.")
+                log = _log_of(self._dir, part) if self._dir else "its output above"
+                raise ServiceError(f"The {part.name} process cannot start; see {log}.")
             self._report(f"The {part.name} process ended with status {status}; restarting it.")
             self._spawn(part)
 
@@ -106,26 +95,20 @@ class Supervisor:
                 self._end_group(part)
 
     def _spawn(self, part: Part) -> None:
-        log = self._log(part)
-        if log.exists() and log.stat().st_size > _LOG_BYTES_MAX:
-            log.replace(log.with_suffix(".old"))
-        # The part inherits a lock on the file that names it. While that is held, the number in the
-        # file is still the part's, and not some later process's.
-        marker = self._dir / "parts" / part.name
-        marker.unlink(missing_ok=True)
-        with marker.open("w") as lock, log.open("ab") as output:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with ExitStack() as files:
+            marker, log = _open_files(files, self._dir, part) if self._dir else (None, None)
             part.process = subprocess.Popen(
                 part.command,
                 env={**os.environ, **part.environment},
                 stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[lock.fileno()],
+                stdout=log,
+                stderr=log,
+                pass_fds=[marker.fileno()] if marker else [],
                 start_new_session=True,
             )
             self._tell_reaper(f"+{part.process.pid}")
-            lock.write(str(part.process.pid))
+            if marker:
+                marker.write(str(part.process.pid))
         part.started = time.monotonic()
 
     def _end_group(self, part: Part) -> None:
@@ -136,23 +119,58 @@ class Supervisor:
             self._tell_reaper(f"-{part.process.pid}")
             part.process = None
 
-    def _end_orphans(self) -> None:
-        """End the parts of an earlier run whose reaper was killed along with it."""
-        for marker in (self._dir / "parts").iterdir():
-            with marker.open() as lock:
-                if not _wait_for_lock(lock, seconds=0):
-                    with suppress(ValueError, OSError):
-                        os.killpg(int(lock.read()), signal.SIGKILL)
-                    _wait_for_lock(lock, _LOCK_SECONDS)
-            marker.unlink()
-
     def _tell_reaper(self, line: str) -> None:
         if self._reaper.stdin is not None:
             with suppress(BrokenPipeError):
                 self._reaper.stdin.write(f"{line}\n".encode())
 
-    def _log(self, part: Part) -> Path:
-        return self._dir / "logs" / f"{part.name}.log"
+
+@contextmanager
+def _claim_folder(state_dir: Path) -> Iterator[None]:
+    try:
+        for folder in (state_dir, state_dir / "logs", state_dir / "parts"):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        lock = (state_dir / "lock").open("a")
+    except OSError as error:
+        raise ServiceError(
+            f"Cannot use {state_dir}: {error.strerror}; choose another --state-dir."
+        ) from error
+    with lock:
+        if not _wait_for_lock(lock, seconds=1):
+            raise ServiceError(
+                f"Another headrace is running in {state_dir}; stop it, or give this one its own "
+                "--state-dir."
+            )
+        _end_orphans(state_dir)
+        yield
+
+
+def _end_orphans(state_dir: Path) -> None:
+    """End the parts of an earlier run whose reaper was killed along with it."""
+    for marker in (state_dir / "parts").iterdir():
+        with marker.open() as lock:
+            if not _wait_for_lock(lock, seconds=0):
+                with suppress(ValueError, OSError):
+                    os.killpg(int(lock.read()), signal.SIGKILL)
+                _wait_for_lock(lock, _LOCK_SECONDS)
+        marker.unlink()
+
+
+def _open_files(files: ExitStack, state_dir: Path, part: Part) -> tuple[IO[str], IO[bytes]]:
+    log = _log_of(state_dir, part)
+    if log.exists() and log.stat().st_size > _LOG_BYTES_MAX:
+        log.replace(log.with_suffix(".old"))
+    # The part inherits a lock on the file that names it. While that is held, the number in the
+    # file is still the part's, and not some later process's.
+    path = state_dir / "parts" / part.name
+    path.unlink(missing_ok=True)
+    marker = files.enter_context(path.open("w"))
+    fcntl.flock(marker, fcntl.LOCK_EX)
+    return marker, files.enter_context(log.open("ab"))
+
+
+def _log_of(state_dir: Path, part: Part) -> Path:
+    return state_dir / "logs" / f"{part.name}.log"
 
 
 def _wait_for_lock(file: IO[str], seconds: float) -> bool:

@@ -19,7 +19,9 @@ def open_table(location: str) -> TableStore:
     return TableStore(storage, Definition.read(storage))
 
 
-def open_or_define(location: str, flags: TableFlags) -> tuple[TableStore, bool]:
+def open_or_define(
+    location: str, flags: TableFlags, *, sets_any_option: bool = False
+) -> tuple[TableStore, bool]:
     """Return the table, and whether it is new. Nothing is stored until `save`."""
     options = parse_options(flags.options)
     types = {name: parse_type(kind) for name, kind in flags.types.items()}
@@ -35,12 +37,13 @@ def open_or_define(location: str, flags: TableFlags) -> tuple[TableStore, bool]:
             sequence=column_names("--sequence", flags.sequence),
             partition_by=column_names("--partition-by", flags.partition_by),
             shards=1 if flags.shards is None else flags.shards,
+            deletion_vectors=flags.deletion_vectors is not False,
             types={name: type_to_json(kind) for name, kind in types.items()},
             options=options,
         )
         return TableStore(Storage(location), definition), True
     store.catch_up()
-    _check_agreement(store, flags, types, options)
+    _check_agreement(store, flags, types, {} if sets_any_option else options)
     store.options = Options.parse(store.definition.options | options)
     return store, False
 
@@ -84,6 +87,8 @@ def _check_agreement(
             raise refuse(flag, ",".join(stored))
     if flags.shards not in (None, definition.shards):
         raise refuse("--shards", definition.shards)
+    if flags.deletion_vectors not in (None, definition.deletion_vectors):
+        raise refuse("deletion_vectors", str(definition.deletion_vectors).lower())
     known = {field.name.lower(): field.type for field in store.snapshot.schema}
     known |= {name.lower(): kind for name, kind in definition.roles.types.items()}
     for name, kind in types.items():

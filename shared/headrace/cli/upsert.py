@@ -15,7 +15,7 @@ from headrace.cli.summary import (
     REJECTS_SHOWN,
     note_nulled,
     note_rejects,
-    note_unused_types,
+    note_unused_flags,
     summarise,
 )
 from headrace.delta.storage import Storage, is_addressable
@@ -58,7 +58,7 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
     nulled: dict[str, None] = {}
     try:
         for write in one_ahead(
-            Write(batches=group, rejects_bad_rows=True, prepared=prepare_ahead(store, group))
+            Write(batches=group, prepared=prepare_ahead(store, group))
             for group in chain((ahead.pop(0) for _ in range(len(ahead))), groups)
         ):
             result = writer.write(write)
@@ -74,7 +74,7 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
     show_status("")
     note_rejects(shown, totals["rejected"])
     note_nulled(nulled)
-    note_unused_types(store, flags.types)
+    note_unused_flags(store, flags.types)
     return summarise(store, {**totals, "files_loaded": len(files)}, as_json=as_json)
 
 

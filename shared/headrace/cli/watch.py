@@ -98,7 +98,11 @@ class Watch:
         self, folder: LandingFolder, awaited: dict[str, Entry], paths: list[str]
     ) -> None:
         new = folder.list_files().new
-        waiting = [entry for entry, file in folder.log.latest.items() if file.fate is Fate.WAITING]
+        waiting = [
+            entry
+            for entry, file in folder.log.latest.items()
+            if folder.log.fate_of(file) is Fate.WAITING
+        ]
         now = {entry.path: entry for entry in (*waiting, *new)}
         for path in paths:
             if path not in now:
@@ -118,4 +122,4 @@ class Watch:
 def _fate(folder: LandingFolder, entry: Entry) -> Fate:
     """A file that is not in the log counts as skipped: either way, it is still to be logged."""
     logged = folder.log.latest.get(entry)
-    return Fate.SKIPPED if logged is None else logged.fate
+    return Fate.SKIPPED if logged is None else folder.log.fate_of(logged)

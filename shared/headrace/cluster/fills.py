@@ -1,16 +1,15 @@
 """Fill counts in Redis: one hash a table, with a field of JSON for each place."""
 
 import json
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from typing import Any, cast
 
-from redis import Redis, RedisError
+from redis import Redis
 
 from headrace.cluster import names
+from headrace.cluster.connection import reporting_outages
 from headrace.cluster.registry import LEASE_SECONDS
-from headrace.errors import ServiceError
 from headrace.table.fill import Fill
 from headrace.table.fill_counts import Result
 from headrace.table.layout import Place
@@ -44,12 +43,12 @@ class RedisFillStore:
 
         if not fields:
             return {}
-        with _reporting_outages():
+        with reporting_outages():
             results = self._redis.transaction(attempt, self._key, value_from_callable=True)
         return cast(dict[Place, Result], results)
 
     def read_all(self) -> dict[Place, Fill]:
-        with _reporting_outages():
+        with reporting_outages():
             stored = cast(dict[str, str], self._redis.hgetall(self._key))
         return {
             Place.from_json(*json.loads(field)): _decode(fill) for field, fill in stored.items()
@@ -60,11 +59,3 @@ def _decode(stored: str | None) -> Fill:
     fill = Fill(**json.loads(stored or "{}"))
     fill.counts = {int(bucket): keys for bucket, keys in fill.counts.items()}
     return fill
-
-
-@contextmanager
-def _reporting_outages() -> Iterator[None]:
-    try:
-        yield
-    except RedisError as error:
-        raise ServiceError(f"Redis is unreachable: {error}") from error

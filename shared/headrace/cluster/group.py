@@ -1,86 +1,213 @@
-"""A group: the one process that writes its tables, and holds their key indexes."""
+"""A group: the one process that writes its shards, and holds their key indexes."""
 
+import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
-from celery import Celery
-from kombu.exceptions import OperationalError
-from redis import Redis, RedisError
+from redis import RedisError
 
 from headrace.cluster import names
+from headrace.cluster.connection import connect, reporting_outages
+from headrace.cluster.draining import Drainer
+from headrace.cluster.echo import send_figures
 from headrace.cluster.fills import RedisFillStore
+from headrace.cluster.inbox import Inbox
 from headrace.cluster.jobs import Jobs
+from headrace.cluster.migration import read_migration
+from headrace.cluster.mover import Mover
+from headrace.cluster.producing import ServedTable
 from headrace.cluster.registry import Registration
+from headrace.cluster.routing import Routing, read_routing
 from headrace.cluster.settings import STEP_SECONDS, group_cache_dir
+from headrace.cluster.wakeups import publisher
 from headrace.delta.storage import Storage
+from headrace.errors import InvalidInput, InvalidUsage, ServiceError, TableNotFound
+from headrace.inputs.batch import Notation, Operation
 from headrace.inputs.source import ReadSettings
 from headrace.landing.folder import LandingFolder
 from headrace.landing.listing import Folder
 from headrace.landing.loader import Loader
 from headrace.landing.poller import Poller
+from headrace.table import index_copy
 from headrace.table.fill_counts import FillCounts
+from headrace.table.index import KeyIndex
 from headrace.table.layout import Place
 from headrace.table.store import TableStore
+from headrace.table.tenure import Tenure
 from headrace.table.writer import Writer
+
+_DRAIN_SECONDS = 0.25  # Then the group's other tables have a turn.
+_LOAD_SECONDS_MIN = 1  # Pausing wastes what was read ahead.
+_TENDED_SECONDS = 600
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Served:
+    writer: Writer
+    tenure: Tenure
+    folders: list[LandingFolder]
     poller: Poller
     loader: Loader
+    drainer: Drainer
 
 
 class Group:
-    def __init__(self, app: Celery, redis: Redis, number: int, state_dir: Path) -> None:
-        self._queue = names.group_queue(number)
-        self._cache_dir = group_cache_dir(state_dir, number)
-        self._redis = redis
-        self._jobs = Jobs(app, redis, self._serve)
+    def __init__(
+        self, url: str, state_dir: Path, number: int, holder: str, *, has_ousted: bool
+    ) -> None:
+        """`has_ousted` says that the lease came from a worker that may only be frozen."""
+        self._number, self._holder, self._has_ousted = number, holder, has_ousted
+        self._queue, self._cache_dir = names.group_queue(number), group_cache_dir(state_dir, number)
+        self._redis, self._binary_redis = connect(url), connect(url, as_text=False)
+        self._jobs = Jobs(publisher(url), self._redis, self._queue, self._serve)
+        self._wakeups = self._jobs.wakeups
+        self.mover = Mover(self._redis, self._wakeups, number, self._open_to_move)
 
     def poll(self, name: str) -> str:
         def work(table: _Served) -> str:
             started = time.monotonic()
             try:
-                logged = table.poller.poll(lambda: time.monotonic() - started > STEP_SECONDS)
+                logged = table.poller.poll(_after(STEP_SECONDS))
             finally:
                 # Listing a large folder must leave most of the time for loading.
                 if (seconds := time.monotonic() - started) > 0.1:
-                    self._jobs.wakeups.hold_back(names.POLL, min(4 * seconds, STEP_SECONDS), name)
-                self._wake_loader(name, table)
+                    self._wakeups.hold_back(
+                        names.POLL, self._queue, min(4 * seconds, STEP_SECONDS), name
+                    )
+                self._wake_loaders(name, table)
             return f"{logged} new files"
 
         return self._jobs.run(names.POLL, name, work)
 
     def load(self, name: str) -> str:
-        deadline = time.monotonic() + STEP_SECONDS
+        is_late, look_at = _after(STEP_SECONDS), time.monotonic() + _LOAD_SECONDS_MIN
+        must_make_way = False
+
+        def should_pause() -> bool:
+            nonlocal look_at, must_make_way
+            if not must_make_way and time.monotonic() > look_at:
+                look_at = time.monotonic() + 0.05
+                with suppress(RedisError):
+                    must_make_way = self._wakeups.has_urgent(self._queue)
+            return must_make_way or is_late()
 
         def work(table: _Served) -> str:
-            commits = table.loader.load(lambda: time.monotonic() > deadline)
-            self._wake_loader(name, table)
+            if commits := table.loader.load(should_pause):
+                self._wake_loaders(name, table)
             return f"{commits} commits"
 
         return self._jobs.run(names.LOAD, name, work)
 
-    def _wake_loader(self, name: str, table: _Served) -> None:
-        if table.loader.files_to_load():
-            self._jobs.wakeups.send(names.LOAD, self._queue, name)
+    def drain(self, name: str) -> str:
+        def work(table: _Served) -> str:
+            pushes, has_paused = table.drainer.drain(_after(_DRAIN_SECONDS))
+            if has_paused:
+                self._wakeups.send(names.DRAIN, self._queue, name)
+            return f"{pushes} pushes"
+
+        return self._jobs.run(names.DRAIN, name, work)
+
+    def accept(
+        self,
+        operation: str,
+        task_id: str,
+        name: str,
+        rows: Any,
+        *,
+        idempotency_key: str | None = None,
+        on_bad_rows: str = "reject",  # No receipt would tell the sender of a bad row.
+    ) -> str:
+        """Put a push task's rows in the inbox. After a `ServiceError`, try again."""
+        try:
+            with reporting_outages():
+                if not self._jobs.registry.tables():
+                    raise ServiceError("The cluster's tables are not registered yet.")
+                receipt = ServedTable(self._binary_redis, self._wakeups, name).push(
+                    Operation(operation),
+                    rows,
+                    idempotency_key=task_id if idempotency_key is None else idempotency_key,
+                    on_bad_rows=on_bad_rows,
+                    wait_seconds=0,
+                    notation=Notation.JSON,
+                )
+        except (InvalidInput, InvalidUsage, TableNotFound) as error:
+            logger.warning("Task %s is refused: %s", task_id, error, extra={"table": name})
+            raise
+        return f"accepted as push {receipt.id}"
+
+    def tend(self, name: str) -> str:
+        """Fence an ousted worker, and delete what a move that was cut off has left."""
+
+        def work(table: _Served) -> str:
+            store = table.writer.store
+            ours = (
+                table.tenure.take_over()
+                if self._has_ousted
+                else store.at_latest(table.tenure.shards)
+            )
+            routing, migration = read_routing(self._redis, name), read_migration(self._redis)
+            is_moving = migration.state == "running" and migration.move.table == name
+            others = {n for n, owner in enumerate(routing.owners) if owner != self._number}
+            table.writer.index.drop(others - ({migration.move.shard} if is_moving else set()))
+            if migration.state != "running":
+                self.mover.let_go()
+                index_copy.clear(store.storage)
+            self._redis.set(names.tended_key(self._number, name), self._holder, ex=_TENDED_SECONDS)
+            return f"{len(ours)} shards"
+
+        return self._jobs.run(names.TEND, name, work)
+
+    def _wake_loaders(self, name: str, table: _Served) -> None:
+        behind, owners = table.loader.shards_behind(), read_routing(self._redis, name).owners
+        for group in {owner for shard, owner in enumerate(owners) if shard in behind}:
+            self._wakeups.send(names.LOAD, names.group_queue(group), name)
+        logs = [folder.log for folder in table.folders if folder.log.waiting]
+        nexts = (log.batches[log.position.batch][log.position.file] for log in logs)
+        figures = {
+            "files": sum(log.waiting for log in logs),
+            "oldest_file_ms": min((file.entry.modified_ns // 10**6 for file in nexts), default=0),
+        }
+        send_figures(self._redis, name, figures)
+
+    def _routed(self, name: str) -> list[int]:
+        keys = names.lease_key(self._number), names.routing_key(name)
+        holder, routing = cast(list[str | None], self._redis.mget(keys))
+        return (
+            Routing.from_json(routing).writable_by(self._number) if holder == self._holder else []
+        )
+
+    def _open_to_move(self, registration: Registration) -> tuple[TableStore, KeyIndex]:
+        writer = self._jobs.opened(registration).writer
+        return writer.store, writer.index
 
     def _serve(self, registration: Registration, store: TableStore) -> _Served:
+        name, local_dir = registration.name, self._cache_dir
         folders = [
             LandingFolder(store, Folder(Storage(location), glob))
             for location, glob in registration.landing.items()
         ]
-        settings = ReadSettings(format=registration.format)
 
         def start_refresh(place: Place) -> None:
-            with suppress(RedisError, OperationalError):  # Beat sends what is still requested.
-                arguments = registration.name, place.shard, dict(place.partition)
-                self._jobs.wakeups.send(names.REFRESH, names.MAINTENANCE_QUEUE, *arguments)
+            with suppress(RedisError):  # Beat sends what is still requested.
+                arguments = name, place.shard, dict(place.partition)
+                self._wakeups.send(names.REFRESH, names.MAINTENANCE_QUEUE, *arguments)
 
-        fill_counts = FillCounts(
-            store, RedisFillStore(self._redis, registration.name), start_refresh
+        fill_counts = FillCounts(store, RedisFillStore(self._redis, name), start_refresh)
+        writer = Writer(store, local_dir, fill_counts)
+        tenure = Tenure(store, self._number, lambda: self._routed(name))
+        loader = Loader(
+            folders, writer, ReadSettings(format=registration.format), local_dir, tenure
         )
-        writer = Writer(store, self._cache_dir, fill_counts)
-        return _Served(Poller(folders), Loader(folders, writer, settings, self._cache_dir))
+        drainer = Drainer(Inbox(self._binary_redis, name), writer, tenure, local_dir)
+        return _Served(writer, tenure, folders, Poller(folders), loader, drainer)
+
+
+def _after(seconds: float) -> Callable[[], bool]:
+    deadline = time.monotonic() + seconds
+    return lambda: time.monotonic() > deadline

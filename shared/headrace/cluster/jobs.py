@@ -4,13 +4,12 @@ import logging
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 from redis import Redis, RedisError
 
 from headrace.cluster import names
 from headrace.cluster.registry import Registration, Registry
-from headrace.cluster.wakeups import Wakeups
+from headrace.cluster.wakeups import Publish, Wakeups
 from headrace.delta.storage import Storage
 from headrace.errors import HeadraceError, ServiceError, StorageError
 from headrace.table.definition import Definition
@@ -28,16 +27,20 @@ class Jobs(Generic[Opened]):
     """Keeps each table open between tasks."""
 
     def __init__(
-        self, app: Celery, redis: Redis, prepare: Callable[[Registration, TableStore], Opened]
+        self,
+        publish: Publish,
+        redis: Redis,
+        queue: str,
+        prepare: Callable[[Registration, TableStore], Opened],
     ) -> None:
-        self.registry, self.wakeups = Registry(redis), Wakeups(app, redis)
-        self._prepare = prepare
+        self.registry, self.wakeups = Registry(redis), Wakeups(publish, redis)
+        self.queue, self._prepare = queue, prepare
         self._open: dict[str, tuple[Registration, Opened]] = {}
 
     def run(self, task: str, name: str, work: Callable[[Opened], str], *more: object) -> str:
         """Return a line for the task's result. Nothing is retried here: beat sends it again."""
         try:
-            self.wakeups.note_started(task, name, *more)
+            self.wakeups.note_started(task, self.queue, name, *more)
             if (registration := self.registry.find(name)) is None:
                 self._open.pop(name, None)
                 return "not registered"
@@ -47,21 +50,21 @@ class Jobs(Generic[Opened]):
                 and self.registry.count_unfinished(name, task) >= _DEATHS_MAX
             ):
                 message = f"{task} keeps being killed; check the maintenance worker's memory."
-                self.registry.note_failure(name, task, message, is_transient=False)
+                self.registry.note_failure(name, task, self.queue, message, is_transient=False)
             try:
-                outcome = work(self._opened(registration))
+                outcome = work(self.opened(registration))
             except RedisError:
                 raise
             except Exception as error:
                 return self._note_failure(error, task, name, *more)
             finally:
                 self.registry.note_ended(name, task)
-            self.registry.note_success(name, task)
+            self.registry.note_success(name, task, self.queue)
         except RedisError as error:
             return f"Redis is unreachable: {error}"
         return outcome
 
-    def _opened(self, registration: Registration) -> Opened:
+    def opened(self, registration: Registration) -> Opened:
         name = registration.name
         if name not in self._open or self._open[name][0] != registration:
             storage = Storage(registration.location)
@@ -78,12 +81,16 @@ class Jobs(Generic[Opened]):
             message = str(error)
         else:
             message = f"{task} failed with {error!r}; the worker's log has the details."
-            logger.error("%s failed for %s", task, name, exc_info=error)
+            logger.error("A task failed.", extra={"table": name, "task": task}, exc_info=error)
         is_transient = not isinstance(error, HeadraceError) or isinstance(
             error, StorageError | ServiceError
         )
-        failure = self.registry.note_failure(name, task, message, is_transient=is_transient)
+        failure = self.registry.note_failure(
+            name, task, self.queue, message, is_transient=is_transient
+        )
         if failure.times == 1:
-            logger.warning("%s: %s", name, message)
-        self.wakeups.hold_back(task, min(_BACKOFF_SECONDS_MAX, failure.times / 2), name, *more)
+            logger.warning(message, extra={"table": name, "task": task})
+        self.wakeups.hold_back(
+            task, self.queue, min(_BACKOFF_SECONDS_MAX, failure.times / 2), name, *more
+        )
         return message

@@ -1,16 +1,19 @@
 """The work of the maintenance queue. It has a worker of its own, so no write waits behind it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from celery import Celery
 from redis import Redis
 
 from headrace.cluster import names
 from headrace.cluster.fills import RedisFillStore
 from headrace.cluster.jobs import Jobs
+from headrace.cluster.mover import Mover
 from headrace.cluster.registry import Registration
-from headrace.cluster.settings import group_cache_dir
+from headrace.cluster.settings import group_cache_dirs
+from headrace.cluster.wakeups import Publish
 from headrace.landing.seen_log import due_seen_logs
 from headrace.table.layout import BucketId, Place
 from headrace.table.refresh import Refresher
@@ -27,17 +30,27 @@ class Maintained:
 
     @classmethod
     def open(
-        cls, redis: Redis, name: str, store: TableStore, cache_dir: Path | None
+        cls,
+        redis: Redis,
+        name: str,
+        store: TableStore,
+        cache_dirs: Callable[[], Sequence[Path]] = list,
     ) -> "Maintained":
-        return cls(Upkeep(store, cache_dir), Refresher(store, RedisFillStore(redis, name)))
+        return cls(Upkeep(store, cache_dirs), Refresher(store, RedisFillStore(redis, name)))
 
 
 class Maintenance:
-    def __init__(self, app: Celery, redis: Redis, state_dir: Path) -> None:
+    def __init__(self, publish: Publish, redis: Redis, state_dir: Path) -> None:
         def prepare(table: Registration, store: TableStore) -> Maintained:
-            return Maintained.open(redis, table.name, store, group_cache_dir(state_dir, 0))
+            return Maintained.open(redis, table.name, store, partial(group_cache_dirs, state_dir))
 
-        self._jobs = Jobs(app, redis, prepare)
+        self._jobs = Jobs(publish, redis, names.MAINTENANCE_QUEUE, prepare)
+        self.mover = Mover(
+            redis,
+            self._jobs.wakeups,
+            None,
+            lambda table: (self._jobs.opened(table).upkeep.store, None),
+        )
 
     def refresh(self, name: str, shard: int, partition: PartitionValues) -> str:
         def work(table: Maintained) -> str:

@@ -1,30 +1,76 @@
 """The names of Celery's tasks and queues, and of Headrace's Redis keys."""
 
+# Public: other programs send these.
+UPSERT = "headrace.upsert"
+PATCH = "headrace.patch"
+DELETE = "headrace.delete"
+
 POLL = "headrace.poll"
 LOAD = "headrace.load"
+DRAIN = "headrace.drain"
+TEND = "headrace.tend"
+MOVE = "headrace.move"
 REFRESH = "headrace.refresh"
 COMPACT = "headrace.compact"
 CHECKPOINT = "headrace.checkpoint"
 VACUUM = "headrace.vacuum"
 COMPACT_SEEN_LOG = "headrace.compact_seen_log"
 SURVEY = "headrace.survey"  # Beat does it itself, to find which of the last five are due.
-
 MAINTENANCE_TASKS = (REFRESH, COMPACT, CHECKPOINT, VACUUM, COMPACT_SEEN_LOG)
+URGENT_TASKS = (DRAIN, MOVE)  # A load makes way for these.
+
 MAINTENANCE_QUEUE = "headrace.maintenance"
+PUSH_QUEUE = "celery"  # Where a Celery app that knows nothing of Headrace sends its tasks.
 
 TABLES = "headrace:tables"
+ALIVE = "headrace:alive"
+MIGRATION = "headrace:migration"
+MIGRATION_LOCK = "headrace:migration:lock"
 
 
 def group_queue(group: int) -> str:
     return f"headrace.group.{group}"
 
 
+def lease_key(group: int) -> str:
+    return f"headrace:lease:{group}"
+
+
+def tended_key(group: int, table: str) -> str:
+    return f"headrace:tended:{group}:{table}"
+
+
 def registration_key(table: str) -> str:
     return f"headrace:table:{table}"
 
 
+def routing_key(table: str) -> str:
+    return f"headrace:routing:{table}"
+
+
+def schema_key(table: str) -> str:
+    return f"headrace:schema:{table}"
+
+
+def figures_key(table: str) -> str:
+    return f"headrace:figures:{table}"
+
+
 def fills_key(table: str) -> str:
     return f"headrace:fills:{table}"
+
+
+def inbox_keys(table: str) -> tuple[str, str, str]:
+    """The stream, the rows of its entries, and its accounts."""
+    return (
+        f"headrace:inbox:{table}",
+        f"headrace:inbox-rows:{table}",
+        f"headrace:inbox-notes:{table}",
+    )
+
+
+def receipt_key(push: str) -> str:
+    return f"headrace:receipt:{push}"
 
 
 def failures_key(table: str) -> str:
@@ -35,5 +81,9 @@ def unfinished_key(task: str, table: str) -> str:
     return f"headrace:unfinished:{task}:{table}"
 
 
-def queued_key(task: str, arguments: str) -> str:
-    return f"headrace:queued:{task}:{arguments}"
+def queued_key(task: str, queue: str, arguments: str) -> str:
+    return f"headrace:queued:{task}:{queue}:{arguments}"
+
+
+def urgent_key(queue: str) -> str:
+    return f"headrace:urgent:{queue}"

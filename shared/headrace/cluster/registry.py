@@ -9,7 +9,7 @@ from redis import Redis
 from headrace.cluster import names
 from headrace.errors import InvalidUsage
 
-# The command that registered a table renews it. That also mends a Redis that has lost its data.
+# Whoever registered a table does so again every second, which mends a Redis that has lost its data.
 LEASE_SECONDS = 15
 
 
@@ -18,9 +18,25 @@ class Registration:
     name: str
     location: str
     table_id: str
-    landing: dict[str, str | None]  # Each folder, with its glob.
-    format: str
+    created_ns: int = 0
+    first_owners: list[int] = field(default_factory=lambda: [0])  # By shard, until it is written.
+    landing: dict[str, str | None] = field(default_factory=dict)  # Each folder, with its glob.
+    format: str = "auto"
     options: dict[str, Any] = field(default_factory=dict)  # So that workers notice a change.
+    # The file that declares it. Such a table stays, and takes pushes, while its cluster is down.
+    config: str | None = None
+
+    @property
+    def order(self) -> tuple[int, str]:
+        return self.created_ns, self.name
+
+    @property
+    def lease_seconds(self) -> int | None:
+        return None if self.config else LEASE_SECONDS
+
+    @classmethod
+    def from_json(cls, stored: str | bytes) -> "Registration":
+        return cls(**json.loads(stored))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,51 +51,75 @@ class Registry:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
 
-    def register(self, table: Registration) -> None:
-        key, value = names.registration_key(table.name), json.dumps(asdict(table))
-        held = self._redis.set(key, value, nx=True, get=True, ex=LEASE_SECONDS)
-        other = Registration(**json.loads(cast(str, held))) if held else table
-        if (other.location, other.landing.keys()) != (table.location, table.landing.keys()):
+    def check_name(self, table: Registration) -> None:
+        """Raise if another table has this one's name, or has left pushes under it."""
+        other = self.find(table.name) or table
+        is_same = (other.location, other.landing.keys()) == (table.location, table.landing.keys())
+        if not (is_same or (table.config and table.config == other.config)):
             raise InvalidUsage(
-                f"This Redis already serves a table named {table.name!r}, at {other.location}, "
-                f"from {', '.join(other.landing)}; stop that run, or use another Redis database."
+                f"This Redis already serves a table named {table.name!r}, at {other.location}; "
+                "stop that service, or use another Redis database."
+            )
+        stream, _, notes = names.inbox_keys(table.name)
+        if self._redis.xlen(stream) and (location := self._redis.hget(notes, "location")) not in (
+            None,
+            table.location,
+        ):
+            raise InvalidUsage(
+                f"This Redis holds pushes for another table named {table.name!r}, at {location!s}; "
+                "serve that table until they are committed, or use another Redis database."
             )
         if other.table_id != table.table_id:
-            self._redis.delete(names.fills_key(table.name))
-        self._redis.set(key, value, ex=LEASE_SECONDS)
-        self._redis.expire(names.fills_key(table.name), LEASE_SECONDS)
-        self._redis.sadd(names.TABLES, table.name)
+            self._redis.delete(*_derived_keys(table.name))
+
+    def register(self, table: Registration) -> None:
+        with self._redis.pipeline() as pipeline:
+            key, seconds = names.registration_key(table.name), table.lease_seconds
+            pipeline.set(key, json.dumps(asdict(table)), ex=seconds)
+            for derived in _derived_keys(table.name):
+                pipeline.expire(derived, seconds) if seconds else pipeline.persist(derived)
+            pipeline.sadd(names.TABLES, table.name)
+            pipeline.execute()
 
     def unregister(self, name: str) -> None:
+        """Pushes that are not committed stay, for the next service of the table."""
         self._redis.delete(
-            names.registration_key(name), names.failures_key(name), names.fills_key(name)
+            names.registration_key(name), names.failures_key(name), *_derived_keys(name)
         )
         self._redis.srem(names.TABLES, name)
+        if not self._redis.xlen(names.inbox_keys(name)[0]):
+            self._redis.delete(*names.inbox_keys(name))
 
     def find(self, name: str) -> Registration | None:
         value = cast(str | None, self._redis.get(names.registration_key(name)))
-        return Registration(**json.loads(value)) if value else None
+        return Registration.from_json(value) if value else None
 
     def tables(self) -> list[Registration]:
-        found = []
-        for name in sorted(cast(set[str], self._redis.smembers(names.TABLES))):
-            if table := self.find(name):
-                found.append(table)
-            else:
-                self._redis.srem(names.TABLES, name)
-        return found
+        """Return them oldest first, the order in which the cluster numbers their shards."""
+        listed = list(cast(set[str], self._redis.smembers(names.TABLES)))
+        stored = (
+            cast(list[str | None], self._redis.mget(map(names.registration_key, listed)))
+            if listed
+            else []
+        )
+        if gone := [name for name, value in zip(listed, stored, strict=True) if value is None]:
+            self._redis.srem(names.TABLES, *gone)
+        found = map(Registration.from_json, filter(None, stored))
+        return sorted(found, key=lambda table: table.order)
 
     def failures(self, name: str) -> dict[str, Failure]:
-        """Return the error of each task that failed when it last ran for a table."""
+        """Return the error of each task that failed when it last ran for a table on a queue."""
         stored = cast(dict[str, Any], self._redis.hgetall(names.failures_key(name)))
         return {task: Failure(**json.loads(failure)) for task, failure in stored.items()}
 
-    def note_failure(self, name: str, task: str, message: str, *, is_transient: bool) -> Failure:
-        earlier = self.failures(name).get(task)
+    def note_failure(
+        self, name: str, task: str, queue: str, message: str, *, is_transient: bool
+    ) -> Failure:
+        earlier = self.failures(name).get(f"{task} {queue}")
         times = earlier.times + 1 if earlier else 1
         failure = Failure(message=message, is_transient=is_transient, times=times, task=task)
         with self._redis.pipeline() as pipeline:
-            pipeline.hset(names.failures_key(name), task, json.dumps(asdict(failure)))
+            pipeline.hset(names.failures_key(name), f"{task} {queue}", json.dumps(asdict(failure)))
             pipeline.expire(names.failures_key(name), 10 * LEASE_SECONDS)
             pipeline.execute()
         return failure
@@ -95,5 +135,10 @@ class Registry:
     def note_ended(self, name: str, task: str) -> None:
         self._redis.delete(names.unfinished_key(task, name))
 
-    def note_success(self, name: str, task: str) -> None:
-        self._redis.hdel(names.failures_key(name), task)
+    def note_success(self, name: str, task: str, queue: str) -> None:
+        self._redis.hdel(names.failures_key(name), f"{task} {queue}")
+
+
+def _derived_keys(name: str) -> list[str]:
+    kinds = names.routing_key, names.schema_key, names.figures_key, names.fills_key
+    return [key(name) for key in kinds]

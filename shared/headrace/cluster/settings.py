@@ -1,6 +1,7 @@
 """How a worker or beat finds Redis, and the Celery settings that they share."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,12 @@ from headrace.errors import InvalidUsage
 # The URL may hold a password, so it travels in the environment, never on a command line.
 REDIS_VARIABLE = "HEADRACE_REDIS_URL"
 STATE_DIR_VARIABLE = "HEADRACE_STATE_DIR"
+LEASE_SECONDS_VARIABLE = "HEADRACE_LEASE_SECONDS"
+FLOWER_PASSWORD_VARIABLE = "HEADRACE_FLOWER_PASSWORD"
+FLOWER_ADDRESS_VARIABLE = "HEADRACE_FLOWER_ADDRESS"
+FLOWER_USER = "headrace"
 DEFAULT_STATE_DIR = ".headrace"
+URL_FILE = "redis/url"  # In the state folder: where the embedded Redis is.
 
 # A task pauses after this long and queues its rest, well before Celery's limits.
 STEP_SECONDS = 15
@@ -27,6 +33,23 @@ def state_dir() -> Path:
 
 def group_cache_dir(state_dir: Path, group: int) -> Path:
     return state_dir / f"group{group}"
+
+
+def group_cache_dirs(state_dir: Path) -> list[Path]:
+    return sorted(state_dir.glob("group[0-9]*"))
+
+
+def embedded_url(state_dir: Path) -> str | None:
+    with suppress(OSError):
+        return (state_dir / URL_FILE).read_text().strip()
+    return None
+
+
+def lease_seconds() -> float:
+    given = os.environ.get(LEASE_SECONDS_VARIABLE, "10")
+    if not given.isdecimal() or int(given) == 0:
+        raise InvalidUsage(f"{LEASE_SECONDS_VARIABLE} must be a whole number above 0.")
+    return float(given)
 
 
 def celery_settings(url: str) -> dict[str, Any]:
@@ -47,6 +70,8 @@ def celery_settings(url: str) -> dict[str, Any]:
         },
         "accept_content": ["json"],
         "task_ignore_result": True,
+        "result_backend": url,  # Only for the push tasks.
+        "result_expires": 600,
         "task_acks_late": True,
         "task_reject_on_worker_lost": True,
         "task_retry_on_worker_lost": True,  # Bounds a task that always kills its process.

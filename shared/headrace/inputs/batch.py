@@ -61,6 +61,7 @@ class Batch:
     deletes: Mask | None = None  # Where upserts and deletes are mixed.
     types: Mapping[str, pa.DataType] = field(default_factory=dict)  # What the source says of them.
     starts_file: bool = False
+    is_strict: bool = False  # One bad row fails the write, instead of being rejected.
     # The rows that give a column, where the others leave the stored value alone.
     given: Mapping[str, Mask] = field(default_factory=dict)
     # Columns that come from the file's path. Their cells are text whatever the notation.

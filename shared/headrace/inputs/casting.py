@@ -35,7 +35,8 @@ def cast_column(
         return column, None
     if is_text(column.type) and target == pa.string():
         return column.cast(target), None
-    is_spelled = notation is Notation.CSV and target not in (pa.string(), pa.binary())
+    is_csv_text = notation is Notation.CSV and is_text(column.type)
+    is_spelled = is_csv_text and target not in (pa.string(), pa.binary())
     locale = locale or Locale()
     # With decimal commas, 1.234 is plain enough to be read, but wrongly.
     is_foreign = is_spelled and locale.decimal_separator == "," and is_number(target)

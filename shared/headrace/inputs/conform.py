@@ -8,9 +8,9 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import InvalidInput
+from headrace.errors import BadRows, InvalidInput
 from headrace.inputs.batch import Batch, Misfits, Operation, Reject, count_from_one
-from headrace.inputs.fitting import THREADED_ROWS_MIN, Changes, MustWiden, fit_batch
+from headrace.inputs.fitting import THREADED_ROWS_MIN, Changes, MustWiden, Share, fit_batch
 from headrace.inputs.roles import Roles, check_columns
 
 _SAMPLE_ROWS = 1000
@@ -47,15 +47,20 @@ def _conform(
     parts = []
     rejects: list[Reject] = []
     misfits: list[Misfits] = []
+    shares: list[Share] = []
     good = 0
     nulled: dict[str, None] = {}
     for _, alike in groupby(batches, _likeness):
-        for part, operation in _fit_alike(list(alike), schema, roles, widened):
+        for part, fitted in _fit_alike(list(alike), schema, roles, widened):
+            shares += [
+                Share(len(b.rows if fitted[1:] else part.rows), part.rejects, part.nulled_columns)
+                for b in fitted
+            ]
             rejects += part.rejects
             misfits += [replace(m, good_before=m.good_before + good) for m in part.misfits]
             good += len(part.rows)
             if len(part.rows):
-                parts.append((part, operation))
+                parts.append((part, fitted[0].operation))
                 schema = part.rows.schema
                 nulled |= dict.fromkeys(part.nulled_columns)
     given = {}
@@ -77,6 +82,7 @@ def _conform(
         given=given,
         rejects=rejects,
         misfits=misfits,
+        shares=shares,
         nulled_columns=list(nulled),
     )
 
@@ -90,25 +96,33 @@ def _likeness(batch: Batch) -> object:
 
 def _fit_alike(
     batches: Sequence[Batch], schema: pa.Schema, roles: Roles, widened: frozenset[str]
-) -> Iterator[tuple[Changes, Operation]]:
+) -> Iterator[tuple[Changes, Sequence[Batch]]]:
     """Small files cost by their number, so cast them as one where that makes no difference."""
     first = batches[0]
     if len(batches) == 1:
-        yield _fit_one(first, schema, roles, widened), first.operation
+        yield _fit_one(first, schema, roles, widened), batches
         return
     if schema:  # Otherwise the first of them must set the types.
         rows = pa.concat_tables(batch.rows for batch in batches)
         with suppress(InvalidInput, MustWiden):
             part = _fit_one(
-                replace(first, rows=rows, locate=count_from_one), schema, roles, widened
+                replace(
+                    first,
+                    rows=rows,
+                    locate=count_from_one,
+                    locale=replace(first.locale, may_guess=False),
+                ),
+                schema,
+                roles,
+                widened,
             )
             if not part.rejects and part.rows.schema == schema:
-                yield part, first.operation
+                yield part, batches
                 return
     for half in (batches[: len(batches) // 2], batches[len(batches) // 2 :]):
-        for part, operation in _fit_alike(half, schema, roles, widened):
+        for part, fitted in _fit_alike(half, schema, roles, widened):
             schema = part.rows.schema if len(part.rows) else schema
-            yield part, operation
+            yield part, fitted
 
 
 def _fit_one(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[str]) -> Changes:
@@ -130,6 +144,12 @@ def _fit_one(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[s
         raise InvalidInput(
             f"{subject} is not loaded, because {len(rejects):,} of its first {total:,} rows are "
             f"bad, such as line {rejects[0].line}: {rejects[0].reason}"
+        )
+    if batch.is_strict and rejects:
+        others = f" {len(rejects) - 1:,} more are bad too." if len(rejects) > 1 else ""
+        raise BadRows(
+            f"{replace(rejects[0], origin='')}{others} Nothing was written: correct the rows, or "
+            'pass on_bad_rows="reject" to write the good ones.'
         )
     return replace(part, rejects=rejects)
 

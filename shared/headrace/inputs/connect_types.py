@@ -88,7 +88,10 @@ def _in_nanoseconds(convert: Callable[[int], str], unit: int) -> Callable[[Any],
 def _timestamp(nanoseconds: int) -> str:
     """As text, so that digits beyond microseconds reach the cast, which refuses to lose them."""
     seconds, part = divmod(nanoseconds, 10**9)
-    return (_EPOCH + dt.timedelta(seconds=seconds)).isoformat() + _fraction(part)
+    try:
+        return (_EPOCH + dt.timedelta(seconds=seconds)).isoformat() + _fraction(part)
+    except OverflowError:  # Postgres's infinity. It fits no timestamp, but would fit text.
+        return "-" * (seconds < 0) + "infinity"
 
 
 def _time_of_day(nanoseconds: int) -> str:

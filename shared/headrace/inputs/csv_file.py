@@ -10,23 +10,33 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from headrace.delta.arrow_reading import reader_of_copy
-from headrace.inputs.arrays import Integers, to_mask
+from headrace.inputs.arrays import Integers, one_chunk, to_mask
 from headrace.inputs.batch import Batch, Located, Notation, Reject
 from headrace.inputs.csv_header import Header, read_header
 from headrace.inputs.csv_quotes import find_quoting
 from headrace.inputs.fitting import only_rows
+from headrace.inputs.roles import is_among
 from headrace.inputs.source import HEAD_BYTES, Chunk, InputFile, Offset
 from headrace.inputs.spellings import Locale
 from headrace.inputs.text_stream import BYTE_ORDER_MARK, TextStream
 
 _NOT_SPACE = re.compile(rb"\S")
-_MARKS = {"comma": ",", "point": "."}
 
 
 def read_csv(text: TextStream, start: Offset) -> Iterator[Chunk]:
     header, options = read_header(text), text.file.settings.options
-    locale = Locale(_MARKS.get(options.decimal_separator or ""), options.date_order)
-    locale = locale.completed_from(text.head[header.end.at :], header.separator)
+    locale = Locale.from_options(options)
+    if locale.is_open_to(sample := text.head[header.end.at :], header.separator):
+        settings = text.file.settings
+        first, _ = _parse(text, header, locale, sample, 0, len(text.head) < HEAD_BYTES)
+        types = {
+            **dict(zip(settings.schema.names, settings.schema.types, strict=True)),
+            **settings.roles.types,
+        }
+        texts = [name for name, kind in types.items() if kind == pa.string()]
+        columns = zip(first.rows.column_names, first.rows.columns, strict=True)
+        cells = (one_chunk(column) for name, column in columns if not is_among(name, texts))
+        locale = locale.completed_from(cells, header.separator)
     return text.chunks(
         max(start, header.end), header.line_end, partial(_parse, text, header, locale)
     )
@@ -109,7 +119,7 @@ def _parse_cells(
 ) -> tuple[pa.Table, dict[bytes, int]]:
     """Return the rows, and the field count of each record that does not match the header."""
     ragged: dict[bytes, int] = {}
-    numbered, as_text = _text_columns(len(header.names))
+    numbered, as_text = _text_columns(len(header.names), file.settings.format == "dms")
     if not _NOT_SPACE.search(content) or not header.names:
         return pa.table([pa.array([], pa.string())] * len(numbered), names=header.names), ragged
 
@@ -155,12 +165,12 @@ def _parse_cells(
 
 
 @lru_cache(maxsize=16)
-def _text_columns(count: int) -> tuple[list[str], arrow_csv.ConvertOptions]:
+def _text_columns(count: int, is_dms: bool) -> tuple[list[str], arrow_csv.ConvertOptions]:
     """Columns go by number, because a header may repeat a name."""
     numbered = [str(position) for position in range(count)]
     return numbered, arrow_csv.ConvertOptions(
         column_types=dict.fromkeys(numbered, pa.string()),
-        null_values=[""],
+        null_values=["", "NULL"] if is_dms else [""],  # DMS's CsvNullValue, unless it is set.
         strings_can_be_null=True,
         quoted_strings_can_be_null=False,
         check_utf8=False,

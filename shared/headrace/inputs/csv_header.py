@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from headrace.inputs.roles import check_column_count
+from headrace.inputs.roles import check_column_count, is_among
 from headrace.inputs.source import HEAD_BYTES, Offset
 from headrace.inputs.text_stream import TextStream
 
@@ -41,10 +41,10 @@ def read_header(text: TextStream) -> Header:
     def names_the_key(header: Header) -> bool:
         return wanted <= {name.lower() for name in header.names}
 
+    if known := first.names and _columns_without_header(text, first.names):
+        return Header(known, first.separator, first.line_end, text.start)
     if names_the_key(first) or not first.names:
         return _with_unnamed_last_column(first, candidates)
-    if known := _columns_without_header(text, first.names):
-        return Header(known, first.separator, first.line_end, text.start)
     header = next(filter(names_the_key, islice(candidates, _LINES_ABOVE_MAX)), first)
     return _with_unnamed_last_column(header, candidates)
 
@@ -60,7 +60,10 @@ def _candidates(text: TextStream) -> Iterator[Header]:
             return
         line = text.as_utf_8(found[0]).decode().rstrip("\r\n")
         bare = _QUOTED.sub("", line)
-        separator = text.file.settings.options.separator or max(_SEPARATORS, key=bare.count)
+        options = text.file.settings.options
+        known = len(options.csv_columns or ())  # DMS's changes have one more.
+        fitting = [s for s in _SEPARATORS if known > 1 and 0 <= bare.count(s) + 1 - known <= 1]
+        separator = options.separator or (fitting or [max(_SEPARATORS, key=bare.count)])[0]
         try:
             cells = next(csv.reader(io.StringIO(line, newline=""), delimiter=separator), [])
         except csv.Error:
@@ -85,6 +88,7 @@ def _columns_without_header(text: TextStream, cells: list[str]) -> list[str] | N
     """DMS writes no header unless it is asked to, and puts the operation first in its changes."""
     settings = text.file.settings
     names = settings.options.csv_columns
-    if settings.format == "dms" and names and len(cells) == len(names) + 1:
-        return ["Op", *names]
-    return list(names) if names else None
+    if not names or 2 * sum(is_among(cell, names) for cell in set(cells)) > len(names):
+        return None
+    has_operation = settings.format == "dms" and len(cells) == len(names) + 1
+    return ["Op", *names] if has_operation else list(names)

@@ -1,6 +1,7 @@
 """Debezium's JSON change events, with or without their schemas, as upserts and deletes."""
 
 import base64
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,18 @@ from headrace.inputs.source import InputFile
 
 # What Debezium sends for a large value that an update did not change.
 _UNAVAILABLE = "__debezium_unavailable_value"
-_PLACEHOLDERS = (_UNAVAILABLE, base64.b64encode(_UNAVAILABLE.encode()).decode(), [_UNAVAILABLE])
+_IN_BASE64 = base64.b64encode(_UNAVAILABLE.encode()).decode()
+_AS_MAP = {_UNAVAILABLE: _UNAVAILABLE}
+_PLACEHOLDERS: list[object] = [
+    _UNAVAILABLE,
+    _IN_BASE64,
+    _AS_MAP,
+    json.dumps(_AS_MAP, separators=(",", ":")),
+]
+_PLACEHOLDERS += [[_UNAVAILABLE], [_IN_BASE64], list(_UNAVAILABLE.encode())]
+_PLACEHOLDERS += [["b68a35a7-17ad-35b3-af2a-ae46edb4545a"]]  # In an array of UUIDs.
+# What stands for a NOT NULL column in a delete that has only its key.
+_BLANKS = (None, 0, "", "AA==", "1970-01-01T00:00:00Z", "1970-01-01T00:00:00.000000Z")
 _UNSUPPORTED = {"t": "a truncate", "m": "a message"}
 
 
@@ -27,10 +39,13 @@ class _Events:
         self._fields: dict[str, ConnectType] = {}
         self._spellings: dict[str, str] = {}
         self.types: dict[str, pa.DataType] = {}
+        self.unknown: set[str] = (
+            set()
+        )  # The last event's columns whose values stayed with an old key.
 
     def changes(self, event: Any) -> list[tuple[bool, dict[str, Any], set[str]]]:
         """Return each change of an event: whether it deletes, its row, and the columns to keep."""
-        schema = None
+        schema, self.unknown = None, set()
         if isinstance(event, dict) and "payload" in event and "op" not in event:
             schema, event = event.get("schema"), event["payload"]
         if event is None:  # It follows a delete, for Kafka's own compaction.
@@ -45,14 +60,29 @@ class _Events:
             raise ValueError(f"It is {kind}, which is not applied.")
         self._use_schema(schema)
         if operation == "d":
+            self._check_sequence_of_delete(event.get("before"))
             return [(True, *self._row(event, "before"))]
         row, kept = self._row(event, "after")
         if operation == "u" and isinstance(event.get("before"), dict):
-            old, _ = self._row(event, "before")
+            old, unknown = self._row(event, "before")
             keys = [name for name in row if is_among(name, self._roles.key)]
             if all(old.get(k) is not None for k in keys) and any(old[k] != row[k] for k in keys):
-                return [(True, row | {name: old[name] for name in keys}, set()), (False, row, kept)]
+                known = {name: old[name] for name in kept - unknown if old.get(name) is not None}
+                self.unknown = kept - known.keys()
+                gone = row | {name: old[name] for name in keys}
+                return [(True, gone, set()), (False, row | known, self.unknown)]
+        self.unknown = kept if operation == "c" else set()
         return [(False, row, kept)]
+
+    def _check_sequence_of_delete(self, before: Any) -> None:
+        cells = before.items() if isinstance(before, dict) else ()
+        others = {name: value for name, value in cells if not is_among(name, self._roles.key)}
+        is_blank = len(others) > 1 and all(value in _BLANKS for value in others.values())
+        if is_blank and any(is_among(name, others) for name in self._roles.sequence):
+            raise ValueError(
+                "It deletes by key alone, so it has no sequence; use REPLICA IDENTITY FULL at the "
+                "source, or --sequence source.lsn."
+            )
 
     def _use_schema(self, schema: Any) -> None:
         if schema == self._schema:
@@ -85,6 +115,11 @@ def batch_of_events(file: InputFile, values: Sequence[Parsed]) -> Batch:
             if parsed.fault:
                 raise ValueError(parsed.fault)
             changes += [(parsed, *change) for change in events.changes(parsed.value)]
+            if events.unknown:
+                raise ValueError(
+                    f"It is applied, but without {', '.join(sorted(events.unknown))}: its key is "
+                    "new, and Debezium left the value out. Send the row again."
+                )
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
             is_ours = type(error) is ValueError and str(error).endswith(".")
             reason = str(error) if is_ours else f"It does not match its schema ({error!r})."

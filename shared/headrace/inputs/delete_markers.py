@@ -11,18 +11,23 @@ from headrace.inputs.batch import Batch, Notation
 from headrace.inputs.casting import cast_column
 from headrace.inputs.faults import rejects_for
 from headrace.inputs.fitting import only_rows
+from headrace.inputs.spellings import TRUTHS
+
+_BOOLEANS = {words[0]: [*words, digit] for *words, digit in zip(*TRUTHS, "10", strict=True)}
 
 
 def with_dms_operations(batch: Batch) -> Batch:
     """A full load has no `Op` column, unless DMS is told to write one."""
-    if "Op" not in batch.rows.column_names:
+    if (name := next((n for n in batch.rows.column_names if n.lower() == "op"), None)) is None:
         return batch
-    letters = _as_text(batch.rows["Op"]).fill_null("i")
+    if "Op" in batch.rows.column_names:
+        name = "Op"
+    letters = _as_text(batch.rows[name]).fill_null("i")
     unknown = np.flatnonzero(~to_mask(pc.is_in(letters, pa.array(["i", "u", "d"]))))
     complaint = "is not one of DMS's operations I, U and D."
-    rejects = rejects_for(batch, unknown, batch.rows["Op"], complaint) if len(unknown) else []
+    rejects = rejects_for(batch, unknown, batch.rows[name], complaint) if len(unknown) else []
     changes = replace(
-        batch, rows=batch.rows.drop_columns("Op"), deletes=to_mask(pc.equal(letters, "d"))
+        batch, rows=batch.rows.drop_columns(name), deletes=to_mask(pc.equal(letters, "d"))
     )
     if rejects:
         changes = only_rows(changes, np.delete(np.arange(len(letters)), unknown))
@@ -33,7 +38,8 @@ def with_marked_deletes(batch: Batch, condition: str) -> Batch:
     column, _, value = condition.partition("=")
     for name in batch.rows.column_names:
         if name.lower() == column.strip().lower():
-            marked = to_mask(pc.equal(_as_text(batch.rows[name]), value.strip().lower()))
+            spellings = _BOOLEANS.get(value := value.strip().lower(), [value])
+            marked = to_mask(pc.is_in(_as_text(batch.rows[name]), pa.array(spellings)))
             return replace(
                 batch, deletes=marked if batch.deletes is None else marked | batch.deletes
             )

@@ -3,8 +3,9 @@
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from headrace.errors import InvalidInput
 from headrace.inputs.arrays import Integers, Mask, one_chunk, to_indices, to_mask
 from headrace.inputs.batch import Batch, Misfits, Notation, Operation, Reject
-from headrace.inputs.casting import cast_column, is_text, take_plain
+from headrace.inputs.casting import cast_column, is_moment, is_number, is_text, take_plain
 from headrace.inputs.faults import find_faults, rejects_for
 from headrace.inputs.inference import infer_sequence_type, infer_type, with_new_fields
 from headrace.inputs.roles import (
@@ -24,13 +25,23 @@ from headrace.inputs.roles import (
     is_among,
 )
 from headrace.inputs.spellings import respell_new_column
+from headrace.inputs.text_values import matches
 from headrace.parallel import Result, map_in_threads
 
 COLUMN_BYTES_MAX = 2**31 - 1  # Arrow's offsets have 32 bits.
 THREADED_ROWS_MIN = 20_000
+_UNMISTAKABLE = r"-?\d+|\d{4}-.*"
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
 
 Cast = tuple[pa.Array | pa.ChunkedArray, Mask | None]
+
+
+class Share(NamedTuple):
+    """One batch's part of some changes."""
+
+    rows: int
+    rejects: Sequence[Reject]
+    nulled_columns: Sequence[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +55,7 @@ class Changes:
     rejects: Sequence[Reject]
     misfits: Sequence[Misfits] = ()
     nulled_columns: Sequence[str]
+    shares: Sequence[Share] = ()
 
 
 class MustWiden(Exception):
@@ -60,8 +72,32 @@ def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[
         return changes
     rows = np.array(sorted(by_row))
     rejects = [by_row[row] for row in rows.tolist()]
-    misfits = Misfits(only_rows(batch, rows), rejects, rows - np.arange(len(rows)))
+    kept = _as_read(batch, rows, changes.rows.schema if len(changes.rows) else schema, roles)
+    misfits = Misfits(kept, rejects, rows - np.arange(len(rows)))
     return replace(changes, rejects=rejects, misfits=[misfits])
+
+
+def _as_read(batch: Batch, rows: Integers, schema: pa.Schema, roles: Roles) -> Batch:
+    """Take some rows, with the numbers and dates that fit read as their file meant them."""
+    kept = only_rows(batch, rows)
+    types = {column.name.lower(): column.type for column in schema}
+    table = kept.rows
+    for position, name in enumerate(table.column_names if batch.notation is Notation.CSV else ()):
+        kind, cells = types.get(name.lower(), pa.null()), table.column(position)
+        is_spelled = is_number(kind) or is_moment(kind)
+        if is_spelled and is_text(cells.type) and not pc.all(matches(cells, _UNMISTAKABLE)).as_py():
+            declared = is_among(name, roles.types) or name in batch.from_path
+            with suppress(InvalidInput):
+                values, misfits = cast_column(
+                    batch.rows.column(position),
+                    kind,
+                    Notation.CSV,
+                    declared=declared,
+                    locale=batch.locale,
+                )
+                if misfits is None or not misfits[rows].any():
+                    table = table.set_column(position, name, values.take(rows))
+    return replace(kept, rows=table)
 
 
 def _fit(
@@ -217,7 +253,7 @@ def _infer(name: str, column: pa.ChunkedArray, batch: Batch, roles: Roles) -> pa
     if notation is Notation.TYPED and is_text(column.type):
         return pa.string()
     values = one_chunk(column)
-    if notation is Notation.CSV:
+    if notation is Notation.CSV and is_text(values.type):
         # A spreadsheet's last row may add up the others. Without a say in the type, it is rejected.
         if is_key and len(values) > 1 and _TOTAL.fullmatch(values[-1].as_py() or ""):
             values = values[:-1]

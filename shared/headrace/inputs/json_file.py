@@ -28,6 +28,8 @@ _NAMES_SAMPLE_BYTES = 1 << 16
 
 def read_json(text: TextStream, start: Offset) -> Iterator[Chunk]:
     spans_lines = _SPANS_LINES.match(text.head, text.start.at) is not None
+    # Lines that end in a carriage return alone are, to the parser, values with space between.
+    spans_lines |= b"\n" not in text.head and b"}\r{" in text.head
     return text.chunks(start, b"\n", partial(_parse, text, spans_lines))
 
 

@@ -37,6 +37,8 @@ def table_from_records(records: Sequence[Mapping[str, Any]], schema: pa.Schema) 
         column_from_values([record.get(name) for record in records], known.get(name))
         for name in names
     ]
+    if not records:
+        return pa.table({})
     # A table without columns would forget how many records there were.
     return pa.table(columns or [pa.nulls(len(records))], names=names or [""])
 

@@ -2,16 +2,24 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import InvalidInput
+from headrace.errors import InvalidInput, InvalidUsage
 from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.python_values import column_from_values, table_from_records
 
 _ACCEPTED = "a list of dicts, a pandas or Polars DataFrame, or an Arrow table or stream"
+
+OnBadRows = Literal["raise", "reject"]
+
+
+def is_strict(on_bad_rows: object) -> bool:
+    if on_bad_rows not in ("raise", "reject"):
+        raise InvalidUsage(f'on_bad_rows must be "raise" or "reject", not {on_bad_rows!r}.')
+    return on_bad_rows == "raise"
 
 
 def batch_from_rows(rows: Any, operation: Operation, read_schema: Callable[[], pa.Schema]) -> Batch:

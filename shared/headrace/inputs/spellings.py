@@ -4,6 +4,7 @@ Cells are rewritten in the plain spelling, which `text_values` reads. A clean fi
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 
 from headrace.errors import InvalidInput
 from headrace.inputs.text_values import NUMBER, matches, without_null_spellings
+from headrace.options import Options
 
 _SAMPLE_CELLS = 50
 _GAP = "[ '\u00a0\u202f\u2019]"  # Between thousands, whatever the decimal separator.
@@ -42,7 +44,7 @@ _SHORT_DATES = [
         r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d\d)" + _CLOCK, re.IGNORECASE | re.ASCII
     ),
 ]
-_TRUTHS = [
+TRUTHS = [
     ("true", "false"),
     ("yes", "no"),
     ("y", "n"),
@@ -51,11 +53,17 @@ _TRUTHS = [
     ("wahr", "falsch"),
 ]
 
-_CELL_START, _CELL_END = r'(?:^|[;\t|"\r\n])\s?[-+]?', r'\s?(?:$|[;\t|"\r\n])'
 _SHOWS_COMMA = r"(?:[1-9]\d{0,2}(?:\.\d{3})+,\d+|\d+,(?:\d\d?|\d{4,})|(?:0|\d{4,}),\d+)"
 _SHOWS_POINT = r"(?:[1-9]\d{0,2}(?:,\d{3})+\.\d+|\d+\.(?:\d\d?|\d{4,})|(?:0|\d{4,})\.\d+)"
 _QUOTED_COMMA, _BARE_COMMA = re.compile(rb'"[-+]?[\d.]+,\d'), re.compile(rb",\d")
 _DAY_OVER_12 = r"(?:1[3-9]|2\d|3[01])"
+_SHORT_DATE = re.compile(rb"/\d\d?/\d|-\d\d?-\d{4}")
+_YEAR_ON = r"\d\d(\d\d)?(\D.*)?"
+_SHOWS_MARK = {",": f"[-+]?{_SHOWS_COMMA}", ".": f"[-+]?{_SHOWS_POINT}"}
+_SHOWS_ORDER = {
+    "dmy": rf"{_DAY_OVER_12}(/\d\d?/{_YEAR_ON}|-\d\d?-\d{{4}}.*)",
+    "mdy": rf"\d\d?(/{_DAY_OVER_12}/{_YEAR_ON}|-{_DAY_OVER_12}-\d{{4}}.*)",
+}
 
 
 @dataclass(frozen=True)
@@ -64,28 +72,43 @@ class Locale:
 
     decimal_separator: str | None = None
     date_order: str | None = None
+    may_guess: bool = True  # From a column's own cells. Not if they come from several files.
 
-    def completed_from(self, sample: bytes, separator: str) -> Self:
-        text = pa.array([sample], pa.large_binary())
+    @classmethod
+    def from_options(cls, options: Options) -> Self:
+        marks = {"comma": ",", "point": "."}
+        return cls(marks.get(options.decimal_separator or ""), options.date_order)
 
-        def has(pattern: str) -> bool:
-            return bool(pc.match_substring_regex(text, pattern)[0].as_py())
+    def or_else(self, other: "Locale") -> Self:
+        mark = self.decimal_separator or other.decimal_separator
+        return type(self)(mark, self.date_order or other.date_order)
 
-        decimal, order = self.decimal_separator, self.date_order
-        # Between commas, only a quoted cell can hold one.
-        start, end = ('"[-+]?', '"') if separator == "," else (_CELL_START, _CELL_END)
-        has_commas = (
-            _QUOTED_COMMA.search(sample) if separator == "," else _BARE_COMMA.search(sample)
-        )
-        if decimal is None and has_commas:
-            comma = has(start + _SHOWS_COMMA + end)
-            point = has(rf'(?:^|[{separator}"\r\n])[-+]?{_SHOWS_POINT}(?:$|[{separator}"\r\n])')
-            decimal = None if comma == point else ",."[point]
-        if order is None and b"/" in sample:
-            day_first = has(rf"(?:^|[^\d/]){_DAY_OVER_12}/\d\d?/\d\d")
-            month_first = has(rf"(?:^|[^\d/])\d\d?/{_DAY_OVER_12}/\d\d")
-            order = None if day_first == month_first else "dmy" if day_first else "mdy"
-        return type(self)(decimal, order)
+    def is_open_to(self, sample: bytes, separator: str) -> bool:
+        """Say quickly whether a file's first lines could tell anything more."""
+        commas = _QUOTED_COMMA if separator == "," else _BARE_COMMA
+        has_numbers = self.decimal_separator is None and commas.search(sample)
+        return bool(has_numbers or (self.date_order is None and _SHORT_DATE.search(sample)))
+
+    def completed_from(self, columns: Iterable[pa.Array], separator: str) -> Self:
+        """Only a column of numbers, or of dates, has a say: free text may look like anything."""
+        marks, orders = set(), set()
+        for cells in (without_null_spellings(column).drop_null() for column in columns):
+            if _is_mostly(cells, f"{_WITH_POINT}|{_WITH_COMMA}"):
+                marks |= {mark for mark, shown in _SHOWS_MARK.items() if _has(cells, shown)}
+            elif _is_mostly(cells, rf"\d\d?[-/]\d\d?[-/]{_YEAR_ON}"):
+                orders |= {order for order, shown in _SHOWS_ORDER.items() if _has(cells, shown)}
+        # Between commas, 1.259 is a fraction whatever a quoted cell elsewhere may be.
+        mark = marks.pop() if len(marks) == 1 and marks != {separator} else None
+        order = orders.pop() if len(orders) == 1 else None
+        return self.or_else(Locale(mark, order))
+
+
+def _is_mostly(cells: pa.Array, pattern: str) -> bool:
+    return len(cells) > 0 and pc.sum(matches(cells, pattern)).as_py() >= 0.8 * len(cells)
+
+
+def _has(cells: pa.Array, pattern: str) -> bool:
+    return bool(pc.any(matches(cells, pattern)).as_py())
 
 
 def respell(cells: pa.Array, target: pa.DataType, locale: Locale) -> pa.Array:
@@ -112,7 +135,7 @@ def respell_new_column(text: pa.Array, locale: Locale, *, is_key: bool) -> pa.Ar
             re.fullmatch(r"\d{4}-\d\d-\d\d([T ]\d\d:[\d:.+Z-]*)?", cell) for cell in cells
         )
         return text if is_plain else _plain_dates(without_null_spellings(text), locale, _DATES)
-    if is_key:
+    if is_key or all(re.fullmatch(r"\d{3}( \d{3}){2,}", cell) for cell in cells):  # Telephones.
         return text
     if pc.all(matches(sample, f"{_WITH_POINT}|{_WITH_COMMA}")).as_py():
         has_marks = (
@@ -120,17 +143,22 @@ def respell_new_column(text: pa.Array, locale: Locale, *, is_key: bool) -> pa.Ar
             or pc.any(pc.match_substring_regex(text, f",|\\d{_GAP}\\d")).as_py()
         )
         return _plain_numbers(without_null_spellings(text), locale) if has_marks else text
-    if {cell.lower() for cell in cells} <= {word for pair in _TRUTHS for word in pair}:
+    if {cell.lower() for cell in cells} <= {word for pair in TRUTHS for word in pair}:
         trimmed = without_null_spellings(text)
         # Only both of a pair make a boolean: NO alone may be Norway, and F female.
-        if set(pc.ascii_lower(trimmed).drop_null().unique().to_pylist()) in map(set, _TRUTHS):
+        if set(pc.ascii_lower(trimmed).drop_null().unique().to_pylist()) in map(set, TRUTHS):
             return _plain_booleans(trimmed)
     return text
 
 
+def _check_may_guess(locale: Locale) -> None:
+    if not locale.may_guess:
+        raise InvalidInput("One file's cells cannot say how another's are meant.")
+
+
 def _plain_booleans(cells: pa.Array) -> pa.Array:
-    words = pa.array([word for pair in _TRUTHS for word in pair])
-    plain = pa.array(["true", "false"] * len(_TRUTHS))
+    words = pa.array([word for pair in TRUTHS for word in pair])
+    plain = pa.array(["true", "false"] * len(TRUTHS))
     return pc.coalesce(plain.take(pc.index_in(pc.ascii_lower(cells), words)), cells)
 
 
@@ -138,6 +166,7 @@ def _plain_numbers(cells: pa.Array, locale: Locale) -> pa.Array:
     with_point, with_comma = matches(cells, f"{_WITH_POINT}|{NUMBER}"), matches(cells, _WITH_COMMA)
     separator = locale.decimal_separator
     if separator is None:
+        _check_may_guess(locale)
         only_point = pc.sum(pc.and_not(with_point, with_comma)).as_py() or 0
         only_comma = pc.sum(pc.and_not(with_comma, with_point)).as_py() or 0
         either = cells.filter(
@@ -162,7 +191,10 @@ def _plain_dates(cells: pa.Array, locale: Locale, spellings: list[re.Pattern[str
     found = [
         next(filter(None, (date.fullmatch(text) for date in spellings)), None) for text in texts
     ]
-    order = locale.date_order or _date_order([m for m in found if m and "first" in m.groupdict()])
+    unordered = [date for date in found if date and "first" in date.groupdict()]
+    if unordered and locale.date_order is None:
+        _check_may_guess(locale)
+    order = locale.date_order or _date_order(unordered)
     plain = [_to_iso(m.groupdict(), order) if m else t for m, t in zip(found, texts, strict=True)]
     return pa.array(plain, pa.string()).take(pc.index_in(cells, distinct))
 

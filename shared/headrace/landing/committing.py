@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pyarrow as pa
@@ -12,48 +12,55 @@ from headrace.landing.outcomes import Fate, Logged, to_records
 from headrace.landing.pieces import Piece
 from headrace.landing.seen_log import FilePosition, SeenLog
 from headrace.table.preparing import Prepared
-from headrace.table.result import WriteResult
-from headrace.table.write import PositionMoved, Progress, SourceJournal, Write
+from headrace.table.tenure import Overtaken, Tenure
+from headrace.table.write import Progress, Report, SourceJournal, Write
 from headrace.table.writer import Writer
 
 
-def commit_pieces(
-    writer: Writer, log: SeenLog, pieces: Sequence[Piece], prepared: Prepared | None = None
-) -> bool:
-    """Return False if it had to set a file aside part-way, so that the later pieces are no use."""
-    try:
-        _commit(writer, log, pieces, prepared)
-    except InvalidInput as error:
-        if len(pieces) == 1:
-            _commit(writer, log, [pieces[0].set_aside(str(error))])
-            return pieces[0].next is None
-        # Halve the group until the file that the table cannot take stands alone.
-        halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
-        return all(commit_pieces(writer, log, half) for half in halves)
-    return True
+@dataclass(frozen=True)
+class Committer:
+    """For shards that are at one position in a folder."""
 
+    writer: Writer
+    log: SeenLog
+    shards: frozenset[int]
+    tenure: Tenure | None
 
-def _commit(
-    writer: Writer, log: SeenLog, pieces: Sequence[Piece], prepared: Prepared | None = None
-) -> None:
-    log.catch_up()
-    start = pieces[0].start
-    if start.batch < log.compacted.through:  # Another loader is far ahead.
-        raise PositionMoved(f"Batch {start.batch} is loaded already.")
-    pieces = _without_abandoned(pieces, start)
-    progress = Progress(
-        source=log.source,
-        start=() if start == FilePosition() else start,
-        end=pieces[-1].end,
-        counts=Counter(f"files_{piece.fate}" for piece in pieces if piece.next is None),
-        journal=SourceJournal(
-            log.journal, partial(_outcomes, log, pieces), log.compacted.through - 1
-        ),
-    )
-    batches = [piece.to_write() for piece in pieces]
-    writer.write(
-        Write(batches=batches, rejects_bad_rows=True, progress=progress, prepared=prepared)
-    )
+    def commit(self, pieces: Sequence[Piece], prepared: Prepared | None = None) -> bool:
+        """Return False if it set a file aside part-way, so that the later pieces are no use."""
+        try:
+            self._commit(pieces, prepared)
+        except InvalidInput as error:
+            if len(pieces) == 1:
+                self._commit([pieces[0].set_aside(str(error))], None)
+                return pieces[0].next is None
+            # Halve the group until the file that the table cannot take stands alone.
+            halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
+            return all(self.commit(half) for half in halves)
+        return True
+
+    def _commit(self, pieces: Sequence[Piece], prepared: Prepared | None) -> None:
+        log, start = self.log, pieces[0].start
+        log.catch_up()
+        if start.batch < log.compacted.through:  # Another loader is far ahead.
+            raise Overtaken(f"Batch {start.batch} is loaded already.")
+        pieces = _without_abandoned(pieces, start)
+        # Every group reads every file, so the one that has shard 0 keeps the files' accounts.
+        counted = pieces if 0 in self.shards else []
+        noted = counted or [piece for piece in pieces if piece.batch is None]
+        outcomes = partial(_outcomes, log, noted)
+        progress = Progress(
+            source=log.source,
+            start=dict.fromkeys(self.shards, () if start == FilePosition() else start),
+            end=dict.fromkeys(self.shards, pieces[-1].end),
+            tenure=self.tenure,
+            counts=Counter(f"files_{piece.fate}" for piece in counted if piece.next is None),
+            journals=[SourceJournal(log.journal, outcomes, log.compacted.through - 1)],
+        )
+        batches = [piece.to_write() for piece in pieces]
+        self.writer.write(
+            Write(batches=batches, shards=self.shards, progress=progress, prepared=prepared)
+        )
 
 
 def _without_abandoned(pieces: Sequence[Piece], start: FilePosition) -> list[Piece]:
@@ -66,8 +73,8 @@ def _without_abandoned(pieces: Sequence[Piece], start: FilePosition) -> list[Pie
     return kept
 
 
-def _outcomes(log: SeenLog, pieces: Sequence[Piece], result: WriteResult) -> pa.Table:
-    rejected = Counter(reject.origin for reject in result.rejects if reject.line is not None)
+def _outcomes(log: SeenLog, pieces: Sequence[Piece], report: Report) -> pa.Table:
+    rejected = Counter(reject.origin for reject in report.all_rejects if reject.line is not None)
     outcomes: dict[int, Logged] = {}
     for piece in pieces:
         number = piece.start.file
@@ -77,7 +84,7 @@ def _outcomes(log: SeenLog, pieces: Sequence[Piece], result: WriteResult) -> pa.
                 before,
                 rows=before.rows - rejected[piece.file.path],
                 rejected=before.rejected + rejected[piece.file.path],
-                version=result.version,
+                version=report.result.version,
             )
         outcome = outcomes[number]
         if piece.batch is not None:

@@ -59,7 +59,7 @@ class LandingFolder:
         for entry in entries:
             logged = self.log.latest.get(entry)
             # One that was skipped had gone, or changed, and is now back as it was.
-            if logged is None or logged.fate is Fate.SKIPPED:
+            if logged is None or self.log.fate_of(logged) is Fate.SKIPPED:
                 if reason := next((why for ns, why in limits if entry.modified_ns < ns), None):
                     listing.too_old[entry] = reason
                 else:
@@ -83,7 +83,7 @@ class LandingFolder:
 
     def _is_done_with(self, file: Logged) -> bool:
         """A file that gave only rejects is kept, and so is one that a link leads out to."""
-        if self.store.options.clean_source == "off" or file.fate is not Fate.LOADED:
+        if self.store.options.clean_source == "off" or self.log.fate_of(file) is not Fate.LOADED:
             return False
         return bool(file.rows or not file.rejected) and not self.storage.is_behind_link(
             file.entry.path

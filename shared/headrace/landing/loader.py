@@ -1,8 +1,8 @@
 """Loading logged files into the table, once and in order: the position commits with the rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
-from dataclasses import replace
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 from headrace.errors import InvalidInput, StorageError
 from headrace.inputs.conform import conform
 from headrace.inputs.source import ReadSettings, commit_sized
-from headrace.landing.committing import commit_pieces
+from headrace.landing.committing import Committer
 from headrace.landing.fetchers import Fetched, FetcherPool, FetchTask
 from headrace.landing.folder import LandingFolder
 from headrace.landing.handover import HandoverQueue
@@ -21,11 +21,26 @@ from headrace.landing.seen_log import FilePosition
 from headrace.landing.suspects import STRIKES_MAX, Suspects
 from headrace.parallel import one_ahead
 from headrace.table.preparing import Prepared, prepare_ahead
-from headrace.table.write import PositionMoved
+from headrace.table.tenure import Overtaken, Tenure
 from headrace.table.writer import Writer
 
 _QUEUED_BATCHES_MAX = 1024
 _BATCHES_AHEAD_MAX = 8  # Of the seen log: fetchers read on while the writer commits.
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """The shards that are furthest behind in a folder."""
+
+    folder: LandingFolder
+    shards: frozenset[int]
+    start: FilePosition
+    # Where the next shards are, after a move. From there on they share their commits.
+    joins_at: FilePosition | None
+
+    @property
+    def arrival(self) -> tuple[int, str]:
+        return arrival_order(self.folder.log.batches[self.start.batch][self.start.file].entry)
 
 
 class Loader:
@@ -35,19 +50,27 @@ class Loader:
         writer: Writer,
         settings: ReadSettings,
         local_dir: Path,
+        tenure: Tenure | None = None,
     ) -> None:
+        """Without a tenure, it loads every shard."""
         self._folders, self._writer, self._settings = folders, writer, settings
-        store = writer.store
+        self._tenure, store = tenure, writer.store
         self._suspects = Suspects(local_dir / "loading" / f"{store.definition.id}.json")
         queue: HandoverQueue[Fetched[Piece]]
         queue = HandoverQueue(_QUEUED_BATCHES_MAX, store.options.fetch_buffer)
         self.fetchers = FetcherPool(store.options.max_fetchers, queue)
         self._commits = 0
 
-    def files_to_load(self) -> int:
+    def shards_behind(self) -> set[int]:
+        """Return the shards, of any group, that have files to load."""
         for folder in self._folders:
             folder.log.catch_up()
-        return sum(folder.log.waiting for folder in self._folders)
+        return {
+            shard
+            for log in (folder.log for folder in self._folders if folder.log.waiting)
+            for shard in range(self._writer.store.definition.shards)
+            if log.position_of(shard).batch < log.end
+        }
 
     def load(self, should_pause: Callable[[], bool] = lambda: False) -> int:
         """Load until nothing is left, or until asked to pause. Return the number of commits.
@@ -57,59 +80,72 @@ class Loader:
         self._commits = 0
         unreachable: dict[LandingFolder, StorageError] = {}
         with self._suspects.loading() as is_careful:
-            while not (self._commits and should_pause()) and self.files_to_load():
-                ready = [f for f in self._folders if f.log.waiting and f not in unreachable]
+            while not (self._commits and should_pause()):
+                ready = [turn for turn in self._turns() if turn.folder not in unreachable]
                 if not ready:
                     break
-                folder = min(ready, key=_next_arrival)
+                turn = min(ready, key=lambda turn: turn.arrival)
                 try:
-                    folder.storage.check_reachable()
+                    turn.folder.storage.check_reachable()
                 except StorageError as error:
-                    unreachable[folder] = error
+                    unreachable[turn.folder] = error
                     continue
                 # Another folder's batch may be next, and then reading ahead would pass it.
-                files = _unread_files(folder, _BATCHES_AHEAD_MAX if len(ready) == 1 else 1)
-                with suppress(PositionMoved):
-                    self._load_batches(folder, files, should_pause, is_careful)
+                files = _unread_files(turn, _BATCHES_AHEAD_MAX if len(ready) == 1 else 1)
+                with suppress(Overtaken):
+                    self._load_batches(turn, files, should_pause, is_careful)
         for failure in unreachable.values():
             raise failure
         return self._commits
 
+    def _turns(self) -> Iterator[_Turn]:
+        store = self._writer.store
+        for folder in self._folders:
+            folder.log.catch_up()
+        shards = self._tenure.shards() if self._tenure else range(store.definition.shards)
+        for folder in self._folders if shards else ():
+            positions = {shard: folder.log.position_of(shard) for shard in shards}
+            start, *later = sorted(set(positions.values()))
+            if start.batch in folder.log.batches:
+                behind = frozenset(shard for shard in shards if positions[shard] == start)
+                yield _Turn(folder, behind, start, min(later, default=None))
+
     def _load_batches(
-        self,
-        folder: LandingFolder,
-        files: list[Piece],
-        should_pause: Callable[[], bool],
-        is_careful: bool,
+        self, turn: _Turn, files: list[Piece], should_pause: Callable[[], bool], is_careful: bool
     ) -> None:
-        settings = self._writer.store.read_settings(self._settings)
-        reading: AbstractContextManager[Iterator[Piece]]
-        if is_careful:
-            reading = nullcontext(self._read_singly(folder, files, settings))
-        else:
-            reading = self.fetchers.fetching(
-                FetchTask(unread.file.path, partial(_fetch, folder, unread, settings))
-                for unread in files
-            )
+        store, folder = self._writer.store, turn.folder
+        settings = store.read_settings(self._settings)
+        committer = Committer(self._writer, folder.log, turn.shards, self._tenure)
+
+        def has_joined(piece: Piece) -> bool:
+            return turn.joins_at is not None and piece.end >= turn.joins_at
 
         def ends_commit(piece: Piece) -> bool:
             # On slow storage, a commit must come before the task's time is up.
-            return piece.end.batch != piece.start.batch or should_pause()
+            return piece.end.batch != piece.start.batch or has_joined(piece) or should_pause()
 
-        def with_prepared(group: list[Piece]) -> tuple[list[Piece], Prepared | None]:
-            return group, prepare_ahead(self._writer.store, [piece.to_write() for piece in group])
+        def prepared_groups(
+            pieces: Iterator[Piece],
+        ) -> Iterator[tuple[list[Piece], Prepared | None]]:
+            for group in commit_sized(pieces, Piece.to_write, settings, ends_commit):
+                yield group, prepare_ahead(store, [p.to_write() for p in group], turn.shards)
 
-        with reading as pieces, ExitStack() as stack:
-            groups = map(with_prepared, commit_sized(pieces, Piece.to_write, settings, ends_commit))
-            for group, prepared in (
-                groups if is_careful else stack.enter_context(closing(one_ahead(groups)))
-            ):
-                is_in_step = commit_pieces(self._writer, folder.log, group, prepared)
+        with ExitStack() as stack:
+            if is_careful:
+                groups = prepared_groups(self._read_singly(folder, files, settings))
+            else:
+                tasks = (
+                    FetchTask(f.file.path, partial(_fetch, folder, f, settings)) for f in files
+                )
+                pieces = stack.enter_context(self.fetchers.fetching(tasks))
+                groups = stack.enter_context(closing(one_ahead(prepared_groups(pieces))))
+            for group, prepared in groups:
+                goes_on = committer.commit(group, prepared) and not has_joined(group[-1])
                 del prepared
                 group.clear()  # Or it would stay in memory beside the next.
                 pa.default_memory_pool().release_unused()
                 self._commits += 1
-                if should_pause() or not is_in_step:
+                if should_pause() or not goes_on:
                     return
 
     def _read_singly(
@@ -133,14 +169,9 @@ class Loader:
                 yield piece
 
 
-def _next_arrival(folder: LandingFolder) -> tuple[int, str]:
-    position = folder.log.position
-    return arrival_order(folder.log.batches[position.batch][position.file].entry)
-
-
-def _unread_files(folder: LandingFolder, batches: int) -> list[Piece]:
+def _unread_files(turn: _Turn, batches: int) -> list[Piece]:
     """Return a blank piece for each file that is left of the next batches."""
-    log, position = folder.log, folder.log.position
+    log, position = turn.folder.log, turn.start
     stop = min(position.batch + batches, log.end)
     files = [file for n in range(position.batch, stop) for file in log.batches[n]][position.file :]
     later = [FilePosition(file.batch, file.number) for file in files[1:]]

@@ -1,7 +1,7 @@
 """What became of each logged file. It commits with the file's rows, in a journal of its source."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import pyarrow as pa
@@ -28,6 +28,11 @@ class Logged:
     rejected: int = 0
     version: int | None = None
     reason: str | None = None
+
+    def followed_by(self, later: "Logged") -> "Logged":
+        """Each group reads the file for itself. If any had to set it aside, that stands."""
+        is_aside = self.fate in (Fate.SKIPPED, Fate.REJECTED)
+        return replace(later, fate=self.fate, reason=self.reason) if is_aside else later
 
 
 # The batch comes first because it is the journal's stamp: a compaction of the seen log takes over

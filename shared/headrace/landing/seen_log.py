@@ -11,7 +11,7 @@ from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from headrace.delta.storage import Entry
-from headrace.landing.outcomes import Logged, from_records, to_records
+from headrace.landing.outcomes import Fate, Logged, from_records, to_records
 from headrace.table.documents import (
     STATE_ROOT,
     decode_document,
@@ -49,13 +49,20 @@ class SeenLog:
         self._store, self.source = store, source
         self._folder = f"{STATE_ROOT}/{source}"
         self.journal = f"{source}/outcomes"
-        self.position = FilePosition()
+        self.position = FilePosition()  # Of the shard that is furthest behind.
         self._applied: set[str] = set()  # The segments of outcomes that have been read.
         self._start_from(0, Compacted(), [])
 
     @property
     def end(self) -> int:
         return self.compacted.through + len(self.batches)
+
+    def fate_of(self, file: Logged) -> Fate:
+        """A file waits until every shard is past it."""
+        return file.fate if (file.batch, file.number) < self.position[:2] else Fate.WAITING
+
+    def position_of(self, shard: int) -> FilePosition:
+        return FilePosition(*self._store.state.position(shard, self.source))
 
     @property
     def waiting(self) -> int:
@@ -165,12 +172,14 @@ class SeenLog:
 
     def _apply(self, outcome: Logged) -> None:
         if files := self.batches.get(outcome.batch):
+            outcome = files[outcome.number].followed_by(outcome)
             if self.latest[outcome.entry] is files[outcome.number]:
                 self.latest[outcome.entry] = outcome
             files[outcome.number] = outcome
 
     def _stored_position(self) -> FilePosition:
-        return FilePosition(*self._store.state.position(0, self.source))
+        state, shards = self._store.state, range(self._store.definition.shards)
+        return FilePosition(*min(state.position(shard, self.source) for shard in shards))
 
     def _list(self) -> tuple[int, set[int]]:
         """Return the latest compaction's generation, from 1, and the batches that are stored."""

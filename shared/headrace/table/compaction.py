@@ -54,7 +54,7 @@ class _Rewrite:
     moved: list[_Moved]
 
 
-def compact_all(store: TableStore, effort: Effort, cache_dir: Path | None) -> CompactionResult:
+def compact_all(store: TableStore, effort: Effort, cache_dirs: Sequence[Path]) -> CompactionResult:
     """Compact the files that are there now. Those added meanwhile cannot prolong it."""
     store.catch_up()
     original, total = set(store.snapshot.files), CompactionResult()
@@ -66,12 +66,12 @@ def compact_all(store: TableStore, effort: Effort, cache_dir: Path | None) -> Co
             for f in choose_files(store.layout.files_of(bucket), store.options, effort)
         )
     ]:
-        total += compact_step(store, owed, effort, cache_dir)
+        total += compact_step(store, owed, effort, cache_dirs)
     return total
 
 
 def compact_step(
-    store: TableStore, buckets: Sequence[BucketId], effort: Effort, cache_dir: Path | None
+    store: TableStore, buckets: Sequence[BucketId], effort: Effort, cache_dirs: Sequence[Path]
 ) -> CompactionResult:
     """Compact the first bucket that needs it, and as many more as fit in one step."""
     started = store.clock()
@@ -81,7 +81,9 @@ def compact_step(
 
     def rewrite(job: tuple[BucketId, list[DataFile]]) -> _Rewrite | Exception:
         try:
-            return _rewrite(store, job[0], [(file, store.mask(file)) for file in job[1]], cache_dir)
+            return _rewrite(
+                store, job[0], [(file, store.mask(file)) for file in job[1]], cache_dirs
+            )
         except (HeadraceError, FileNotFoundError, pa.ArrowException) as error:
             return error  # One bucket's trouble must not hold up the others.
 
@@ -118,7 +120,7 @@ def _rewrite(
     store: TableStore,
     bucket: BucketId,
     inputs: Sequence[tuple[DataFile, BitMap]],
-    cache_dir: Path | None,
+    cache_dirs: Sequence[Path],
 ) -> _Rewrite:
     # A bucket's text can pass the 2 GiB that Arrow's plain offsets reach.
     schema = pa.schema([f.with_type(_WIDE.get(f.type, f.type)) for f in store.snapshot.schema])
@@ -137,8 +139,7 @@ def _rewrite(
     order = pc.sort_indices(keys.rename_columns(numbered), [(n, "ascending") for n in numbered])
     rows = rows.take(order)
     output = store.write_file(bucket, rows, dict(bucket.place.partition))
-    if cache_dir is not None:
-        offer_run(store, cache_dir, bucket.place.shard, output, rows)
+    offer_run(store, cache_dirs, bucket.place.shard, output, rows)
 
     new_rows = np.empty(len(rows), np.uint32)
     new_rows[order.to_numpy()] = np.arange(len(rows))

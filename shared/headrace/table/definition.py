@@ -1,5 +1,6 @@
 """What a table is created with: its key, sequence, partitions, shards and options."""
 
+import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -26,6 +27,7 @@ class Definition:
     types: dict[str, Any] = field(default_factory=dict)  # Declared ones, in Delta's JSON.
     options: dict[str, Any] = field(default_factory=dict)  # Only those that the user gave.
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    created_ns: int = field(default_factory=time.time_ns)  # A cluster numbers shards by it.
 
     def __post_init__(self) -> None:
         if not self.key:

@@ -1,24 +1,39 @@
-"""Idempotency keys: a write that is repeated has no effect, and returns its first result."""
+"""Journals of what each named write did: by idempotency key, and by a push's id.
+
+Where a table spans groups, each adds a record for the shards that it wrote.
+"""
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from headrace.delta.schema import nested_types
 from headrace.delta.storage import Storage
 from headrace.errors import IdempotencyConflict, InvalidUsage
-from headrace.inputs.arrays import one_chunk, to_mask
-from headrace.inputs.batch import Batch
-from headrace.inputs.casting import is_sequence, map_entries, simplify
 from headrace.table.journal import TIME, Segment, SegmentCache
-from headrace.table.result import WriteResult, counts_of
+from headrace.table.keys import Words
+from headrace.table.result import WriteResult, result_from_json, result_to_json
 
 JOURNAL = "idempotency"
+RECEIPTS = "receipts"
 KEY_LENGTH_MAX = 1024
+
+_SCHEMA = pa.schema(
+    {TIME: pa.int64(), "hash_high": pa.uint64(), "hash_low": pa.uint64(), "done": pa.string()}
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Done:
+    """What a write did to some shards."""
+
+    shards: frozenset[int]
+    result: WriteResult
+    content: str | None = None  # Its fingerprint.
+    error: tuple[str, str] | None = None  # The name of a class, and the message.
 
 
 def check_key(key: object) -> None:
@@ -26,84 +41,64 @@ def check_key(key: object) -> None:
         raise InvalidUsage(f"idempotency_key must be a text of 1 to {KEY_LENGTH_MAX:,} characters.")
 
 
-def idempotency_record(key: str, content: str, result: WriteResult, now_ms: int) -> pa.Table:
-    fields = {"version": result.version, "nulled_columns": result.nulled_columns}
-    stored = json.dumps(fields | counts_of(result))
-    return pa.table({TIME: [now_ms], "key": [_hash(key)], "content": [content], "result": [stored]})
+def check_content(earlier: Sequence[Done], content: str) -> None:
+    if any(done.content != content for done in earlier):
+        raise IdempotencyConflict(
+            "That idempotency key was already used for other rows, so nothing was written; give "
+            "each batch its own key."
+        )
 
 
-class IdempotencyKeys:
+def not_done(shards: Collection[int], earlier: Sequence[Done]) -> frozenset[int]:
+    return frozenset(shards).difference(*(done.shards for done in earlier))
+
+
+def done_records(by_name: Mapping[str, Done], now_ms: int) -> pa.Table:
+    def encode(done: Done) -> str:
+        shards = f"{sum(1 << shard for shard in done.shards):x}"
+        return json.dumps(vars(done) | {"shards": shards, "result": result_to_json(done.result)})
+
+    high, low = _hashes(list(by_name))
+    columns = [np.full(len(by_name), now_ms), high, low, list(map(encode, by_name.values()))]
+    return pa.table(columns, schema=_SCHEMA)
+
+
+class DoneJournal:
     def __init__(self, storage: Storage) -> None:
-        self._cache: SegmentCache[pa.Table] = SegmentCache(storage, lambda records: records)
+        self._cache = SegmentCache(storage, _by_hash)
 
-    def first_result(
-        self, segments: Sequence[Segment], key: str, content: str, expired_ms: int
-    ) -> WriteResult | None:
-        for records in self._cache.newest_first(segments, expired_ms):
-            for record in records.filter(pc.equal(records["key"], _hash(key))).to_pylist():
-                if record[TIME] <= expired_ms:
-                    continue
-                if record["content"] != content:
-                    raise IdempotencyConflict(
-                        f"Idempotency key {key!r} was already used for other rows, so nothing was "
-                        "written; give each batch its own key."
-                    )
-                fields = json.loads(record["result"])
-                fields["nulled_columns"] = tuple(fields["nulled_columns"])
-                return WriteResult(**fields, repeated=True)
-        return None
+    def find(
+        self, segments: Sequence[Segment], names: Sequence[str], expired_ms: int
+    ) -> dict[str, list[Done]]:
+        found: dict[str, list[Done]] = {name: [] for name in names}
+        high, low = _hashes(names := list(found))
+        for stored, records in self._cache.newest_first(segments, expired_ms) if names else ():
+            starts, stops = stored.searchsorted(high), stored.searchsorted(high, "right")
+            for at in np.flatnonzero(stops > starts).tolist():
+                for record in records[starts[at] : stops[at]].to_pylist():
+                    if record["hash_low"] == low[at] and record[TIME] > expired_ms:
+                        found[names[at]].append(_decode(record["done"]))
+        return found
 
 
-def fingerprint(batches: Sequence[Batch]) -> str:
-    """Digest the values, whatever their chunks, column order, integer width or string layout."""
-    digest = hashlib.sha256()
-
-    def feed(part: bytes) -> None:
-        digest.update(len(part).to_bytes(8, "little") + part)
-
-    for batch in batches:
-        feed(batch.operation.encode())
-        columns = zip(batch.rows.column_names, batch.rows.columns, strict=True)
-        for name, column in sorted(columns, key=lambda named: named[0]):
-            feed(name.encode(errors="surrogatepass"))
-            feed(batch.given.get(name, np.ones(len(column), np.bool_)).tobytes())
-            _feed_values(feed, one_chunk(column))
-    return digest.hexdigest()[:32]
+def _by_hash(records: pa.Table) -> tuple[Words, pa.Table]:
+    ordered = records.sort_by("hash_high")
+    return ordered["hash_high"].to_numpy(), ordered
 
 
-def _feed_values(feed: Callable[[bytes], None], values: pa.Array) -> None:
-    values = simplify(values)
-    kind = values.type
-    if any(map(pa.types.is_union, nested_types(kind))):
-        feed(repr(values.to_pylist()).encode(errors="surrogatepass"))
-        return
-    feed(to_mask(values.is_null()).tobytes())
-    values = values.drop_null()
-    if len(values) == 0:
-        return
-    if pa.types.is_map(kind):
-        _feed_values(feed, map_entries(values))
-    elif is_sequence(kind):
-        feed(pc.list_value_length(values).to_numpy().astype("<i8").tobytes())
-        _feed_values(feed, values.flatten())
-    elif pa.types.is_struct(kind):
-        for field, child in sorted(
-            zip(kind, values.flatten(), strict=True), key=lambda f: f[0].name
-        ):
-            feed(field.name.encode())
-            _feed_values(feed, child)
-    elif pa.types.is_floating(kind) or pa.types.is_integer(kind):
-        feed(values.to_numpy().astype("<f8" if pa.types.is_floating(kind) else "<i8").tobytes())
-    elif pa.types.is_temporal(kind):
-        feed(getattr(kind, "unit", "day").encode())
-        _feed_values(feed, values.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
-    else:
-        raw = (values if kind == pa.binary() else values.cast(pa.string())).cast(pa.binary())
-        feed(pc.binary_length(raw).to_numpy().astype("<i8").tobytes())
-        whole = pa.ListArray.from_arrays([0, len(raw)], raw)
-        feed(pc.binary_join(whole, pa.scalar(b""))[0].as_py())
+def _decode(text: str) -> Done:
+    fields = json.loads(text)
+    bits = int(fields["shards"], 16)
+    return Done(
+        shards=frozenset(shard for shard in range(bits.bit_length()) if bits >> shard & 1),
+        result=result_from_json(fields["result"]),
+        content=fields["content"],
+        error=fields["error"] and tuple(fields["error"]),
+    )
 
 
-def _hash(key: str) -> str:
+def _hashes(names: Sequence[str]) -> tuple[Words, Words]:
     """Only a digest is stored, because keys are sometimes made from tokens."""
-    return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
+    digests = (hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:16] for name in names)
+    words = np.frombuffer(b"".join(digests), ">u8").astype(np.uint64)
+    return words[0::2], words[1::2]

@@ -1,7 +1,7 @@
 """The key index: from a key's hash to its live row and that row's sequence."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from headrace.delta.actions import DataFile
 from headrace.delta.snapshot import Snapshot
 from headrace.inputs.arrays import Integers, groups_of
 from headrace.table.index_build import duplicate_keys
-from headrace.table.index_folder import IndexFolder, discarded_at, table_folder
+from headrace.table.index_folder import IndexFolder, discarded_at, drop_shard, table_folder
 from headrace.table.index_run import Covered, Entries, Run
 from headrace.table.keys import Hashes
 from headrace.table.layout import shard_of
@@ -82,6 +82,27 @@ class KeyIndex:
                     numbers[own] = np.arange(len(own))
                     part = part.renumbered(numbers)
                 self._shard(shard).add_written(Run(covered, [part], self._store.snapshot.version))
+
+    def warm(self, shard: int, should_pause: Callable[[], bool]) -> bool:
+        """Bring a shard up to the store's version. Return False if it paused first."""
+        with self._starting_afresh_on_failure():
+            self._follow()
+            return self._shard(shard).catch_up(should_pause)
+
+    def run_files(self, shard: int) -> list[Path]:
+        return self._shard(shard).run_files()
+
+    def folder(self, shard: int) -> IndexFolder:
+        return IndexFolder(table_folder(self._cache_dir, self._store), shard)
+
+    def forget(self, shard: int) -> None:
+        """Let go of a shard's runs, so that the next use looks in its folder afresh."""
+        self._shards.pop(shard, None)
+
+    def drop(self, shards: Iterable[int]) -> None:
+        for shard in shards:
+            self.forget(shard)
+            drop_shard(self._cache_dir, self._store, shard)
 
     def _by_shard(self, keys: Hashes) -> Iterator[tuple[int, slice]]:
         count = self._store.definition.shards

@@ -14,7 +14,7 @@ from headrace.delta.vectors import unmasked
 from headrace.errors import DuplicateKeys
 from headrace.inputs.arrays import Integers, one_chunk, to_mask
 from headrace.parallel import map_in_threads
-from headrace.table.index_folder import IndexFolder, has_index, table_folder
+from headrace.table.index_folder import IndexFolder, has_shard, table_folder
 from headrace.table.index_run import Covered, Entries, Run
 from headrace.table.keys import hash_keys
 from headrace.table.layout import shard_of
@@ -45,15 +45,15 @@ def file_entries(store: TableStore, rows: pa.Table, mask: BitMap, number: int = 
 
 
 def offer_run(
-    store: TableStore, cache_dir: Path, shard: int, file: DataFile, rows: pa.Table
+    store: TableStore, cache_dirs: Sequence[Path], shard: int, file: DataFile, rows: pa.Table
 ) -> None:
     """Index a large file that is about to be committed, so that the writer need not stop to."""
-    if len(rows) > UNSTORED_ENTRIES_MAX and has_index(cache_dir, store):
-        entries = file_entries(store, rows, BitMap()).sorted()
-        folder = IndexFolder(table_folder(cache_dir, store), shard)
-        folder.store(
-            [Covered(file.path, len(rows), BitMap())], lambda: [entries], store.snapshot.version
-        )
+    for cache_dir in cache_dirs if len(rows) > UNSTORED_ENTRIES_MAX else ():
+        if has_shard(cache_dir, store, shard):
+            entries = [file_entries(store, rows, BitMap()).sorted()]
+            covered = [Covered(file.path, len(rows), BitMap())]
+            folder = IndexFolder(table_folder(cache_dir, store), shard)
+            folder.store(covered, entries.copy, store.snapshot.version)
 
 
 def read_run(store: TableStore, shard: int, files: Sequence[DataFile]) -> Run:

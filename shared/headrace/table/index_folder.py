@@ -54,6 +54,14 @@ def has_index(cache_dir: Path, store: TableStore) -> bool:
     return os.path.isdir(_folder_path(cache_dir, store))
 
 
+def has_shard(cache_dir: Path, store: TableStore, shard: int) -> bool:
+    return IndexFolder(_folder_path(cache_dir, store), shard).path.is_dir()
+
+
+def drop_shard(cache_dir: Path, store: TableStore, shard: int) -> None:
+    shutil.rmtree(IndexFolder(_folder_path(cache_dir, store), shard).path, ignore_errors=True)
+
+
 def discard_index(cache_dir: Path, store: TableStore) -> None:
     """Delete a table's runs, and tell the processes that have them mapped to let them go."""
     folder = table_folder(cache_dir, store)
@@ -84,14 +92,14 @@ def _remove_forgotten(indexes: Path) -> None:
 
 class IndexFolder:
     def __init__(self, of_table: Path, shard: int) -> None:
-        self._path = of_table / f"shard{shard}"
+        self.path = of_table / f"shard{shard}"
         self._known: set[Path] = set()
 
     def discover(self, version: int) -> list[Run]:
         """Open the runs that have appeared since the last call, but for those of later versions."""
         present: set[Path] = set()
         with suppress(OSError):
-            present = set(self._path.iterdir())
+            present = set(self.path.iterdir())
         runs = []
         self._known &= present
         for path in present - self._known:
@@ -112,10 +120,10 @@ class IndexFolder:
         self, files: list[Covered], slices: Callable[[], Iterable[Entries]], version: int
     ) -> Run:
         """Write a run slice by slice, and map it. If the disk fails, keep the run in memory."""
-        path = self._path / f"{uuid.uuid4().hex}{_SUFFIX}"
+        path = self.path / f"{uuid.uuid4().hex}{_SUFFIX}"
         unfinished = path.with_suffix(".tmp")
         try:
-            self._path.mkdir(0o700, parents=True, exist_ok=True)
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
             _write(unfinished, files, iter(slices()), version)
             run = _open(unfinished)
             run.path = unfinished.rename(path)

@@ -6,8 +6,7 @@ nor the cost of a commit grows with the history.
 
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,8 +25,7 @@ _SMALLEST_TIER_BYTES = 16 << 10
 _MERGED_TIER_MAX = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Segment:
+class Segment(NamedTuple):
     path: str
     rows: int
     size: int

@@ -23,7 +23,7 @@ class LoneWriter:
         self.refresher = Refresher(store.reopen(), self.fills)
         self._fill_counts = FillCounts(store, self.fills, self.refresher.start_in_background)
         self.writer = Writer(store, self.cache_dir, self._fill_counts)
-        self.upkeep = Upkeep(store, self.cache_dir)
+        self.upkeep = Upkeep(store, lambda: [self.cache_dir])
 
     def write(self, write: Write) -> WriteResult:
         store, started = self.writer.store, time.monotonic()

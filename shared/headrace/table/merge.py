@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
 from headrace.table.keys import Hashes
 
+EFFECTS = ("inserted", "updated", "absent", "deleted", "stale")
+
 
 @dataclass(frozen=True)
 class Grouped:
@@ -40,7 +42,7 @@ class Outcome:
     record: Integers
     key: Integers
     is_last: Mask
-    counts: dict[str, int]
+    effects: Integers  # For each row of the batch, a position in `EFFECTS`.
 
 
 def resolve(
@@ -70,15 +72,13 @@ def resolve(
     is_first[1:] = key[1:] != key[:-1]
     is_delete = deletes[record] if deletes.any() else np.zeros(len(record), np.bool_)
     finds_row = np.where(is_first, has_row[key], ~np.roll(is_delete, 1))
-    counts = {
-        "inserted": ~is_delete & ~finds_row,
-        "updated": ~is_delete & finds_row,
-        "deleted": is_delete & finds_row,
-        "absent": is_delete & ~finds_row,
-    }
-    totals = {name: int(np.count_nonzero(which)) for name, which in counts.items()}
-    totals["stale"] = len(grouped.record) - len(record)
-    return Outcome(record, key, np.roll(is_first, -1), totals)
+    effects = np.full(len(grouped.record), EFFECTS.index("stale"), np.int8)
+    effects[record] = 2 * is_delete.view(np.int8) + finds_row
+    return Outcome(record, key, np.roll(is_first, -1), effects)
+
+
+def count_effects(effects: Integers) -> dict[str, int]:
+    return {name: int(np.count_nonzero(effects == n)) for n, name in enumerate(EFFECTS)}
 
 
 def last_setters(outcome: Outcome, sets: Mask) -> Integers:

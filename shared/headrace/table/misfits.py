@@ -13,10 +13,11 @@ import pyarrow as pa
 
 from headrace.delta.storage import Storage
 from headrace.errors import InvalidInput
-from headrace.inputs.arrays import Integers, to_mask
+from headrace.inputs.arrays import Integers, Mask, to_mask
 from headrace.inputs.batch import Batch, Misfits
 from headrace.inputs.batch_bytes import decode_batch, encode_batch
 from headrace.inputs.casting import cast_column
+from headrace.inputs.fitting import Changes
 from headrace.inputs.roles import Roles, is_among
 from headrace.table.journal import TIME, Segment, SegmentCache
 from headrace.table.keys import Hashes, hash_keys
@@ -31,8 +32,9 @@ _NONE: Integers = np.zeros(0, np.int64)
 
 class Fate(IntEnum):
     WAITING = 0
-    OVERTAKEN = 1
-    REPLAYED = 2
+    PATCHED = 1  # A later record has changed a part of its row, so neither may simply win.
+    OVERTAKEN = 2
+    REPLAYED = 3
 
 
 @dataclass(frozen=True)
@@ -109,55 +111,62 @@ class Overtaking:
     def overtaken(
         self,
         segments: Sequence[Segment],
-        fresh: Sequence[Misfits],
+        changes: Changes,
         first_fresh: int,
         grouped: Grouped,
+        is_applied: Mask,
         replay: Replay | None,
-    ) -> Integers:
-        """Return the misfits, stored or of this write, that a record of this write follows."""
+    ) -> Iterator[tuple[Integers, Fate]]:
+        """Yield the misfits, stored or of this write, that a record of this write follows."""
         numbered, number = [], first_fresh
-        for found in fresh:
+        for found in changes.misfits:
             numbered.append((number + np.arange(len(found.rejects)), found.batch))
             number += len(found.rejects)
-        good_before = np.concatenate([_NONE, *(found.good_before for found in fresh)])
-        overtaken = [_NONE]
-        for keyed in [*self._cache.newest_first(segments, 0), self._keyed(iter(numbered))]:
-            numbers, key = keyed.matching(grouped.keys)
-            last = grouped.record[grouped.key.searchsorted(key, "right") - 1]
+        good_before = np.concatenate([_NONE, *(found.good_before for found in changes.misfits)])
+        all_keyed = [*self._cache.newest_first(segments, 0), self._keyed(iter(numbered))]
+        matches = zip(*(keyed.matching(grouped.keys) for keyed in all_keyed), strict=True)
+        numbers, key = map(np.concatenate, matches)
+        if len(numbers) == 0:
+            return
+        is_whole = np.logical_and.reduce([is_applied, *changes.given.values()])
+        starts = grouped.key.searchsorted(np.arange(len(grouped.keys)))
+        for counts, fate in [(is_applied, Fate.PATCHED), (is_whole, Fate.OVERTAKEN)]:
+            records = np.where(counts[grouped.record], grouped.record, -1)
+            last = np.maximum.reduceat(records, starts)[key]
             # The number that a misfit would have had in the last record's place.
-            place: Integers
-            if replay is None:
-                place = first_fresh + good_before.searchsorted(last, "right")
-            else:
-                place = replay.numbers[last]
-            overtaken.append(numbers[numbers < place])
-        return np.concatenate(overtaken)
+            place = (
+                replay.numbers[last]
+                if replay
+                else first_fresh + good_before.searchsorted(last, "right")
+            )
+            yield numbers[(last >= 0) & (numbers < place)], fate
 
     def _keyed(self, batches: Iterator[tuple[Integers, Batch]]) -> _Keyed:
         all_numbers, all_keys = [_NONE], [self.key_schema.empty_table()]
         for numbers, batch in batches:
-            keys = self._cast_keys(batch)
-            is_whole = np.logical_and.reduce([to_mask(c.is_valid()) for c in keys.columns])
+            is_whole, keys = whole_keys(batch, self.key_schema, self._roles)
             all_numbers.append(numbers[is_whole])
-            all_keys.append(keys.filter(is_whole))
+            all_keys.append(keys)
         ordered, order = hash_keys(pa.concat_tables(all_keys)).sort()
         return _Keyed(ordered, np.concatenate(all_numbers)[order])
 
-    def _cast_keys(self, batch: Batch) -> pa.Table:
-        spellings = {name.lower(): name for name in batch.rows.column_names}
-        columns = []
-        for column in self.key_schema:
-            name = spellings[column.name.lower()]
-            declared = is_among(name, self._roles.types) or name in batch.from_path
-            try:
-                values, _ = cast_column(
-                    batch.rows[name],
-                    column.type,
-                    batch.notation_of(name),
-                    declared=declared,
-                    locale=batch.locale,
-                )
-            except (InvalidInput, pa.ArrowException):  # Then no replay can read these keys either.
-                values = pa.nulls(len(batch.rows), column.type)
-            columns.append(values)
-        return pa.table(columns, schema=self.key_schema)
+
+def whole_keys(batch: Batch, key_schema: pa.Schema, roles: Roles) -> tuple[Mask, pa.Table]:
+    """Return which rows have a key that fits the table, and those keys."""
+    spellings = {name.lower(): name for name in batch.rows.column_names}
+    columns = []
+    for column in key_schema:
+        name = spellings[column.name.lower()]
+        try:
+            values, _ = cast_column(
+                batch.rows[name],
+                column.type,
+                batch.notation_of(name),
+                declared=is_among(name, roles.types) or name in batch.from_path,
+                locale=batch.locale,
+            )
+        except (InvalidInput, pa.ArrowException):  # Then no replay can read these keys either.
+            values = pa.nulls(len(batch.rows), column.type)
+        columns.append(values)
+    is_whole = np.logical_and.reduce([to_mask(column.is_valid()) for column in columns])
+    return is_whole, pa.table(columns, schema=key_schema).filter(is_whole)

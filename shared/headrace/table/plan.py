@@ -24,7 +24,7 @@ from headrace.table.tombstones import tombstone_records
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    counts: dict[str, int]
+    effects: Integers
     new_rows: list[tuple[BucketId, pa.Table]]
     entries: Entries  # For the index; its file numbers count in `new_rows`.
     replaced: list[tuple[DataFile, BitMap]]
@@ -84,7 +84,7 @@ def plan_write(
     new_rows, file, row = _split_by_bucket(rows, assignment)
     sequence = [one_chunk(column).take(record) for column in sequence]
     return Plan(
-        counts=outcome.counts,
+        effects=outcome.effects,
         new_rows=new_rows,
         entries=Entries(keys, file[position], row[position], sequence),
         replaced=replaced,

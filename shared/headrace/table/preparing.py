@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from headrace.errors import BadRows, InvalidInput
+from headrace.errors import InvalidInput
 from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.conform import conform
 from headrace.inputs.fitting import Changes
@@ -14,49 +14,51 @@ from headrace.table.definition import Definition, stored_names
 from headrace.table.keys import hash_keys
 from headrace.table.merge import Grouped
 from headrace.table.retyping import WouldLoseValues, retype
+from headrace.table.sharing import only_shards
 from headrace.table.store import TableStore
+
+Shards = frozenset[int] | None
 
 
 @dataclass(frozen=True)
 class Prepared:
     batches: Sequence[Batch]
     schema: pa.Schema  # The table's at the time.
+    shards: Shards
     changes: Changes
     grouped: Grouped | None
+    all_rejects: Sequence[Reject]  # Those of other shards too.
 
-    def is_for(self, batches: Sequence[Batch], schema: pa.Schema) -> bool:
-        return list(map(id, batches)) == list(map(id, self.batches)) and schema == self.schema
+    def is_for(self, batches: Sequence[Batch], schema: pa.Schema, shards: Shards) -> bool:
+        is_same = list(map(id, batches)) == list(map(id, self.batches))
+        return is_same and (schema, shards) == (self.schema, self.shards)
 
 
-def prepare(store: TableStore, batches: Sequence[Batch], *, may_reject: bool) -> Prepared:
+def prepare(store: TableStore, batches: Sequence[Batch], shards: Shards = None) -> Prepared:
     """Fit the records to the table, first widening the columns that they need widened."""
     roles = store.definition.roles
     while True:
         schema = store.snapshot.schema
         changes = conform(batches, schema, roles)
-        narrow = _too_narrow(schema, changes)
-        files = store.snapshot.files.values()
-        if narrow and sum(file.rows or 0 for file in files) > store.options.widen_max_rows:
-            roles = replace(roles, may_widen=False)
-            continue
-        if changes.rejects and not may_reject:
-            raise _bad_rows(changes.rejects)
-        if not narrow:
-            return Prepared(batches, schema, changes, _group(store.definition, changes))
-        try:
-            retype(store, narrow[0], pa.float64())
-        except WouldLoseValues:
-            roles = replace(roles, may_widen=False)
+        if not (narrow := _too_narrow(schema, changes)):
+            return _hashed(store.definition, batches, schema, shards, changes)
+        with suppress(WouldLoseValues):
+            files = store.snapshot.files.values()
+            if sum(file.rows or 0 for file in files) <= store.options.widen_max_rows:
+                retype(store, narrow[0], pa.float64())
+                continue
+        roles = replace(roles, may_widen=False)
 
 
-def prepare_ahead(store: TableStore, batches: Sequence[Batch]) -> Prepared | None:
+def prepare_ahead(
+    store: TableStore, batches: Sequence[Batch], shards: Shards = None
+) -> Prepared | None:
     """For another thread than the writer's. It leaves whatever is unusual to the writer."""
-    schema = store.snapshot.schema
-    with suppress(InvalidInput):
-        if schema and not _too_narrow(
-            schema, changes := conform(batches, schema, store.definition.roles)
-        ):
-            return Prepared(batches, schema, changes, _group(store.definition, changes))
+    if schema := store.snapshot.schema:
+        with suppress(InvalidInput):
+            changes = conform(batches, schema, store.definition.roles)
+            if not _too_narrow(schema, changes):
+                return _hashed(store.definition, batches, schema, shards, changes)
     return None
 
 
@@ -65,16 +67,17 @@ def _too_narrow(schema: pa.Schema, changes: Changes) -> list[str]:
     return [column.name for column in integers if changes.rows.schema.field(column.name) != column]
 
 
-def _group(definition: Definition, changes: Changes) -> Grouped | None:
-    if len(changes.rows) == 0:
-        return None
-    keys = changes.rows.select(stored_names(definition.key, changes.rows.column_names))
-    return Grouped.by_key(hash_keys(keys))
-
-
-def _bad_rows(found: Sequence[Reject]) -> BadRows:
-    others = f" {len(found) - 1:,} more are bad too." if len(found) > 1 else ""
-    return BadRows(
-        f"{found[0]}{others} Nothing was written: correct the rows, or pass "
-        'on_bad_rows="reject" to write the good ones.'
-    )
+def _hashed(
+    definition: Definition,
+    batches: Sequence[Batch],
+    schema: pa.Schema,
+    shards: Shards,
+    changes: Changes,
+) -> Prepared:
+    all_rejects, names = changes.rejects, changes.rows.column_names
+    keys = changes.rows.select(stored_names(definition.key, names) if names else [])
+    hashes = hash_keys(keys)
+    if shards is not None and len(shards) < definition.shards:
+        changes, hashes = only_shards(changes, hashes, keys.schema, definition, shards)
+    grouped = Grouped.by_key(hashes) if len(hashes) else None
+    return Prepared(batches, schema, shards, changes, grouped, all_rejects)

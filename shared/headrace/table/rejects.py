@@ -10,7 +10,7 @@ from headrace.delta.storage import Storage
 from headrace.inputs.batch import Reject
 from headrace.inputs.fitting import Changes
 from headrace.table import journal
-from headrace.table.journal import TIME, Segment
+from headrace.table.journal import TIME, Segment, SegmentCache
 from headrace.table.misfits import Fate, Fates
 from headrace.table.state import State
 
@@ -49,7 +49,21 @@ def read_rejects(storage: Storage, state: State, after_ms: int) -> Iterator[Kept
                 for record, fate in zip(records.to_pylist(), theirs.tolist(), strict=True):
                     if fate != Fate.REPLAYED:
                         at_ms, misfit = record.pop(TIME), record.pop("misfit")
-                        yield Kept(at_ms, Reject(**record), misfit, fate == Fate.OVERTAKEN)
+                        yield Kept(at_ms, Reject(**record), misfit, fate != Fate.WAITING)
+
+
+class RejectCounter:
+    def __init__(self, storage: Storage) -> None:
+        self._fates = Fates(storage)
+        self._cache = SegmentCache(storage, lambda records: records.select([TIME, "misfit"]))
+
+    def count(self, state: State, after_ms: int) -> int:
+        """Return how many `read_rejects` would yield."""
+        total = 0
+        for records in self._cache.newest_first(state.journals.get(JOURNAL, []), after_ms):
+            fates = self._fates.of(state, records["misfit"].fill_null(-1).to_numpy())
+            total += int(((fates != Fate.REPLAYED) & (records[TIME].to_numpy() > after_ms)).sum())
+        return total
 
 
 def latest_rejects(

@@ -8,18 +8,22 @@ from functools import partial
 
 import numpy as np
 
-from headrace.errors import InvalidInput
+from headrace.errors import BadRows, InvalidInput
 from headrace.inputs.arrays import Integers, Mask
-from headrace.inputs.batch import Batch, Located
+from headrace.inputs.batch import Batch, Located, Operation
 from headrace.inputs.fitting import only_rows
+from headrace.inputs.spellings import Locale
 from headrace.table import journal, misfits
 from headrace.table.lone import LoneWriter
+from headrace.table.merge import EFFECTS
 from headrace.table.misfits import Fate, Fates, Replay
 from headrace.table.preparing import prepare
 from headrace.table.result import counts_of
-from headrace.table.write import PositionMoved, Write
+from headrace.table.tenure import Overtaken
+from headrace.table.write import Write
 
 _COMMIT_BYTES = 64 << 20
+_PATCHED = "A later patch has changed a part of its row; send the whole row as it should be."
 
 Numbered = list[tuple[Integers, Batch]]
 
@@ -32,13 +36,15 @@ def replay_rejects(lone: LoneWriter) -> tuple[Counter[str], dict[int, str]]:
     start = 0
     while group := store.at_latest(partial(_read_group, lone, start, end)):
         # Another writer may overtake a row meanwhile, and then the group is judged again.
-        with suppress(PositionMoved):
+        with suppress(Overtaken, BadRows):
             # For each key, the overtaken rows are the earlier ones.
             for fate in (Fate.OVERTAKEN, Fate.WAITING):
                 due = store.at_latest(partial(_due, lone, fates, group, fate, reasons))
                 if due:
                     replay = Replay(np.concatenate([numbers for numbers, _ in due]), fate)
-                    write = Write(batches=[batch for _, batch in due], replay=replay)
+                    write = Write(
+                        batches=[replace(b, is_strict=True) for _, b in due], replay=replay
+                    )
                     totals.update(counts_of(lone.write(write)))
             if not store.at_latest(partial(_due, lone, fates, group, Fate.OVERTAKEN, reasons)):
                 start = int(group[-1][0][-1]) + 1
@@ -66,19 +72,47 @@ def _stored(lone: LoneWriter, start: int, end: int) -> Iterator[tuple[Integers, 
 def _due(
     lone: LoneWriter, fates: Fates, group: Numbered, fate: Fate, reasons: dict[int, str]
 ) -> Numbered:
-    """Return the rows of one fate that fit the table now, and note the others' reasons."""
-    due = []
-    for numbers, batch in _only(group, lambda n: fates.of(lone.writer.store.state, n) == fate):
+    """Return the rows of one fate that can be written now, and note the others' reasons."""
+    store, due = lone.writer.store, []
+    for numbers, _ in group:
+        patched = numbers[fates.of(store.state, numbers) == Fate.PATCHED]
+        reasons.update(dict.fromkeys(patched.tolist(), _PATCHED))
+    for numbers, batch in _only(group, lambda n: fates.of(store.state, n) == fate):
+        locale = batch.locale.or_else(Locale.from_options(store.options))
+        batch = replace(batch, locale=locale, locate=partial(_numbered, numbers))
+        if fate is Fate.OVERTAKEN:
+            stale = _stale(lone, numbers, batch)
+            due += _only([(numbers, _as_deletes(batch))], _among(stale))
+            if not (rest := _only([(numbers, batch)], _among(stale, invert=True))):
+                continue
+            numbers, batch = rest[0]
         try:
-            numbered = replace(batch, locate=partial(_numbered, numbers))
-            refused = prepare(lone.writer.store, [numbered], may_reject=True).changes
+            bad = {r.line or 0: r.reason for r in prepare(store, [batch]).changes.rejects}
         except InvalidInput as error:
-            reasons.update(dict.fromkeys(numbers.tolist(), str(error)))
-            continue
-        bad = {reject.line or 0: reject.reason for reject in refused.rejects}
+            bad = dict.fromkeys(numbers.tolist(), str(error))
         reasons.update(bad)
-        due += _only([(numbers, batch)], partial(np.isin, test_elements=list(bad), invert=True))
+        due += _only([(numbers, batch)], _among(list(bad), invert=True))
     return due
+
+
+def _stale(lone: LoneWriter, numbers: Integers, batch: Batch) -> list[int]:
+    """Return the overtaken rows that are moot, whether or not their other cells fit."""
+    with suppress(InvalidInput):
+        keys = prepare(lone.writer.store, [_as_deletes(batch)])
+        if keys.grouped is not None:
+            good = numbers[~np.isin(numbers, [reject.line or 0 for reject in keys.changes.rejects])]
+            effects = lone.writer.plan(keys.changes, keys.grouped, is_late=True).effects
+            return list(good[effects == EFFECTS.index("stale")].tolist())
+    return []
+
+
+def _as_deletes(batch: Batch) -> Batch:
+    """Only their keys and sequences are read. A delete that is stale has no effect."""
+    return replace(batch, operation=Operation.DELETE, deletes=None, given={})
+
+
+def _among(wanted: list[int], *, invert: bool = False) -> Callable[[Integers], Mask]:
+    return lambda numbers: np.isin(numbers, wanted, invert=invert)
 
 
 def _only(group: Numbered, is_kept: Callable[[Integers], Mask]) -> Numbered:

@@ -1,9 +1,12 @@
 """What a write did."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
+from typing import Any
 
 from headrace.inputs.batch import Reject
 
+_STORED_REJECTS_MAX = 20
 COUNTS = ("inserted", "updated", "deleted", "stale", "absent", "rejected")
 NULLED = "nulled:"  # In a source's totals, before a column's name: the commits that lacked it.
 
@@ -31,3 +34,25 @@ class WriteResult:
 
 def counts_of(result: WriteResult) -> dict[str, int]:
     return {name: getattr(result, name) for name in COUNTS}
+
+
+def combined(parts: Sequence[WriteResult]) -> WriteResult:
+    """Add up what a write did to different shards."""
+    rejects = (reject for part in parts for reject in part.rejects)
+    return WriteResult(
+        version=max((part.version for part in parts if part.version is not None), default=None),
+        nulled_columns=tuple(dict.fromkeys(name for p in parts for name in p.nulled_columns)),
+        rejects=tuple(sorted(rejects, key=lambda reject: reject.line or 0)),
+        repeated=all(part.repeated for part in parts),
+        **{name: sum(getattr(part, name) for part in parts) for name in COUNTS},
+    )
+
+
+def result_to_json(result: WriteResult) -> dict[str, Any]:
+    return vars(result) | {"rejects": list(map(astuple, result.rejects[:_STORED_REJECTS_MAX]))}
+
+
+def result_from_json(fields: dict[str, Any]) -> WriteResult:
+    rejects = tuple(Reject(*reject) for reject in fields["rejects"])
+    fields = fields | {"rejects": rejects, "nulled_columns": tuple(fields["nulled_columns"])}
+    return WriteResult(**fields)

@@ -1,8 +1,10 @@
 """One shard's part of the key index: a few runs that between them cover each live file once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 from pyroaring import BitMap
@@ -73,13 +75,28 @@ class ShardIndex:
         self._unindexed.update(covered.path for covered in run.files)
         self._adopt(self._stored_if_large(run))
 
-    def catch_up(self) -> None:
+    def catch_up(self, should_pause: Callable[[], bool] = lambda: False) -> bool:
+        """Return False if it paused first."""
         if self._unindexed or self._is_new:
             self._adopt_stored_runs()
         while self._unindexed:
             self._index_some_files()
+            if should_pause():
+                return False
         while runs := self._runs_to_merge():
             self._merge(runs)
+            if should_pause():
+                return False
+        return True
+
+    def run_files(self) -> list[Path]:
+        """Store the runs that are only in memory, and return the files of all."""
+        for run in self._runs:
+            if run.path is None:
+                run.path = self._folder.store(
+                    run.files, partial(list, run.slices), run.version
+                ).path
+        return [run.path for run in self._runs if run.path is not None]
 
     def find(self, probes: Hashes) -> Iterator[Matches]:
         """Yield the live rows of sorted keys. A key that is yielded twice has two rows."""

@@ -6,9 +6,9 @@ it with a `txn` action, which every program's checkpoints keep.
 
 import secrets
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Self
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from headrace.delta.snapshot import Snapshot
 from headrace.delta.storage import Storage
@@ -29,6 +29,9 @@ class ShardState:
     positions: Mapping[str, Position] = field(default_factory=dict)
 
 
+_UNWRITTEN = ShardState()
+
+
 @dataclass(frozen=True, kw_only=True)
 class State:
     shards: Mapping[int, ShardState] = field(default_factory=dict)
@@ -36,16 +39,28 @@ class State:
     totals: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # By source.
     misfits: int = 0  # The number that the next rejected row takes.
 
-    def position(self, shard: int, source: str) -> Position:
-        return self.shards.get(shard, ShardState()).positions.get(source, ())
+    def shard(self, number: int) -> ShardState:
+        return self.shards.get(number, _UNWRITTEN)
 
-    def advanced(self, shards: range, source: str, to: Position, counts: Mapping[str, int]) -> Self:
+    def position(self, shard: int, source: str) -> Position:
+        return self.shard(shard).positions.get(source, ())
+
+    def advanced(self, source: str, to: Mapping[int, Position], counts: Mapping[str, int]) -> Self:
         moved = dict(self.shards)
-        for shard in shards:
-            before = moved.get(shard, ShardState())
-            moved[shard] = replace(before, positions={**before.positions, source: to})
+        for shard, position in to.items():
+            before = self.shard(shard)
+            positions = {**before.positions, source: position}
+            moved[shard] = ShardState(epoch=before.epoch, owner=before.owner, positions=positions)
         totals = Counter(self.totals.get(source, {})) + Counter(counts)
         return replace(self, shards=moved, totals={**self.totals, source: dict(totals)})
+
+    def handed_to(self, owner: int, shards: Iterable[int]) -> Self:
+        """Begin a new epoch for these shards, in which no earlier consumer can commit."""
+        handed = {
+            shard: replace(self.shard(shard), owner=owner, epoch=self.shard(shard).epoch + 1)
+            for shard in shards
+        }
+        return replace(self, shards={**self.shards, **handed})
 
     def with_journal(self, name: str, segments: list[Segment]) -> Self:
         return replace(self, journals={**self.journals, name: segments})
@@ -55,14 +70,11 @@ class State:
         if number is None:
             return cls()
         fields = decode_document(storage, state_path(number), storage.read(state_path(number)))
-        shards = {
-            int(shard): ShardState(
-                epoch=found["epoch"],
-                owner=found["owner"],
-                positions={source: tuple(at) for source, at in found["positions"].items()},
-            )
-            for shard, found in fields["shards"].items()
-        }
+        shards: dict[int, ShardState] = {}
+        for alike in fields["shards"]:
+            positions = {source: tuple(at) for source, at in alike["positions"].items()}
+            found = ShardState(epoch=alike["epoch"], owner=alike["owner"], positions=positions)
+            shards |= dict.fromkeys(alike["numbers"], found)
         journals = {
             name: [Segment(**segment) for segment in segments]
             for name, segments in fields["journals"].items()
@@ -74,7 +86,17 @@ class State:
     def write(self, storage: Storage, after: int | None) -> int:
         """Store the state under a number above `after` that no other writer has, and return it."""
         generation = ((after or 0) >> _RANDOM_BITS) + 1
-        content = encode_document(asdict(self))
+        alike: dict[object, dict[str, Any]] = {}
+        for shard, found in self.shards.items():
+            likeness = found.epoch, found.owner, *found.positions.items()
+            alike.setdefault(likeness, {"numbers": [], **vars(found)})["numbers"].append(shard)
+        journals = {
+            name: [segment._asdict() for segment in segments]
+            for name, segments in self.journals.items()
+        }
+        content = encode_document(
+            vars(self) | {"shards": list(alike.values()), "journals": journals}
+        )
         while True:
             number = generation << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS)
             if storage.create(state_path(number), content) is not None:

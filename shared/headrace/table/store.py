@@ -32,6 +32,7 @@ Clock = Callable[[], float]
 JOURNALS = {
     tombstones.JOURNAL: "tombstone_retention",
     idempotency.JOURNAL: "idempotency_retention",
+    idempotency.RECEIPTS: "receipt_retention",
     rejects.JOURNAL: "reject_retention",
     misfits.JOURNAL: "reject_retention",
     misfits.FATES: "reject_retention",

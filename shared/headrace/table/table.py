@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -16,7 +16,7 @@ from headrace.inputs.batch import Operation
 from headrace.inputs.inference import storable_type
 from headrace.inputs.json_values import to_python
 from headrace.inputs.roles import check_columns, check_role_types
-from headrace.inputs.rows import batch_from_rows
+from headrace.inputs.rows import OnBadRows, batch_from_rows, is_strict
 from headrace.options import parse_options, parse_retention
 from headrace.table import idempotency
 from headrace.table.compaction import CompactionResult, compact_all
@@ -30,8 +30,6 @@ from headrace.table.store import TableStore
 from headrace.table.vacuum import VacuumResult, vacuum
 from headrace.table.verify import VerifyResult, verify
 from headrace.table.write import Write
-
-OnBadRows = Literal["raise", "reject"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,7 +173,7 @@ class Table:
         no row is masked.
         """
         store = self._store.reopen()  # Writes in other threads go on meanwhile.
-        done = compact_all(store, Effort.FULL if full else Effort.REQUESTED, self._lone.cache_dir)
+        done = compact_all(store, Effort.FULL if full else Effort.REQUESTED, [self._lone.cache_dir])
         compact_log(store)
         return done
 
@@ -206,16 +204,11 @@ class Table:
     def _write(
         self, rows: Any, operation: Operation, idempotency_key: str | None, on_bad_rows: str
     ) -> WriteResult:
-        if on_bad_rows not in ("raise", "reject"):
-            raise InvalidUsage(f'on_bad_rows must be "raise" or "reject", not {on_bad_rows!r}.')
         if idempotency_key is not None:
             idempotency.check_key(idempotency_key)
         batch = batch_from_rows(rows, operation, lambda: self.schema)
-        write = Write(
-            batches=[batch],
-            rejects_bad_rows=on_bad_rows == "reject",
-            idempotency_key=idempotency_key,
-        )
+        batch = replace(batch, is_strict=is_strict(on_bad_rows))
+        write = Write(batches=[batch], idempotency_key=idempotency_key)
         with self._lock:
             return self._lone.write(write)
 

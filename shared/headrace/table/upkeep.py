@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,9 +33,9 @@ class Owed:
 class Upkeep:
     """Each step first checks that it is still due, so a second request for it costs nothing."""
 
-    def __init__(self, store: TableStore, cache_dir: Path | None = None) -> None:
-        """`cache_dir` is the writer's, if it is on this machine: compaction then indexes for it."""
-        self.store, self._cache_dir = store, cache_dir
+    def __init__(self, store: TableStore, cache_dirs: Callable[[], Sequence[Path]] = list) -> None:
+        """`cache_dirs` gives those of the writers on this machine, for whom compaction indexes."""
+        self.store, self._cache_dirs = store, cache_dirs
         self._vacuums = VacuumSchedule(store)
         self._retry_at: dict[str, float] = {}
 
@@ -50,7 +50,7 @@ class Upkeep:
         due = self.owed().compactions
         if first is not None:
             due = [first, *(bucket for bucket in due if bucket != first)] if first in due else []
-        done = compact_step(self.store, due, Effort.ROUTINE, self._cache_dir)
+        done = compact_step(self.store, due, Effort.ROUTINE, self._cache_dirs())
         return f"{done.files_removed} files into {done.files_added}, {done.rows_rewritten:,} rows"
 
     def checkpoint(self) -> str:

@@ -6,25 +6,30 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from headrace.errors import HeadraceError
-from headrace.inputs.batch import Batch
-from headrace.table import idempotency
+from headrace.inputs.batch import Batch, Reject
+from headrace.table.fingerprint import fingerprint
 from headrace.table.misfits import Replay
 from headrace.table.preparing import Prepared
 from headrace.table.result import WriteResult
 from headrace.table.state import Position
+from headrace.table.tenure import Tenure
 
 
-class PositionMoved(HeadraceError):
-    """Another writer has applied this part of the source. Read on from the stored position."""
+@dataclass(frozen=True)
+class Report:
+    """What a write is about to commit."""
+
+    result: WriteResult
+    by_batch: Callable[[], list[WriteResult]]
+    all_rejects: Sequence[Reject]  # Those of other shards too.
 
 
 @dataclass(frozen=True)
 class SourceJournal:
-    """What a source keeps about a write, in a journal of its own that only it expires."""
+    """What a source keeps about a write."""
 
     name: str
-    records_for: Callable[[WriteResult], pa.Table]
+    records_for: Callable[[Report], pa.Table]
     expired: int
 
 
@@ -33,16 +38,18 @@ class Progress:
     """The part of a source that a write covers. It commits with the rows, or not at all."""
 
     source: str
-    start: Position
-    end: Position
+    start: Mapping[int, Position]  # By shard.
+    end: Mapping[int, Position]
+    tenure: Tenure | None = None
     counts: Mapping[str, int] = field(default_factory=dict)  # To add to the source's totals.
-    journal: SourceJournal | None = None
+    journals: Sequence[SourceJournal] = ()
+    is_current: Callable[[], bool] = lambda: True  # Asked again after each lost race.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Write:
     batches: Sequence[Batch]
-    rejects_bad_rows: bool = False
+    shards: frozenset[int] | None = None  # Only their keys are written.
     idempotency_key: str | None = None
     progress: Progress | None = None
     replay: Replay | None = None
@@ -50,4 +57,4 @@ class Write:
 
     @cached_property
     def fingerprint(self) -> str:
-        return idempotency.fingerprint(self.batches)
+        return fingerprint(self.batches)

@@ -3,6 +3,11 @@
 FREEZE_AFTER: a pattern. A worker's child stops itself after the storage call that matches, such as
 `create _delta_log/`, having written the call to the file `frozen`.
 POISON: a part of a file's name. Reading such a file kills the worker's child.
+
+A file in the working folder, named after a step of a move, does this:
+`hold STEP`: the step is not run while the file is there.
+`kill STEP`: the whole worker dies once, having done the step's work but not recorded it.
+`fail STEP SHARD`: the step meets a storage error.
 """
 
 import os
@@ -29,3 +34,24 @@ if "--billiard-fork" in sys.argv:
 
     for method in ("walk", "create", "write", "read_range"):
         setattr(Storage, method, watched(method, getattr(Storage, method)))
+
+    from headrace import StorageError
+    from headrace.cluster.migration import Migrations
+    from headrace.cluster.mover import Mover
+
+    def held(self, move, step, run=Mover._run):
+        return None if Path(f"hold {step}").exists() else run(self, move, step)
+
+    def failing(self, migration, step=Mover._step):
+        if Path(f"fail {migration.step} {migration.move.shard}").exists():
+            raise StorageError("The disk is on fire.")
+        return step(self, migration)
+
+    def killed(self, expected, change, *more, call=Migrations.change):
+        order = Path(f"kill {expected.step}")
+        if order.exists() and change(expected).turn != expected.turn:
+            order.unlink()
+            os.killpg(0, signal.SIGKILL)
+        return call(self, expected, change, *more)
+
+    Mover._run, Mover._step, Migrations.change = held, failing, killed

@@ -1,0 +1,30 @@
+"""What the groups are owed. Beat sends it again and again, which makes up for any lost task."""
+
+from typing import cast
+
+from redis import Redis
+
+from headrace.cluster import names
+from headrace.cluster.leases import lease_holders, live_parts
+from headrace.cluster.migration import Migrations
+from headrace.cluster.registry import Registry
+from headrace.cluster.routing import read_routings
+from headrace.cluster.wakeups import Wakeups
+
+
+def wake_groups(redis: Redis, wakeups: Wakeups) -> None:
+    tables = Registry(redis).tables()
+    routings = read_routings(redis, tables)
+    groups = {part.group for part in live_parts(redis) if part.group is not None}
+    live = lease_holders(redis, groups.union(*(routing.owners for routing in routings)))
+    for table, routing in zip(tables, routings, strict=True) if live else ():
+        tended = cast(list[str | None], redis.mget([names.tended_key(g, table.name) for g in live]))
+        owed = [(names.TEND, g) for g, by in zip(live, tended, strict=True) if by != live[g]]
+        if table.landing:  # A poll wakes the loaders whenever files are owed.
+            owed += [(names.POLL, group) for group in routing.owners[:1]]
+        if redis.xlen(names.inbox_keys(table.name)[0]):
+            owed += [(names.DRAIN, group) for group in set(routing.owners)]
+        for task, group in owed:
+            if group in live:
+                wakeups.send(task, names.group_queue(group), table.name)
+    Migrations(redis, wakeups).wake()

@@ -1,0 +1,191 @@
+"""The commands that run and steer a cluster. Each imports its work only when it runs."""
+
+from collections.abc import Callable
+from functools import partial
+
+import click
+
+from headrace.cli.flags import GROUPS_MAX, groups_flag, json_flag, redis_flag, state_dir_flag
+from headrace.cli.stopping import StopRequest
+from headrace.errors import InvalidUsage
+
+config_argument = click.argument("config", default="headrace.toml")
+
+
+def _if_given(state_dir: str) -> str | None:
+    """The flag's default must not hide the file's `state_dir`."""
+    source = click.get_current_context().get_parameter_source("state_dir")
+    return None if source is click.core.ParameterSource.DEFAULT else state_dir
+
+
+@click.command()
+@config_argument
+@groups_flag
+@redis_flag
+@state_dir_flag
+def up(config: str, groups: int | None, redis_url: str | None, state_dir: str) -> int:
+    """Serve the tables of CONFIG (headrace.toml), from folders and producers.
+
+    Starts Redis, Celery workers, beat and Flower, and runs until Ctrl-C.
+
+    \b
+    The least that CONFIG needs:
+      [tables.orders]
+      path = "lake/orders"
+      key = ["id"]
+    """
+    stop = StopRequest()
+    from headrace.cli.up import run_cluster
+
+    return run_cluster(config, stop, groups, redis_url, _if_given(state_dir))
+
+
+@click.command()
+@click.option(
+    "--group",
+    type=click.IntRange(0, GROUPS_MAX - 1),
+    metavar="N",
+    help="Serve this group, or stand by for it.  [default: 0]",
+)
+@click.option(
+    "--maintenance", is_flag=True, help="Compact, checkpoint, vacuum and refresh instead."
+)
+@click.option("--standby", is_flag=True, help="Take over any group whose worker dies.")
+@redis_flag
+@state_dir_flag
+def worker(
+    group: int | None, maintenance: bool, standby: bool, redis_url: str | None, state_dir: str
+) -> int:
+    """Run one worker of a cluster. It needs Redis, and the tables' storage."""
+    from headrace.cli.parts import run_worker
+
+    return run_worker(
+        group, maintenance=maintenance, standby=standby, redis_url=redis_url, state_dir=state_dir
+    )
+
+
+@click.command()
+@config_argument
+@click.option(
+    "--groups",
+    type=click.IntRange(1, GROUPS_MAX),
+    metavar="N",
+    help="Spread a new table's shards over N groups.",
+)
+@redis_flag
+@state_dir_flag
+def beat(config: str, groups: int | None, redis_url: str | None, state_dir: str) -> int:
+    """Register the tables of CONFIG (headrace.toml), and send the workers what is due."""
+    stop = StopRequest()
+    from headrace.cli.up import run_beat
+
+    return run_beat(config, stop, groups, redis_url, _if_given(state_dir))
+
+
+@click.command()
+@click.option("--address", metavar="HOST", help="Where to listen.  [default: 127.0.0.1]")
+@click.option(
+    "--port",
+    type=click.IntRange(1, 65_535),
+    metavar="N",
+    help="[default: 5555, or the next free one]",
+)
+@redis_flag
+@state_dir_flag
+def flower(address: str | None, port: int | None, redis_url: str | None, state_dir: str) -> int:
+    """Show the cluster's workers and tasks in a browser, and serve its Prometheus metrics.
+
+    The password is HEADRACE_FLOWER_PASSWORD, or else one that is generated in the state folder.
+    """
+    from headrace.cli.parts import run_flower
+
+    return run_flower(address, port, redis_url, state_dir)
+
+
+@click.command()
+@click.argument("role", type=click.Choice(["worker", "beat", "flower"]), required=False)
+@redis_flag
+@state_dir_flag
+def health(role: str | None, redis_url: str | None, state_dir: str) -> int:
+    """Exit with 0 if a part on this machine is alive and reaches Redis. For containers."""
+    from headrace.cli.parts import check_health
+
+    return check_health(role, redis_url, state_dir)
+
+
+@click.command()
+@click.argument("table", required=False)
+@click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
+@redis_flag
+@state_dir_flag
+@json_flag
+def status(
+    table: str | None, watch: bool, redis_url: str | None, state_dir: str, as_json: bool
+) -> int:
+    """Show each served table's freshness, backlog, rejects and routing.
+
+    With the path of a TABLE, which need not be served, also draw how full each bucket is.
+    """
+    show: Callable[[], int]
+    if table is None:
+        from headrace.cli.cluster_status import print_cluster
+
+        show = partial(print_cluster, redis_url, state_dir, as_json=as_json)
+    else:
+        from headrace.cli.status import print_status
+
+        show = partial(print_status, table, redis_url, state_dir, as_json=as_json)
+    if not watch:
+        return show()
+    from headrace.cli.cluster_status import keep_showing
+
+    return keep_showing(show, as_json=as_json)
+
+
+@click.command()
+@click.option(
+    "--groups",
+    type=click.IntRange(1, GROUPS_MAX),
+    metavar="N",
+    help="Spread the shards over groups 0 to N-1.",
+)
+@click.option(
+    "--strategy",
+    type=click.Choice(["modulo", "fewest-moves"]),
+    default="modulo",
+    show_default=True,
+    help="Shard i goes to group i % N, or only as many move as balance needs.",
+)
+@click.option("--dry-run", is_flag=True, help="Only show the plan.")
+@click.option("--status", is_flag=True, help="Show the running or last migration.")
+@click.option("--cancel", is_flag=True, help="Stop the migration, keeping the completed moves.")
+@click.option("--resume", is_flag=True, help="Carry on with the last migration, and follow it.")
+@redis_flag
+@state_dir_flag
+@json_flag
+def rebalance(
+    groups: int | None,
+    strategy: str,
+    redis_url: str | None,
+    state_dir: str,
+    as_json: bool,
+    **actions: bool,
+) -> int:
+    """Move shards between groups, while writes go on. Returns when it is done.
+
+    \b
+    Example:
+      headrace worker --group 2 &
+      headrace rebalance --groups 3
+    """
+    from headrace.cli.rebalance import rebalance
+
+    action, *others = [name.replace("_", "-") for name, is_on in actions.items() if is_on] or [
+        "run"
+    ]
+    if others:
+        raise InvalidUsage(f"--{action} and --{others[0]} do not go together; give one.")
+    return rebalance(action, groups, strategy, redis_url, state_dir, as_json=as_json)
+
+
+COMMANDS = [up, worker, beat, flower, health, status, rebalance]

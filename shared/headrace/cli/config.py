@@ -1,0 +1,185 @@
+"""`headrace.toml`: the tables of a cluster, and how it runs."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from headrace.cli.flags import FORMATS, GROUPS_MAX, TableFlags
+from headrace.errors import InvalidUsage
+from headrace.options import Options, parse_options
+
+_TEXTS = (str, list)
+_TOP = {"redis": str, "state_dir": str, "groups": int, "flower": dict, "tables": dict}
+_FLOWER = {"enabled": bool, "address": str, "port": int}
+_TABLE: dict[str, object] = {
+    "path": str,
+    "key": _TEXTS,
+    "sequence": _TEXTS,
+    "partition_by": _TEXTS,
+    "shards": int,
+}
+_TABLE |= {"deletion_vectors": bool, "types": dict, "options": dict}
+_TABLE |= {"landing": _TEXTS, "glob": str, "format": str, "delete_when": str}
+_WORDS = {str: "text in quotes", int: "a whole number", bool: "true or false", dict: "a table"}
+_KEYS_OF_FLAGS = {"--set": "options", "--type": "types", "--partition-by": "partition_by"}
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_NAME = re.compile(r"\w[\w.-]{0,99}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableConfig:
+    name: str
+    path: str
+    flags: TableFlags
+    landing: list[str]
+    glob: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    file: Path
+    redis: str | None
+    state_dir: str | None
+    groups: int | None
+    flower: Mapping[str, Any]
+    tables: list[TableConfig]
+
+
+def read_config(name: str) -> Config:
+    """Paths in it are relative to the file."""
+    file = Path(name)
+    try:
+        top = _Section(file, "", tomllib.loads(file.read_text("utf-8-sig")), _TOP)
+    except FileNotFoundError:
+        raise InvalidUsage(
+            f'There is no {file}; create it with [tables.orders], path = "lake/orders" and '
+            'key = ["id"], a line each.'
+        ) from None
+    except (tomllib.TOMLDecodeError, UnicodeError) as error:
+        raise InvalidUsage(f"{file} is not valid TOML: {error}.") from None
+    declared = top.inner("tables", dict.fromkeys(top.get("tables") or (), dict))
+    tables = [_read_table(name, declared.inner(name, _TABLE)) for name in declared.values]
+    if not tables:
+        raise top.mistake("tables", "is missing; add a section such as [tables.orders].")
+    flower = top.inner("flower", _FLOWER)
+    flower.check_range("port", 65_535)
+    top.check_range("groups", GROUPS_MAX)
+    return Config(
+        file=file,
+        redis=top.get("redis"),
+        state_dir=top.get("state_dir") and top.located(top.get("state_dir")),
+        groups=top.get("groups"),
+        flower={key: flower.get(key) for key in flower.values},
+        tables=tables,
+    )
+
+
+@contextmanager
+def blaming(file: Path, key: str) -> Iterator[None]:
+    """Word a mistake, which the commands' code finds, in the file's terms."""
+    try:
+        yield
+    except InvalidUsage as error:
+        message = re.sub(
+            r"(?<![\w/-])--[a-z-]+", lambda m: _KEYS_OF_FLAGS.get(m[0], m[0][2:]), str(error)
+        )
+        raise InvalidUsage(f"{file}: {key}: {message.replace('the flag', 'that')}") from None
+
+
+class _Section:
+    def __init__(
+        self, file: Path, prefix: str, values: dict[str, Any], known: Mapping[str, Any]
+    ) -> None:
+        self.file, self.prefix, self.values = file, prefix, values
+        for key, value in values.items():
+            if key not in known:
+                raise self.mistake(key, f"is not a setting; {_suggestion(key, known)}")
+            is_texts = isinstance(value, list) and all(isinstance(item, str) for item in value)
+            if not (
+                type(value) is str or is_texts
+                if known[key] is _TEXTS
+                else type(value) is known[key]
+            ):
+                raise self.mistake(key, f"must be {_WORDS.get(known[key], 'a list of texts')}.")
+
+    def inner(self, key: str, known: Mapping[str, Any]) -> "_Section":
+        return _Section(self.file, f"{self.prefix}{key}.", self.values.get(key, {}), known)
+
+    def get(self, key: str) -> Any:
+        return self._expanded(key, self.values.get(key))
+
+    def texts(self, key: str) -> list[str] | None:
+        found: str | list[str] | None = self.get(key)
+        return [found] if isinstance(found, str) else found
+
+    def located(self, path: str) -> str:
+        return path if "://" in path else os.path.join(self.file.parent, os.path.expanduser(path))
+
+    def check_range(self, key: str, most: int) -> None:
+        if not 1 <= self.values.get(key, 1) <= most:
+            raise self.mistake(key, f"must be from 1 to {most:,}.")
+
+    def mistake(self, key: str, complaint: str) -> InvalidUsage:
+        return InvalidUsage(f"{self.file}: {self.prefix}{key} {complaint}")
+
+    def _expanded(self, key: str, value: Any) -> Any:
+        def variable(found: re.Match[str]) -> str:
+            if found[1] not in os.environ:
+                raise self.mistake(key, f"needs the environment variable {found[1]}; set it.")
+            return os.environ[found[1]]
+
+        if isinstance(value, list):
+            return [self._expanded(key, item) for item in value]
+        if isinstance(value, dict) and key != "tables":
+            return {name: self._expanded(f"{key}.{name}", item) for name, item in value.items()}
+        return _VARIABLE.sub(variable, value) if isinstance(value, str) else value
+
+
+def _read_table(name: str, section: _Section) -> TableConfig:
+    if not _NAME.fullmatch(name):
+        raise InvalidUsage(
+            f"{section.file}: tables.{name} is not a usable name; use letters, digits and _-."
+        )
+    if not section.get("path"):
+        raise section.mistake("path", f'is missing; add one, such as path = "lake/{name}".')
+    options = section.get("options") or {}
+    if (chosen := section.get("format") or "auto") not in FORMATS:
+        raise section.mistake("format", f"is not a format; {_suggestion(chosen, FORMATS)}")
+    if chosen in ("debezium", "dms"):
+        options["format"] = chosen
+    if condition := section.get("delete_when"):
+        options["delete_when"] = condition
+    for option, value in options.items():
+        with blaming(section.file, f"{section.prefix}options.{option}"):
+            parse_options({option: value})
+    flags = TableFlags(
+        key=section.texts("key"),
+        sequence=section.texts("sequence"),
+        partition_by=section.texts("partition_by"),
+        shards=section.get("shards"),
+        types={column: str(kind) for column, kind in (section.get("types") or {}).items()},
+        options=options,
+        format=chosen,
+        deletion_vectors=section.get("deletion_vectors"),
+    )
+    return TableConfig(
+        name=name,
+        path=section.located(section.get("path")),
+        flags=flags,
+        landing=[section.located(folder) for folder in section.texts("landing") or ()],
+        glob=section.get("glob"),
+    )
+
+
+def _suggestion(given: str, known: Any) -> str:
+    if close := difflib.get_close_matches(given, known, n=1):
+        return f"did you mean {close[0]!r}?"
+    if known is _TABLE and given in vars(Options()):
+        return f"it is an option, so write options.{given}."
+    return f"use one of {', '.join(known)}."

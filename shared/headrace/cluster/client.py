@@ -1,0 +1,142 @@
+"""`Client`: a producer's and an operator's way into a cluster. It needs only Redis."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+from redis import RedisError
+
+from headrace.cluster import connection, settings
+from headrace.cluster.connection import reporting_outages
+from headrace.cluster.migration import Migration, MigrationProgress, Migrations, cluster_routing
+from headrace.cluster.planning import Plan, calculate_plan
+from headrace.cluster.producing import Receipt, ServedTable
+from headrace.cluster.wakeups import Wakeups, publisher
+from headrace.errors import InvalidUsage, ServiceError
+from headrace.inputs.batch import Operation
+from headrace.inputs.rows import OnBadRows
+
+
+def connect(url: str | None = None, *, push_timeout: float = 30) -> "Client":
+    """Connect to a cluster's Redis: by default `HEADRACE_REDIS_URL`, or else the embedded one.
+
+    A push waits for up to `push_timeout` seconds for room in a full inbox.
+    """
+    url = (
+        url
+        or os.environ.get(settings.REDIS_VARIABLE)
+        or settings.embedded_url(settings.state_dir())
+    )
+    if not url:
+        raise InvalidUsage(
+            f"No service has run in {settings.state_dir()}; start one, or give Redis's URL."
+        )
+    connection.check_redis(url, fix="check its URL, and that the service is running")
+    return Client(url, push_timeout)
+
+
+class Client:
+    """Get one from `connect`. Threads may share it."""
+
+    def __init__(self, _url: str, _push_timeout: float) -> None:
+        self._redis = connection.connect(_url)
+        self._binary_redis = connection.connect(_url, as_text=False)
+        self._wakeups = Wakeups(publisher(_url), self._redis)
+        self._migrations = Migrations(self._redis, self._wakeups)
+        self._push_timeout = _push_timeout
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._redis.close()
+        self._binary_redis.close()
+
+    def upsert(
+        self,
+        table: str,
+        rows: Any,
+        *,
+        idempotency_key: str | None = None,
+        on_bad_rows: OnBadRows = "raise",
+    ) -> Receipt:
+        """Push rows that are inserted, or replace whole the rows that have their keys."""
+        return self._push(table, Operation.UPSERT, rows, idempotency_key, on_bad_rows)
+
+    def patch(
+        self,
+        table: str,
+        rows: Any,
+        *,
+        idempotency_key: str | None = None,
+        on_bad_rows: OnBadRows = "raise",
+    ) -> Receipt:
+        """Push changes to only the fields given."""
+        return self._push(table, Operation.PATCH, rows, idempotency_key, on_bad_rows)
+
+    def delete(
+        self,
+        table: str,
+        rows: Any,
+        *,
+        idempotency_key: str | None = None,
+        on_bad_rows: OnBadRows = "raise",
+    ) -> Receipt:
+        """Push deletes. The rows need the key and sequence columns."""
+        return self._push(table, Operation.DELETE, rows, idempotency_key, on_bad_rows)
+
+    def calculate_plan(
+        self, current_groups: int, target_groups: int, *, strategy: str = "modulo"
+    ) -> Plan:
+        """List the shards that are not where `target_groups` groups would have them.
+
+        With "modulo", the cluster's shard i belongs to group i % target_groups. "fewest-moves"
+        balances as evenly, with the least movement.
+        """
+        with reporting_outages():
+            return calculate_plan(
+                cluster_routing(self._redis), current_groups, target_groups, strategy
+            )
+
+    def execute_migration(self, plan: Plan, *, wait: bool = True) -> MigrationProgress:
+        """Have the workers carry out a plan, one move at a time, while writes go on."""
+        return self._follow(lambda: self._migrations.start(plan), wait)
+
+    def cancel_migration(self, *, wait: bool = True) -> MigrationProgress:
+        """Stop the migration. A move that is past its fence is finished, and any other undone."""
+        return self._follow(self._migrations.cancel, wait)
+
+    def resume_migration(self, *, wait: bool = True) -> MigrationProgress:
+        """Carry on with a migration that was cancelled, or failed."""
+        return self._follow(self._migrations.resume, wait)
+
+    def get_progress(self) -> MigrationProgress:
+        """Return the running migration, or else the last."""
+        with reporting_outages():
+            return self._migrations.read().progress
+
+    def _push(
+        self, table: str, operation: Operation, rows: Any, key: str | None, on_bad_rows: str
+    ) -> Receipt:
+        try:
+            return ServedTable(self._binary_redis, self._wakeups, table).push(
+                operation,
+                rows,
+                idempotency_key=key,
+                on_bad_rows=on_bad_rows,
+                wait_seconds=self._push_timeout,
+            )
+        except RedisError as error:
+            raise ServiceError(
+                f"Redis failed ({error}), so the push may or may not be accepted; send it again "
+                "with an idempotency key."
+            ) from error
+
+    def _follow(self, begin: Callable[[], Migration], wait: bool) -> MigrationProgress:
+        with reporting_outages():
+            migration = begin()
+        *_, last = self._migrations.follow(migration) if wait else [migration.progress]
+        return last

@@ -1,0 +1,56 @@
+"""Telling Redis what a table says of itself, for those who have no access to its storage."""
+
+from contextlib import suppress
+
+from redis import Redis
+
+from headrace.cluster import names
+from headrace.cluster.registry import LEASE_SECONDS, Registration
+from headrace.cluster.routing import Routing, raise_routing
+from headrace.delta.log_listing import commit_path
+from headrace.table.rejects import RejectCounter
+from headrace.table.store import TableStore
+
+
+def stored_routing(table: Registration, store: TableStore) -> Routing:
+    shards = [store.state.shard(number) for number in range(len(table.first_owners))]
+    owners = zip(shards, table.first_owners, strict=True)
+    return Routing(
+        [first if shard.owner is None else shard.owner for shard, first in owners],
+        [shard.epoch for shard in shards],
+    )
+
+
+class Echo:
+    def __init__(self, redis: Redis, table: Registration, store: TableStore) -> None:
+        self._redis, self._table, self._store = redis, table, store
+        self._rejects = RejectCounter(store.storage)
+
+    def send(self) -> None:
+        """Send the routing, the schema and the figures of the latest version."""
+        self._store.at_latest(self._send)
+
+    def _send(self) -> None:
+        table, store = self._table, self._store
+        raise_routing(self._redis, table, stored_routing(table, store))
+        figures = {
+            "rows": sum(file.live_rows for file in store.snapshot.files.values()),
+            "rejects": self._rejects.count(
+                store.state, store.expired_ms(store.options.reject_retention)
+            ),
+        }
+        if store.snapshot.metadata:
+            schema = store.snapshot.metadata["schemaString"]
+            self._redis.set(names.schema_key(table.name), schema, ex=table.lease_seconds)
+            figures["version"] = store.snapshot.version
+            with suppress(FileNotFoundError):
+                commit = store.storage.stat(commit_path(store.snapshot.version))
+                figures["committed_ms"] = commit.modified_ns // 10**6
+        send_figures(self._redis, table.name, figures)
+
+
+def send_figures(redis: Redis, table: str, figures: dict[str, int]) -> None:
+    with redis.pipeline() as pipeline:
+        pipeline.hset(names.figures_key(table), mapping=figures)  # type: ignore[arg-type]
+        pipeline.expire(names.figures_key(table), LEASE_SECONDS)  # The registration renews it.
+        pipeline.execute()

@@ -1,0 +1,69 @@
+"""The cluster's figures as Prometheus metrics."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, get_args
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+from redis import RedisError
+
+from headrace.cluster.connection import connect
+from headrace.cluster.figures import Figures, cluster_figures
+from headrace.cluster.leases import ROLES
+from headrace.cluster.migration import State
+
+_OF_TABLES = {
+    "version": "The table's latest version.",
+    "rows": "Its live rows.",
+    "commit_age_seconds": "The time since its last commit.",
+    "lag_seconds": "The age of the oldest push or file that it has yet to commit.",
+    "backlog_pushes": "Pushes that are accepted and not committed.",
+    "backlog_bytes": "Their size.",
+    "backlog_files": "Landed files that are logged and not loaded.",
+    "rejects": "The rejects that it keeps.",
+    "moves_planned": "Its moves in the running or last migration.",
+    "moves_completed": "Those that are done.",
+}
+
+
+class ClusterCollector(Collector):
+    def __init__(self, url: str) -> None:
+        self._redis, self._binary_redis = connect(url), connect(url, as_text=False)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        figures = None
+        with suppress(RedisError):
+            figures = cluster_figures(self._redis, self._binary_redis)
+        yield _gauge("redis_up", "Whether Redis answered.", [], [(figures is not None,)])
+        if figures is not None:
+            yield from _gauges(figures)
+
+
+def _gauges(figures: Figures) -> Iterator[GaugeMetricFamily]:
+    tables = figures["tables"]
+    for name, meaning in _OF_TABLES.items():
+        yield _gauge(f"table_{name}", meaning, ["table"], [(t["name"], t[name]) for t in tables])
+    failing = [(table["name"], len(table["failures"])) for table in tables]
+    yield _gauge("table_failures", "Errors that its tasks are meeting.", ["table"], failing)
+    shards = [(t["name"], *pair) for t in tables for pair in Counter(t["routing"]).items()]
+    yield _gauge("table_shards", "Its shards in each group.", ["table", "group"], shards)
+    live = [(group["group"], group["is_live"]) for group in figures["groups"]]
+    yield _gauge("group_up", "Whether a worker holds the group's lease.", ["group"], live)
+    roles = Counter(part["role"] for part in figures["parts"])
+    parts = [(role, roles[role]) for role in ROLES]
+    yield _gauge("parts", "Live processes of each role.", ["role"], parts)
+    states = [(state, state == figures["migration"]["state"]) for state in get_args(State)]
+    yield _gauge("migration", "1 for the state of the running or last one.", ["state"], states)
+
+
+def _gauge(
+    name: str, meaning: str, labels: list[str], samples: Sequence[tuple[Any, ...]]
+) -> GaugeMetricFamily:
+    """Each sample is its labels' values, and then its own."""
+    gauge = GaugeMetricFamily(f"headrace_{name}", meaning, labels=labels)
+    for *values, number in samples:
+        if number is not None:
+            gauge.add_metric(list(map(str, values)), float(number))
+    return gauge

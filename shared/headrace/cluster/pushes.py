@@ -1,0 +1,120 @@
+"""What a worker makes of an inbox entry, and the outcome that its producer is told."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from headrace import errors
+from headrace.cluster.inbox import Bookmark, Entry, EntryId
+from headrace.errors import HeadraceError, InvalidInput, ReceiptExpired, ReceiptLost
+from headrace.inputs.arrays import one_chunk
+from headrace.inputs.batch import Batch, Operation, Reject
+from headrace.inputs.batch_bytes import decode_batch
+from headrace.inputs.casting import simplify
+from headrace.inputs.json_values import to_json, to_python
+from headrace.table.fingerprint import fingerprint
+from headrace.table.idempotency import Done, check_content, not_done
+from headrace.table.result import WriteResult, combined, result_from_json, result_to_json
+from headrace.table.state import Position
+
+_LOST = ReceiptLost(
+    "Redis lost the push before it was wholly committed; send it again, with the same "
+    "idempotency key if it had one."
+)
+_EXPIRED = ReceiptExpired(
+    "The push was dealt with, but longer than receipt_retention ago, so its result is gone."
+)
+
+
+@dataclass(frozen=True)
+class Push:
+    entry: Entry
+    owed: frozenset[int]  # The shards that have yet to answer for it.
+    batch: Batch | None = None
+    earlier: Sequence[Done] = ()  # Under its idempotency key.
+    content: str | None = None  # Set if its idempotency key is to be recorded.
+    error: HeadraceError | None = None
+
+    @property
+    def shards_to_write(self) -> frozenset[int]:
+        return not_done(self.owed, self.earlier)
+
+    def refused(self, error: InvalidInput) -> "Push":
+        """Its producer may not be waiting, so the table keeps it as a reject."""
+        origin, batch = f"push {self.entry.header.push}", self.batch
+        reason = str(error) if origin in str(error) else f"{origin}: {error}"
+        operation = batch.operation if batch else Operation.UPSERT
+        reject = Reject(origin, None, reason, _as_json_lines(batch) if batch else "", operation)
+        return Push(self.entry, self.owed, Batch(rows=pa.table({}), unparsed=[reject]), error=error)
+
+    def answer(self, written: WriteResult | None) -> Done:
+        if self.error is not None:
+            error = type(self.error).__name__, str(self.error)
+            return Done(shards=self.owed, result=WriteResult(version=None), error=error)
+        # Of the groups that share an earlier record's shards now, only one may count it.
+        parts = [
+            replace(d.result, repeated=True) for d in self.earlier if min(d.shards) in self.owed
+        ]
+        return Done(shards=self.owed, result=combined([*parts, *([written] if written else [])]))
+
+
+def read_push(
+    entry: Entry, rows: bytes, owed: Mapping[int, Position], earlier: Sequence[Done]
+) -> Push:
+    push, header = Push(entry, frozenset(owed)), entry.header
+    if not owed:
+        return push
+    if header.asks_after is not None:
+        # These shards will be past this entry, so a commit of the push that is in flight will fail.
+        bookmarks = map(Bookmark.from_position, owed.values())
+        was_read = all(mark.has_passed(EntryId(*header.asks_after)) for mark in bookmarks)
+        return replace(push, error=_EXPIRED if was_read else _LOST)
+    try:
+        batch = decode_batch(rows)
+        push = replace(
+            push, batch=replace(batch, origin=f"push {header.push}", is_strict=header.is_strict)
+        )
+        if header.key is not None:
+            push = replace(push, content=(content := fingerprint([batch])), earlier=earlier)
+            check_content(earlier, content)
+    except InvalidInput as error:
+        return push.refused(error)
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
+        return Push(entry, push.owed).refused(
+            InvalidInput(f"The push cannot be decoded ({error!r}).")
+        )
+    return push if push.shards_to_write else replace(push, batch=None, content=None)
+
+
+def outcome_of(answers: Sequence[Done], shards: int) -> str:
+    failures = sorted((answer.error for answer in answers if answer.error), reverse=True)
+    if failures or not_done(range(shards), answers):
+        return json.dumps({"error": [*failures, (type(_EXPIRED).__name__, str(_EXPIRED))][0]})
+    return json.dumps({"result": result_to_json(combined([answer.result for answer in answers]))})
+
+
+def read_outcome(outcome: bytes) -> WriteResult | HeadraceError:
+    fields = json.loads(outcome)
+    if "result" in fields:
+        return result_from_json(fields["result"])
+    kind, message = fields["error"]
+    known = {name: c for name, c in vars(errors).items() if isinstance(c, type)}
+    error: HeadraceError = known.get(kind, InvalidInput)(message)
+    return error
+
+
+def _as_json_lines(batch: Batch) -> str:
+    names = batch.rows.column_names
+    columns = (to_python(simplify(one_chunk(column))) for column in batch.rows.columns)
+    return "\n".join(
+        to_json(
+            {
+                n: c
+                for n, c in zip(names, cells, strict=True)
+                if n not in batch.given or batch.given[n][row]
+            }
+        )
+        for row, cells in enumerate(zip(*columns, strict=True))
+    )

@@ -1,0 +1,121 @@
+"""Keeping some tables registered, so that the cluster serves them whatever Redis has lost."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from redis import Redis
+
+from headrace.cluster import names
+from headrace.cluster.echo import Echo, stored_routing
+from headrace.cluster.registry import Failure, Registration, Registry
+from headrace.errors import HeadraceError, InvalidUsage
+from headrace.landing.listing import Folder
+from headrace.table.store import TableStore
+
+_REOPEN_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Declared:
+    name: str
+    open: Callable[[], TableStore]
+    landing: Sequence[Folder]
+    format: str
+
+
+class Registrar:
+    def __init__(
+        self, redis: Redis, tables: Sequence[Declared], groups: int, config: str | None
+    ) -> None:
+        self._redis, self._registry = redis, Registry(redis)
+        self._declared, self._groups, self._config = tables, groups, config
+        self._open: dict[str, tuple[Registration, TableStore]] = {}
+        self._unopened: dict[str, Failure] = {}
+        self._reopen_at = 0.0
+
+    @property
+    def names(self) -> list[str]:
+        return [table.name for table in self._declared]
+
+    def start(self) -> list[str]:
+        """Register the tables. Return those that the file has dropped, but that have pushes."""
+        self._open_the_rest()
+        for table, _ in self._open.values():
+            self._registry.check_name(table)
+        self.renew()
+        kept = []
+        for other in self._registry.tables():
+            if self._config and other.config == self._config and other.name not in self.names:
+                if self._redis.xlen(names.inbox_keys(other.name)[0]):
+                    kept.append(other.name)
+                else:
+                    self._registry.unregister(other.name)
+        return kept
+
+    def renew(self) -> None:
+        if self._unopened and time.monotonic() > self._reopen_at:
+            self._open_the_rest()
+        for name, (table, store) in self._open.items():
+            try:
+                self._registry.check_name(table)
+                # First, so that no producer or worker finds a table without its routing.
+                if (
+                    not self._redis.exists(names.routing_key(name))
+                    or self._registry.find(name) != table
+                ):
+                    Echo(self._redis, table, store).send()
+            except HeadraceError as error:
+                self._unopened[name] = _failure(error)
+            else:
+                self._unopened.pop(name, None)
+                self._registry.register(table)
+
+    def failures(self) -> list[tuple[str, Failure]]:
+        running = (
+            (n, failure) for n in self._open for failure in self._registry.failures(n).values()
+        )
+        return [*self._unopened.items(), *running]
+
+    def groups_with_shards(self) -> set[int]:
+        opened = (found for name, found in self._open.items() if name not in self._unopened)
+        return {group for table, store in opened for group in stored_routing(table, store).owners}
+
+    def stop(self) -> None:
+        for name in self._open if self._config is None else ():
+            self._registry.unregister(name)
+
+    def _open_the_rest(self) -> None:
+        fresh = {}
+        for declared in (table for table in self._declared if table.name not in self._open):
+            try:
+                store = declared.open()
+                store.catch_up()
+            except HeadraceError as error:
+                self._unopened[declared.name] = _failure(error)
+            else:
+                fresh[declared.name] = self._registration(declared, store), store
+        others = [table for table in self._registry.tables() if table.name not in fresh]
+        everyone = [*others, *(table for table, _ in fresh.values())]
+        for name, (table, store) in fresh.items():
+            first = sum(len(other.first_owners) for other in everyone if other.order < table.order)
+            owners = [(first + shard) % self._groups for shard in range(store.definition.shards)]
+            self._open[name] = replace(table, first_owners=owners), store
+        self._reopen_at = time.monotonic() + _REOPEN_SECONDS
+
+    def _registration(self, declared: Declared, store: TableStore) -> Registration:
+        return Registration(
+            name=declared.name,
+            location=store.storage.location,
+            table_id=store.definition.id,
+            created_ns=store.definition.created_ns,
+            first_owners=[0] * store.definition.shards,
+            landing={folder.storage.location: folder.glob for folder in declared.landing},
+            format=declared.format,
+            options=store.definition.options,
+            config=self._config,
+        )
+
+
+def _failure(error: HeadraceError) -> Failure:
+    return Failure(message=str(error), is_transient=not isinstance(error, InvalidUsage), times=1)

@@ -1,0 +1,94 @@
+"""The state that commits with a write: its journals' new records, and its source's position."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+
+from headrace.parallel import map_in_threads
+from headrace.table import idempotency, journal, misfits, rejects, tombstones
+from headrace.table.definition import stored_names
+from headrace.table.idempotency import Done, done_records
+from headrace.table.journal import Segment
+from headrace.table.merge import EFFECTS
+from headrace.table.misfits import Fate, Fates, Overtaking, fate_records, misfit_records
+from headrace.table.plan import Plan
+from headrace.table.preparing import Prepared
+from headrace.table.result import NULLED, counts_of
+from headrace.table.state import State
+from headrace.table.store import JOURNALS, TableStore
+from headrace.table.write import Report, Write
+
+
+class Bookkeeper:
+    def __init__(self, store: TableStore) -> None:
+        self._store = store
+        self.fates = Fates(store.storage)
+        self._overtaking: Overtaking | None = None
+
+    def additions(self, write: Write, prepared: Prepared, plan: Plan | None) -> dict[str, pa.Table]:
+        """Return the records that make a write worth a commit even if it changes no row."""
+        changes, first, now_ms = prepared.changes, self._store.state.misfits, self._store.now_ms()
+        additions = {}
+        if plan is not None and plan.tombstones is not None:
+            additions[tombstones.JOURNAL] = plan.tombstones
+        if changes.rejects:
+            additions[rejects.JOURNAL] = rejects.reject_records(changes, first, now_ms)
+        if changes.misfits:
+            additions[misfits.JOURNAL] = misfit_records(changes.misfits, first, now_ms)
+        if fates := self._new_fates(write, prepared, plan):
+            additions[misfits.FATES] = fates
+        return additions
+
+    def next_state(
+        self,
+        state: State,
+        write: Write,
+        prepared: Prepared,
+        additions: dict[str, pa.Table],
+        report: Report,
+    ) -> State:
+        """Store the journals' new segments, and return the state that refers to them."""
+        store, result = self._store, report.result
+        expiries = {name: store.expired_ms(store.journal_retention(name)) for name in JOURNALS}
+        if (key := write.idempotency_key) is not None:
+            shards = prepared.shards or frozenset(range(store.definition.shards))
+            done = Done(shards=shards, result=result, content=write.fingerprint)
+            additions = additions | {idempotency.JOURNAL: done_records({key: done}, store.now_ms())}
+        if progress := write.progress:
+            additions = additions | {own.name: own.records_for(report) for own in progress.journals}
+            expiries |= {own.name: own.expired for own in progress.journals}
+            nulled = {NULLED + name: 1 for name in result.nulled_columns}
+            counts = {**counts_of(result), **nulled, **progress.counts}
+            state = state.advanced(progress.source, progress.end, counts)
+        journals = {
+            name: [s for s in segments if name not in expiries or s.newest > expiries[name]]
+            for name, segments in state.journals.items()
+        }
+
+        def appended(name: str) -> list[Segment]:
+            segments = journals.get(name, [])
+            return journal.append(store.storage, name, segments, additions[name], expiries[name])
+
+        names = [name for name, records in additions.items() if len(records)]
+        journals |= zip(names, map_in_threads(appended, names), strict=True)
+        held = sum(len(found.rejects) for found in prepared.changes.misfits)
+        return replace(state, journals=journals, misfits=state.misfits + held)
+
+    def _new_fates(self, write: Write, prepared: Prepared, plan: Plan | None) -> pa.Table | None:
+        """Return the records that say which rejected rows this write overtakes or replays."""
+        store, state, changes = self._store, self._store.state, prepared.changes
+        segments = state.journals.get(misfits.JOURNAL, [])
+        if plan is None or prepared.grouped is None or not (segments or changes.misfits):
+            return None
+        names = stored_names(store.definition.key, changes.rows.column_names)
+        key_schema = changes.rows.select(names).schema
+        if self._overtaking is None or self._overtaking.key_schema != key_schema:
+            self._overtaking = Overtaking(store.storage, store.definition.roles, key_schema)
+        is_applied = plan.effects != EFFECTS.index("stale")
+        overtaken = self._overtaking.overtaken(
+            segments, changes, state.misfits, prepared.grouped, is_applied, write.replay
+        )
+        fates = [(which[self.fates.of(state, which) < fate], fate) for which, fate in overtaken]
+        fates += [(write.replay.numbers, Fate.REPLAYED)] if write.replay else []
+        records = [fate_records(numbers, fate, store.now_ms()) for numbers, fate in fates]
+        return pa.concat_tables(records) if records else None
