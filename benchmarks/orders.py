@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -42,3 +43,12 @@ def make_batches(orders, count, rows, seed=0):
 
 def with_column(table, name, values):
     return table.set_column(table.schema.get_field_index(name), name, pa.array(values))
+
+
+def check_rows(name, path, orders, batches, *, by_key=True):
+    expected = pl.concat([pl.from_arrow(part) for part in (orders, *batches)])
+    if by_key:
+        expected = expected.unique(KEY, keep="last")
+    order = [KEY, "o_shippriority"]
+    if not pl.read_delta(str(path)).sort(order).equals(expected.sort(order)):
+        sys.exit(f"{name} left the wrong rows.")

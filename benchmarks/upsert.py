@@ -6,30 +6,19 @@ python benchmarks/upsert.py [--rows 10000000] [--batch-rows 10000] [--batches 20
 import argparse
 import os
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
-import polars as pl
 from deltalake import DeltaTable, write_deltalake
 
 import headrace
 from measuring import seconds
-from orders import KEY, generate_orders, make_batches
+from orders import KEY, check_rows, generate_orders, make_batches
 
 
 def merge(table, batch):
     merger = table.merge(batch, f"t.{KEY} = s.{KEY}", source_alias="s", target_alias="t")
     merger.when_matched_update_all().when_not_matched_insert_all().execute()
-
-
-def check_rows(name, path, orders, batches, *, by_key=True):
-    expected = pl.concat([pl.from_arrow(part) for part in (orders, *batches)])
-    if by_key:
-        expected = expected.unique(KEY, keep="last")
-    order = [KEY, "o_shippriority"]
-    if not pl.read_delta(str(path)).sort(order).equals(expected.sort(order)):
-        sys.exit(f"{name} left the wrong rows.")
 
 
 def time_first_loads(orders, folder, rounds):

@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace import StorageError, Table
-from headrace.delta.storage import Entry, Storage
+from headrace.delta.backend import Entry
+from headrace.delta.storage import Storage
 from headrace.landing.poller import split_into_batches
 from headrace.options import Options
 from support.files import drop

@@ -3,14 +3,12 @@
 import os
 import subprocess
 import sys
-import threading
-from collections import defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
-from celery import Celery
 
 from headrace import Table
+from support.events import watching_tasks
 from support.files import data_files, drop, live_files
 from support.processes import wait_until
 from support.readers import values
@@ -19,30 +17,6 @@ from support.tables import rows
 
 def set_flags(**options):
     return [flag for name, value in options.items() for flag in ("--set", f"{name}={value}")]
-
-
-@contextmanager
-def watching_tasks(url):
-    """Yield the results of each task that succeeds, by its name, with the worker that ran it."""
-    app = Celery(broker=url, set_as_current=False)
-    names, results, listening = {}, defaultdict(list), threading.Event()
-
-    def succeeded(event):
-        results[names.get(event["uuid"])].append((event["hostname"], event["result"]))
-
-    handlers = {
-        "task-received": lambda e: names.update({e["uuid"]: e["name"]}),
-        "task-succeeded": succeeded,
-    }
-    with app.connection() as connection:
-        receiver = app.events.Receiver(connection, handlers)
-        receiver.on_iteration = listening.set
-        thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False}, daemon=True)
-        thread.start()
-        listening.wait()
-        yield results
-        receiver.should_stop = True
-        thread.join()
 
 
 def land(landing, table, keys):

@@ -67,7 +67,7 @@ def test_producers_write_through_two_three_and_one_groups(start_cluster, cli):
     assert "Traceback" not in cli.stderr
 
 
-def test_writes_and_compaction_in_every_phase_and_a_real_index_moves(start_cluster, redis_server):
+def test_writes_and_compaction_in_every_phase_and_there_and_back(start_cluster, redis_server):
     cluster = start_cluster(
         {"t": {"shards": 2, "options": {"compact_min_files": 1000}}}, groups=1, spare=1
     )
@@ -86,19 +86,13 @@ def test_writes_and_compaction_in_every_phase_and_a_real_index_moves(start_clust
         progress = client.get_progress()
         assert (progress.phase, progress.completed) == (step.split()[0], 0)
         assert cluster.routing("t") == [0, int(step in ("sweep", "cleanup"))]
-        if step == "fence":
-            source, target = (
-                set(path.parent.parent.glob(f"machine-{g}/**/shard1/*")) for g in "01"
-            )
-            assert {run.name for run in source} & {run.name for run in target}
         sent = [producer.push(operation) for operation in ("upsert", "delete", "patch")]
         if step == "sweep":
             with pytest.raises(headrace.ReceiptTimeout):
                 sent[0][0].wait(1)
         else:
             assert [counts(receipt.wait(60)) for receipt, _ in sent] == [e for _, e in sent]
-        if step != "copy out" and step != "copy in":  # Until then it would outdate the copy.
-            Table.open(path).compact(full=True)
+        Table.open(path).compact(full=True)
         gates[step].unlink()
     wait_until(lambda: client.get_progress().state == "completed")
     check_settled(cluster, [0, 1], producer)
@@ -191,3 +185,19 @@ def test_a_dead_target_undoes_a_move_and_a_dead_source_blocks_none(
     assert client.execute_migration(client.calculate_plan(2, 1)).state == "completed"
     assert counts(waiting.wait(60)) == expected
     check_settled(cluster, [0, 0, 0], producer, groups=[0])
+
+
+def test_the_index_that_moves_is_real_so_the_target_needs_no_data_file(start_cluster, cli):
+    Table.create(path := cli.folder / "lake" / "t", key="id", shards=2).upsert(
+        rows(range(1000), v=1)
+    )
+    cluster = start_cluster({"t": {"shards": 2}}, groups=1, spare=1)
+    cluster.client.upsert("t", rows(range(10), v=2)).wait(60)
+    first = {file: file.read_bytes() for file in path.glob("shard1*") if file.stat().st_size > 2000}
+    for file in first:
+        file.write_bytes(b"unreadable")
+
+    cluster.client.execute_migration(cluster.client.calculate_plan(1, 2))
+    result = cluster.client.upsert("t", rows(range(10, 20), v=2)).wait(60)
+
+    assert (len(first), counts(result), cluster.routing("t")) == (1, {"updated": 10}, [0, 1])

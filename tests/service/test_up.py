@@ -209,7 +209,7 @@ def test_start_up_warns_of_a_redis_that_may_evict_or_does_not_persist(
         ('format = "csvv"', "tables.t.format is not a format; did you mean 'csv'?"),
         (
             '[tables.u]\npath = "u"',
-            "tables.u: There is no Headrace table at u; to create one, name its key",
+            "tables.u: There is no Headrace table at u; to create one, add a key",
         ),
         ('[tables.u]\npath = "t/u"\nkey = "a"', "tables.u: Its path overlaps that of t"),
         ("[flwer]", "flwer is not a setting; did you mean 'flower'?"),

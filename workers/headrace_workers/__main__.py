@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from contextlib import suppress
 
 from billiard import active_children
@@ -21,7 +22,7 @@ _MAINTENANCE_NICENESS = 5
 def main(role: str) -> None:
     redis = connect(settings.redis_url())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until Celery has its own handler.
-    log_as(role)
+    log_as(f"group{role}" if role.isdigit() else role)
     if role == "flower":
         from headrace_workers.flower import run_flower
 
@@ -41,6 +42,9 @@ def main(role: str) -> None:
 def _run_worker(name: str, queues: list[str]) -> None:
     os.environ[PART_VARIABLE] = name
     log_as(name)
+    # Celery prints notices of its own, and a warning to root that is about pickle, which is off.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    warnings.filterwarnings("ignore", "You're running the worker with superuser")
     app.conf.include = ["headrace_workers.app"]
     app.worker_main(
         [

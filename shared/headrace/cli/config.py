@@ -86,10 +86,13 @@ def blaming(file: Path, key: str) -> Iterator[None]:
     try:
         yield
     except InvalidUsage as error:
-        message = re.sub(
-            r"(?<![\w/-])--[a-z-]+", lambda m: _KEYS_OF_FLAGS.get(m[0], m[0][2:]), str(error)
+        text = (
+            str(error).replace("the flag", "that").replace("name its key with --key", "add a key")
         )
-        raise InvalidUsage(f"{file}: {key}: {message.replace('the flag', 'that')}") from None
+        message = re.sub(
+            r"(?<![\w/-])--[a-z-]+", lambda m: _KEYS_OF_FLAGS.get(m[0], m[0][2:]), text
+        )
+        raise InvalidUsage(f"{file}: {key}: {message}") from None
 
 
 class _Section:
@@ -119,7 +122,7 @@ class _Section:
         return [found] if isinstance(found, str) else found
 
     def located(self, path: str) -> str:
-        return path if "://" in path else os.path.join(self.file.parent, os.path.expanduser(path))
+        return path if "://" in path else str(self.file.parent / os.path.expanduser(path))
 
     def check_range(self, key: str, most: int) -> None:
         if not 1 <= self.values.get(key, 1) <= most:

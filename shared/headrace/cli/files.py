@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, replace
 
 from headrace.cli.output import DONE, FAILED, counted, note, print_columns, say, say_json
 from headrace.cli.tables import open_table
-from headrace.delta.storage import Entry, resolve
+from headrace.delta.backend import Entry
+from headrace.delta.storage import resolve
 from headrace.errors import InvalidUsage, StorageError
 from headrace.landing.folder import LandingFolder, Listing
 from headrace.landing.listing import arrival_order, is_ignored

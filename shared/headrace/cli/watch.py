@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from headrace.cli.output import counted, describe_load, note
 from headrace.cli.summary import REJECTS_SHOWN, note_nulled, note_rejects
-from headrace.delta.storage import Entry
+from headrace.delta.backend import Entry
 from headrace.landing.folder import PURGED, LandingFolder, Listing
 from headrace.landing.outcomes import Fate
 from headrace.landing.seen_log import due_seen_logs

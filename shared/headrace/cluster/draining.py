@@ -43,7 +43,7 @@ class Drainer:
                         self._commit(shards, pushes)
                         taken += len(pushes)
                     self._settle()
-                else:  # A worker may have died between its commit and this.
+                elif not taken:  # A worker may have died between its commit and this.
                     self._store.at_latest(self._settle)
                 if not pushes or should_pause():
                     return taken, bool(pushes)

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Callable, Collection
-from dataclasses import asdict
-from typing import Any, cast
+from typing import cast
 
 from redis import Redis
 
 from headrace.cluster import names
-from headrace.cluster.connection import reporting_outages
+from headrace.cluster.connection import load_script, reporting_outages
 from headrace.cluster.registry import LEASE_SECONDS
 from headrace.table.fill import Fill
 from headrace.table.fill_counts import Result
@@ -20,32 +19,25 @@ class RedisFillStore:
 
     def __init__(self, redis: Redis, table: str) -> None:
         self._redis, self._key = redis, names.fills_key(table)
+        self._swap = load_script(redis, "swap_fields")
 
     def update(
         self, places: Collection[Place], change: Callable[[Place, Fill], Result]
     ) -> dict[Place, Result]:
         fields = {place: json.dumps(place) for place in places}
 
-        def attempt(pipeline: Any) -> Any:
-            results, changed = {}, {}
-            for place, stored in zip(
-                fields, pipeline.hmget(self._key, fields.values()), strict=True
-            ):
-                fill = _decode(stored)
-                results[place] = change(place, fill)
-                if (encoded := json.dumps(asdict(fill))) != stored:
-                    changed[fields[place]] = encoded
-            pipeline.multi()
-            if changed:
-                pipeline.hset(self._key, mapping=changed)
-                pipeline.expire(self._key, LEASE_SECONDS)  # The table's registration renews it.
-            return results
-
-        if not fields:
-            return {}
         with reporting_outages():
-            results = self._redis.transaction(attempt, self._key, value_from_callable=True)
-        return cast(dict[Place, Result], results)
+            while fields:
+                results, changes = {}, []
+                found = cast(list[str | None], self._redis.hmget(self._key, fields.values()))
+                for (place, field), stored in zip(fields.items(), found, strict=True):
+                    results[place] = change(place, fill := _decode(stored))
+                    if (encoded := json.dumps(vars(fill))) != stored:
+                        changes += [field, stored or "", encoded]
+                # The table's registration renews the lifetime.
+                if not changes or self._swap([self._key], [LEASE_SECONDS, *changes]):
+                    return results
+        return {}
 
     def read_all(self) -> dict[Place, Fill]:
         with reporting_outages():

@@ -14,6 +14,7 @@ from headrace.cluster.connection import load_script
 from headrace.errors import InboxFull, TableNotFound
 
 ENTRIES_AT_ONCE = 1000
+_FIRST_LOOK_ENTRIES = 8  # A group that is ahead of the others has read these already.
 _ENTRY_BYTES = 256  # What an entry costs besides its header and its rows.
 _RECEIPT_SECONDS = 300  # After this, a receipt asks the table.
 _ERAS_MAX = 32
@@ -95,9 +96,10 @@ class Inbox:
     def after(self, bookmark: Bookmark) -> list[Entry]:
         """Return the next entries of a shard."""
         start = "-"
-        while first := self._range(start, "+", 1):
+        while first := self._range(start, "+", _FIRST_LOOK_ENTRIES):
             if not bookmark.has_passed(first[0].id):
-                entries = self._range(str(first[0].id), "+", ENTRIES_AT_ONCE)
+                is_all = len(first) < _FIRST_LOOK_ENTRIES
+                entries = first if is_all else self._range(str(first[0].id), "+", ENTRIES_AT_ONCE)
                 return list(takewhile(lambda entry: not bookmark.has_passed(entry.id), entries))
             start = f"({first[0].id.era}-{bookmark.last[first[0].id.era]}"
         return []

@@ -58,7 +58,8 @@ class Jobs(Generic[Opened]):
             except Exception as error:
                 return self._note_failure(error, task, name, *more)
             finally:
-                self.registry.note_ended(name, task)
+                if task in names.MAINTENANCE_TASKS:
+                    self.registry.note_ended(name, task)
             self.registry.note_success(name, task, self.queue)
         except RedisError as error:
             return f"Redis is unreachable: {error}"

@@ -13,12 +13,13 @@ from headrace.delta import statistics
 from headrace.delta.actions import DataFile
 from headrace.delta.arrow_reading import open_parquet, read_columns
 from headrace.delta.partitions import folder_of, value_from_text
-from headrace.delta.storage import Storage
+from headrace.delta.storage import Storage, Uploads
 from headrace.errors import CorruptTable
 
 # Small enough that fetching one row decodes little else.
 ROW_GROUP_ROWS = 65_536
 _SAMPLE_ROWS = 512
+_DICTIONARY_ROWS_MIN = 128
 
 
 def write_data_file(
@@ -27,13 +28,14 @@ def write_data_file(
     rows: pa.Table,
     partition_values: Mapping[str, str | None],
     now_ms: int,
+    uploads: Uploads | None = None,
 ) -> DataFile:
     typed = [field.name for field in rows.schema if not pa.types.is_null(field.type)]
     unpartitioned = [column for column in typed if column not in partition_values]
     # Parquet cannot count rows without a column.
     content = encode(rows.select(unpartitioned or typed))
     path = folder_of(partition_values) + name
-    storage.write(path, content)
+    storage.write(path, content, uploads)
     stats = statistics.collect(rows.select(unpartitioned))
     return DataFile(path, dict(partition_values), len(content), now_ms, stats, len(rows))
 
@@ -121,6 +123,8 @@ def _align(rows: pa.Table, count: int, file: DataFile, schema: pa.Schema) -> pa.
 
 def _repetitive_columns(rows: pa.Table) -> list[str]:
     """Choose the columns that a dictionary shrinks. On the others it only doubles the time."""
+    if len(rows) < _DICTIONARY_ROWS_MIN:
+        return []
     sample = rows.slice(0, _SAMPLE_ROWS)
     return [
         name

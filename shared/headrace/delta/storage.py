@@ -1,4 +1,4 @@
-"""The one boundary to storage: a local folder or an object store's prefix, through obstore.
+"""The one boundary to storage: a local folder, or an object store's prefix.
 
 A write that has returned is durable. A missing file raises `FileNotFoundError`, and every other
 failure `StorageError`.
@@ -7,38 +7,29 @@ failure `StorageError`.
 import io
 import os
 import re
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-import obstore
 import pyarrow as pa
-from obstore.exceptions import AlreadyExistsError, BaseError
-from obstore.store import LocalStore, ObjectStore, from_url
 
+from headrace.delta.backend import Backend, Bytes, Entry
+from headrace.delta.local_folder import LocalFolder
 from headrace.errors import InvalidUsage, StorageError
-from headrace.parallel import map_in_threads
 
 Location = str | os.PathLike[str]
-Bytes = bytes | memoryview
 
-STAGING = "_headrace/staging"
 _URL = re.compile(r"[a-z][a-z0-9+]*://", re.IGNORECASE)
 # obstore refuses control characters and names that are not UTF-8, and keeps `#1` for its uploads.
 _UNADDRESSABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|#\d+$")
+_REQUESTS_AT_ONCE = 16
 
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    path: str
-    size: int
-    modified_ns: int
-    etag: str | None = None
+# It only waits for disks and networks, and no job of it waits for another.
+_waiting_pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE, thread_name_prefix="headrace-storage")
 
 
 def is_addressable(path: str) -> bool:
@@ -67,59 +58,49 @@ class Storage:
 
     def __init__(self, location: Location, options: Mapping[str, Any] | None = None) -> None:
         self.location = resolve(location)
-        self._options = dict(options or {})
         self._root = None if _URL.match(self.location) else Path(self.location)
-        self._durable_folders: set[Path] = set()
+        self._backend: Backend = LocalFolder(self.location)
+        if self._root is None:
+            from headrace.delta.object_store import ObjectPrefix
+
+            self._backend = ObjectPrefix(self.location, dict(options or {}))
 
     @property
     def is_local(self) -> bool:
         return self._root is not None
 
-    @cached_property
-    def _store(self) -> ObjectStore:
-        if self._root is None:
-            return from_url(self.location, **self._options)
-        self._root.stat()
-        return LocalStore(self._root)
-
     def read(self, path: str) -> bytes:
         return self.read_tagged(path)[0]
 
-    def read_tagged(self, path: str) -> tuple[bytes, str | None]:
+    def read_tagged(self, path: str) -> tuple[bytes, str]:
         """Return a file's content and its ETag."""
         with self._translating("read", path):
-            reply = obstore.get(self._store, path)
-            etag = reply.meta["e_tag"]
-            return bytes(reply.bytes()), etag
+            return self._backend.read_tagged(path)
 
     def read_range(self, path: str, start: int, length: int) -> pa.Buffer:
         """Return up to `length` bytes, from a `start` that lies inside the file."""
         if length <= 0:
             return pa.py_buffer(b"")
         with self._translating("read", path):
-            return pa.py_buffer(obstore.get_range(self._store, path, start=start, length=length))
+            return self._backend.read_range(path, start, length)
 
     def open(self, path: str, size: int) -> pa.NativeFile:
         """Return a seekable file that fetches only the ranges that are read."""
         if size <= 1 << 20:
             return pa.BufferReader(self.read_range(path, 0, size))
-        return pa.PythonFile(_RangeReader(self, path, size), mode="r")
+        with self._translating("read", path):
+            native = self._backend.open(path)
+        return pa.PythonFile(_RangeReader(self, path, size), mode="r") if native is None else native
 
     def etag(self, path: str) -> str | None:
         """Return what identifies a file's present content, or None if there is no such file."""
         with suppress(FileNotFoundError), self._translating("read", path):
-            return obstore.head(self._store, path)["e_tag"] or ""
+            return self._backend.etag(path)
         return None
 
     def stat(self, path: str) -> Entry:
         with self._translating("read", path):
-            if self._root is None:
-                return _remote_entry(obstore.head(self._store, path))
-            try:
-                status = os.stat(f"{self.location}/{path}")
-            except NotADirectoryError as error:
-                raise FileNotFoundError(str(error)) from error
-            return _local_entry(path, status)
+            return self._backend.stat(path)
 
     def last_touched(self, entry: Entry) -> float:
         """Return when a file last changed. A copy may set its modification time to anything."""
@@ -142,117 +123,116 @@ class Storage:
         if self._root is not None and not self._root.is_dir():
             raise StorageError(f"The folder {self.location} is gone; mount it, or put it back.")
 
-    def write(self, path: str, content: Bytes) -> None:
-        """Write a file under a name that nothing refers to yet."""
-        with self._translating("write", path):
-            self._put(path, content)
-            self._sync_folders(path)
+    def write(
+        self,
+        path: str,
+        content: Bytes,
+        uploads: "Uploads | None" = None,
+        *,
+        is_exclusive: bool = False,
+    ) -> None:
+        """Write a file that nothing refers to yet. It is durable once any `uploads` finish."""
+        with self._failing_to_write(path):
+            rest = self._backend.begin_write(path, content, is_exclusive=is_exclusive)
+
+        def finish() -> None:
+            with self._failing_to_write(path):
+                try:
+                    rest()
+                except (
+                    FileExistsError
+                ):  # The request was repeated, or another writer chose the name.
+                    if self.read(path) != content:
+                        raise
+
+        if uploads is None:
+            finish()
+            self.make_durable(path)
+        else:
+            uploads.add(path, finish)
 
     def create(self, path: str, content: Bytes) -> str | None:
         """Write a file unless it exists, atomically. Return its ETag, or None if it existed."""
-        with suppress(AlreadyExistsError), self._translating("write", path):
-            return self._publish(path, content, overwrite=False)
+        with suppress(FileExistsError), self._translating("write", path):
+            return self._backend.publish(path, content, overwrite=False)
         return None
 
     def replace(self, path: str, content: Bytes) -> None:
         """Write a file atomically, over any that is there."""
-        with self._translating("write", path):
-            self._publish(path, content, overwrite=True)
+        with self._failing_to_write(path):
+            self._backend.publish(path, content, overwrite=True)
 
     def make_durable(self, path: str) -> None:
-        """Finish a `create` that failed after its file had appeared."""
-        with self._translating("write", path):
-            self._sync_folders(path)
+        """Make a file's name durable, as after a `create` that failed once it had appeared."""
+        with self._failing_to_write(path):
+            self._backend.sync_folder(os.path.dirname(path))
 
     def move(self, path: str, to: str) -> None:
         with self._translating("move", path):
-            obstore.rename(self._store, path, to, overwrite=True)
+            self._backend.move(path, to)
 
     def delete(self, paths: Sequence[str]) -> None:
-        def delete_one(path: str) -> None:
-            with suppress(FileNotFoundError), self._translating("delete", path):
-                if self._root is None or is_addressable(path):
-                    obstore.delete(self._store, path)
-                else:  # One of obstore's own unfinished files, left by a crash.
-                    (self._root / path).unlink()
-
-        map_in_threads(delete_one, paths)
+        if paths:
+            with self._translating("delete", paths[0]):
+                self._backend.delete(list(paths))
 
     def names(self, folder: str = "") -> list[str]:
         """Return the sorted names directly inside a folder; none if there is no such folder."""
         with suppress(FileNotFoundError), self._translating("list", folder):
-            if self._root is not None:
-                return sorted(os.listdir(self._root / folder))
-            found = obstore.list_with_delimiter(self._store, folder or None)
-            paths = [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
-            return sorted(path.rpartition("/")[2] for path in paths)
+            return sorted(self._backend.names(folder))
         return []
 
     def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[Entry]:
         """Return every file, but for those whose own name or whose folder's name is skipped."""
         with self._translating("list", ""):
-            if self._root is not None:
-                # obstore fails a whole listing on one odd name, and takes a missing root as empty.
-                return list(_walk_folder(self.location, "", skip, frozenset(), follow_links))
-            entries = (_remote_entry(item) for page in obstore.list(self._store) for item in page)
-            return [entry for entry in entries if not any(map(skip, entry.path.split("/")))]
-
-    def _put(self, path: str, content: Bytes) -> str:
-        if self._root is not None and not self._durable_folders:
-            self._make_root(self._root)
-        etag = obstore.put(self._store, path, content, use_multipart=False)["e_tag"]
-        if self._root is not None:
-            _fsync(self._root / path)  # obstore never does.
-        return etag or ""
-
-    def _publish(self, path: str, content: Bytes, *, overwrite: bool) -> str:
-        if self._root is None:
-            mode: Any = "overwrite" if overwrite else "create"
-            reply = obstore.put(self._store, path, content, mode=mode, use_multipart=False)
-            return reply["e_tag"] or ""
-        # The content reaches the disk before its name does, or a power cut could leave it empty.
-        staged = f"{STAGING}/{uuid.uuid4().hex}"
-        try:
-            etag = self._put(staged, content)
-            obstore.rename(self._store, staged, path, overwrite=overwrite)
-        except BaseException:
-            with suppress(OSError):
-                (self._root / staged).unlink()
-            raise
-        self._sync_folders(path)
-        return etag
-
-    def _make_root(self, root: Path) -> None:
-        missing = [folder for folder in (root, *root.parents) if not folder.exists()]
-        root.mkdir(parents=True, exist_ok=True)
-        for folder in missing:
-            _fsync(folder.parent)
-        self._durable_folders.add(root)
-
-    def _sync_folders(self, path: str) -> None:
-        """Make a file's name durable, and the names of the folders that may be new with it."""
-        if self._root is None:
-            return
-        folder = (self._root / path).parent
-        _fsync(folder)
-        fresh = []
-        while folder != self._root and folder not in self._durable_folders:
-            _fsync(folder.parent)
-            fresh.append(folder)
-            folder = folder.parent
-        self._durable_folders.update(fresh)
+            return self._backend.walk(skip, follow_links=follow_links)
 
     @contextmanager
     def _translating(self, verb: str, path: str) -> Iterator[None]:
         try:
             yield
-        except (FileNotFoundError, AlreadyExistsError):
+        except (FileNotFoundError, FileExistsError):
             raise
-        except (BaseError, OSError) as error:
-            # obstore appends a dump of its own structures to the first line.
-            cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
-            where = getattr(error, "filename", None) or f"{self.location}/{path}".rstrip("/")
-            raise StorageError(f"Cannot {verb} {where}: {cause}.") from error
+        except OSError as error:
+            if isinstance(error, NotADirectoryError) and verb == "read":
+                raise FileNotFoundError(str(error)) from error
+            raise self._failure(verb, path, error) from error
+
+    @contextmanager
+    def _failing_to_write(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._failure("write", path, error) from error
+
+    def _failure(self, verb: str, path: str, error: OSError) -> StorageError:
+        cause = error.strerror or str(error).partition("\n")[0]
+        where = error.filename or f"{self.location}/{path}".rstrip("/")
+        return StorageError(f"Cannot {verb} {where}: {cause}.")
+
+
+class Uploads:
+    """The files of one commit, which become durable side by side while the rest are made."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._running: list[Future[None]] = []
+        self._in_each_folder: dict[str, str] = {}
+
+    def add(self, path: str, finish: Callable[[], None]) -> None:
+        self._in_each_folder[os.path.dirname(path)] = path
+        try:
+            self._running.append(_waiting_pool.submit(finish))
+        except RuntimeError:  # The interpreter is exiting, and this is a last write.
+            finish()
+
+    def finish(self) -> None:
+        for path in list(self._in_each_folder.values()) if self._storage.is_local else ():
+            self.add(path, partial(self._storage.make_durable, path))
+        running, self._running, self._in_each_folder = self._running, [], {}
+        wait(running)
+        for upload in running:
+            upload.result()
 
 
 class _RangeReader(io.RawIOBase):
@@ -277,44 +257,3 @@ class _RangeReader(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         return bytes(self.read_buffer(self._size if size < 0 else size))
-
-
-def _local_entry(path: str, status: os.stat_result) -> Entry:
-    # A file can be dated 1601 or 2300, which 64 bits of nanoseconds do not reach.
-    return Entry(path, status.st_size, max(-(2**63), min(status.st_mtime_ns, 2**63 - 2)))
-
-
-def _remote_entry(item: Mapping[str, Any]) -> Entry:
-    # A listing may give milliseconds where a HEAD request gives only seconds.
-    modified_ns = int(item["last_modified"].timestamp()) * 10**9
-    return Entry(item["path"], item["size"], modified_ns, item["e_tag"])
-
-
-def _walk_folder(
-    folder: str, prefix: str, skip: Callable[[str], bool], ancestors: frozenset[str], links: bool
-) -> Iterator[Entry]:
-    real = os.path.realpath(folder)
-    if real in ancestors:
-        return  # A link that leads back up would repeat every file.
-    with os.scandir(folder) as listing:
-        children = [
-            child for child in listing if not skip(child.name) and (links or not child.is_symlink())
-        ]
-    for child in children:
-        if child.is_symlink() and not os.path.exists(child.path):
-            continue
-        with suppress(FileNotFoundError):  # It went away during the listing.
-            if child.is_dir():
-                yield from _walk_folder(
-                    child.path, f"{prefix}{child.name}/", skip, ancestors | {real}, links
-                )
-            elif child.is_file():
-                yield _local_entry(prefix + child.name, child.stat())
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

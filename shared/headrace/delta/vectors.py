@@ -14,7 +14,7 @@ import numpy.typing as npt
 from pyroaring import BitMap
 
 from headrace.delta import z85
-from headrace.delta.storage import Storage
+from headrace.delta.storage import Storage, Uploads
 from headrace.errors import CorruptTable, UnsupportedTable
 
 # deltalake's vacuum spares this prefix; it deletes live vectors that lie elsewhere.
@@ -122,9 +122,9 @@ class VectorPack:
         self.path = self.path or vector.path
         return vector
 
-    def write(self, storage: Storage) -> None:
+    def write(self, storage: Storage, uploads: Uploads | None = None) -> None:
         if self.path is not None:
-            storage.write(self.path, bytes(self._content))
+            storage.write(self.path, bytes(self._content), uploads)
 
 
 def _frame(content: bytes) -> bytes:

@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from headrace.delta.storage import Entry, Storage
+from headrace.delta.backend import Entry
+from headrace.delta.storage import Storage
 
 ARCHIVE = "_archive"
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from headrace.delta.storage import Entry, Storage
+from headrace.delta.backend import Entry
+from headrace.delta.storage import Storage
 from headrace.landing.listing import Folder, arrival_order
 from headrace.landing.outcomes import Fate, Logged
 from headrace.landing.seen_log import SOURCES, SeenLog

@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from typing import Self
 from urllib.parse import unquote
 
-from headrace.delta.storage import Entry, Storage
+from headrace.delta.backend import Entry
+from headrace.delta.storage import Storage
 from headrace.errors import StorageError
 
 _IGNORED_PREFIXES = (".", "_", "~$", "lost+found")

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 import pyarrow as pa
 
-from headrace.delta.storage import Entry
+from headrace.delta.backend import Entry
 
 
 class Fate(StrEnum):

@@ -6,7 +6,8 @@ from typing import Self
 
 import pyarrow as pa
 
-from headrace.delta.storage import Entry, Storage, is_addressable
+from headrace.delta.backend import Entry
+from headrace.delta.storage import Storage, is_addressable
 from headrace.errors import InvalidInput, StorageError, UnreadableFile
 from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.formats import read_chunks

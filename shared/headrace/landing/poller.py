@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
-from headrace.delta.storage import Entry
+from headrace.delta.backend import Entry
 from headrace.errors import StorageError
 from headrace.landing.cleaning import clean
 from headrace.landing.folder import PURGED, LandingFolder, Listing

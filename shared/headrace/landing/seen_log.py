@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
-from headrace.delta.storage import Entry
+from headrace.delta.backend import Entry
 from headrace.landing.outcomes import Fate, Logged, from_records, to_records
 from headrace.table.documents import (
     STATE_ROOT,

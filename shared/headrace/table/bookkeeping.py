@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from headrace.parallel import map_in_threads
+from headrace.delta.storage import Uploads
 from headrace.table import idempotency, journal, misfits, rejects, tombstones
 from headrace.table.definition import stored_names
 from headrace.table.idempotency import Done, done_records
-from headrace.table.journal import Segment
 from headrace.table.merge import EFFECTS
 from headrace.table.misfits import Fate, Fates, Overtaking, fate_records, misfit_records
 from headrace.table.plan import Plan
@@ -46,6 +45,7 @@ class Bookkeeper:
         prepared: Prepared,
         additions: dict[str, pa.Table],
         report: Report,
+        uploads: Uploads,
     ) -> State:
         """Store the journals' new segments, and return the state that refers to them."""
         store, result = self._store, report.result
@@ -64,13 +64,12 @@ class Bookkeeper:
             name: [s for s in segments if name not in expiries or s.newest > expiries[name]]
             for name, segments in state.journals.items()
         }
-
-        def appended(name: str) -> list[Segment]:
-            segments = journals.get(name, [])
-            return journal.append(store.storage, name, segments, additions[name], expiries[name])
-
-        names = [name for name, records in additions.items() if len(records)]
-        journals |= zip(names, map_in_threads(appended, names), strict=True)
+        for name, records in additions.items():
+            if len(records):
+                segments = journals.get(name, [])
+                journals[name] = journal.append(
+                    store.storage, name, segments, records, expiries[name], uploads
+                )
         held = sum(len(found.rejects) for found in prepared.changes.misfits)
         return replace(state, journals=journals, misfits=state.misfits + held)
 

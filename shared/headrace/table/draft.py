@@ -1,6 +1,7 @@
 """The files of one write. They outlive a lost commit, so a retry rewrites only what changed."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,10 +10,14 @@ from pyroaring import BitMap
 
 from headrace.delta.actions import Action, DataFile
 from headrace.delta.parquet import count_rows, read_data_file
+from headrace.delta.storage import Uploads
 from headrace.delta.vectors import VectorPack, unmasked
+from headrace.errors import StorageError
 from headrace.parallel import map_in_threads
 from headrace.table.layout import BucketId
 from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
+
+_THREADED_ROWS_MIN = 2000
 
 
 @dataclass
@@ -28,20 +33,21 @@ class Draft:
         self._reusable: dict[BucketId, tuple[pa.Table, DataFile]] = {}
         self._started = store.clock()
         self._paths: set[str] = set()
+        self.uploads = Uploads(store.storage)
 
     def write(
         self,
         new_rows: Sequence[tuple[BucketId, pa.Table]],
         replaced: Sequence[tuple[DataFile, BitMap]],
     ) -> Written:
-        """Store new rows and take the replaced ones out of their files, all durably."""
+        """Store new rows and take the replaced ones out of their files."""
         store = self._store
         now_ms = store.now_ms()
         written = Written([], [file.remove(now_ms) for file, _ in replaced])
         pack = VectorPack(store.snapshot.vectors_on_disk)
         if store.clock() - self._started >= UNCOMMITTED_SECONDS_MAX:
             self._reusable, self._started = {}, store.clock()
-        jobs: list[Callable[[], DataFile | None]] = [
+        jobs: list[Callable[[], DataFile]] = [
             partial(self._write_bucket, bucket, rows) for bucket, rows in new_rows
         ]
         for file, rows in replaced:
@@ -56,14 +62,18 @@ class Draft:
                 jobs.append(partial(self._rewrite, file, store.layout.bucket_of(file.path), mask))
         if pack.path is not None:
             self._paths.add(pack.path)
-            jobs.append(partial(pack.write, store.storage))
-        files = [file for file in map_in_threads(lambda job: job(), jobs) if file is not None]
+            pack.write(store.storage, self.uploads)
+        # For small files, threads only get in each other's way.
+        is_small = store.may_mask and sum(len(rows) for _, rows in new_rows) < _THREADED_ROWS_MIN
+        files = [job() for job in jobs] if is_small else map_in_threads(lambda job: job(), jobs)
         written.files = files[: len(new_rows)]
         written.actions += [file.add() for file in files]
         return written
 
     def discard(self, committed: Written | None) -> None:
         """Delete what no commit uses. Call it only when the outcome is known."""
+        with suppress(StorageError):
+            self.uploads.finish()
         if committed is not None:
             self._paths -= {
                 action["add"]["path"] for action in committed.actions if "add" in action
@@ -86,6 +96,6 @@ class Draft:
     def _write(
         self, bucket: BucketId | None, rows: pa.Table, partition: dict[str, str | None]
     ) -> DataFile:
-        file = self._store.write_file(bucket, rows, partition)
+        file = self._store.write_file(bucket, rows, partition, self.uploads)
         self._paths.add(file.path)
         return file

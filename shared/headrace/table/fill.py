@@ -30,10 +30,12 @@ class Fill:
 
     def raise_to(self, exact: Counts, version: int, now: float) -> None:
         """Take in what other writers have added, which the log shows."""
-        if version >= self.version:
+        raised = {
+            bucket: rows for bucket, rows in exact.items() if rows > self.counts.get(bucket, -1)
+        }
+        if raised and version >= self.version:
             self.version = version
-            for bucket, rows in exact.items():
-                self.counts[bucket] = max(self.counts.get(bucket, 0), rows)
+            self.counts |= raised
         if self.first_counted_at is None:
             self.first_counted_at = now
 

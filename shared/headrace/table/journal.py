@@ -5,13 +5,14 @@ nor the cost of a commit grows with the history.
 """
 
 import uuid
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.delta.storage import Storage
+from headrace.delta.storage import Storage, Uploads
 from headrace.table.documents import STATE_ROOT, encode_records, read_records
 
 Loaded = TypeVar("Loaded")
@@ -23,6 +24,10 @@ _MERGE_WIDTH = 8
 _SMALLEST_TIER_BYTES = 16 << 10
 # Larger segments are left alone, so that no commit waits long. They go whole when they expire.
 _MERGED_TIER_MAX = 3
+_REMEMBERED_BYTES_MAX = 256 << 10
+
+# A writer soon reads, and then merges, the small segments that it writes. Their names are unique.
+_just_written: deque[tuple[str, pa.Table]] = deque(maxlen=4 * _MERGE_WIDTH)
 
 
 class Segment(NamedTuple):
@@ -38,24 +43,31 @@ class Segment(NamedTuple):
 
 
 def append(
-    storage: Storage, name: str, segments: Sequence[Segment], records: pa.Table, expired: int
+    storage: Storage,
+    name: str,
+    segments: Sequence[Segment],
+    records: pa.Table,
+    expired: int,
+    uploads: Uploads,
 ) -> list[Segment]:
     """Return the journal with these records. Segments that are merged lose their expired ones."""
     kept = list(segments)
     alike = _trailing_alike(kept)
     if len(alike) >= _MERGE_WIDTH:
-        kept[-len(alike) :] = write_segment(storage, name, read(storage, alike, expired))
-    return kept + write_segment(storage, name, records)
+        kept[-len(alike) :] = write_segment(
+            storage, name, read(storage, alike, expired), uploads=uploads
+        )
+    return kept + write_segment(storage, name, records, uploads=uploads)
 
 
 def read(storage: Storage, segments: Sequence[Segment], expired: int) -> pa.Table:
     """Return the records of one or more segments that have not expired, oldest first."""
-    records = pa.concat_tables([read_records(storage, segment.path) for segment in segments])
+    records = pa.concat_tables([_read_segment(storage, segment.path) for segment in segments])
     return records.filter(pc.greater(records[0], expired))
 
 
 def write_segment(
-    storage: Storage, name: str, records: pa.Table, prefix: str = ""
+    storage: Storage, name: str, records: pa.Table, prefix: str = "", uploads: Uploads | None = None
 ) -> list[Segment]:
     if len(records) == 0:
         return []
@@ -63,9 +75,19 @@ def write_segment(
         f"{STATE_ROOT}/{name}/{prefix}{uuid.uuid4().hex}.parquet",
         encode_records(records),
     )
-    storage.write(path, content)
+    storage.write(path, content, uploads)
+    if (
+        len(content) <= _SMALLEST_TIER_BYTES
+        and records.get_total_buffer_size() <= _REMEMBERED_BYTES_MAX
+    ):
+        _just_written.append((path, records))
     oldest, newest = pc.min_max(records[0]).as_py().values()
     return [Segment(path, len(records), len(content), oldest, newest)]
+
+
+def _read_segment(storage: Storage, path: str) -> pa.Table:
+    remembered = dict(_just_written.copy())
+    return remembered[path] if path in remembered else read_records(storage, path)
 
 
 def _trailing_alike(segments: Sequence[Segment]) -> Sequence[Segment]:
@@ -91,7 +113,7 @@ class SegmentCache(Generic[Loaded]):
         self._loaded = {
             path: self._loaded[path]
             if path in self._loaded
-            else self._prepare(read_records(self._storage, path))
+            else self._prepare(_read_segment(self._storage, path))
             for path in paths
         }
         return list(self._loaded.values())

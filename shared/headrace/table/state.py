@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from headrace.delta.snapshot import Snapshot
-from headrace.delta.storage import Storage
+from headrace.delta.storage import Storage, Uploads
 from headrace.table.documents import STATE_ROOT, decode_document, encode_document
 from headrace.table.journal import Segment
 
@@ -83,7 +83,7 @@ class State:
             shards=shards, journals=journals, totals=fields["totals"], misfits=fields["misfits"]
         )
 
-    def write(self, storage: Storage, after: int | None) -> int:
+    def write(self, storage: Storage, after: int | None, uploads: Uploads | None) -> int:
         """Store the state under a number above `after` that no other writer has, and return it."""
         generation = ((after or 0) >> _RANDOM_BITS) + 1
         alike: dict[object, dict[str, Any]] = {}
@@ -97,10 +97,9 @@ class State:
         content = encode_document(
             vars(self) | {"shards": list(alike.values()), "journals": journals}
         )
-        while True:
-            number = generation << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS)
-            if storage.create(state_path(number), content) is not None:
-                return number
+        number = generation << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS)
+        storage.write(state_path(number), content, uploads, is_exclusive=True)
+        return number
 
 
 def state_number(snapshot: Snapshot) -> int | None:

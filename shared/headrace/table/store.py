@@ -15,7 +15,7 @@ from headrace.delta.parquet import write_data_file
 from headrace.delta.protocol import check_readable, protocol_for
 from headrace.delta.schema import schema_to_json
 from headrace.delta.snapshot import NO_VERSION, Snapshot
-from headrace.delta.storage import Storage
+from headrace.delta.storage import Storage, Uploads
 from headrace.delta.vectors import Vector, read_vector
 from headrace.errors import CorruptTable, StorageError
 from headrace.inputs.source import ReadSettings
@@ -101,11 +101,17 @@ class TableStore:
         return pa.schema([schema.field(name) for name in stored_names(names, schema.names)])
 
     def write_file(
-        self, bucket: BucketId | None, rows: pa.Table, partition: Mapping[str, str | None]
+        self,
+        bucket: BucketId | None,
+        rows: pa.Table,
+        partition: Mapping[str, str | None],
+        uploads: Uploads | None = None,
     ) -> DataFile:
         names = stored_names(self.definition.partition_by, list(partition))
         in_order = {name: partition[name] for name in names}
-        return write_data_file(self.storage, file_name(bucket), rows, in_order, self.now_ms())
+        return write_data_file(
+            self.storage, file_name(bucket), rows, in_order, self.now_ms(), uploads
+        )
 
     def mask(self, file: DataFile) -> BitMap:
         """Return the masked rows of a file. The caller must not change the bitmap."""
@@ -168,6 +174,7 @@ class TableStore:
         *,
         schema: pa.Schema | None = None,
         state: State | None = None,
+        uploads: Uploads | None = None,
     ) -> bool:
         """Commit the next version. Return False if another writer did so first."""
         now_ms = self.now_ms()
@@ -175,9 +182,11 @@ class TableStore:
         if schema and schema != self.snapshot.schema:
             header += self._schema_actions(schema, now_ms)
         if state is not None and state != self.state:
-            number = state.write(self.storage, after=state_number(self.snapshot))
+            number = state.write(self.storage, state_number(self.snapshot), uploads)
             self._state = number, state
             header.append(transaction(APPLICATION, number, now_ms))
+        if uploads is not None:
+            uploads.finish()
         return self.log.commit([*header, *actions])
 
     def _schema_actions(self, schema: pa.Schema, now_ms: int) -> list[Action]:

@@ -11,11 +11,13 @@ from functools import partial
 
 from headrace.delta import vectors
 from headrace.delta.actions import Action, DataFile
+from headrace.delta.backend import Entry
+from headrace.delta.local_folder import STAGING
 from headrace.delta.log import is_ours, read_commit
 from headrace.delta.log_listing import LogListing, commit_path
 from headrace.delta.log_upkeep import entries_before
 from headrace.delta.protocol import check_writable
-from headrace.delta.storage import STAGING, Entry, Storage
+from headrace.delta.storage import Storage
 from headrace.errors import CorruptTable, InvalidUsage, VersionNotFound
 from headrace.options import HOUR, SAFE_RETENTION
 from headrace.table.documents import STATE_ROOT, decode_document, encode_document

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from headrace.delta.protocol import check_writable
-from headrace.errors import HeadraceError
+from headrace.errors import CommitUnknown, HeadraceError, StorageError
 from headrace.inputs.fitting import Changes, Share
 from headrace.table import idempotency, tombstones
 from headrace.table.bookkeeping import Bookkeeper
@@ -91,9 +91,17 @@ class Writer:
         schema = changes.rows.schema if changes_rows else store.snapshot.schema
         report = _report(prepared, plan, version + 1 if schema else None)
         written = work.draft.write(plan.new_rows, plan.replaced) if plan else Written([], [])
-        state = self._bookkeeper.next_state(state, write, prepared, additions, report)
+        state = self._bookkeeper.next_state(
+            state, write, prepared, additions, report, work.draft.uploads
+        )
         work.is_in_doubt = True
-        won = store.commit("MERGE", written.actions, schema=schema, state=state)
+        try:
+            won = store.commit(
+                "MERGE", written.actions, schema=schema, state=state, uploads=work.draft.uploads
+            )
+        except StorageError as error:
+            work.is_in_doubt = isinstance(error, CommitUnknown)
+            raise
         work.committed = written if won else None
         work.is_in_doubt = False
         if not won:
