@@ -86,10 +86,10 @@ def test_a_full_disk_commits_nothing_and_leaves_no_data(path, monkeypatch):
     table.upsert(rows([0], v="a"))
     files, write = data_files(path), Storage.write
 
-    def failing(self, name, content):
+    def failing(self, name, content, *more, **keywords):
         if "bucket2" in name:
             raise headrace.StorageError("No space left on device")
-        write(self, name, content)
+        write(self, name, content, *more, **keywords)
 
     monkeypatch.setattr(Storage, "write", failing)
     with pytest.raises(headrace.StorageError, match="No space"):

@@ -186,10 +186,10 @@ def test_a_crash_after_any_write_loses_and_repeats_nothing(landing, path, monkey
     writes_left = [0]
 
     def dying_after(write):
-        def wrapped(*arguments):
+        def wrapped(*arguments, **keywords):
             if writes_left[0] <= 0:
                 raise Killed
-            result = write(*arguments)
+            result = write(*arguments, **keywords)
             writes_left[0] -= 1
             if writes_left[0] <= 0:
                 raise Killed

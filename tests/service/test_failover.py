@@ -22,7 +22,7 @@ def test_a_worker_frozen_past_its_lease_commits_nothing_and_then_stands_by(
     monkeypatch.setenv("HEADRACE_LEASE_SECONDS", "4")
     Table.create(cli.folder / "lake" / "t", key="id").upsert(rows([1], v="first"))
     with monkeypatch.context() as patched:
-        patched.setenv("FREEZE_AFTER", "create _headrace/state")  # Its commit would be next.
+        patched.setenv("FREEZE_AFTER", "write _headrace/state")  # Its commit would be next.
         cluster = start_cluster({"t": {}}, groups=1)
     cluster.start("standby", "worker", "--standby")
     wait_until(lambda: "standby" in roles(cluster))

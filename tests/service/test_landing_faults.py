@@ -21,7 +21,7 @@ STEPS = {
     "read": r"read_range .*csv",
     "wrote rows": r"write shard",
     "wrote outcomes": r"write _headrace/landing/.*/outcomes",
-    "wrote the state": r"create _headrace/state",
+    "wrote the state": r"write _headrace/state",
     "half made the first commit": r"create _headrace/prelude",
     "committed": r"create _delta_log/.*json",
     "compacted the seen log": r"create _headrace/landing/.*compaction",
