@@ -12,6 +12,7 @@ from headrace.errors import (
     CorruptTable,
     DuplicateKeys,
     HeadraceError,
+    HistoryExpired,
     IdempotencyConflict,
     InboxFull,
     InvalidInput,
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from headrace.cluster.migration import MigrationProgress
     from headrace.cluster.planning import Move, Plan
     from headrace.cluster.producing import Receipt
+    from headrace.feed.batch import ChangeBatch
+    from headrace.feed.subscription import Subscription, subscribe, unsubscribe
     from headrace.inputs.batch import Reject
     from headrace.table.compaction import CompactionResult
     from headrace.table.result import WriteResult
@@ -45,12 +48,14 @@ if TYPE_CHECKING:
 __all__ = [
     "BadRows",
     "Bucket",
+    "ChangeBatch",
     "Client",
     "CommitUnknown",
     "CompactionResult",
     "CorruptTable",
     "DuplicateKeys",
     "HeadraceError",
+    "HistoryExpired",
     "IdempotencyConflict",
     "InboxFull",
     "InvalidInput",
@@ -68,6 +73,7 @@ __all__ = [
     "Reject",
     "ServiceError",
     "StorageError",
+    "Subscription",
     "Table",
     "TableExists",
     "TableNotFound",
@@ -77,10 +83,16 @@ __all__ = [
     "VersionNotFound",
     "WriteResult",
     "connect",
+    "subscribe",
+    "unsubscribe",
 ]
 
 # These pull in Arrow, which `headrace --help` and a worker's parent process must not wait for.
 _IMPORTED_ON_USE = {
+    "ChangeBatch": "headrace.feed.batch",
+    "Subscription": "headrace.feed.subscription",
+    "subscribe": "headrace.feed.subscription",
+    "unsubscribe": "headrace.feed.subscription",
     "Client": "headrace.cluster.client",
     "connect": "headrace.cluster.client",
     "Receipt": "headrace.cluster.producing",

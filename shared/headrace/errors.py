@@ -41,6 +41,10 @@ class VersionNotFound(HeadraceError):
     """The table does not have this version yet, or no longer has it."""
 
 
+class HistoryExpired(VersionNotFound):
+    """Vacuum has taken changes that a subscription needs. Start again from a snapshot."""
+
+
 class UnsupportedTable(HeadraceError):
     """The table uses a Delta feature or a stored format that this release cannot honour."""
 

@@ -6,9 +6,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from headrace.errors import InvalidUsage
+
+Parsed = TypeVar("Parsed")
 
 MINUTE = 60.0
 HOUR = 60 * MINUTE
@@ -39,11 +41,11 @@ def duration(value: object) -> float:
     return seconds
 
 
-def _size(value: object) -> int:
-    size = _quantity(value, _BYTES)
-    if not 1 <= size < 2**63:
+def size(value: object) -> int:
+    count = _quantity(value, _BYTES)
+    if not 1 <= count < 2**63:
         raise ValueError("a size such as 500kB, 64MiB or 1GiB")
-    return int(size)
+    return int(count)
 
 
 def _count(least: int, most: int = _COUNT_MAX) -> Callable[[object], int]:
@@ -131,9 +133,11 @@ class Options:
     idempotency_retention: float = _option(7 * DAY, duration)
     reject_retention: float = _option(30 * DAY, duration)
 
+    subscription_retention: float = _option(14 * DAY, duration)
+    change_data_feed: bool = _option(False, _flag)
     receipt_retention: float = _option(HOUR, duration)
-    inbox_max_bytes: int = _option(256 * MIB, _size)
-    push_max_bytes: int = _option(32 * MIB, _size)
+    inbox_max_bytes: int = _option(256 * MIB, size)
+    push_max_bytes: int = _option(32 * MIB, size)
     new_columns: str = _option("add", _one_of("add", "refuse"))
     widen_max_rows: int = _option(1_000_000, _count(0))
 
@@ -150,10 +154,10 @@ class Options:
     log_compact_interval: int = _option(10, _count(1))
     clean_source: str = _option("off", _one_of("off", "archive", "delete"))
     max_fetchers: int = _option(2, _count(1, 64))
-    fetch_buffer: int = _option(64 * MIB, _size)
+    fetch_buffer: int = _option(64 * MIB, size)
     settle_time: float = _option(2.0, duration)
     max_files_per_batch: int = _option(1000, _count(1))
-    max_bytes_per_batch: int = _option(256 * MIB, _size)
+    max_bytes_per_batch: int = _option(256 * MIB, size)
 
     def __post_init__(self) -> None:
         if self.empty_bucket_threshold > self.target_row_num:
@@ -198,8 +202,12 @@ def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
     return parsed
 
 
-def parse_retention(given: object) -> float | None:
+def parse_argument(name: str, given: object, parse: Callable[[object], Parsed]) -> Parsed:
     try:
-        return None if given is None else duration(given)
+        return parse(given)
     except ValueError as expected:
-        raise InvalidUsage(f"The retention must be {expected}, not {given!r}.") from None
+        raise InvalidUsage(f"{name} must be {expected}, not {given!r}.") from None
+
+
+def parse_retention(given: object) -> float | None:
+    return None if given is None else parse_argument("The retention", given, duration)

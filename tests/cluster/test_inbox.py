@@ -15,8 +15,9 @@ from headrace.cluster.inbox import Inbox
 from headrace.cluster.registrar import Declared, Registrar
 from headrace.delta.storage import Storage
 from headrace.landing.listing import Folder
+from headrace.table.keys import hash_keys
 from headrace.table.rejects import read_rejects
-from headrace.table.tenure import hand_over
+from headrace.table.tenure import Overtaken, hand_over, keep_with
 from support.cluster import Producer
 from support.files import drop
 from support.landing import Landing
@@ -358,3 +359,57 @@ def test_a_file_is_not_cleaned_away_before_every_group_has_loaded_it(rig, landin
         group.poll("t")
         assert file.exists() == is_kept
     assert len(rig.table.to_arrow()) == 20
+
+
+def keys_of_each_group(rig):
+    rig.table.upsert(rows(range(20), n=0))
+    shards = hash_keys(pa.table({"id": range(20)})).shards(2).tolist()
+    return shards.index(0), shards.index(1)
+
+
+def test_a_push_that_one_group_has_committed_is_not_refused_by_another(rig, path):
+    rig = rig(2, shards=2)
+    first, second = keys_of_each_group(rig)
+    receipt = rig.client.upsert("t", [{"id": first, "n": 7}, {"id": second, "n": 2**53 + 1}])
+    rig.client.upsert("t", rows([first], n=1.5))  # It widens the column before group 1 comes.
+
+    assert counts(rig.wait(receipt)) == {"updated": 1, "rejected": 1}
+    assert [reject.line for reject in rig.rejects()] == [2]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_earlier_push_types_a_new_column_whichever_group_is_first(rig, path, order):
+    rig = rig(2, shards=2)
+    first, second = keys_of_each_group(rig)[::order]
+    earlier = rig.client.upsert("t", rows([second], v=5))
+    rig.groups[0].drain("t")
+    later = rig.client.upsert("t", rows([first], v="text"))
+
+    rig.drain()
+
+    assert (earlier.state, later.state, len(rig.rejects())) == ("committed", "refused", 1)
+
+
+def test_a_fence_that_stalled_cannot_land_after_its_move_is_undone(rig, path, monkeypatch):
+    rig(schema=COLUMNS)
+    is_undone = []
+
+    def check():
+        if is_undone:
+            raise Overtaken
+
+    before_next_commit(monkeypatch, lambda: is_undone.append(keep_with(open_store(path), 0, 0)))
+    with pytest.raises(Overtaken):
+        hand_over(open_store(path), 0, 1, check)
+
+    assert (is_undone, open_store(path).state.shard(0).owner) == ([True], 0)
+
+
+def test_pushes_are_held_back_before_redis_is_too_full_to_drain(rig):
+    rig, receipts = rig(), []
+    rig.server.client.config_set("maxmemory", "10mb")
+
+    with pytest.raises(headrace.InboxFull):
+        receipts.extend(rig.client.upsert("t", rows([n], v="x" * 100_000)) for n in range(200))
+
+    assert rig.wait(receipts[-1]).inserted == 1

@@ -67,12 +67,15 @@ def test_folders_producers_and_plain_celery_share_a_cluster_that_one_bad_table_c
 
     assert values(cli.folder / "lake" / "orders") == {1: "b", 3: "later"}
     assert re.search("Retrying: broken: .* is not a Delta commit", cli.stderr)
+    assert "is not a Delta commit" in cli("status").stdout
+    waiting = plain.send_task("headrace.upsert", ["broken", rows([2])])
+    wait_until(lambda: waiting.state == "RETRY")
     kept.replace(log)
 
     def figures():
         return {t["name"]: (t["rows"], t["rejects"]) for t in cli.json("status")["tables"]}
 
-    wait_until(lambda: figures() == {"broken": (1, 0), "orders": (2, 1), "files": (9, 0)})
+    wait_until(lambda: figures() == {"broken": (2, 0), "orders": (2, 1), "files": (9, 0)})
     assert re.search(r"orders .* ago .* 0:1 1:1", cli("status").stdout)
     watching = cli.start("status", "lake/orders", "--watch", "--json")
     assert [json.loads(watching.stdout.readline())["cluster"]["rows"] for _ in range(2)] == [2, 2]
@@ -135,12 +138,15 @@ def test_flower_shows_the_workers_and_each_kind_of_task_and_serves_the_metrics(c
     client.delete("orders", rows(range(10))).wait(60)
     client.execute_migration(client.calculate_plan(2, 1))
 
+    headrace.subscribe(cli.folder / "lake" / "orders", name="search", memory_quota="1MiB").close()
+
     wanted = {
         ("headrace_table_rows", "orders"): 30,
         ("headrace_table_shards", "0", "orders"): 2,
         ("headrace_table_backlog_pushes", "orders"): 0,
         ("headrace_migration", "completed"): 1,
         ("headrace_group_up", "1"): 1,
+        ("headrace_subscription_quota_bytes", "search", "orders"): 2**20,
     }
     wait_until(lambda: wanted.items() <= metrics().items())
     with pytest.raises(OSError, match="401"):
@@ -213,6 +219,10 @@ def test_start_up_warns_of_a_redis_that_may_evict_or_does_not_persist(
         ),
         ('[tables.u]\npath = "t/u"\nkey = "a"', "tables.u: Its path overlaps that of t"),
         ("[flwer]", "flwer is not a setting; did you mean 'flower'?"),
+        (
+            '[subscriptions.s]\ntables = ["tt"]',
+            "subscriptions.s.tables cannot be 'tt'; did you mean 't'?",
+        ),
         ("key = 5", "is not valid TOML"),
     ],
 )

@@ -1,5 +1,6 @@
 """How the first rows choose a table's types."""
 
+import datetime as dt
 from decimal import Decimal
 
 import polars as pl
@@ -97,3 +98,31 @@ def test_json_lines_may_spell_a_name_in_different_cases(landing, path):
     worker.run()
 
     assert (values(path), [reject.line for reject in worker.rejects]) == ({1: 1, 2: 2}, [3])
+
+
+def test_a_patch_keeps_every_flat_type_of_rows_that_are_scattered_over_a_large_file(path):
+    cells = {
+        "^text*$": "é",
+        "raw": b"\xff",
+        "price": Decimal("1.10"),
+        "day": dt.date(1, 1, 1),
+        "local": dt.datetime(9999, 12, 31, 23, 59, 59, 999999),
+        "zoned": dt.datetime(1, 1, 2, tzinfo=dt.UTC),
+        "flag": True,
+    }
+    table, count = Table.create(path / "[a]=*", key="id"), 200_000
+    table.upsert(
+        pa.table({"id": range(count)} | {n: pa.repeat(c, count) for n, c in cells.items()})
+    )
+
+    table.patch([{"id": key, "v": 1} for key in range(0, count, 9999)])
+
+    assert table.get({"id": 19 * 9999}) == {"id": 19 * 9999, **cells, "v": 1}
+
+
+def test_a_decimal_of_many_digits_is_not_wrapped_around(path):
+    table, price = Table.create(path, key="id"), Decimal("-1234567890123456789012345678901234.5")
+
+    table.upsert([{"id": 1, "price": price}])
+
+    assert table.get({"id": 1})["price"] == price

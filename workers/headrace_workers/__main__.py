@@ -1,4 +1,4 @@
-"""Run a part: `python -m headrace_workers GROUP`, or `standby`, `maintenance` or `flower`."""
+"""Run a part: `python -m headrace_workers GROUP`, or standby, maintenance, flower or feed."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from headrace.cluster.connection import connect
 from headrace.cluster.leases import Part
 from headrace.cluster.logs import log_as
 from headrace.cluster.presence import holding_a_group, present
+from headrace.cluster.sinks import Sink
 from headrace_workers.app import HELD_VARIABLE, PART_VARIABLE, app
 
 _MAINTENANCE_NICENESS = 5
@@ -28,6 +29,10 @@ def main(role: str) -> None:
 
         with present(redis, Part.here(role)):
             run_flower(app)
+    elif role == "feed":
+        from headrace.cluster.publishing import run_sink
+
+        run_sink(settings.redis_url(), Sink(**json.loads(os.environ[settings.SINK_VARIABLE])))
     elif role == "maintenance":
         os.nice(_MAINTENANCE_NICENESS)  # When cores are short, writes come first.
         with present(redis, Part.here(role)):

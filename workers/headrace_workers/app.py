@@ -49,17 +49,17 @@ def _maintenance() -> "Maintenance":
 
 
 @app.task(name=names.UPSERT, **_PUSH)
-def upsert(task: Task, table: str, rows: Any, **keywords: Any) -> str:
+def upsert(task: Task, table: Any = None, rows: Any = None, **keywords: Any) -> str:
     return _group().accept("upsert", task.request.id, table, rows, **keywords)
 
 
 @app.task(name=names.PATCH, **_PUSH)
-def patch(task: Task, table: str, rows: Any, **keywords: Any) -> str:
+def patch(task: Task, table: Any = None, rows: Any = None, **keywords: Any) -> str:
     return _group().accept("patch", task.request.id, table, rows, **keywords)
 
 
 @app.task(name=names.DELETE, **_PUSH)
-def delete(task: Task, table: str, rows: Any, **keywords: Any) -> str:
+def delete(task: Task, table: Any = None, rows: Any = None, **keywords: Any) -> str:
     return _group().accept("delete", task.request.id, table, rows, **keywords)
 
 

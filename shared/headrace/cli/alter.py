@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from headrace.cli.output import DONE, say, say_json
-from headrace.cli.tables import open_table
+from headrace.cli.tables import open_table, set_options
 from headrace.delta.schema import type_name, type_to_json
 from headrace.errors import InvalidUsage
 from headrace.inputs.inference import parse_type
@@ -26,7 +26,7 @@ def alter_table(
         store.definition = store.definition.with_changes(
             store.storage, types={name: type_to_json(kind)}
         )
-    store.definition = store.definition.with_changes(store.storage, options=parsed)
+    set_options(store, parsed)
     if as_json:
         say_json(
             {

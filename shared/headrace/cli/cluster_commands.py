@@ -83,6 +83,17 @@ def beat(config: str, groups: int | None, redis_url: str | None, state_dir: str)
 
 
 @click.command()
+@config_argument
+@redis_flag
+@state_dir_flag
+def feed(config: str, redis_url: str | None, state_dir: str) -> int:
+    """Publish the subscriptions of CONFIG (headrace.toml). A second one stands by."""
+    from headrace.cli.up import run_feeds
+
+    return run_feeds(config, redis_url, _if_given(state_dir))
+
+
+@click.command()
 @click.option("--address", metavar="HOST", help="Where to listen.  [default: 127.0.0.1]")
 @click.option(
     "--port",
@@ -103,7 +114,7 @@ def flower(address: str | None, port: int | None, redis_url: str | None, state_d
 
 
 @click.command()
-@click.argument("role", type=click.Choice(["worker", "beat", "flower"]), required=False)
+@click.argument("role", type=click.Choice(["worker", "beat", "flower", "feed"]), required=False)
 @redis_flag
 @state_dir_flag
 def health(role: str | None, redis_url: str | None, state_dir: str) -> int:
@@ -188,4 +199,4 @@ def rebalance(
     return rebalance(action, groups, strategy, redis_url, state_dir, as_json=as_json)
 
 
-COMMANDS = [up, worker, beat, flower, health, status, rebalance]
+COMMANDS = [up, worker, beat, flower, feed, health, status, rebalance]

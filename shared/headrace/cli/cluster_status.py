@@ -6,10 +6,19 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from headrace.cli.output import DONE, describe_size, note, print_columns, say, say_json
+from headrace.cli.output import (
+    DONE,
+    describe_seconds,
+    describe_size,
+    note,
+    print_columns,
+    say,
+    say_json,
+)
 from headrace.cli.rebalance import describe_migration
 from headrace.cli.running import required_url
 from headrace.cli.stopping import StopRequest
+from headrace.cli.subscriptions import print_subscriptions
 from headrace.cluster.connection import connect, reporting_outages
 from headrace.cluster.figures import Figures, cluster_figures
 from headrace.cluster.migration import MigrationProgress
@@ -30,6 +39,7 @@ def print_cluster(redis_url: str | None, state_dir: str, *, as_json: bool) -> in
         say_json(figures)
         return DONE
     print_tables(figures["tables"])
+    print_subscriptions({table["name"]: table["subscriptions"] for table in figures["tables"]})
     say("")
     groups = (f"{g['group']} {'live' if g['is_live'] else 'DOWN'}" for g in figures["groups"])
     roles = Counter(part["role"] for part in figures["parts"])
@@ -77,18 +87,11 @@ def _cells(table: Figures) -> list[str]:
         table["name"],
         number("version"),
         number("rows"),
-        "-" if age is None else f"{_describe_seconds(age)} ago",
-        _describe_seconds(table["lag_seconds"]),
+        "-" if age is None else f"{describe_seconds(age)} ago",
+        describe_seconds(table["lag_seconds"]),
         number("backlog_pushes") + (f" ({describe_size(size)})" if size else ""),
         number("backlog_files"),
         number("rejects"),
         " ".join(f"{group}:{n}" for group, n in sorted(Counter[int](table["routing"]).items())),
         f"{table['moves_completed']}/{table['moves_planned']}" if table["moves_planned"] else "-",
     ]
-
-
-def _describe_seconds(seconds: float) -> str:
-    for unit, size in [("d", 86400), ("h", 3600), ("m", 60)]:
-        if seconds >= size:
-            return f"{seconds / size:.1f}{unit}"
-    return f"{seconds:.1f}s"

@@ -11,11 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from headrace.cli.flags import FORMATS, GROUPS_MAX, TableFlags
+from headrace.cluster import names
+from headrace.cluster.sinks import Sink
+from headrace.delta.storage import resolve
 from headrace.errors import InvalidUsage
-from headrace.options import Options, parse_options
+from headrace.options import Options, duration, parse_argument, parse_options, size
+from headrace.table.subscriptions import check_name
 
 _TEXTS = (str, list)
-_TOP = {"redis": str, "state_dir": str, "groups": int, "flower": dict, "tables": dict}
+_TOP = {
+    "redis": str,
+    "state_dir": str,
+    "groups": int,
+    "flower": dict,
+    "tables": dict,
+    "subscriptions": dict,
+}
+_KEYWORDS = {"since": str, "before_images": bool, "memory_quota": str, "syncpoint_interval": str}
+_SINK: dict[str, object] = {"tables": _TEXTS, "broker": str, "exchange": str, "queue": str}
+_SINK |= {"format": str, "max_queued": int, **_KEYWORDS}
 _FLOWER = {"enabled": bool, "address": str, "port": int}
 _TABLE: dict[str, object] = {
     "path": str,
@@ -49,6 +63,7 @@ class Config:
     groups: int | None
     flower: Mapping[str, Any]
     tables: list[TableConfig]
+    sinks: list[Sink]
 
 
 def read_config(name: str) -> Config:
@@ -67,6 +82,7 @@ def read_config(name: str) -> Config:
     tables = [_read_table(name, declared.inner(name, _TABLE)) for name in declared.values]
     if not tables:
         raise top.mistake("tables", "is missing; add a section such as [tables.orders].")
+    sinks = top.inner("subscriptions", dict.fromkeys(top.get("subscriptions") or (), dict))
     flower = top.inner("flower", _FLOWER)
     flower.check_range("port", 65_535)
     top.check_range("groups", GROUPS_MAX)
@@ -77,6 +93,7 @@ def read_config(name: str) -> Config:
         groups=top.get("groups"),
         flower={key: flower.get(key) for key in flower.values},
         tables=tables,
+        sinks=[_read_sink(name, sinks.inner(name, _SINK), tables) for name in sinks.values],
     )
 
 
@@ -139,7 +156,7 @@ class _Section:
 
         if isinstance(value, list):
             return [self._expanded(key, item) for item in value]
-        if isinstance(value, dict) and key != "tables":
+        if isinstance(value, dict) and key not in ("tables", "subscriptions"):
             return {name: self._expanded(f"{key}.{name}", item) for name, item in value.items()}
         return _VARIABLE.sub(variable, value) if isinstance(value, str) else value
 
@@ -177,6 +194,44 @@ def _read_table(name: str, section: _Section) -> TableConfig:
         flags=flags,
         landing=[section.located(folder) for folder in section.texts("landing") or ()],
         glob=section.get("glob"),
+    )
+
+
+def _read_sink(name: str, section: _Section, tables: list[TableConfig]) -> Sink:
+    paths = {table.name: resolve(table.path) for table in tables}
+    if not (followed := section.texts("tables")):
+        raise section.mistake("tables", f'is missing; add one, such as tables = ["{min(paths)}"].')
+    for key, given, known in [
+        *(("tables", table, paths) for table in followed),
+        ("format", section.get("format") or "json", ["json", "debezium"]),
+        ("since", section.get("since") or "snapshot", ["snapshot", "latest"]),
+    ]:
+        if given not in known:
+            raise section.mistake(key, f"cannot be {given!r}; {_suggestion(given, known)}")
+    section.check_range("max_queued", 1_000_000)
+    keywords = {key: section.get(key) for key in _KEYWORDS if key in section.values}
+    with blaming(section.file, f"subscriptions.{name}"):
+        check_name(name)
+        parse_argument("memory_quota", keywords.get("memory_quota", 1), size)
+        parse_argument("syncpoint_interval", keywords.get("syncpoint_interval", 1), duration)
+    if (broker := section.get("broker")) and not re.match(r"(rediss?|(py)?amqps?)://", broker):
+        raise section.mistake("broker", "must be a URL that begins with redis:// or amqp://.")
+    queue = section.get("queue") or name
+    if queue == names.PUSH_QUEUE or queue.startswith(("headrace.", "headrace:")):
+        raise section.mistake(
+            "queue", f"cannot be {queue!r}, which the cluster uses; choose another."
+        )
+    return Sink(
+        name=name,
+        tables={table: paths[table] for table in followed},
+        exchange=section.get("exchange") or name,
+        queue=queue,
+        **{
+            key: section.get(key)
+            for key in ("broker", "format", "max_queued")
+            if key in section.values
+        },
+        keywords=keywords,
     )
 
 

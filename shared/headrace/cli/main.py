@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from typing import Any
 
 import click
 
@@ -188,6 +189,43 @@ def rejects(table: str, replay: bool, as_json: bool) -> int:
     from headrace.cli import rejects
 
     return (rejects.replay if replay else rejects.print_rejects)(table, as_json=as_json)
+
+
+@headrace.command()
+@click.argument("tables", metavar="TABLE...", nargs=-1, required=True)
+@click.option(
+    "--since",
+    default="snapshot",
+    metavar="snapshot|latest|VERSION",
+    show_default=True,
+    help="Begin with all rows, with the next change, or with a version's changes.",
+)
+@click.option("--follow", is_flag=True, help="Keep waiting for changes, until Ctrl-C.")
+@click.option("--name", help="Store the position under this name, and carry on from it next time.")
+@click.option("--drop", is_flag=True, help="Only delete the position that --name has stored.")
+@click.option(
+    "--output", type=click.Choice(["jsonl", "debezium"]), default="jsonl", show_default=True
+)
+@click.option(
+    "--before-images/--no-before-images",
+    default=True,
+    help="Read the old rows, or only their keys.",
+)
+@click.option("--memory-quota", default="256MiB", metavar="SIZE", show_default=True)
+@click.option("--syncpoint-interval", default="1m", metavar="DURATION", show_default=True)
+@click.option("--json", is_flag=True, expose_value=False, help="The output is JSON Lines anyway.")
+def changes(tables: tuple[str, ...], drop: bool, **keywords: Any) -> int:
+    """Print every change to one or more tables, in order, as JSON Lines.
+
+    \b
+    Example:
+      headrace changes lake/orders --name search --follow | ./update-search
+    """
+    from headrace.cli.changes import drop_subscription, print_changes
+
+    return (
+        drop_subscription(tables, keywords["name"]) if drop else print_changes(tables, **keywords)
+    )
 
 
 @headrace.command()

@@ -54,6 +54,13 @@ def describe_size(size: float) -> str:
     return f"{size:,.1f} TiB"
 
 
+def describe_seconds(seconds: float) -> str:
+    for unit, size in [("d", 86400), ("h", 3600), ("m", 60)]:
+        if seconds >= size:
+            return f"{seconds / size:.1f}{unit}"
+    return f"{seconds:.1f}s"
+
+
 def describe_load(totals: Mapping[str, int]) -> str:
     def total(name: str) -> int:
         return totals.get(name, 0)

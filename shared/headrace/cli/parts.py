@@ -1,11 +1,13 @@
 """The service's processes, and `headrace worker`, `flower` and `health`, which run one alone."""
 
+import json
 import os
 import secrets
 import socket
 import sys
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from headrace.cli.embedded_redis import is_free, write_private
@@ -16,13 +18,14 @@ from headrace.cli.supervisor import Part, Supervisor
 from headrace.cluster import settings
 from headrace.cluster.connection import connect, reporting_outages
 from headrace.cluster.leases import live_parts
+from headrace.cluster.sinks import Sink
 from headrace.errors import InvalidUsage, ServiceError
 
 _FLOWER_PORT = 5555
 
 
 def part_for(role: str, url: str, state_dir: Path, more: Mapping[str, str] | None = None) -> Part:
-    """The role is a group's number, standby, maintenance, beat or flower."""
+    """The role is a group's number, standby, maintenance, beat, flower or feed."""
     settings.lease_seconds()  # A mistake in it is better reported here than in a log.
     environment = {settings.REDIS_VARIABLE: url, settings.STATE_DIR_VARIABLE: str(state_dir)}
     # glibc gives each thread a heap of its own, and each would keep its largest buffers.
@@ -33,6 +36,11 @@ def part_for(role: str, url: str, state_dir: Path, more: Mapping[str, str] | Non
     return Part(
         f"group{role}" if role.isdigit() else role, command, {**environment, **(more or {})}
     )
+
+
+def sink_part(sink: Sink, url: str, state_dir: Path) -> Part:
+    part = part_for("feed", url, state_dir, {settings.SINK_VARIABLE: json.dumps(vars(sink))})
+    return replace(part, name=f"feed-{sink.name}")
 
 
 def flower_environment(state_dir: Path, address: str | None, port: int | None) -> dict[str, str]:
@@ -70,13 +78,13 @@ def run_worker(
         raise InvalidUsage("Give only one of --group, --maintenance and --standby.")
     role = "maintenance" if maintenance else "standby" if standby else str(group or 0)
     state = Path(state_dir).absolute()
-    return _keep_running(part_for(role, required_url(redis_url, state), state))
+    return keep_running(part_for(role, required_url(redis_url, state), state))
 
 
 def run_flower(address: str | None, port: int | None, redis_url: str | None, state_dir: str) -> int:
     state = Path(state_dir).absolute()
     url = required_url(redis_url, state)
-    return _keep_running(part_for("flower", url, state, flower_environment(state, address, port)))
+    return keep_running(part_for("flower", url, state, flower_environment(state, address, port)))
 
 
 def check_health(role: str | None, redis_url: str | None, state_dir: str) -> int:
@@ -93,10 +101,11 @@ def check_health(role: str | None, redis_url: str | None, state_dir: str) -> int
     return DONE
 
 
-def _keep_running(part: Part) -> int:
+def keep_running(*parts: Part) -> int:
     stop = StopRequest()
     with Supervisor(None, note) as supervisor:
-        supervisor.start(part)
+        for part in parts:
+            supervisor.start(part)
         while not stop.is_set:
             supervisor.restart_dead_parts()
             time.sleep(0.1)

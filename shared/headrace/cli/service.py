@@ -1,7 +1,7 @@
 """The running service: Redis, the workers and beat, serving some registered tables."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -9,12 +9,13 @@ from redis import Redis, RedisError
 
 from headrace.cli import embedded_redis
 from headrace.cli.output import note
-from headrace.cli.parts import part_for
+from headrace.cli.parts import part_for, sink_part
 from headrace.cli.supervisor import Supervisor
 from headrace.cluster.connection import connect, durability_warnings, reporting_outages
 from headrace.cluster.inbox import Inbox
 from headrace.cluster.registrar import Declared, Registrar
 from headrace.cluster.registry import Failure, Registry
+from headrace.cluster.sinks import Sink
 from headrace.errors import ServiceError
 
 _REDIS_START_SECONDS = 60
@@ -22,8 +23,15 @@ _RENEW_SECONDS = 1
 
 
 class Service:
-    def __init__(self, supervisor: Supervisor, url: str, registrar: Registrar) -> None:
-        self._supervisor, self._registrar = supervisor, registrar
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        url: str,
+        registrar: Registrar,
+        also: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`also` is called after each renewal."""
+        self._supervisor, self._registrar, self._also = supervisor, registrar, also
         self._renewed = time.monotonic()
         self._outages = 0
         inboxes = (Inbox(connect(url, as_text=False), name) for name in registrar.names)
@@ -37,6 +45,7 @@ class Service:
         try:
             if time.monotonic() - self._renewed > _RENEW_SECONDS:
                 self._registrar.renew()
+                self._also()
                 self._renewed = time.monotonic()
             failures = self._registrar.failures()
         except RedisError as error:
@@ -65,24 +74,33 @@ def serving(
     groups: int | None,
     config: str | None = None,
     flower: Mapping[str, str] | None = None,
+    sinks: Sequence[Sink] = (),
 ) -> Iterator[Service]:
     """`flower` is that part's environment, if it is wanted."""
-    url = redis_url or _start_embedded_redis(supervisor, state_dir)
+    url = redis_url or _start_embedded_redis(supervisor, state_dir, config)
+    numbers = set(range(groups or 1))
+
+    def start_stranded_groups() -> None:
+        for group in sorted(registrar.groups_with_shards() - numbers):
+            note(
+                f"Also starting group {group}, for the shards that are there; "
+                f"'headrace rebalance --groups {groups or 1}' moves them."
+            )
+            numbers.add(group)
+            parts.append(part_for(str(group), url, state_dir))
+            supervisor.start(parts[-1])
+
     with reporting_outages():
         registrar = start_registrar(url, tables, groups, config)
-        service = Service(supervisor, url, registrar)
-    numbers = set(range(groups or 1))
-    if stranded := registrar.groups_with_shards() - numbers:
-        note(
-            f"Also starting group {', '.join(map(str, sorted(stranded)))}, for the shards that are "
-            f"there; 'headrace rebalance --groups {len(numbers)}' moves them."
-        )
-    roles = [*map(str, sorted(numbers | stranded)), "maintenance", "beat"]
+        service = Service(supervisor, url, registrar, start_stranded_groups)
+    roles = [*map(str, sorted(numbers)), "maintenance", "beat"]
     parts = [part_for(role, url, state_dir) for role in roles]
     parts += [part_for("flower", url, state_dir, flower)] if flower else []
+    parts += [sink_part(sink, url, state_dir) for sink in sinks]
     for part in parts:
         supervisor.start(part)
     try:
+        start_stranded_groups()
         yield service
     finally:
         supervisor.stop(parts)
@@ -104,7 +122,7 @@ def start_registrar(
     return registrar
 
 
-def _start_embedded_redis(supervisor: Supervisor, state_dir: Path) -> str:
+def _start_embedded_redis(supervisor: Supervisor, state_dir: Path, config: str | None) -> str:
     server, url = embedded_redis.prepare(state_dir)
     supervisor.start(server)
     redis = connect(url)
@@ -118,10 +136,10 @@ def _start_embedded_redis(supervisor: Supervisor, state_dir: Path) -> str:
         supervisor.start(server)
         _wait_for(redis, supervisor)
     registry = Registry(redis)
-    for (
-        earlier
-    ) in registry.tables():  # Only this state folder's earlier service can have left them.
-        registry.unregister(earlier.name)
+    for earlier in registry.tables():
+        # Only this state folder's earlier service can have left them.
+        if config is None or earlier.config != config:
+            registry.unregister(earlier.name)
     return url
 
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from headrace.cli.output import DONE, counted, describe_size, print_columns, say, say_json
 from headrace.cli.running import running_fills, served_as
+from headrace.cli.subscriptions import print_subscriptions
 from headrace.cli.tables import open_table
+from headrace.table.subscriptions import subscription_figures
 from headrace.table.upkeep import Upkeep
 
 _BAR_WIDTH = 30
@@ -50,12 +52,14 @@ def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: 
             "vacuum": owed.vacuum,
         },
         "buckets": buckets,
+        "subscriptions": subscription_figures(store),
         "cluster": _cluster_figures(*served) if served else None,
     }
     if as_json:
         say_json(report)
     else:
         _print_report(report)
+        print_subscriptions({table: report["subscriptions"]})
         if report["cluster"]:
             from headrace.cli.cluster_status import print_tables
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.cli.flags import TableFlags
+from headrace.delta.protocol import CHANGE_DATA_FEED
 from headrace.delta.schema import type_name, type_to_json
 from headrace.delta.storage import Storage
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
@@ -52,9 +53,7 @@ def save(store: TableStore, flags: TableFlags, *, is_new: bool) -> TableStore:
     """Store changed options, or a new table, unless another command has just created it."""
     if not is_new:
         if store.options != Options.parse(store.definition.options):
-            store.definition = store.definition.with_changes(
-                store.storage, parse_options(flags.options)
-            )
+            set_options(store, parse_options(flags.options))
         return store
     try:
         store.definition.create(store.storage)
@@ -64,6 +63,12 @@ def save(store: TableStore, flags: TableFlags, *, is_new: bool) -> TableStore:
             raise
         return save(store, flags, is_new=False)
     return store
+
+
+def set_options(store: TableStore, options: dict[str, Any]) -> None:
+    if "change_data_feed" in options:
+        store.switch(CHANGE_DATA_FEED, on=options["change_data_feed"])
+    store.definition = store.definition.with_changes(store.storage, options)
 
 
 def _check_agreement(

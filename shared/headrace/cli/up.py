@@ -1,4 +1,4 @@
-"""`headrace up` and `headrace beat`: serving the tables of a `headrace.toml`."""
+"""`headrace up`, `beat` and `feed`: running what is declared in a `headrace.toml`."""
 
 import time
 from functools import partial
@@ -8,7 +8,7 @@ from headrace.cli import tables
 from headrace.cli.config import Config, TableConfig, blaming, read_config
 from headrace.cli.folders import check_apart
 from headrace.cli.output import DONE, note
-from headrace.cli.parts import flower_environment, part_for
+from headrace.cli.parts import flower_environment, keep_running, part_for, sink_part
 from headrace.cli.running import required_url
 from headrace.cli.service import Service, serving, start_registrar
 from headrace.cli.stopping import StopRequest
@@ -45,6 +45,7 @@ def run_cluster(
             groups=groups or config.groups,
             config=str(config.file.resolve()),
             flower=flower,
+            sinks=config.sinks,
         ) as service:
             where = "" if redis_url else f" Redis's URL is in {state / settings.URL_FILE}."
             note(f"Serving {', '.join(table.name for table in declared)}.{where} Ctrl-C stops.")
@@ -67,6 +68,17 @@ def run_beat(
         supervisor.start(part_for("beat", url, state))
         _supervise(service, stop)
     return DONE
+
+
+def run_feeds(file: str, redis_url: str | None, state_dir: str | None) -> int:
+    config = read_config(file)
+    if not config.sinks:
+        raise InvalidUsage(
+            f"{file} declares no subscription; add a section such as [subscriptions.search]."
+        )
+    state = _state_dir(config, state_dir)
+    url = required_url(redis_url or config.redis, state)
+    return keep_running(*(sink_part(sink, url, state) for sink in config.sinks))
 
 
 def _supervise(service: Service, stop: StopRequest) -> None:

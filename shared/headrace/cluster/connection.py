@@ -39,6 +39,10 @@ def _address_of(url: str) -> str:
 def check_redis(url: str, fix: str = "check --redis") -> None:
     try:
         connect(url).ping()
+    except TypeError as error:
+        raise InvalidUsage(
+            f"The Redis URL has a parameter that is not known ({error}); remove it."
+        ) from None
     except RedisError as error:
         cause = str(error).rstrip(".")
         raise ServiceError(f"Cannot use Redis at {_address_of(url)} ({cause}); {fix}.") from None

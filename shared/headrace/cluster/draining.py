@@ -88,21 +88,20 @@ class Drainer:
             if rows is None and not self._inbox.look_up(entry.header.push, entry.id)[1]:
                 return  # Redis has lost it just now.
             owed = {n: positions[n] for n in not_done(positions, answered[entry.header.push])}
-            read = partial(
-                read_push, entry, rows or b"", owed, keyed.get(entry.header.key or "", [])
-            )
-            if not is_careful:
-                yield read()
-            elif self._suspects.is_guilty(entry.header.push):
+            verdicts, earlier = answered[entry.header.push], keyed.get(entry.header.key or "", [])
+            read = partial(read_push, entry, rows or b"", owed, verdicts, earlier)
+            if is_careful and self._suspects.is_guilty(entry.header.push):
                 reason = f"Reading the push stopped the worker {STRIKES_MAX} times; check its rows."
-                yield Push(entry, frozenset(owed)).refused(InvalidInput(reason))
-            else:
+                yield Push(entry, frozenset(owed), verdicts=verdicts).refused(InvalidInput(reason))
+            elif is_careful:
                 with self._suspects.decoding(entry.header.push):
                     push = read()
                     with suppress(InvalidInput):  # Casting is part of reading, and can kill too.
                         batches = [push.batch] if push.batch else []
                         conform(batches, self._store.snapshot.schema, self._store.definition.roles)
                 yield push
+            else:
+                yield read()
 
     def _commit(self, start: dict[int, Position], pushes: Sequence[Push]) -> dict[int, Position]:
         """Return the positions after the pushes."""
@@ -143,11 +142,15 @@ class Drainer:
             }
             return done_records(done, store.now_ms())
 
-        def are_keys_unused() -> bool:
+        def is_current() -> bool:
             earlier = self._writer.done_before(list(keyed))
+            is_shared = len(start) < store.definition.shards
+            answered = self._answered(entries) if is_shared else {}
             return all(
                 not_done(p.shards_to_write, earlier[k]) == p.shards_to_write
                 for k, p in keyed.items()
+            ) and all(
+                p.stands_beside(answered.get(p.entry.header.push, p.verdicts)) for p in pushes
             )
 
         progress = Progress(
@@ -159,7 +162,7 @@ class Drainer:
                 SourceJournal(name, records, store.expired_ms(store.journal_retention(name)))
                 for name, records in [(idempotency.RECEIPTS, receipts), (idempotency.JOURNAL, keys)]
             ],
-            is_current=are_keys_unused,
+            is_current=is_current,
         )
         batches = [push.batch for push in writing if push.batch is not None]
         shards = writing[0].shards_to_write if writing else None

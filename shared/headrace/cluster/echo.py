@@ -1,5 +1,7 @@
 """Telling Redis what a table says of itself, for those who have no access to its storage."""
 
+import json
+from collections.abc import Mapping
 from contextlib import suppress
 
 from redis import Redis
@@ -10,6 +12,7 @@ from headrace.cluster.routing import Routing, raise_routing
 from headrace.delta.log_listing import commit_path
 from headrace.table.rejects import RejectCounter
 from headrace.table.store import TableStore
+from headrace.table.subscriptions import subscription_figures
 
 
 def stored_routing(table: Registration, store: TableStore) -> Routing:
@@ -33,7 +36,8 @@ class Echo:
     def _send(self) -> None:
         table, store = self._table, self._store
         raise_routing(self._redis, table, stored_routing(table, store))
-        figures = {
+        figures: dict[str, object] = {
+            "subscriptions": subscription_figures(store),
             "rows": sum(file.live_rows for file in store.snapshot.files.values()),
             "rejects": self._rejects.count(
                 store.state, store.expired_ms(store.options.reject_retention)
@@ -49,8 +53,11 @@ class Echo:
         send_figures(self._redis, table.name, figures)
 
 
-def send_figures(redis: Redis, table: str, figures: dict[str, int]) -> None:
+def send_figures(redis: Redis, table: str, figures: Mapping[str, object]) -> None:
     with redis.pipeline() as pipeline:
-        pipeline.hset(names.figures_key(table), mapping=figures)  # type: ignore[arg-type]
+        pipeline.hset(
+            names.figures_key(table),
+            mapping={name: json.dumps(value) for name, value in figures.items()},
+        )
         pipeline.expire(names.figures_key(table), LEASE_SECONDS)  # The registration renews it.
         pipeline.execute()

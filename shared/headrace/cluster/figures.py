@@ -1,5 +1,6 @@
 """The cluster's figures, from Redis alone. `headrace status` and the metrics both show these."""
 
+import json
 from dataclasses import asdict
 from typing import Any, cast
 
@@ -21,6 +22,13 @@ def cluster_figures(redis: Redis, binary_redis: Redis) -> Figures:
         _table_figures(redis, Inbox(binary_redis, table.name), table, progress, now)
         for table in Registry(redis).tables()
     ]
+    for name, reason in Registry(redis).unopened().items():
+        if name not in (table["name"] for table in tables):
+            blank = Registration(name=name, location="", table_id="")
+            tables.append(
+                _table_figures(redis, Inbox(binary_redis, name), blank, progress, now)
+                | {"failures": [reason]}
+            )
     parts = live_parts(redis)
     groups = {group for table in tables for group in table["routing"]}
     groups |= {part.group for part in parts if part.group is not None}
@@ -44,7 +52,7 @@ def _table_figures(
     redis: Redis, inbox: Inbox, table: Registration, progress: MigrationProgress, now: float
 ) -> Figures:
     stored = cast(dict[str, str], redis.hgetall(names.figures_key(table.name)))
-    figures, backlog = {name: int(value) for name, value in stored.items()}, inbox.backlog()
+    figures, backlog = {name: json.loads(value) for name, value in stored.items()}, inbox.backlog()
     waiting_since = [backlog.oldest.microseconds / 1e6] if backlog.oldest else []
     waiting_since += [figures["oldest_file_ms"] / 1000] if figures.get("files") else []
 
@@ -70,5 +78,6 @@ def _table_figures(
         "routing": read_routing(redis, table.name).owners,
         "moves_planned": len(own),
         "moves_completed": sum(own),
+        "subscriptions": figures.get("subscriptions", []),
         "failures": sorted({f.message for f in Registry(redis).failures(table.name).values()}),
     }

@@ -25,7 +25,7 @@ from headrace.cluster.routing import Routing, read_routing
 from headrace.cluster.settings import STEP_SECONDS, group_cache_dir
 from headrace.cluster.wakeups import publisher
 from headrace.delta.storage import Storage
-from headrace.errors import InvalidInput, InvalidUsage, ServiceError, TableNotFound
+from headrace.errors import InvalidInput, InvalidUsage, TableNotFound
 from headrace.inputs.batch import Notation, Operation
 from headrace.inputs.source import ReadSettings
 from headrace.landing.folder import LandingFolder
@@ -122,12 +122,15 @@ class Group:
         *,
         idempotency_key: str | None = None,
         on_bad_rows: str = "reject",  # No receipt would tell the sender of a bad row.
+        **others: object,
     ) -> str:
         """Put a push task's rows in the inbox. After a `ServiceError`, try again."""
         try:
             with reporting_outages():
-                if not self._jobs.registry.tables():
-                    raise ServiceError("The cluster's tables are not registered yet.")
+                if others:
+                    raise InvalidUsage(
+                        f"There is no keyword {min(others)!r}; use idempotency_key or on_bad_rows."
+                    )
                 receipt = ServedTable(self._binary_redis, self._wakeups, name).push(
                     Operation(operation),
                     rows,

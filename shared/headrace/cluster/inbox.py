@@ -88,8 +88,8 @@ class Inbox:
             raise TableNotFound(f"The cluster has just stopped serving {self._table!r}.")
         if reply == b"full":
             raise InboxFull(
-                f"The inbox of {self._table!r} is full, so the push was not accepted; send it "
-                "again later, and see 'headrace status' for why the workers are behind."
+                f"The inbox of {self._table!r} is full, or Redis is, so the push was not accepted; "
+                "send it again later, and see 'headrace status' for why the workers are behind."
             )
         return EntryId.parse(cast(bytes, reply))
 

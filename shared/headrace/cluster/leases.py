@@ -14,7 +14,7 @@ from redis import Redis
 from headrace.cluster import names
 from headrace.cluster.connection import load_script
 
-ROLES = ("group", "standby", "maintenance", "beat", "flower")
+ROLES = ("group", "standby", "maintenance", "beat", "flower", "feed")
 
 
 class Lease:

@@ -8,7 +8,7 @@ from typing import Any
 
 from celery.signals import setup_logging
 
-_PASSWORD = re.compile(r"(rediss?://[^:/@\s]*:)[^@\s]*@")
+_PASSWORD = re.compile(r"(\w://[^:/@\s]*:)[^@\s]*@")
 
 
 class _JsonFormatter(logging.Formatter):
@@ -27,7 +27,11 @@ class _JsonFormatter(logging.Formatter):
         }
         if record.exc_info and record.levelno >= logging.ERROR:
             line["traceback"] = self.formatException(record.exc_info)
-        return _PASSWORD.sub(r"\1**@", json.dumps(line, default=str))
+        return without_passwords(json.dumps(line, default=str))
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(r"\1**@", text)
 
 
 def log_as(part: str) -> None:

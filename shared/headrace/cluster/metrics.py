@@ -26,6 +26,13 @@ _OF_TABLES = {
     "moves_planned": "Its moves in the running or last migration.",
     "moves_completed": "Those that are done.",
 }
+_OF_SUBSCRIPTIONS = {
+    "lag_versions": "The table's versions that it has yet to acknowledge.",
+    "lag_seconds": "The age of the oldest of them.",
+    "quota_bytes": "Its memory quota, for all its tables.",
+    "quota_used_bytes": "The part that is buffered, or delivered and not acknowledged.",
+    "window_seconds": "Its scan window's interval.",
+}
 
 
 class ClusterCollector(Collector):
@@ -45,6 +52,9 @@ def _gauges(figures: Figures) -> Iterator[GaugeMetricFamily]:
     tables = figures["tables"]
     for name, meaning in _OF_TABLES.items():
         yield _gauge(f"table_{name}", meaning, ["table"], [(t["name"], t[name]) for t in tables])
+    for name, meaning in _OF_SUBSCRIPTIONS.items():
+        each = [(s["name"], t["name"], s[name]) for t in tables for s in t["subscriptions"]]
+        yield _gauge(f"subscription_{name}", meaning, ["subscription", "table"], each)
     failing = [(table["name"], len(table["failures"])) for table in tables]
     yield _gauge("table_failures", "Errors that its tasks are meeting.", ["table"], failing)
     shards = [(t["name"], *pair) for t in tables for pair in Counter(t["routing"]).items()]

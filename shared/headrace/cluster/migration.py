@@ -53,6 +53,7 @@ class Migration:
     completed: int = 0
     step: Step = Step.EXPORT
     tries: int = 0  # Of the step, since it last got on.
+    may_be_fenced: bool = False  # A fence for the move in hand has been asked for.
     is_cancelling: bool = False
     error: str | None = None  # It stops the migration once the move in hand is done or undone.
 
@@ -79,7 +80,10 @@ class Migration:
         )
 
     def at(self, step: Step, error: str | None = None) -> "Migration":
-        return replace(self, step=step, tries=0, error=self.error or error)
+        may_be_fenced = step is Step.FENCE or (self.may_be_fenced and step is not Step.EXPORT)
+        return replace(
+            self, step=step, tries=0, may_be_fenced=may_be_fenced, error=self.error or error
+        )
 
     def after_move(self, *, is_done: bool) -> "Migration":
         ended = replace(self.at(Step.EXPORT), completed=self.completed + is_done)
@@ -92,9 +96,8 @@ class Migration:
     def runner(self, live: Mapping[int, str]) -> int | None:
         """Return the group that runs the step, or None if it falls to the maintenance worker."""
         source, target = self.move.source, self.move.target
-        able = {Step.EXPORT: [source, target], Step.CLEANUP: [source, target]}
-        able[Step.ROLLBACK] = [target, source]
-        return next((group for group in able.get(self.step, [target]) if group in live), None)
+        able = [source, target] if self.step in (Step.EXPORT, Step.CLEANUP) else [target, source]
+        return next((group for group in able if group in live), None)
 
 
 def cluster_routing(redis: Redis) -> list[tuple[str, int, int]]:

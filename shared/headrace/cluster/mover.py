@@ -18,7 +18,7 @@ from headrace.errors import HeadraceError, MigrationFailed, TableNotFound
 from headrace.table import index_copy
 from headrace.table.index import KeyIndex
 from headrace.table.store import TableStore
-from headrace.table.tenure import Overtaken, hand_over
+from headrace.table.tenure import Overtaken, hand_over, keep_with
 
 Open = Callable[[Registration], tuple[TableStore, KeyIndex | None]]
 
@@ -100,7 +100,7 @@ class Mover:
         step, deadline = migration.step, time.monotonic() + _SLICE_SECONDS
         if migration.is_cancelling and step in (Step.EXPORT, Step.IMPORT):
             return self._go_to(migration, Step.ROLLBACK, "cancelled")
-        if step in (Step.IMPORT, Step.FENCE) and self._group is None:
+        if step in (Step.IMPORT, Step.FENCE) and self._group != migration.move.target:
             raise MigrationFailed(f"group {migration.move.target} has no live worker; start one.")
         task = _Task(migration, table, *self._open(table), lambda: time.monotonic() > deadline)
         return {
@@ -169,7 +169,7 @@ class Mover:
         )
 
     def _sweep(self, task: _Task) -> str:
-        if not task.warm():
+        if self._group == task.migration.move.target and not task.warm():
             return self._go_to(task.migration, Step.SWEEP, "catching up")
         self._go_to(task.migration, Step.CLEANUP)
         self._wakeups.send(
@@ -188,7 +188,7 @@ class Mover:
 
     def _roll_back(self, task: _Task) -> str:
         move, store = task.migration.move, task.store
-        if store.at_latest(lambda: store.state.shard(move.shard).owner) == move.target:
+        if task.migration.may_be_fenced and not keep_with(store, move.shard, move.source):
             self._flip(task)
             return "the fence had landed, so the move goes on"
         if task.index is not None and self._group == move.target:

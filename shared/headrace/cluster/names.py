@@ -15,6 +15,7 @@ COMPACT = "headrace.compact"
 CHECKPOINT = "headrace.checkpoint"
 VACUUM = "headrace.vacuum"
 COMPACT_SEEN_LOG = "headrace.compact_seen_log"
+FEED = "headrace.feed"  # Not a task, but its failures are kept as theirs are.
 SURVEY = "headrace.survey"  # Beat does it itself, to find which of the last five are due.
 MAINTENANCE_TASKS = (REFRESH, COMPACT, CHECKPOINT, VACUUM, COMPACT_SEEN_LOG)
 URGENT_TASKS = (DRAIN, MOVE)  # A load makes way for these.
@@ -23,6 +24,7 @@ MAINTENANCE_QUEUE = "headrace.maintenance"
 PUSH_QUEUE = "celery"  # Where a Celery app that knows nothing of Headrace sends its tasks.
 
 TABLES = "headrace:tables"
+UNOPENED = "headrace:unopened"
 ALIVE = "headrace:alive"
 MIGRATION = "headrace:migration"
 MIGRATION_LOCK = "headrace:migration:lock"
@@ -34,6 +36,10 @@ def group_queue(group: int) -> str:
 
 def lease_key(group: int) -> str:
     return f"headrace:lease:{group}"
+
+
+def sink_lease_key(name: str) -> str:
+    return f"headrace:sink:{name}"
 
 
 def tended_key(group: int, table: str) -> str:

@@ -55,7 +55,11 @@ def holding_a_group(
 ) -> Iterator[Held]:
     """Stand by until the wanted group, or any that has shards, is without a worker."""
     with ExitStack() as stack:
-        seat = _take_seat(stack, state_dir, wanted)
+        seat = (
+            uuid.uuid4().hex
+            if wanted is None
+            else take_seat(stack, settings.group_cache_dir(state_dir, wanted))
+        )
         with present(redis, Part.here("standby", wanted)):
             held = _stand_by(redis, wanted, seat)
 
@@ -73,18 +77,16 @@ def holding_a_group(
                 held.lease.release()
 
 
-def _take_seat(stack: ExitStack, state_dir: Path, group: int | None) -> str:
+def take_seat(stack: ExitStack, folder: Path) -> str:
     """Return a name that only one living process has, so that a restart need not stand by."""
-    if group is not None:
-        with suppress(OSError):
-            folder = settings.group_cache_dir(state_dir, group)
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            file = stack.enter_context((folder / "seat").open("a+"))
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not file.tell():
-                file.write(uuid.uuid4().hex)
-            file.seek(0)
-            return file.read()
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        file = stack.enter_context((folder / "seat").open("a+"))
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not file.tell():
+            file.write(uuid.uuid4().hex)
+        file.seek(0)
+        return file.read()
     return uuid.uuid4().hex
 
 

@@ -53,7 +53,7 @@ class ServedTable:
         keys = names.registration_key(name), names.routing_key(name), names.schema_key(name)
         stored, routing, self._schema = cast(list[bytes | None], redis.mget(keys))
         if stored is None:
-            raise TableNotFound(self._why_unknown())
+            raise self._why_unknown()
         self._registration, self._routing = (
             Registration.from_json(stored),
             Routing.from_json(routing),
@@ -108,7 +108,15 @@ class ServedTable:
     def _option(self, name: str) -> int:
         return int(self._registration.options.get(name, getattr(Options, name)))
 
-    def _why_unknown(self) -> str:
+    def _why_unknown(self) -> HeadraceError:
+        if reason := cast(bytes | None, self._redis.hget(names.UNOPENED, self.name)):
+            return ServiceError(f"{self.name!r} is not served yet, so try again. {reason.decode()}")
+        if self._redis.exists(names.registration_key(self.name)) or not self._redis.exists(
+            names.TABLES, names.UNOPENED
+        ):
+            return ServiceError(
+                "No table was registered in this Redis; start the cluster, or try again."
+            )
         served = sorted(
             name.decode() for name in cast(set[bytes], self._redis.smembers(names.TABLES))
         )
@@ -118,7 +126,7 @@ class ServedTable:
             if close
             else "add it to headrace.toml, and start the cluster."
         )
-        return f"The cluster serves no table named {self.name!r}; {fix}"
+        return TableNotFound(f"The cluster serves no table named {self.name!r}; {fix}")
 
 
 @lru_cache(maxsize=64)

@@ -36,6 +36,14 @@ class Push:
     earlier: Sequence[Done] = ()  # Under its idempotency key.
     content: str | None = None  # Set if its idempotency key is to be recorded.
     error: HeadraceError | None = None
+    # Other groups' answers. The table may have changed since, so the first of them binds the rest.
+    verdicts: Sequence[Done] = ()
+
+    def stands_beside(self, verdicts: Sequence[Done]) -> bool:
+        """Say whether it would be treated the same, now that there are these answers."""
+        if self.error is not None:
+            return len(verdicts) == len(self.verdicts)
+        return self.batch is None or not any(verdict.error for verdict in verdicts)
 
     @property
     def shards_to_write(self) -> frozenset[int]:
@@ -47,7 +55,15 @@ class Push:
         reason = str(error) if origin in str(error) else f"{origin}: {error}"
         operation = batch.operation if batch else Operation.UPSERT
         reject = Reject(origin, None, reason, _as_json_lines(batch) if batch else "", operation)
-        return Push(self.entry, self.owed, Batch(rows=pa.table({}), unparsed=[reject]), error=error)
+        is_kept_already = any(verdict.error for verdict in self.verdicts)
+        kept = Batch(rows=pa.table({}), unparsed=[reject], is_ours_alone=True)
+        return Push(
+            self.entry,
+            self.owed,
+            None if is_kept_already else kept,
+            error=error,
+            verdicts=self.verdicts,
+        )
 
     def answer(self, written: WriteResult | None) -> Done:
         if self.error is not None:
@@ -61,9 +77,13 @@ class Push:
 
 
 def read_push(
-    entry: Entry, rows: bytes, owed: Mapping[int, Position], earlier: Sequence[Done]
+    entry: Entry,
+    rows: bytes,
+    owed: Mapping[int, Position],
+    verdicts: Sequence[Done],
+    earlier: Sequence[Done],
 ) -> Push:
-    push, header = Push(entry, frozenset(owed)), entry.header
+    push, header = Push(entry, frozenset(owed), verdicts=verdicts), entry.header
     if not owed:
         return push
     if header.asks_after is not None:
@@ -71,10 +91,15 @@ def read_push(
         bookmarks = map(Bookmark.from_position, owed.values())
         was_read = all(mark.has_passed(EntryId(*header.asks_after)) for mark in bookmarks)
         return replace(push, error=_EXPIRED if was_read else _LOST)
+    if refusal := next((verdict.error for verdict in verdicts if verdict.error), None):
+        return replace(push, error=_error_from(*refusal))
     try:
         batch = decode_batch(rows)
         push = replace(
-            push, batch=replace(batch, origin=f"push {header.push}", is_strict=header.is_strict)
+            push,
+            batch=replace(
+                batch, origin=f"push {header.push}", is_strict=header.is_strict and not verdicts
+            ),
         )
         if header.key is not None:
             push = replace(push, content=(content := fingerprint([batch])), earlier=earlier)
@@ -82,7 +107,7 @@ def read_push(
     except InvalidInput as error:
         return push.refused(error)
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
-        return Push(entry, push.owed).refused(
+        return replace(push, batch=None).refused(
             InvalidInput(f"The push cannot be decoded ({error!r}).")
         )
     return push if push.shards_to_write else replace(push, batch=None, content=None)
@@ -90,17 +115,25 @@ def read_push(
 
 def outcome_of(answers: Sequence[Done], shards: int) -> str:
     failures = sorted((answer.error for answer in answers if answer.error), reverse=True)
-    if failures or not_done(range(shards), answers):
-        return json.dumps({"error": [*failures, (type(_EXPIRED).__name__, str(_EXPIRED))][0]})
-    return json.dumps({"result": result_to_json(combined([answer.result for answer in answers]))})
+    if not failures and not_done(range(shards), answers):
+        failures = [(type(_EXPIRED).__name__, str(_EXPIRED))]
+    if not failures:
+        return json.dumps({"result": result_to_json(combined([a.result for a in answers]))})
+    kind, message = failures[0]
+    if isinstance(_error_from(kind, message), InvalidInput) and len(failures) < len(answers):
+        message += " Another group had committed its part of the push before that."
+    return json.dumps({"error": [kind, message]})
 
 
 def read_outcome(outcome: bytes) -> WriteResult | HeadraceError:
     fields = json.loads(outcome)
-    if "result" in fields:
-        return result_from_json(fields["result"])
-    kind, message = fields["error"]
-    known = {name: c for name, c in vars(errors).items() if isinstance(c, type)}
+    return (
+        result_from_json(fields["result"]) if "result" in fields else _error_from(*fields["error"])
+    )
+
+
+def _error_from(kind: str, message: str) -> HeadraceError:
+    known = {name: found for name, found in vars(errors).items() if isinstance(found, type)}
     error: HeadraceError = known.get(kind, InvalidInput)(message)
     return error
 

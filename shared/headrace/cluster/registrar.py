@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from redis import Redis
 
@@ -33,6 +34,7 @@ class Registrar:
         self._open: dict[str, tuple[Registration, TableStore]] = {}
         self._unopened: dict[str, Failure] = {}
         self._reopen_at = 0.0
+        self._first_groups: set[int] = set()
 
     @property
     def names(self) -> list[str]:
@@ -56,6 +58,9 @@ class Registrar:
     def renew(self) -> None:
         if self._unopened and time.monotonic() > self._reopen_at:
             self._open_the_rest()
+        absent = [name for name in self._open if self._registry.find(name) is None]
+        reasons = {name: failure.message for name, failure in self._unopened.items()}
+        self._registry.note_unopened(dict.fromkeys(absent, "It is being registered.") | reasons)
         for name, (table, store) in self._open.items():
             try:
                 self._registry.check_name(table)
@@ -78,8 +83,8 @@ class Registrar:
         return [*self._unopened.items(), *running]
 
     def groups_with_shards(self) -> set[int]:
-        opened = (found for name, found in self._open.items() if name not in self._unopened)
-        return {group for table, store in opened for group in stored_routing(table, store).owners}
+        """Of each table as it was when it was opened: a later move has found its own worker."""
+        return self._first_groups
 
     def stop(self) -> None:
         for name in self._open if self._config is None else ():
@@ -90,7 +95,7 @@ class Registrar:
         for declared in (table for table in self._declared if table.name not in self._open):
             try:
                 store = declared.open()
-                store.catch_up()
+                store.at_latest(partial(getattr, store, "state"))
             except HeadraceError as error:
                 self._unopened[declared.name] = _failure(error)
             else:
@@ -101,6 +106,7 @@ class Registrar:
             first = sum(len(other.first_owners) for other in everyone if other.order < table.order)
             owners = [(first + shard) % self._groups for shard in range(store.definition.shards)]
             self._open[name] = replace(table, first_owners=owners), store
+            self._first_groups.update(stored_routing(*self._open[name]).owners)
         self._reopen_at = time.monotonic() + _REOPEN_SECONDS
 
     def _registration(self, declared: Declared, store: TableStore) -> Registration:

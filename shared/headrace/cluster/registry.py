@@ -1,6 +1,7 @@
 """The tables that the cluster serves. Tasks carry a table's name, and find the rest here."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
@@ -79,7 +80,19 @@ class Registry:
             for derived in _derived_keys(table.name):
                 pipeline.expire(derived, seconds) if seconds else pipeline.persist(derived)
             pipeline.sadd(names.TABLES, table.name)
+            pipeline.hdel(names.UNOPENED, table.name)
             pipeline.execute()
+
+    def note_unopened(self, reasons: Mapping[str, str]) -> None:
+        """Say why some declared tables are not served yet, so that none is taken for unknown."""
+        if reasons:
+            with self._redis.pipeline() as pipeline:
+                pipeline.hset(names.UNOPENED, mapping=dict(reasons))  # type: ignore[arg-type]
+                pipeline.expire(names.UNOPENED, LEASE_SECONDS)
+                pipeline.execute()
+
+    def unopened(self) -> dict[str, str]:
+        return cast(dict[str, str], self._redis.hgetall(names.UNOPENED))
 
     def unregister(self, name: str) -> None:
         """Pushes that are not committed stay, for the next service of the table."""

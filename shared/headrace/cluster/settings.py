@@ -13,6 +13,7 @@ STATE_DIR_VARIABLE = "HEADRACE_STATE_DIR"
 LEASE_SECONDS_VARIABLE = "HEADRACE_LEASE_SECONDS"
 FLOWER_PASSWORD_VARIABLE = "HEADRACE_FLOWER_PASSWORD"
 FLOWER_ADDRESS_VARIABLE = "HEADRACE_FLOWER_ADDRESS"
+SINK_VARIABLE = "HEADRACE_SINK"
 FLOWER_USER = "headrace"
 DEFAULT_STATE_DIR = ".headrace"
 URL_FILE = "redis/url"  # In the state folder: where the embedded Redis is.
@@ -52,12 +53,19 @@ def lease_seconds() -> float:
     return float(given)
 
 
+def verifying(url: str) -> str:
+    """Unlike Redis's own client, Celery checks no certificate unless the URL says so."""
+    if not url.startswith("rediss:") or "ssl_cert_reqs=" in url:
+        return url
+    return f"{url}{'&' if '?' in url else '?'}ssl_cert_reqs=required"
+
+
 def celery_settings(url: str) -> dict[str, Any]:
     # Celery prefers its own variables to any setting, and they may belong to another application.
     for variable in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[variable]
     return {
-        "broker_url": url,
+        "broker_url": verifying(url),
         "broker_connection_retry_on_startup": True,
         "broker_connection_max_retries": None,
         "broker_transport_options": {
@@ -70,7 +78,7 @@ def celery_settings(url: str) -> dict[str, Any]:
         },
         "accept_content": ["json"],
         "task_ignore_result": True,
-        "result_backend": url,  # Only for the push tasks.
+        "result_backend": verifying(url),  # Only for the push tasks.
         "result_expires": 600,
         "task_acks_late": True,
         "task_reject_on_worker_lost": True,

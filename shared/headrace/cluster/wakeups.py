@@ -11,6 +11,7 @@ from kombu.pools import producers
 from redis import Redis, RedisError
 
 from headrace.cluster import names
+from headrace.cluster.settings import verifying
 
 Publish = Callable[[str, str, Sequence[object]], None]  # A task, a queue and the arguments.
 
@@ -21,7 +22,9 @@ _EXPIRY = dt.timedelta(minutes=2)
 
 def publisher(url: str) -> Publish:
     """It needs no Celery app, which in a producer's process would obey that program's settings."""
-    connection = Connection(url, transport_options={"socket_timeout": 5, "max_retries": 0})
+    connection = Connection(
+        verifying(url), transport_options={"socket_timeout": 5, "max_retries": 0}
+    )
 
     def publish(task: str, queue: str, arguments: Sequence[object]) -> None:
         headers = {

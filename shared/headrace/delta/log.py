@@ -124,7 +124,7 @@ class Log:
                 content = self.storage.read(self._next_prelude_path())
             except FileNotFoundError:
                 return False
-            actions = _decode(self.storage, self._next_prelude_path(), content)
+            actions = decode_stored(self.storage, self._next_prelude_path(), content)
             if any("metaData" in action for action in actions):
                 self.storage.create(commit_path(0), content)
                 return True
@@ -171,7 +171,7 @@ class Log:
 
 
 def read_commit(storage: Storage, version: int) -> list[Action]:
-    return _decode(storage, commit_path(version), storage.read(commit_path(version)))
+    return decode_stored(storage, commit_path(version), storage.read(commit_path(version)))
 
 
 def is_ours(storage: Storage, version: int) -> bool:
@@ -209,12 +209,12 @@ def _read_commits(
             content, etag = storage.read_tagged(path)
         except FileNotFoundError:
             break
-        snapshot.apply(_decode(storage, path, content), snapshot.version + 1)
+        snapshot.apply(decode_stored(storage, path, content), snapshot.version + 1)
         anchor = path, etag
     return anchor
 
 
-def _decode(storage: Storage, path: str, content: bytes) -> list[Action]:
+def decode_stored(storage: Storage, path: str, content: bytes) -> list[Action]:
     try:
         return decode_commit(content)
     except ValueError as error:

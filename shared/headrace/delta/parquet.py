@@ -1,7 +1,7 @@
 """Writing and reading the table's data files."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -70,8 +70,15 @@ def read_rows(
         sizes = [parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)]
         starts = np.cumsum([0, *sizes])
         cuts = np.searchsorted(positions, starts)
-        pieces = []
-        for group in np.flatnonzero(np.diff(cuts)).tolist():
+        groups, pieces = np.flatnonzero(np.diff(cuts)).tolist(), []
+        is_scattered = len(groups) > 2 and 4 * len(positions) < sum(sizes[n] for n in groups)
+        if is_scattered and storage.is_local and columns and _is_plain(parquet):
+            span = int(starts[groups[0]]), int(starts[groups[-1] + 1])
+            path = f"{storage.location}/{file.storage_path}"
+            is_dense = 3 * len(groups) > groups[-1] - groups[0]
+            if is_dense and (rows := _pick_with_polars(path, columns, span, positions)) is not None:
+                return _align(rows, len(positions), file, schema)
+        for group in groups:
             wanted = positions[cuts[group] : cuts[group + 1]] - starts[group]
             rows = parquet.read_row_group(group, columns, use_threads=False)
             if columns and len(wanted) < len(rows):
@@ -99,6 +106,28 @@ def _open(storage: Storage, file: DataFile) -> Iterator[pq.ParquetFile]:
             f"{storage.location}/{file.storage_path} is damaged ({str(error).strip()}); "
             "restore it from a backup."
         ) from error
+
+
+def _is_plain(parquet: pq.ParquetFile) -> bool:
+    """Polars has no maps, and changes INT96 times that are far from the present."""
+    has_int96 = any(column.physical_type == "INT96" for column in parquet.schema)
+    return not has_int96 and not any(map(pa.types.is_nested, parquet.schema_arrow.types))
+
+
+def _pick_with_polars(
+    path: str, columns: Sequence[str], span: tuple[int, int], positions: npt.NDArray[Any]
+) -> pa.Table | None:
+    """It decodes only the wanted cells, in under half of Arrow's time. Errors are left to Arrow."""
+    import polars
+
+    number, wanted = "\0row", polars.Series(positions, dtype=polars.UInt32).implode()
+    with suppress(polars.exceptions.PolarsError, OSError):
+        rows = polars.scan_parquet(path, row_index_name=number, glob=False, hive_partitioning=False)
+        rows = rows.slice(span[0], span[1] - span[0]).filter(polars.col(number).is_in(wanted))
+        picked = rows.select(polars.selectors.by_name(columns)).collect()
+        if picked.shape == (len(positions), len(columns)):
+            return picked.to_arrow()
+    return None
 
 
 def _stored_columns(parquet: pq.ParquetFile, file: DataFile, schema: pa.Schema) -> Sequence[str]:

@@ -1,6 +1,6 @@
 """Which Delta features a table needs, and which of them Headrace can honour."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -8,6 +8,10 @@ import pyarrow as pa
 from headrace.delta.schema import TIMESTAMP_NTZ, delta_metadata, nested_types
 from headrace.delta.snapshot import Snapshot
 from headrace.errors import UnsupportedTable
+
+DELETION_VECTORS = "delta.enableDeletionVectors"
+CHANGE_DATA_FEED = "delta.enableChangeDataFeed"
+CHANGE_COLUMNS = ("_change_type", "_commit_version", "_commit_timestamp")
 
 _READABLE = {"deletionVectors", "timestampNtz", "vacuumProtocolCheck"}
 # These only allow a setting or a rule; `_rules` looks for the thing itself.
@@ -23,24 +27,32 @@ _IMPLIED_BY_WRITER_VERSION = {
 
 
 def protocol_for(
-    schema: pa.Schema, current: dict[str, Any] | None, *, deletion_vectors: bool
+    schema: pa.Schema, configuration: Mapping[str, str], current: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """Return the least protocol, not below the current one, that can hold this schema."""
-    needed = {"deletionVectors"} if deletion_vectors and current is None else set()
+    """Return the least protocol, not below the current one, for this schema and these settings."""
+    for_readers = {"deletionVectors"} if is_on(configuration, DELETION_VECTORS) else set()
     if TIMESTAMP_NTZ in nested_types(pa.struct(list(schema))):
-        needed.add("timestampNtz")
-    if current is None and not needed:
-        return {"minReaderVersion": 1, "minWriterVersion": 2}
-    readers = _reader_features(current) if current else set()
-    if current is not None and needed <= readers:
-        return current
-    writers = _writer_features(current) if current else set()
-    return {
-        "minReaderVersion": 3,
+        for_readers.add("timestampNtz")
+    for_writers = for_readers | (
+        {"changeDataFeed"} if is_on(configuration, CHANGE_DATA_FEED) else set()
+    )
+    base = current or {"minReaderVersion": 1, "minWriterVersion": 2}
+    readers, writers = _reader_features(base), _writer_features(base)
+    if for_readers <= readers and for_writers <= writers:
+        return base
+    if not for_readers and base["minWriterVersion"] < 7:
+        return base | {"minWriterVersion": 4}
+    raised = base | {
         "minWriterVersion": 7,
-        "readerFeatures": sorted(readers | needed),
-        "writerFeatures": sorted(writers | needed),
+        "writerFeatures": sorted(for_writers | (writers if current else set())),
     }
+    if for_readers:
+        raised |= {"minReaderVersion": 3, "readerFeatures": sorted(readers | for_readers)}
+    return raised
+
+
+def is_on(configuration: Mapping[str, str], setting: str) -> bool:
+    return configuration.get(setting, "").lower() == "true"
 
 
 def check_readable(snapshot: Snapshot, location: str) -> None:

@@ -71,6 +71,7 @@ class Batch:
     locate: Callable[[Integers], Located] = count_from_one
     text_bytes: int = 0  # What `locate` keeps alive.
     unparsed: Sequence[Reject] = ()
+    is_ours_alone: bool = False  # No other group will keep its unparsed records.
 
     @cached_property
     def size(self) -> int:

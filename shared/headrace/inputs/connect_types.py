@@ -47,14 +47,24 @@ def connect_type(schema: Mapping[str, Any]) -> ConnectType:
     if kind == "bytes":
         return ConnectType(lambda text: base64.b64decode(text, validate=True), pa.binary())
     if kind in ("float", "double", "float32", "float64"):
-        return ConnectType(float, pa.float64())
+        return ConnectType(float, pa.float32() if kind in ("float", "float32") else pa.float64())
     if kind == "array":
         convert, element = connect_type(schema["items"])
-        arrow = element and pa.list_(pa.field("element", element))
+        arrow = None if element is None else pa.list_(pa.field("element", element))
         return ConnectType(lambda items: [None if i is None else convert(i) for i in items], arrow)
     if kind == "struct":
         fields = field_types(schema)
-        return ConnectType(lambda record: convert_record(record, fields), None)
+        members = {name: member for name, (_, member) in fields.items()}
+        arrow = pa.struct(members) if members and None not in members.values() else None
+        return ConnectType(lambda record: convert_record(record, fields), arrow)
+    if kind == "map":
+        (key, keys), (item, items) = connect_type(schema["keys"]), connect_type(schema["values"])
+
+        def entries(given: Any) -> dict[Any, Any]:
+            pairs = given.items() if isinstance(given, dict) else given
+            return {key(k): None if v is None else item(v) for k, v in pairs}
+
+        return ConnectType(entries, None if keys is None or items is None else pa.map_(keys, items))
     return ConnectType(lambda value: value, _PLAIN.get(kind))
 
 

@@ -124,7 +124,9 @@ def batch_of_events(file: InputFile, values: Sequence[Parsed]) -> Batch:
             is_ours = type(error) is ValueError and str(error).endswith(".")
             reason = str(error) if is_ours else f"It does not match its schema ({error!r})."
             unparsed.append(parsed.reject(file, reason))
-    batch = batch_of_records(file, ((parsed, row) for parsed, _, row, _ in changes), unparsed)
+    batch = batch_of_records(
+        file, ((parsed, row) for parsed, _, row, _ in changes), unparsed, events.types
+    )
     return replace(
         batch,
         deletes=np.array([deletes for _, deletes, _, _ in changes], np.bool_),
@@ -132,5 +134,4 @@ def batch_of_events(file: InputFile, values: Sequence[Parsed]) -> Batch:
             name: np.array([name not in kept for *_, kept in changes])
             for name in set().union(*(kept for *_, kept in changes))
         },
-        types=events.types,
     )

@@ -3,10 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from headrace.inputs.batch import Batch, Notation, Reject
 from headrace.inputs.python_values import table_from_records
@@ -68,14 +70,23 @@ def parse_values(
 
 
 def batch_of_records(
-    file: InputFile, records: Iterable[tuple[Parsed, dict[str, Any]]], unparsed: list[Reject]
+    file: InputFile,
+    records: Iterable[tuple[Parsed, dict[str, Any]]],
+    unparsed: list[Reject],
+    types: Mapping[str, pa.DataType] | None = None,
 ) -> Batch:
     lines, rows = [], []
     for parsed, record in records:
         lines.append((parsed.line, parsed.text))
         rows.append(record)
+    # A stored column's type counts over what the source says of it.
+    stored = {
+        column.name: column.type for column in file.settings.schema if column.type != pa.null()
+    }
+    schema = pa.schema({**types, **stored}) if types else file.settings.schema
     return Batch(
-        rows=table_from_records(rows, file.settings.schema),
+        rows=table_from_records(rows, schema),
+        types=types or {},
         notation=Notation.JSON,
         origin=file.origin,
         text_bytes=sum(len(text) for _, text in lines),

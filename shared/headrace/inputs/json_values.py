@@ -4,6 +4,7 @@ import base64
 import datetime as dt
 import json
 import math
+from collections.abc import Iterator
 from decimal import Decimal
 
 import pyarrow as pa
@@ -49,6 +50,13 @@ def to_python(column: pa.Array | pa.ChunkedArray) -> list[object]:
         return list(column.to_pylist(maps_as_pydicts="lossy"))
     except (OverflowError, ValueError):
         return [_scalar_to_python(value) for value in column]
+
+
+def to_records(rows: pa.Table) -> Iterator[dict[str, object]]:
+    names = rows.column_names
+    for batch in rows.to_batches(10_000):
+        for cells in zip(*map(to_python, batch.columns), strict=True):
+            yield dict(zip(names, cells, strict=True))
 
 
 def _scalar_to_python(value: pa.Scalar) -> object:

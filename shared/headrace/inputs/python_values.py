@@ -87,8 +87,10 @@ def _convert(values: list[Any], stored: pa.DataType | None) -> pa.Array:
         raise ValueError("Arrow's times of day have no zone.")
     converted = pa.array(values)
     if isinstance(first, Decimal):
-        with suppress(pa.ArrowInvalid):
-            return converted.cast(pa.decimal128(38, max(converted.type.scale, _DECIMAL_SCALE_MIN)))
+        kind = converted.type
+        # Arrow wraps around past 128 bits without an error, so it is never asked to.
+        if kind.precision - kind.scale + (scale := max(kind.scale, _DECIMAL_SCALE_MIN)) <= 38:
+            return converted.cast(pa.decimal128(38, scale))
     return converted
 
 

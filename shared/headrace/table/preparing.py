@@ -78,6 +78,6 @@ def _hashed(
     keys = changes.rows.select(stored_names(definition.key, names) if names else [])
     hashes = hash_keys(keys)
     if shards is not None and len(shards) < definition.shards:
-        changes, hashes = only_shards(changes, hashes, keys.schema, definition, shards)
+        changes, hashes = only_shards(batches, changes, hashes, keys.schema, definition, shards)
     grouped = Grouped.by_key(hashes) if len(hashes) else None
     return Prepared(batches, schema, shards, changes, grouped, all_rejects)

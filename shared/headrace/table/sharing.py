@@ -1,11 +1,12 @@
 """One group's part of some records. Every group reads them all, and keeps its own shards' keys."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from headrace.inputs.batch import Misfits
+from headrace.inputs.batch import Batch, Misfits
 from headrace.inputs.fitting import Changes, Share, only_rows
 from headrace.table.definition import Definition
 from headrace.table.keys import Hashes, hash_keys
@@ -13,6 +14,7 @@ from headrace.table.misfits import whole_keys
 
 
 def only_shards(
+    batches: Sequence[Batch],
     changes: Changes,
     hashes: Hashes,
     key_schema: pa.Schema,
@@ -25,6 +27,9 @@ def only_shards(
     kept = is_ours[hashes.shards(definition.shards)]
     kept_before = np.concatenate([[0], np.cumsum(kept)])
     keeps = dict.fromkeys(map(id, changes.rejects), 0 in shards)
+    keeps |= {
+        id(reject): True for batch in batches if batch.is_ours_alone for reject in batch.unparsed
+    }
     misfits = []
     for found in changes.misfits:
         shard = np.zeros(len(found.rejects), np.int64)

@@ -12,12 +12,20 @@ from headrace.delta.actions import Action, DataFile, commit_info, transaction
 from headrace.delta.log import Log
 from headrace.delta.log_listing import LOG
 from headrace.delta.parquet import write_data_file
-from headrace.delta.protocol import check_readable, protocol_for
+from headrace.delta.protocol import (
+    CHANGE_COLUMNS,
+    CHANGE_DATA_FEED,
+    DELETION_VECTORS,
+    check_readable,
+    check_writable,
+    is_on,
+    protocol_for,
+)
 from headrace.delta.schema import schema_to_json
 from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.delta.storage import Storage, Uploads
 from headrace.delta.vectors import Vector, read_vector
-from headrace.errors import CorruptTable, StorageError
+from headrace.errors import CorruptTable, InvalidInput, StorageError
 from headrace.inputs.source import ReadSettings
 from headrace.options import Options
 from headrace.table import idempotency, misfits, rejects, tombstones
@@ -84,7 +92,7 @@ class TableStore:
 
     @property
     def may_mask(self) -> bool:
-        return self.snapshot.configuration.get("delta.enableDeletionVectors") == "true"
+        return is_on(self.snapshot.configuration, DELETION_VECTORS)
 
     def journal_retention(self, journal: str) -> float:
         return float(getattr(self.options, JOURNALS[journal]))
@@ -173,14 +181,15 @@ class TableStore:
         actions: Sequence[Action] = (),
         *,
         schema: pa.Schema | None = None,
+        settings: Mapping[str, str] | None = None,
         state: State | None = None,
         uploads: Uploads | None = None,
     ) -> bool:
         """Commit the next version. Return False if another writer did so first."""
         now_ms = self.now_ms()
         header = [commit_info(operation, now_ms)]
-        if schema and schema != self.snapshot.schema:
-            header += self._schema_actions(schema, now_ms)
+        if settings or (schema and schema != self.snapshot.schema):
+            header += self._metadata_actions(schema or self.snapshot.schema, settings or {}, now_ms)
         if state is not None and state != self.state:
             number = state.write(self.storage, state_number(self.snapshot), uploads)
             self._state = number, state
@@ -189,21 +198,48 @@ class TableStore:
             uploads.finish()
         return self.log.commit([*header, *actions])
 
-    def _schema_actions(self, schema: pa.Schema, now_ms: int) -> list[Action]:
+    def _metadata_actions(
+        self, schema: pa.Schema, settings: Mapping[str, str], now_ms: int
+    ) -> list[Action]:
         definition, current = self.definition, self.snapshot.protocol
-        vectors = {"delta.enableDeletionVectors": "true"} if definition.deletion_vectors else {}
-        metadata = self.snapshot.metadata or {
-            "id": definition.id,
-            "format": {"provider": "parquet", "options": {}},
-            "partitionColumns": stored_names(definition.partition_by, schema.names),
-            "configuration": vectors,
-            "createdTime": now_ms,
-        }
-        protocol = protocol_for(schema, current, deletion_vectors=definition.deletion_vectors)
+        metadata = self.snapshot.metadata
+        if metadata is None:
+            wanted = {
+                DELETION_VECTORS: definition.deletion_vectors,
+                CHANGE_DATA_FEED: self.options.change_data_feed,
+            }
+            metadata = {
+                "id": definition.id,
+                "format": {"provider": "parquet", "options": {}},
+                "partitionColumns": stored_names(definition.partition_by, schema.names),
+                "configuration": {
+                    setting: "true" for setting, is_wanted in wanted.items() if is_wanted
+                },
+                "createdTime": now_ms,
+            }
+        configuration = {**(metadata.get("configuration") or {}), **settings}
+        reserved = [name for name in schema.names if name.lower() in CHANGE_COLUMNS]
+        if reserved and is_on(configuration, CHANGE_DATA_FEED):
+            raise InvalidInput(
+                f"Delta's change data feed needs the column name {reserved[0]!r}; rename it."
+            )
+        protocol = protocol_for(schema, configuration, current)
+        changed = {"configuration": configuration, "schemaString": schema_to_json(schema)}
         return [
             *([] if protocol == current else [{"protocol": protocol}]),
-            {"metaData": metadata | {"schemaString": schema_to_json(schema)}},
+            {"metaData": metadata | changed},
         ]
+
+    def switch(self, setting: str, *, on: bool) -> None:
+        """Commit a Delta setting. A table that has no log yet takes it from its definition."""
+
+        def attempt() -> bool | None:
+            if self.version is None or is_on(self.snapshot.configuration, setting) == on:
+                return True
+            check_writable(self.snapshot, self.storage.location)
+            return self.commit("SET TBLPROPERTIES", settings={setting: str(on).lower()}) or None
+
+        self.until_committed(attempt)
 
     def _follow_snapshot(self) -> None:
         """Start afresh whenever the log has been reloaded into a new snapshot."""

@@ -69,3 +69,14 @@ def hand_over(store: TableStore, shard: int, target: int, check: Callable[[], No
 
     store.until_committed(attempt)
     return store.state.shard(shard).epoch
+
+
+def keep_with(store: TableStore, shard: int, source: int) -> bool:
+    """Make a `hand_over` that has stalled lose its race. Return False if it has landed instead."""
+
+    def attempt() -> bool | None:
+        if store.state.shard(shard).owner not in (None, source):
+            return False
+        return store.commit("KEEP SHARD", state=store.state.handed_to(source, [shard])) or None
+
+    return store.until_committed(attempt)

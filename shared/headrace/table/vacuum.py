@@ -24,6 +24,7 @@ from headrace.table.documents import STATE_ROOT, decode_document, encode_documen
 from headrace.table.journal import FOLDED
 from headrace.table.state import state_number, state_path
 from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
+from headrace.table.subscriptions import read_subscriptions
 
 MARKER = f"{STATE_ROOT}/vacuum.json"
 _ORPHAN_SECONDS_MIN = 2 * UNCOMMITTED_SECONDS_MAX
@@ -104,7 +105,7 @@ def vacuum(
         fenced, garbage = set(garbage.orphans), find() or garbage
         garbage.orphans[:] = [entry for entry in garbage.orphans if entry in fenced]
     files = [*garbage.superseded, *garbage.orphans]
-    oldest = max(garbage.oldest_version, _read_marker(store).get("oldest_version", 0))
+    oldest = max(garbage.oldest_version, oldest_kept_version(store))
     if not dry_run:
         # The log goes last: it is how a vacuum that is cut off would know these files again.
         store.storage.delete([entry.path for entry in files])
@@ -118,6 +119,10 @@ def vacuum(
         size=sum(entry.size for entry in files),
         oldest_version=oldest,
     )
+
+
+def oldest_kept_version(store: TableStore) -> int:
+    return _read_marker(store).get("oldest_version", 0)
 
 
 def _read_marker(store: TableStore) -> dict[str, int]:
@@ -158,6 +163,9 @@ def _find_garbage(store: TableStore, retention: float | None, deadline: float) -
     )
     retention = store.options.history_retention if retention is None else retention
     wanted = max(version_at(now - retention), capped)
+    if bases := [found.position.base_version for found in read_subscriptions(storage).values()]:
+        spared_from = version_at(now - store.options.subscription_retention)
+        wanted = min([wanted, *(max(base, 0) for base in bases if max(base, 0) >= spared_from)])
     expired: set[str] = set()
     oldest = listing.oldest
     while oldest < wanted and time.monotonic() < deadline:

@@ -88,7 +88,9 @@ class Writer:
         if not (changes_rows or additions or progress or (plan and key)):
             return _report(prepared, plan, store.version).result
 
-        schema = changes.rows.schema if changes_rows else store.snapshot.schema
+        # The columns that other groups' rows bring must be settled before any later record's.
+        is_shared = shards is not None and len(shards) < store.definition.shards
+        schema = changes.rows.schema if changes_rows or is_shared else store.snapshot.schema
         report = _report(prepared, plan, version + 1 if schema else None)
         written = work.draft.write(plan.new_rows, plan.replaced) if plan else Written([], [])
         state = self._bookkeeper.next_state(

@@ -14,7 +14,13 @@ local found = redis.call('HMGET', notes, 'bytes', 'server', 'era', 'time')
 local bytes, era = tonumber(found[1] or 0), tonumber(found[3] or 0)
 if bytes > 0 and bytes + ARGV[3] > tonumber(ARGV[4]) then return 'full' end
 
-local facts = redis.call('INFO', 'server', 'replication')
+-- Leases and tasks need room too, and only they can empty an inbox.
+local facts = redis.call('INFO', 'server', 'replication', 'memory')
+local most = tonumber(facts:match('\nmaxmemory:(%d+)') or 0)
+if most > 0 and (facts:match('\nused_memory:(%d+)') or 0) + 2 * ARGV[3] > 0.8 * most then
+  return 'full'
+end
+
 local server = (facts:match('run_id:(%w+)') or '') .. (facts:match('master_replid:(%w+)') or '')
 if server ~= found[2] then
   era = (math.floor(era / 2^32) + 1) * 2^32 + ARGV[5]

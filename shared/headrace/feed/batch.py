@@ -1,0 +1,28 @@
+"""What a subscription delivers."""
+
+import datetime as dt
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ChangeBatch:
+    kind: Literal["rows", "schema", "syncpoint"]
+    table: str | None = None
+    """As the subscription names it. None for a syncpoint."""
+    version: int | None = None
+    rows: pa.Table = field(repr=False)
+    """The table's columns and `_change_type`. For a schema or a syncpoint, it has no rows."""
+    timestamp: dt.datetime
+    """Of the commit, or the syncpoint."""
+    is_snapshot: bool = False
+    versions: Mapping[str, int | None] = field(default_factory=dict)
+    """For a syncpoint: each table's version, up to which all is delivered, and nothing beyond."""
+    _acknowledge: Callable[[], None] = field(repr=False)
+
+    def ack(self) -> None:
+        """Free its share of the quota, and store the position if no earlier batch is still owed."""
+        self._acknowledge()

@@ -1,0 +1,141 @@
+"""Following a table's log for the feed: what each commit did to which files, and when."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from headrace.delta.actions import Action, DataFile
+from headrace.delta.log import decode_stored
+from headrace.delta.log_listing import LogListing, commit_path
+from headrace.delta.protocol import check_readable
+from headrace.delta.snapshot import Snapshot
+from headrace.errors import HistoryExpired, VersionNotFound
+from headrace.table.store import TableStore
+from headrace.table.subscriptions import FeedPosition
+from headrace.table.vacuum import oldest_kept_version
+
+
+class FileChange(NamedTuple):
+    before: DataFile | None
+    after: DataFile | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Commit:
+    """A snapshot counts as a commit that added every file."""
+
+    version: int
+    time: float  # It only paces the scans: it never falls, and is never in the future.
+    timestamp_ms: int  # As its writer's clock had it.
+    changes: Sequence[FileChange]
+    schema: pa.Schema
+    earlier_schema: pa.Schema
+    is_snapshot: bool = False
+
+    @property
+    def changes_schema(self) -> bool:
+        return self.schema is not self.earlier_schema
+
+    @cached_property
+    def rows(self) -> int:
+        """About how many rows it added or took away."""
+        counts = ((_live_rows(before), _live_rows(after)) for before, after in self.changes)
+        return sum(abs(before - after) for before, after in counts)
+
+
+class CommitReader:
+    def __init__(self, store: TableStore, start: FeedPosition, clock: Callable[[], float]) -> None:
+        self._storage, self._clock = store.storage, clock
+        self._time = 0.0
+        self._snapshot = Snapshot()
+        if start.base_version < (oldest := oldest_kept_version(store)) and oldest > 0:
+            raise self.expired(start.version)
+        if start.version > store.snapshot.version + 1:
+            raise VersionNotFound(
+                f"Table {self._storage.location} has no version {start.version} yet."
+            )
+        if start.base_version >= 0:
+            try:
+                self._snapshot = store.log.snapshot_at(start.base_version)
+            except VersionNotFound:
+                raise self.expired(start.version) from None
+            check_readable(self._snapshot, self._storage.location)
+        # Cleanup deletes the oldest entries first, so while this one stands, none after it is gone.
+        self._anchor = self._storage.etag(commit_path(self.version)) if self.version >= 0 else None
+
+    @property
+    def version(self) -> int:
+        """The last that it has read."""
+        return self._snapshot.version
+
+    def as_snapshot(self) -> Commit:
+        self._time, files = self._clock(), self._snapshot.files
+        return Commit(
+            version=self.version,
+            time=self._time,
+            timestamp_ms=int(self._time * 1000),
+            changes=[FileChange(None, files[path]) for path in sorted(files)],
+            schema=self._snapshot.schema,
+            earlier_schema=pa.schema([]),
+            is_snapshot=True,
+        )
+
+    def read(self, most: int) -> list[Commit]:
+        """Return the next commits. After an error, none has been passed over."""
+        storage, first = self._storage, self.version + 1
+        found = []
+        with suppress(FileNotFoundError):
+            for version in range(first, first + most):
+                found.append(storage.read_tagged(commit_path(version)))
+        if self._anchor is not None:
+            is_unbroken = storage.etag(commit_path(self.version)) == self._anchor
+        else:
+            is_unbroken = bool(found) or (LogListing.read(storage).oldest <= first)
+        if not is_unbroken:
+            raise self.expired(first)
+        decoded = [
+            decode_stored(storage, commit_path(n), c) for n, (c, _) in enumerate(found, first)
+        ]
+        self._anchor = found[-1][1] if found else self._anchor
+        return list(map(self._apply, decoded))
+
+    def expired(self, version: int) -> HistoryExpired:
+        return HistoryExpired(
+            f"The changes of version {version} of {self._storage.location} have expired; start "
+            "again from a snapshot, first dropping the subscription if it has a name."
+        )
+
+    def _apply(self, actions: Sequence[Action]) -> Commit:
+        snapshot, schema = self._snapshot, self._snapshot.schema
+        touched = (action.get("add") or action.get("remove") for action in actions)
+        paths = sorted({file["path"] for file in touched if file and file.get("dataChange", True)})
+        before = [snapshot.files.get(path) for path in paths]
+        snapshot.apply(actions, snapshot.version + 1)
+        check_readable(snapshot, self._storage.location)
+        if (snapshot.schema.names, snapshot.schema.types) == (schema.names, schema.types):
+            snapshot.schema = schema
+        info: Action = next(
+            (action["commitInfo"] for action in actions if "commitInfo" in action), {}
+        )
+        now = self._clock()
+        stamp = info.get("inCommitTimestamp", info.get("timestamp"))
+        timestamp_ms = stamp if isinstance(stamp, int) else int(now * 1000)
+        self._time = max(self._time, min(timestamp_ms / 1000, now))
+        return Commit(
+            version=snapshot.version,
+            time=self._time,
+            timestamp_ms=timestamp_ms,
+            changes=list(map(FileChange, before, map(snapshot.files.get, paths))),
+            schema=snapshot.schema,
+            earlier_schema=schema,
+        )
+
+
+def _live_rows(file: DataFile | None) -> int:
+    if file is None:
+        return 0
+    return file.size // 8 if file.rows is None else file.live_rows

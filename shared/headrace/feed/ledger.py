@@ -1,0 +1,61 @@
+"""One table's account in a subscription: what is sent, what is acknowledged, and what is stored."""
+
+import threading
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.delta.storage import Storage
+from headrace.table.subscriptions import FeedPosition, Subscribed, write_subscription
+
+
+@dataclass(eq=False)
+class Owed:
+    after: FeedPosition
+    size: int = 0
+    is_acknowledged: bool = False
+
+
+class Ledger:
+    """Threads may share it."""
+
+    def __init__(self, storage: Storage, name: str | None, start: FeedPosition) -> None:
+        self._storage, self._name = storage, name
+        self._lock, self._storing = threading.Lock(), threading.Lock()
+        self._owed: deque[Owed] = deque()
+        self.position = start  # All before it is acknowledged.
+        self._stored: Subscribed | None = None
+
+    def send(self, owed: Owed) -> None:
+        with self._lock:
+            self._owed.append(owed)
+
+    def pass_over(self, after: FeedPosition) -> None:
+        """Note a stretch that has no events."""
+        with self._lock:
+            if self._owed:
+                self._owed[-1].after = after
+            else:
+                self.position = after
+
+    def acknowledge(self, owed: Owed) -> int:
+        """Return the bytes that it frees. A schema change counts as taken once later rows are."""
+        with self._lock:
+            if owed.is_acknowledged:
+                return 0
+            owed.is_acknowledged = True
+            for earlier in self._owed:
+                if earlier is owed:
+                    break
+                earlier.is_acknowledged |= earlier.size == 0
+            while self._owed and self._owed[0].is_acknowledged:
+                self.position = self._owed.popleft().after
+            return owed.size
+
+    def store(self, **figures: Any) -> None:
+        if self._name is not None:
+            with self._storing:
+                subscribed = Subscribed(position=self.position, **figures)
+                if subscribed != self._stored:
+                    write_subscription(self._storage, self._name, subscribed)
+                    self._stored = subscribed

@@ -1,0 +1,223 @@
+"""A change scan: the events of some small commits together, or of a part of one large commit."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.delta.storage import Storage
+from headrace.errors import UnsupportedTable
+from headrace.feed.commits import Commit
+from headrace.feed.pairing import CHANGE_TYPE, Pairs, events_of, hashes_of, pair_up
+from headrace.feed.rows import Places, Side, count, cut, fetch, sides_of
+from headrace.inputs.arrays import Integers
+from headrace.inputs.batch import Notation
+from headrace.inputs.casting import cast_column
+from headrace.inputs.roles import Roles, is_among
+from headrace.table.keys import Hashes
+
+_KEYS_AT_ONCE = 1 << 19
+_ROW_BYTES_PER_STORED_BYTE = 4  # Until a scan has shown better.
+
+
+class Scanned(NamedTuple):
+    commit: Commit
+    events: pa.Table
+    keys_done: int | None  # Where the commit goes on, or None if this ends it.
+
+
+class TooLarge(Exception):
+    """Not even one key's events fit."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.size = size
+
+
+@dataclass(frozen=True)
+class _Large:
+    """A commit that takes several scans. One that only adds rows needs nothing for each row."""
+
+    commit: Commit
+    new: Side
+    places: Places | None = None
+    pairs: Pairs | None = None
+
+    def __len__(self) -> int:
+        return count(self.new) if self.pairs is None else len(self.pairs)
+
+
+class Scanner:
+    def __init__(self, storage: Storage, roles: Roles, *, before_images: bool) -> None:
+        self._storage, self._roles, self._before_images = storage, roles, before_images
+        self._row_bytes: float | None = None
+        self._large: _Large | None = None
+
+    def estimate(self, commit: Commit) -> float:
+        """Return about how many bytes a commit's events take."""
+        return commit.rows * self._bytes_a_row(commit) if commit.rows else 0
+
+    def scan(self, commits: Sequence[Commit], keys_done: int, size: int) -> list[Scanned]:
+        """Return events of at most `size` bytes, from the first of some commits of one schema."""
+        if is_among(CHANGE_TYPE, commits[0].schema.names):
+            raise UnsupportedTable(
+                f"{self._storage.location} has a column {CHANGE_TYPE}, a name that the feed needs."
+            )
+        if keys_done or self.estimate(commits[0]) > size:
+            return self._scan_part(commits[0], keys_done, size)
+        sizes = np.cumsum(list(map(self.estimate, commits)))
+        commits = commits[: int(np.count_nonzero(sizes <= size))]
+        places, commit, old_count = _places_of(list(sides_of(self._storage, commits)))
+        rows = self._fetch(places, old_count, commits[0])
+        pairs = (
+            pair_up(*hashes_of(self._keys(rows)), commit, old_count)
+            if old_count
+            else _inserts(commit)
+        )
+        return self._within(size, rows, pairs, commits, 0, None)
+
+    def _scan_part(self, commit: Commit, keys_done: int, size: int) -> list[Scanned]:
+        if self._large is None or self._large.commit is not commit:
+            self._large = self._plan(commit)
+        large, rows_max = self._large, max(2, int(size / self._bytes_a_row(commit)))
+        if large.pairs is None or large.places is None:
+            places, old_count = Places.of(cut(large.new, keys_done, keys_done + rows_max)), 0
+            pairs = _inserts(np.zeros(len(places), np.int64))
+        else:
+            pairs = large.pairs[keys_done : keys_done + rows_max // (1 + self._before_images)]
+            old, new = pairs.old >= 0, pairs.new >= 0
+            places = large.places[np.concatenate([pairs.old[old], pairs.new[new]])]
+            old_count = int(np.count_nonzero(old))
+            pairs = Pairs(
+                np.where(old, np.cumsum(old) - 1, -1),
+                np.where(new, np.cumsum(new) - 1 + old_count, -1),
+                pairs.commit,
+            )
+        rows = self._fetch(places, old_count, commit)
+        scanned = self._within(size, rows, pairs, [commit], keys_done, len(large))
+        if scanned[0].keys_done is None:
+            self._large = None
+        return scanned
+
+    def _plan(self, commit: Commit) -> _Large:
+        ((old, new),) = sides = list(sides_of(self._storage, [commit]))
+        if not old:
+            return _Large(commit, new)
+        places, number, old_count = _places_of(sides)
+        schema = self._keys(commit.schema.empty_table()).schema
+        found = [
+            hashes_of(
+                self._fetch(places[at : at + _KEYS_AT_ONCE], max(0, old_count - at), commit, schema)
+            )
+            for at in range(0, len(places), _KEYS_AT_ONCE)
+        ]
+        has_key = np.concatenate([mask for mask, _ in found])
+        hashes = Hashes.concatenate([part for _, part in found])
+        return _Large(commit, new, places, pair_up(has_key, hashes, number, old_count))
+
+    def _fetch(
+        self, places: Places, old_count: int, commit: Commit, schema: pa.Schema | None = None
+    ) -> pa.Table:
+        """Return the old rows and then the new, all in the commit's columns."""
+        schema = old_schema = commit.schema if schema is None else schema
+        if not self._before_images:
+            old_schema = pa.schema(c for c in schema if self._roles.is_fixed(c.name))
+        if commit.changes_schema:
+            old_schema = pa.schema(c for c in commit.earlier_schema if c.name in old_schema.names)
+        if old_count == 0 or old_schema == schema:
+            return fetch(self._storage, places, schema)
+        old = fetch(self._storage, places[:old_count], old_schema)
+        columns = [
+            cast_column(old[c.name], c.type, Notation.TYPED, declared=True)[0]
+            if c.name in old_schema.names
+            else pa.nulls(min(old_count, len(places)), c.type)
+            for c in schema
+        ]
+        new = fetch(self._storage, places[old_count:], schema)
+        return pa.concat_tables(
+            [pa.Table.from_arrays(columns, schema=schema), new]
+        ).combine_chunks()
+
+    def _within(
+        self,
+        size: int,
+        rows: pa.Table,
+        pairs: Pairs,
+        commits: Sequence[Commit],
+        keys_done: int,
+        keys: int | None,
+    ) -> list[Scanned]:
+        """Return what fits, by commit. `keys` is how many the first has, if these are only some."""
+        events, pair = events_of(rows, pairs, before_images=self._before_images)
+        if len(rows):
+            per_event = events.nbytes / len(events) if len(events) else 0
+            self._row_bytes = 1.05 * max(rows.nbytes / len(rows), per_event, 1)
+        first_pairs = pairs.commit.searchsorted(np.arange(len(commits) + 1)).tolist()
+        scanned: list[Scanned] = []
+        for commit, start, stop in zip(commits, first_pairs, first_pairs[1:], strict=False):
+            end = _end_that_fits(events, pair, start, stop, size)
+            if end == start < stop:
+                if scanned:
+                    break
+                raise TooLarge(_events_between(events, pair, start, start + 1).nbytes)
+            part = _events_between(events, pair, start, end)
+            done, size = keys_done + end - start, size - (part.nbytes if len(part) else 0)
+            scanned.append(Scanned(commit, part, done if done < (keys or stop - start) else None))
+            if end < stop:
+                break
+        if sum(len(each.events) for each in scanned) < len(
+            events
+        ):  # A slice would keep the rest alive.
+            return [each._replace(events=_copied(each.events)) for each in scanned]
+        return scanned
+
+    def _keys(self, rows: pa.Table) -> pa.Table:
+        return rows.select([name for name in rows.column_names if is_among(name, self._roles.key)])
+
+    def _bytes_a_row(self, commit: Commit) -> float:
+        if self._row_bytes is None:
+            files = (file for change in commit.changes for file in change if file)
+            largest = max(files, key=lambda file: file.size, default=None)
+            stored = largest.size / (largest.rows or largest.size) if largest else 0
+            return _ROW_BYTES_PER_STORED_BYTE * stored + 8 * len(commit.schema) + 24
+        return self._row_bytes
+
+
+def _places_of(sides: Sequence[tuple[Side, Side]]) -> tuple[Places, Integers, int]:
+    """Return the old rows and then the new, each row's commit, and how many are old."""
+    olds, news = ([pair[n] for pair in sides] for n in (0, 1))
+    commit = np.tile(np.arange(len(sides)), 2).repeat(list(map(count, [*olds, *news])))
+    return (
+        Places.of([part for side in (*olds, *news) for part in side]),
+        commit,
+        sum(map(count, olds)),
+    )
+
+
+def _inserts(commit: Integers) -> Pairs:
+    return Pairs(np.full(len(commit), -1), np.arange(len(commit)), commit)
+
+
+def _events_between(events: pa.Table, pair: Integers, start: int, stop: int) -> pa.Table:
+    first, last = pair.searchsorted([start, stop]).tolist()
+    return events.slice(first, last - first)
+
+
+def _end_that_fits(events: pa.Table, pair: Integers, start: int, stop: int, size: int) -> int:
+    def size_up_to(end: int) -> int:
+        part = _events_between(events, pair, start, end)
+        return int(part.nbytes) if len(part) else 0
+
+    if size_up_to(stop) <= size:
+        return stop
+    return start + bisect_right(range(start + 1, stop), size, key=size_up_to)
+
+
+def _copied(events: pa.Table) -> pa.Table:
+    columns = [
+        pa.concat_arrays(column.chunks) if len(column) else column for column in events.columns
+    ]
+    return pa.Table.from_arrays(columns, schema=events.schema)
