@@ -52,3 +52,8 @@ def check_rows(name, path, orders, batches, *, by_key=True):
     order = [KEY, "o_shippriority"]
     if not pl.read_delta(str(path)).sort(order).equals(expected.sort(order)):
         sys.exit(f"{name} left the wrong rows.")
+
+
+def merge(table, batch):
+    merger = table.merge(batch, f"t.{KEY} = s.{KEY}", source_alias="s", target_alias="t")
+    merger.when_matched_update_all().when_not_matched_insert_all().execute()

@@ -13,12 +13,7 @@ from deltalake import DeltaTable, write_deltalake
 
 import headrace
 from measuring import seconds
-from orders import KEY, check_rows, generate_orders, make_batches
-
-
-def merge(table, batch):
-    merger = table.merge(batch, f"t.{KEY} = s.{KEY}", source_alias="s", target_alias="t")
-    merger.when_matched_update_all().when_not_matched_insert_all().execute()
+from orders import KEY, check_rows, generate_orders, make_batches, merge
 
 
 def time_first_loads(orders, folder, rounds):

@@ -1,5 +1,6 @@
 """What maintenance is due. It is read from the tables, so a second beat is harmless."""
 
+import time
 from functools import partial
 
 from redis import Redis
@@ -9,6 +10,7 @@ from headrace.cluster.echo import Echo
 from headrace.cluster.jobs import Jobs
 from headrace.cluster.maintenance import Maintained
 from headrace.cluster.registry import Registration
+from headrace.cluster.settings import REMOTE_REST_SECONDS
 from headrace.cluster.wakeups import Publish
 from headrace.landing.seen_log import due_seen_logs
 from headrace.table.store import TableStore
@@ -23,10 +25,14 @@ class Survey:
             return Echo(redis, table, store), Maintained.open(redis, table.name, store)
 
         self._jobs = Jobs(publish, redis, "beat", prepare)
+        self._rests: dict[str, float] = {}
 
     def wake_maintenance(self) -> None:
         for table in self._jobs.registry.tables():
-            self._jobs.run(names.SURVEY, table.name, partial(self._wake, table.name))
+            if time.monotonic() >= self._rests.get(table.name, 0):
+                self._jobs.run(names.SURVEY, table.name, partial(self._wake, table.name))
+                if "://" in table.location:
+                    self._rests[table.name] = time.monotonic() + REMOTE_REST_SECONDS
 
     def _wake(self, name: str, opened: tuple[Echo, Maintained]) -> str:
         def send(task: str, *arguments: object) -> None:

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from headrace.feed.subscription import Subscription, subscribe, unsubscribe
     from headrace.inputs.batch import Reject
     from headrace.table.compaction import CompactionResult
+    from headrace.table.repair import RepairResult
     from headrace.table.result import WriteResult
     from headrace.table.table import Bucket, Table
     from headrace.table.vacuum import VacuumResult
@@ -71,6 +72,7 @@ __all__ = [
     "ReceiptLost",
     "ReceiptTimeout",
     "Reject",
+    "RepairResult",
     "ServiceError",
     "StorageError",
     "Subscription",
@@ -89,6 +91,7 @@ __all__ = [
 
 # These pull in Arrow, which `headrace --help` and a worker's parent process must not wait for.
 _IMPORTED_ON_USE = {
+    "RepairResult": "headrace.table.repair",
     "ChangeBatch": "headrace.feed.batch",
     "Subscription": "headrace.feed.subscription",
     "subscribe": "headrace.feed.subscription",

@@ -127,6 +127,7 @@ class Options:
     checkpoint_interval: int = _option(100, _count(1))
     history_retention: float = _option(7 * DAY, duration)
     history_max_versions: int = _option(10_000, _count(1))
+    auto_vacuum: bool = _option(True, _flag)
     allow_short_history: bool = _option(False, _flag)
 
     tombstone_retention: float = _option(7 * DAY, duration)

@@ -11,12 +11,14 @@ Result = TypeVar("Result")
 THREADS_MAX = 8
 
 
-def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def map_in_threads(
+    work: Callable[[Item], Result], items: Sequence[Item], threads: int = THREADS_MAX
+) -> list[Result]:
     """Return `work(item)` for each item, in order."""
     if len(items) <= 1:
         return [work(item) for item in items]
     # A pool per call costs microseconds, and lets calls nest without deadlock.
-    pool = ThreadPoolExecutor(min(len(items), THREADS_MAX), thread_name_prefix="headrace")
+    pool = ThreadPoolExecutor(min(len(items), threads), thread_name_prefix="headrace")
     try:
         return list(pool.map(work, items))
     finally:

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pyarrow as pa
 import pytest
-from deltalake import DeltaTable
+from deltalake import DeltaTable, write_deltalake
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -322,3 +322,26 @@ def test_deltalake_follows_deltas_own_change_data_feed(cli, path, vectors, from_
         (first, "insert", 1, "b"),
         (first + 1, "delete", 2, "a"),
     ]
+
+
+def test_a_table_that_is_away_or_copied_has_not_expired(path, clock):
+    table = Table.create(path, key="id")
+    table.upsert(rows([0]))
+    broker = broker_of(clock, path, name="s", since="latest", follow=True)
+    away = path.rename(path.with_name("away"))
+    clock.now += 5
+    assert ([batch.kind for batch in drive(broker)], path.exists()) == ([], False)
+
+    age(away.rename(path), 10)
+    table.upsert(rows([1]))
+    clock.now += 5
+
+    assert [b.version for b in drive(broker) if b.kind == "rows"] == [1]
+
+
+def test_a_value_that_another_writer_retypes_away_is_a_change(path):
+    Table.create(path, key="id", deletion_vectors=False).upsert(rows([1], v="text"))
+    retyped = pa.table({"id": [1], "v": pa.array([None], pa.int64())})
+    write_deltalake(path, retyped, mode="overwrite", schema_mode="overwrite")
+
+    assert events(path, since=1)[-1] == (1, "update_postimage", 1)

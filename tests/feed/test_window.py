@@ -2,9 +2,11 @@
 
 import pyarrow as pa
 import pytest
+from deltalake import write_deltalake
 
 import headrace
 from headrace.delta.storage import Storage
+from headrace.feed import scanning
 from headrace.feed.window import ScanWindow
 from support.readers import by_key
 from support.replica import Replica, broker_of, drive, settle
@@ -102,7 +104,7 @@ def test_a_day_long_gap_is_crossed_in_one_step_and_an_idle_table_pins_nothing(hi
 def test_the_quotas_use_sets_the_interval(history, clock):
     broker = broker_of(clock, history("t", [0], keys=100_000), follow=True, memory_quota="1MiB")
     held = []
-    while not broker.is_starved:
+    while not broker.starved_by:
         held += buffered(broker)
     clock.now += 1
     broker.step()
@@ -217,3 +219,20 @@ def test_a_schema_change_comes_between_the_rows_before_and_after_it(history, clo
     assert [(b.kind, b.version) for b in batches[:3]] == [("rows", 1), ("schema", 2), ("rows", 2)]
     assert batches[1].rows.schema.field("extra").type == pa.float64()
     assert batches[2].rows["extra"].to_pylist() == [None, 1.5]
+
+
+def test_rows_that_compress_well_are_not_decoded_far_beyond_the_quota(history, clock, monkeypatch):
+    path, fetch, sizes = history("t", range(3), keys=3000, text="x" * 8000), scanning.fetch, []
+    write_deltalake(
+        path,
+        pa.table({"id": range(3000, 6000), "text": ["y" * 8000] * 3000}),
+        mode="append",
+        schema_mode="merge",
+    )
+    monkeypatch.setattr(
+        scanning, "fetch", lambda *a: sizes.append((found := fetch(*a)).nbytes) or found
+    )
+
+    replica = Replica().consume(drive(broker_of(clock, path, since=0, memory_quota="16MiB")))
+
+    assert (len(replica.tables["t"]), max(sizes) < 5 << 20) == (6000, True)

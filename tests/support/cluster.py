@@ -36,7 +36,9 @@ class Cluster:
         for group in range(groups + spare):
             self.start(group, "worker", "--group", group)
         self.client = headrace.connect(url)
-        wait_until(lambda: len(self.figures()["tables"]) == len(tables))
+        wait_until(
+            lambda: sum(bool(table["table"]) for table in self.figures()["tables"]) == len(tables)
+        )
         wait_until(lambda: self.live_groups() == list(range(groups + spare)))
 
     def start(self, name, *command):

@@ -1,6 +1,7 @@
 """`headrace alter`: change a table's column types and options."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from headrace.cli.output import DONE, say, say_json
 from headrace.cli.tables import open_table, set_options
@@ -21,11 +22,11 @@ def alter_table(
     Options.parse(store.definition.options | parsed)
     store.catch_up()
     for name, kind in kinds.items():
+        declared = {name: type_to_json(kind)}
+        store.definition = replace(store.definition, types=store.definition.types | declared)
         if store.version is not None:
             retype(store, name, kind)
-        store.definition = store.definition.with_changes(
-            store.storage, types={name: type_to_json(kind)}
-        )
+        store.definition = store.definition.with_changes(store.storage, types=declared)
     set_options(store, parsed)
     if as_json:
         say_json(

@@ -42,6 +42,7 @@ _TABLE |= {"deletion_vectors": bool, "types": dict, "options": dict}
 _TABLE |= {"landing": _TEXTS, "glob": str, "format": str, "delete_when": str}
 _WORDS = {str: "text in quotes", int: "a whole number", bool: "true or false", dict: "a table"}
 _KEYS_OF_FLAGS = {"--set": "options", "--type": "types", "--partition-by": "partition_by"}
+_BROKER = re.compile(r"(rediss?|(py)?amqps?)://([^/]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/|$)")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 
@@ -214,10 +215,10 @@ def _read_sink(name: str, section: _Section, tables: list[TableConfig]) -> Sink:
         check_name(name)
         parse_argument("memory_quota", keywords.get("memory_quota", 1), size)
         parse_argument("syncpoint_interval", keywords.get("syncpoint_interval", 1), duration)
-    if (broker := section.get("broker")) and not re.match(r"(rediss?|(py)?amqps?)://", broker):
-        raise section.mistake("broker", "must be a URL that begins with redis:// or amqp://.")
+    if (broker := section.get("broker")) and not _BROKER.match(broker):
+        raise section.mistake("broker", "must be a URL such as redis://HOST:6379/0 or amqp://HOST.")
     queue = section.get("queue") or name
-    if queue == names.PUSH_QUEUE or queue.startswith(("headrace.", "headrace:")):
+    if queue.startswith((names.PUSH_QUEUE, "headrace.", "headrace:", "unacked", "_kombu")):
         raise section.mistake(
             "queue", f"cannot be {queue!r}, which the cluster uses; choose another."
         )

@@ -46,7 +46,7 @@ def _pairs(context: click.Context, flag: click.Parameter, given: tuple[str, ...]
     return {name.strip(): value for name, _, value in (split(pair, "=") for pair in given)}
 
 
-def _columns_flag(name: str, meaning: str) -> Callable[[Command], Command]:
+def columns_flag(name: str, meaning: str) -> Callable[[Command], Command]:
     return click.option(name, metavar="A,B", multiple=True, callback=_columns, help=meaning)
 
 
@@ -66,13 +66,20 @@ set_flag = click.option(
     callback=_pairs,
     help="Set an option, such as target_row_num=500000. Repeatable.",
 )
+vectors_flag = click.option(
+    "--deletion-vectors/--no-deletion-vectors",
+    default=None,
+    help="Without them, a write rewrites the files that hold its keys, and old readers work.",
+)
+
 _TABLE_FLAGS = [
-    _columns_flag("--key", "The columns that identify a row. Needed to create the table."),
-    _columns_flag(
+    columns_flag("--key", "The columns that identify a row. Needed to create the table."),
+    columns_flag(
         "--sequence", "The columns that say which of two rows is newer, such as updated_at."
     ),
-    _columns_flag("--partition-by", "The columns to partition the table by."),
+    columns_flag("--partition-by", "The columns to partition the table by."),
     click.option("--shards", type=int, metavar="N", help="Fixed slices of the keys.  [default: 1]"),
+    vectors_flag,
     type_flag,
     click.option(
         "--format",
@@ -97,9 +104,7 @@ def table_flags(command: Command) -> Command:
             given["options"]["delete_when"] = condition
         if given["format"] in ("debezium", "dms"):
             given["options"]["format"] = given["format"]
-        flags = TableFlags(
-            **{name: given.pop(name) for name in TableFlags.__dataclass_fields__ if name in given}
-        )
+        flags = TableFlags(**{name: given.pop(name) for name in TableFlags.__dataclass_fields__})
         return command(flags=flags, **given)
 
     decorated: Command = with_flags

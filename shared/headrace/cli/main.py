@@ -10,6 +10,7 @@ import click
 from headrace.cli import cluster_commands
 from headrace.cli.flags import (
     TableFlags,
+    columns_flag,
     groups_flag,
     json_flag,
     redis_flag,
@@ -17,6 +18,7 @@ from headrace.cli.flags import (
     state_dir_flag,
     table_flags,
     type_flag,
+    vectors_flag,
 )
 from headrace.cli.output import FAILED, WRONG_USAGE, note
 from headrace.errors import HeadraceError, InvalidUsage
@@ -310,6 +312,42 @@ def alter(table: str, types: dict[str, str], options: dict[str, str], as_json: b
     from headrace.cli.alter import alter_table
 
     return alter_table(table, types, options, as_json=as_json)
+
+
+@headrace.command()
+@click.argument("table")
+@columns_flag("--key", "The columns that identify a row. Required.")
+@columns_flag("--sequence", "The columns that say which of two rows is newer.")
+@click.option("--shards", type=int, default=1, metavar="N", help="Fixed slices of the keys.")
+@vectors_flag
+@click.option("--repair", is_flag=True, help="Move duplicate and null keys to the rejects.")
+@set_flag
+@json_flag
+def adopt(table: str, **keywords: Any) -> int:
+    """Take over the existing Delta table TABLE in place, rewriting no data.
+
+    Its protocol is kept, unless you give --deletion-vectors, which make updates far cheaper.
+
+    \b
+    Example:
+      headrace adopt s3://lake/orders --key id --deletion-vectors
+    """
+    from headrace.cli.adopt import adopt_table
+
+    return adopt_table(table, **keywords)
+
+
+@headrace.command()
+@click.argument("table")
+@json_flag
+def repair(table: str, as_json: bool) -> int:
+    """Move the duplicate and null keys that another program has written to the rejects.
+
+    Each key keeps its row with the highest sequence, or else the one that was written last.
+    """
+    from headrace.cli.adopt import repair_table
+
+    return repair_table(table, as_json=as_json)
 
 
 for command in cluster_commands.COMMANDS:

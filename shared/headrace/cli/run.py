@@ -104,6 +104,9 @@ def _supervise(service: Service, watch: Watch, stop: StopRequest, *, once: bool)
     while not stop.is_set:
         failures = [failure for _, failure in service.tend()]
         try:
+            if not watch.is_due():
+                time.sleep(_TICK_SECONDS)
+                continue
             left = watch.files_left()
             watch.report()
             is_done = once and not (

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.cli.flags import TableFlags
+from headrace.delta.log_listing import LOG
 from headrace.delta.protocol import CHANGE_DATA_FEED
 from headrace.delta.schema import type_name, type_to_json
 from headrace.delta.storage import Storage
@@ -29,6 +30,8 @@ def open_or_define(
     try:
         store = open_table(location)
     except TableNotFound:
+        if Storage(location).names(LOG):
+            raise
         if flags.key is None:
             raise InvalidUsage(
                 f"There is no Headrace table at {location}; to create one, name its key with --key."
@@ -67,7 +70,7 @@ def save(store: TableStore, flags: TableFlags, *, is_new: bool) -> TableStore:
 
 def set_options(store: TableStore, options: dict[str, Any]) -> None:
     if "change_data_feed" in options:
-        store.switch(CHANGE_DATA_FEED, on=options["change_data_feed"])
+        store.switch("changeDataFeed", CHANGE_DATA_FEED, on=options["change_data_feed"])
     store.definition = store.definition.with_changes(store.storage, options)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from headrace.cli.output import counted, describe_load, note
 from headrace.cli.summary import REJECTS_SHOWN, note_nulled, note_rejects
+from headrace.cluster.settings import REMOTE_REST_SECONDS
 from headrace.delta.backend import Entry
 from headrace.landing.folder import PURGED, LandingFolder, Listing
 from headrace.landing.outcomes import Fate
@@ -32,11 +33,21 @@ class Watch:
             for folder, listing in zip(folders, listings, strict=True)
         }
         self._unsettled: set[str] = set()
-        self._listed = time.monotonic()
+        self._listed = self._looked = time.monotonic()
 
     @property
     def totals(self) -> Counter[str]:
         return self._reported + Counter(files_skipped=len(self._too_old))
+
+    def is_due(self) -> bool:
+        """Say whether to look at the table again."""
+        if (
+            not self._store.storage.is_local
+            and time.monotonic() < self._looked + REMOTE_REST_SECONDS
+        ):
+            return False
+        self._looked = time.monotonic()
+        return True
 
     def report_too_old(self) -> None:
         if self._too_old:

@@ -98,7 +98,7 @@ class Drainer:
                     push = read()
                     with suppress(InvalidInput):  # Casting is part of reading, and can kill too.
                         batches = [push.batch] if push.batch else []
-                        conform(batches, self._store.snapshot.schema, self._store.definition.roles)
+                        conform(batches, self._store.snapshot.schema, self._store.roles)
                 yield push
             else:
                 yield read()

@@ -22,7 +22,7 @@ from headrace.cluster.mover import Mover
 from headrace.cluster.producing import ServedTable
 from headrace.cluster.registry import Registration
 from headrace.cluster.routing import Routing, read_routing
-from headrace.cluster.settings import STEP_SECONDS, group_cache_dir
+from headrace.cluster.settings import REMOTE_REST_SECONDS, STEP_SECONDS, group_cache_dir
 from headrace.cluster.wakeups import publisher
 from headrace.delta.storage import Storage
 from headrace.errors import InvalidInput, InvalidUsage, TableNotFound
@@ -76,7 +76,10 @@ class Group:
                 logged = table.poller.poll(_after(STEP_SECONDS))
             finally:
                 # Listing a large folder must leave most of the time for loading.
-                if (seconds := time.monotonic() - started) > 0.1:
+                seconds = time.monotonic() - started
+                if not all(f.storage.is_local and f.store.storage.is_local for f in table.folders):
+                    seconds = max(seconds, REMOTE_REST_SECONDS / 4)
+                if seconds > 0.1:
                     self._wakeups.hold_back(
                         names.POLL, self._queue, min(4 * seconds, STEP_SECONDS), name
                     )

@@ -20,6 +20,8 @@ URL_FILE = "redis/url"  # In the state folder: where the embedded Redis is.
 
 # A task pauses after this long and queues its rest, well before Celery's limits.
 STEP_SECONDS = 15
+# Requests to an object store are paid for, so whatever only looks for work rests this long.
+REMOTE_REST_SECONDS = 2
 
 
 def redis_url() -> str:

@@ -1,6 +1,7 @@
 """The actions that make up a Delta commit, and their JSON."""
 
 import json
+import posixpath
 import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -30,6 +31,7 @@ class DataFile:
     rows: int | None  # Masked ones included. Other programs may leave it out.
     vector: Vector | None = None
     tags: Mapping[str, str] | None = None
+    clustered_by: str | None = None  # The program that clustered it.
 
     @classmethod
     def from_json(cls, add: Mapping[str, Any]) -> Self:
@@ -43,6 +45,7 @@ class DataFile:
             statistics.row_count(add.get("stats")),
             Vector.from_json(vector) if vector else None,
             add.get("tags"),
+            add.get("clusteringProvider"),
         )
 
     @classmethod
@@ -58,7 +61,7 @@ class DataFile:
         path = unquote(self.path)
         if ":/" in self.path or path.startswith("/") or ".." in path.split("/"):
             raise UnsupportedTable(f"Data file {self.path!r} is outside the table; copy it in.")
-        return path
+        return posixpath.normpath(path) if "./" in path or "//" in path else path
 
     @property
     def masked_rows(self) -> int:
@@ -75,6 +78,8 @@ class DataFile:
         add = self._identity() | {"modificationTime": self.modified_ms, "dataChange": data_change}
         if self.stats is not None:
             add["stats"] = self.stats
+        if self.clustered_by is not None:
+            add["clusteringProvider"] = self.clustered_by
         return {"add": add}
 
     def remove(self, now_ms: int, *, data_change: bool = True) -> Action:
@@ -90,7 +95,7 @@ class DataFile:
         return fields
 
 
-def commit_info(operation: str, now_ms: int) -> Action:
+def commit_info(operation: str, now_ms: int, in_commit_ms: int | None = None) -> Action:
     """Start a commit. Its id makes its bytes unlike any other commit's."""
     return {
         "commitInfo": {
@@ -100,6 +105,7 @@ def commit_info(operation: str, now_ms: int) -> Action:
             "isBlindAppend": False,
             "engineInfo": ENGINE,
             "txnId": str(uuid.uuid4()),
+            **({} if in_commit_ms is None else {"inCommitTimestamp": in_commit_ms}),
         }
     }
 

@@ -14,12 +14,14 @@ import pyarrow as pa
 from headrace.delta.actions import ENGINE, Action, decode_commit, encode_commit
 from headrace.delta.checkpoint import read_checkpoint
 from headrace.delta.log_listing import LAST_CHECKPOINT, LogListing, checkpoint_path, commit_path
+from headrace.delta.protocol import IN_COMMIT_TIMESTAMPS, is_active
 from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.delta.storage import Storage
 from headrace.errors import CommitUnknown, CorruptTable, StorageError, VersionNotFound
 
 PRELUDE = "_headrace/prelude"
 _ATTEMPTS_MAX = 3
+_CHECKPOINT_ACTIONS_A_COMMIT = 200
 
 
 class Log:
@@ -29,6 +31,7 @@ class Log:
         self.storage = storage
         self.snapshot = Snapshot()
         self._checkpoint_version = NO_VERSION
+        self._checkpoint_actions = 0
         self._prelude_length = 0
         # The path and ETag of the log file that the snapshot ends with. Cleanup deletes the oldest
         # files first, so while this one stands, no later version's name has been freed.
@@ -38,7 +41,7 @@ class Log:
         # Without an anchor the snapshot is reloaded, so an interruption cannot leave it half moved.
         anchor, self._anchor = self._anchor, None
         if anchor is not None:
-            newest = _read_commits(self.storage, self.snapshot, until=None) or anchor
+            newest = _read_commits(self.storage, self.snapshot) or anchor
             if self._stands(anchor):
                 self._anchor = newest
                 return
@@ -84,16 +87,30 @@ class Log:
     def last_checkpoint(self) -> int:
         """Return the version that `_last_checkpoint` names, if that checkpoint is there."""
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            version = int(json.loads(self.storage.read(LAST_CHECKPOINT))["version"])
+            pointer = json.loads(self.storage.read(LAST_CHECKPOINT))
+            version, self._checkpoint_actions = int(pointer["version"]), int(pointer.get("size", 0))
             is_single = self.storage.etag(checkpoint_path(version)) is not None
             if is_single or version in LogListing.read(self.storage).checkpoints:
                 return version
         return NO_VERSION
 
     def has_outgrown_checkpoint(self, commits: int) -> bool:
-        if self.snapshot.version - max(self._checkpoint_version, 0) >= commits:
+        """A large checkpoint takes long to write, so it is due less often."""
+
+        def has_outgrown() -> bool:
+            least = max(commits, self._checkpoint_actions // _CHECKPOINT_ACTIONS_A_COMMIT)
+            return self.snapshot.version - max(self._checkpoint_version, 0) >= least
+
+        if has_outgrown():
             self._checkpoint_version = self.last_checkpoint()  # There may be a newer one by now.
-        return self.snapshot.version - max(self._checkpoint_version, 0) >= commits
+        return has_outgrown()
+
+    def next_in_commit_ms(self, now_ms: int) -> int | None:
+        """Return the time for the next commit to hold, if the table wants one. It must rise."""
+        if not is_active(self.snapshot, "inCommitTimestamp", IN_COMMIT_TIMESTAMPS):
+            return None
+        info = read_commit(self.storage, self.snapshot.version)[0].get("commitInfo", {})
+        return max(now_ms, int(info.get("inCommitTimestamp", 0)) + 1)
 
     def _stands(self, anchor: tuple[str, str | None]) -> bool:
         return self.storage.etag(anchor[0]) == (anchor[1] or "")
@@ -195,15 +212,17 @@ def _load(
             raise CorruptTable(
                 f"{storage.location}/{parts[0]} is damaged; delete it and run 'headrace compact'."
             ) from error
-    return snapshot, _read_commits(storage, snapshot, until=version) or anchor
+    paths = [commit_path(n) for n in range(snapshot.version + 1, version + 1)]
+    for path, (content, etag) in zip(paths, storage.map(storage.read_tagged, paths), strict=True):
+        snapshot.apply(decode_stored(storage, path, content), snapshot.version + 1)
+        anchor = path, etag
+    return snapshot, anchor
 
 
-def _read_commits(
-    storage: Storage, snapshot: Snapshot, until: int | None
-) -> tuple[str, str | None] | None:
+def _read_commits(storage: Storage, snapshot: Snapshot) -> tuple[str, str | None] | None:
     """Apply the commits that follow a snapshot. Return the anchor of the last, if there is one."""
     anchor = None
-    while snapshot.version != until:
+    while True:
         path = commit_path(snapshot.version + 1)
         try:
             content, etag = storage.read_tagged(path)

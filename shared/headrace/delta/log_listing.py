@@ -10,6 +10,7 @@ from headrace.delta.storage import Storage
 LOG = "_delta_log"
 LAST_CHECKPOINT = f"{LOG}/_last_checkpoint"
 _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet")
+_NAMED_CHECKPOINT = re.compile(r"(\d{20})\.checkpoint\.[0-9a-f-]{36}\.(?:json|parquet)")
 _COMMIT = re.compile(r"(\d{20})\.json")
 
 
@@ -34,7 +35,11 @@ class LogListing:
             if commit := _COMMIT.fullmatch(name):
                 commits.append(int(commit[1]))
             elif part := _CHECKPOINT.fullmatch(name):
-                parts[int(part[1]), int(part[2] or 1)].append(f"{LOG}/{name}")
+                count = int(part[2] or 1)
+                earlier = parts[int(part[1]), count] if count > 1 else []
+                parts[int(part[1]), count] = [*earlier, f"{LOG}/{name}"]
+            elif named := _NAMED_CHECKPOINT.fullmatch(name):
+                parts[int(named[1]), 1] = [f"{LOG}/{name}"]
         complete = {
             version: paths for (version, count), paths in parts.items() if len(paths) == count
         }

@@ -2,7 +2,9 @@
 
 import json
 import re
+from functools import partial
 
+from headrace.delta.arrow_reading import open_parquet
 from headrace.delta.checkpoint import encode_checkpoint, gather_removes
 from headrace.delta.log import Log, read_commit
 from headrace.delta.log_listing import (
@@ -18,7 +20,7 @@ _CLOCK_SLACK_MS = 1000
 _VERSIONED = re.compile(r"\.?(\d{20})\.")
 
 
-def write_checkpoint(log: Log, expired_ms: int) -> None:
+def write_checkpoint(log: Log, expired_ms: int, vacuumed_version: int) -> None:
     """Checkpoint the log's snapshot. Two processes may do so at once."""
     storage, snapshot = log.storage, log.snapshot
     if log.last_checkpoint() >= snapshot.version:
@@ -26,16 +28,17 @@ def write_checkpoint(log: Log, expired_ms: int) -> None:
     listing = LogListing.read(storage)
     earlier = listing.checkpoint_for(snapshot.version)
     first = 0 if earlier is None else earlier + 1
-    commits = (read_commit(storage, version) for version in range(first, snapshot.version + 1))
+    commits = storage.map(partial(read_commit, storage), range(first, snapshot.version + 1))
     removes = gather_removes(
         storage, [] if earlier is None else listing.checkpoints[earlier], commits
     )
-    if listing.oldest and listing.oldest in listing.commits:
-        # The log goes no further back, so vacuum has taken the files that were removed before.
+    if 0 < listing.oldest <= vacuumed_version and listing.oldest in listing.commits:
+        # Vacuum has taken the files that were removed before the log begins.
         cleaned_ms = storage.stat(commit_path(listing.oldest)).modified_ns // 1_000_000
         expired_ms = max(expired_ms, cleaned_ms - _CLOCK_SLACK_MS)
     content, actions = encode_checkpoint(snapshot, removes, expired_ms)
-    storage.create(checkpoint_path(snapshot.version), content)
+    if storage.create(checkpoint_path(snapshot.version), content) is None:
+        actions = open_parquet(storage.read(checkpoint_path(snapshot.version))).metadata.num_rows
     if log.last_checkpoint() < snapshot.version:
         pointer = {"version": snapshot.version, "size": actions}
         storage.replace(LAST_CHECKPOINT, json.dumps(pointer).encode())
@@ -45,6 +48,8 @@ def entries_before(storage: Storage, version: int) -> list[str]:
     """Return the log's files of earlier versions, in the order in which they must be deleted."""
     found = ((_VERSIONED.match(name), name) for name in storage.names(LOG))
     earlier = sorted(
-        (int(match[1]), name) for match, name in found if match and int(match[1]) < version
+        (int(match[1]), name)
+        for match, name in found
+        if match and int(match[1]) < version + name.endswith(".compacted.json")
     )
     return [f"{LOG}/{name}" for _, name in earlier]

@@ -1,7 +1,9 @@
 """Storage under a prefix of S3, GCS or Azure, through obstore."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,15 +13,54 @@ from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import ObjectStore, from_url
 
 from headrace.delta.backend import Bytes, Entry
+from headrace.errors import InvalidUsage, UnsupportedTable
+
+PROBE = "_headrace/conditional-put"
+
+# Throttling, server errors and timeouts are retried for this long, which fits within a task.
+_RETRIES = {
+    "max_retries": 10,
+    "retry_timeout": timedelta(seconds=20),
+    "backoff": {"max_backoff": timedelta(seconds=4)},
+}
+_OF_THE_CLIENT = {
+    "allow_http",
+    "allow_invalid_certificates",
+    "connect_timeout",
+    "timeout",
+    "proxy_url",
+}
+# deltalake's users have these, and they make no difference here.
+_NEEDLESS = {"s3_allow_unsafe_rename", "s3_locking_provider", "conditional_put"}
+_ENDPOINT_VARIABLES = "AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT"
 
 
 class ObjectPrefix:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, options
+        self._is_probed = False
 
     @cached_property
     def _store(self) -> ObjectStore:
-        return from_url(self._url, **self._options)
+        options = {"retry_config": _RETRIES, **self._options}
+        client: Any = dict(options.pop("client_options", None) or {})
+        for name in list(options):
+            if (plain := name.lower().removeprefix("aws_")) in _OF_THE_CLIENT:
+                client[plain] = options.pop(name)
+            elif plain in _NEEDLESS:
+                del options[name]
+        endpoints = [value for name, value in options.items() if "endpoint" in name.lower()]
+        endpoints += [os.environ.get(name) for name in _ENDPOINT_VARIABLES]
+        if str(next(filter(None, endpoints), "")).startswith("http://"):
+            client.setdefault("allow_http", True)
+        try:
+            store: ObjectStore = from_url(self._url, client_options=client or None, **options)
+        except (BaseError, ValueError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InvalidUsage(
+                f"Cannot use {self._url}: {cause}; check the URL and storage_options."
+            ) from None
+        return store
 
     def read_tagged(self, path: str) -> tuple[bytes, str]:
         with _as_os_errors():
@@ -35,7 +76,8 @@ class ObjectPrefix:
         return None
 
     def etag(self, path: str) -> str:
-        return self.stat(path).etag or ""
+        with _as_os_errors():
+            return obstore.head(self._store, path)["e_tag"] or ""
 
     def stat(self, path: str) -> Entry:
         with _as_os_errors():
@@ -45,7 +87,23 @@ class ObjectPrefix:
         return partial(self.publish, path, content, overwrite=not is_exclusive)
 
     def publish(self, path: str, content: Bytes, *, overwrite: bool) -> str:
-        mode: Any = "overwrite" if overwrite else "create"
+        if not (overwrite or self._is_probed):
+            self._check_conditional_puts()
+        return self._put(path, content, "overwrite" if overwrite else "create")
+
+    def _check_conditional_puts(self) -> None:
+        """Some stores ignore the condition, so two writers would both win a version."""
+        with suppress(FileExistsError):
+            for _ in range(2):
+                self._put(PROBE, b"", "create")
+            self.delete([PROBE])
+            raise UnsupportedTable(
+                f"The store of {self._url} ignores conditional puts, so commits could overwrite "
+                "each other; use one that honours If-None-Match."
+            )
+        self._is_probed = True
+
+    def _put(self, path: str, content: Bytes, mode: Any) -> str:
         with _as_os_errors():
             reply = obstore.put(self._store, path, content, mode=mode, use_multipart=False)
         return reply["e_tag"] or ""
@@ -70,7 +128,10 @@ class ObjectPrefix:
     def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[Entry]:
         with _as_os_errors():
             entries = (_entry(item) for page in obstore.list(self._store) for item in page)
-            return [entry for entry in entries if not any(map(skip, entry.path.split("/")))]
+            files = [entry for entry in entries if not any(map(skip, entry.path.split("/")))]
+        # Consoles stand for a folder with an empty object.
+        folders = {"", *(entry.path.rpartition("/")[0] for entry in files)}
+        return [entry for entry in files if entry.size or entry.path not in folders]
 
 
 @contextmanager
@@ -87,4 +148,4 @@ def _as_os_errors() -> Iterator[None]:
 def _entry(item: Mapping[str, Any]) -> Entry:
     # A listing may give milliseconds where a HEAD request gives only seconds.
     modified_ns = int(item["last_modified"].timestamp()) * 10**9
-    return Entry(item["path"], item["size"], modified_ns, item["e_tag"])
+    return Entry(item["path"], item["size"], modified_ns, (item["e_tag"] or "").strip('"'))

@@ -13,13 +13,19 @@ from headrace.delta import statistics
 from headrace.delta.actions import DataFile
 from headrace.delta.arrow_reading import open_parquet, read_columns
 from headrace.delta.partitions import folder_of, value_from_text
+from headrace.delta.remote_file import fetching_ahead
+from headrace.delta.schema import nested_types
 from headrace.delta.storage import Storage, Uploads
 from headrace.errors import CorruptTable
 
 # Small enough that fetching one row decodes little else.
 ROW_GROUP_ROWS = 65_536
+_ROW_GROUP_BYTES = 16 << 20
+_DECODED_BYTES = "headrace.bytes"  # A tag: what the rows take in memory.
+_PROBED_ROWS = 16
 _SAMPLE_ROWS = 512
 _DICTIONARY_ROWS_MIN = 128
+_VIEWS = pa.string_view(), pa.binary_view()
 
 
 def write_data_file(
@@ -33,19 +39,29 @@ def write_data_file(
     typed = [field.name for field in rows.schema if not pa.types.is_null(field.type)]
     unpartitioned = [column for column in typed if column not in partition_values]
     # Parquet cannot count rows without a column.
-    content = encode(rows.select(unpartitioned or typed))
+    decoded = int(rows.nbytes)
+    group_rows = min(ROW_GROUP_ROWS, max(1, len(rows) * _ROW_GROUP_BYTES // max(decoded, 1)))
+    content = encode(rows.select(unpartitioned or typed), group_rows)
     path = folder_of(partition_values) + name
     storage.write(path, content, uploads)
     stats = statistics.collect(rows.select(unpartitioned))
-    return DataFile(path, dict(partition_values), len(content), now_ms, stats, len(rows))
+    return DataFile(
+        path,
+        dict(partition_values),
+        len(content),
+        now_ms,
+        stats,
+        len(rows),
+        tags={_DECODED_BYTES: str(decoded)},
+    )
 
 
-def encode(rows: pa.Table) -> memoryview:
+def encode(rows: pa.Table, group_rows: int) -> memoryview:
     sink = pa.BufferOutputStream()
     pq.write_table(
         rows,
         sink,
-        row_group_size=ROW_GROUP_ROWS,
+        row_group_size=group_rows,
         compression="snappy",
         use_dictionary=_repetitive_columns(rows),
         write_batch_size=16_384,
@@ -56,8 +72,15 @@ def encode(rows: pa.Table) -> memoryview:
 
 def read_data_file(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Table:
     """Return all of a file's rows, masked ones too, with these columns."""
-    with _open(storage, file) as parquet:
-        rows = read_columns(parquet, _stored_columns(parquet, file, schema))
+    with _open(storage, file) as (source, parquet):
+        columns = _stored_columns(parquet, file, schema)
+        if storage.is_local or not (columns and parquet.num_row_groups):
+            rows = read_columns(parquet, columns)
+        else:
+            groups = fetching_ahead(source, parquet, range(parquet.num_row_groups), columns)
+            rows = pa.concat_tables(
+                parquet.read_row_group(n, columns, use_threads=False) for n in groups
+            )
         return _align(rows, parquet.metadata.num_rows, file, schema)
 
 
@@ -65,7 +88,7 @@ def read_rows(
     storage: Storage, file: DataFile, schema: pa.Schema, positions: npt.NDArray[Any]
 ) -> pa.Table:
     """Return the rows at these ascending positions, decoding only the row groups that hold them."""
-    with _open(storage, file) as parquet:
+    with _open(storage, file) as (source, parquet):
         columns = _stored_columns(parquet, file, schema)
         sizes = [parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)]
         starts = np.cumsum([0, *sizes])
@@ -78,27 +101,43 @@ def read_rows(
             is_dense = 3 * len(groups) > groups[-1] - groups[0]
             if is_dense and (rows := _pick_with_polars(path, columns, span, positions)) is not None:
                 return _align(rows, len(positions), file, schema)
-        for group in groups:
+        # deltalake stores text as views, which `take` does not know.
+        has_views = any(kind in _VIEWS for kind in nested_types(pa.struct(parquet.schema_arrow)))
+        for group in fetching_ahead(source, parquet, groups, columns):
             wanted = positions[cuts[group] : cuts[group + 1]] - starts[group]
             rows = parquet.read_row_group(group, columns, use_threads=False)
             if columns and len(wanted) < len(rows):
+                if has_views:
+                    rows = _align(rows, len(rows), file, schema)
                 rows = rows.take(wanted)
             pieces.append(_align(rows, len(wanted), file, schema))
-        return pa.concat_tables(pieces)
+        return pa.concat_tables(pieces or [schema.empty_table()])
+
+
+def row_bytes(storage: Storage, file: DataFile) -> float:
+    """Return about what a row takes in memory, which its stored size does not tell."""
+    if file.rows and (decoded := (file.tags or {}).get(_DECODED_BYTES, "")).isdecimal():
+        return int(decoded) / file.rows
+    with _open(storage, file) as (_, parquet):
+        if not (groups := list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))):
+            return 0
+        stored = sum(group.total_byte_size for group in groups) / max(parquet.metadata.num_rows, 1)
+        first = next(parquet.iter_batches(_PROBED_ROWS, [0], use_threads=False), None)
+        return float(max(stored, first.nbytes / len(first) if first else 0))
 
 
 def count_rows(storage: Storage, file: DataFile) -> int:
     if file.rows is not None:
         return file.rows
-    with _open(storage, file) as parquet:
+    with _open(storage, file) as (_, parquet):
         return int(parquet.metadata.num_rows)
 
 
 @contextmanager
-def _open(storage: Storage, file: DataFile) -> Iterator[pq.ParquetFile]:
+def _open(storage: Storage, file: DataFile) -> Iterator[tuple[pa.NativeFile, pq.ParquetFile]]:
     source = storage.open(file.storage_path, file.size)
     try:
-        yield open_parquet(source)
+        yield source, open_parquet(source)
     except FileNotFoundError:
         raise
     except (pa.ArrowInvalid, OSError) as error:

@@ -2,12 +2,14 @@
 
 import datetime as dt
 import hashlib
+import json
 import re
 from collections.abc import Mapping
 from decimal import Decimal
 
 import pyarrow as pa
 
+_NULL_LABEL = "__HIVE_DEFAULT_PARTITION__"
 _PLAIN = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _NOT_PLAIN = re.compile(r"[^A-Za-z0-9_-]+")
 
@@ -26,6 +28,8 @@ def value_to_text(value: object) -> str | None:
         if value.tzinfo is None:
             return value.isoformat(" ", "microseconds")
         return value.replace(tzinfo=None).isoformat("T", "microseconds") + "Z"
+    if isinstance(value, float):  # Only in a table that another program made.
+        return json.dumps(value)
     return format(value, "f") if isinstance(value, Decimal) else str(value)
 
 
@@ -41,12 +45,13 @@ def folder_of(values: Mapping[str, str | None]) -> str:
     """Return a path prefix such as `origin=EWR/`.
 
     Readers take partition values from the log, so the folder is only a label. It is kept to plain
-    characters, which need no escaping and cannot lead out of the table.
+    characters, which need no escaping and cannot lead out of the table, and it is never hidden.
     """
-    return "".join(
-        f"{_label(name)}={'__HIVE_DEFAULT_PARTITION__' if text is None else _label(text)}/"
+    folders = (
+        (_label(name).lstrip("_.") or "column", _NULL_LABEL if text is None else _label(text))
         for name, text in values.items()
     )
+    return "".join(f"{name}={value}/" for name, value in folders)
 
 
 def _label(text: str) -> str:

@@ -1,11 +1,15 @@
 """Which Delta features a table needs, and which of them Headrace can honour."""
 
+import json
+import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 
-from headrace.delta.schema import TIMESTAMP_NTZ, delta_metadata, nested_types
+from headrace.delta.constraints import TEXT_TYPE, VARCHAR
+from headrace.delta.schema import TIMESTAMP_NTZ, nested_fields, nested_types
 from headrace.delta.snapshot import Snapshot
 from headrace.errors import UnsupportedTable
 
@@ -13,10 +17,41 @@ DELETION_VECTORS = "delta.enableDeletionVectors"
 CHANGE_DATA_FEED = "delta.enableChangeDataFeed"
 CHANGE_COLUMNS = ("_change_type", "_commit_version", "_commit_timestamp")
 
-_READABLE = {"deletionVectors", "timestampNtz", "vacuumProtocolCheck"}
-# These only allow a setting or a rule; `_rules` looks for the thing itself.
-_DORMANT = {"appendOnly", "invariants", "checkConstraints", "generatedColumns", "changeDataFeed"}
-_WRITABLE = _READABLE | _DORMANT | {"domainMetadata"}
+FILE_RETENTION = "delta.deletedFileRetentionDuration"
+IN_COMMIT_TIMESTAMPS = "delta.enableInCommitTimestamps"
+
+# Some of these only allow a setting, a rule or a type; the thing itself is looked for apart.
+_READABLE = {
+    "deletionVectors",
+    "timestampNtz",
+    "vacuumProtocolCheck",
+    "v2Checkpoint",
+    "columnMapping",
+}
+_READABLE |= {
+    f"{f}{stage}"
+    for f in ("typeWidening", "variantType", "variantShredding")
+    for stage in ("", "-preview")
+}
+_WRITABLE = _READABLE | {"appendOnly", "invariants", "checkConstraints", "generatedColumns"}
+_WRITABLE |= {"identityColumns", "allowColumnDefaults", "changeDataFeed", "domainMetadata"}
+_WRITABLE |= {"inCommitTimestamp", "clustering", "checkpointProtection"}
+_REFUSED_WHEN_ON = ["delta.appendOnly", "delta.compatibility.symlinkFormatManifest.enabled"]
+_REFUSED_SETTINGS = (
+    "delta.constraints.",
+    "delta.universalFormat.enabledFormats",
+    "delta.setTransactionRetentionDuration",  # The pointer to Headrace's state would expire.
+)
+_REFUSED_OF_COLUMNS = (
+    "delta.invariants",
+    "delta.generationExpression",
+    "delta.identity.",
+    "CURRENT_DEFAULT",
+    "__COLLATIONS",
+)
+_INTERVAL = re.compile(r"(\d+)\s*(week|day|hour|minute|second)", re.IGNORECASE)
+_SECONDS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
+_LEAST: dict[str, Any] = {"minReaderVersion": 1, "minWriterVersion": 2}
 _IMPLIED_BY_WRITER_VERSION = {
     2: ["appendOnly", "invariants"],
     3: ["checkConstraints"],
@@ -27,16 +62,14 @@ _IMPLIED_BY_WRITER_VERSION = {
 
 
 def protocol_for(
-    schema: pa.Schema, configuration: Mapping[str, str], current: dict[str, Any] | None
+    schema: pa.Schema, settings: Mapping[str, str], current: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """Return the least protocol, not below the current one, for this schema and these settings."""
-    for_readers = {"deletionVectors"} if is_on(configuration, DELETION_VECTORS) else set()
+    """Return the least protocol, not below the current one, for a schema and some new settings."""
+    for_readers = {"deletionVectors"} if is_on(settings, DELETION_VECTORS) else set()
     if TIMESTAMP_NTZ in nested_types(pa.struct(list(schema))):
         for_readers.add("timestampNtz")
-    for_writers = for_readers | (
-        {"changeDataFeed"} if is_on(configuration, CHANGE_DATA_FEED) else set()
-    )
-    base = current or {"minReaderVersion": 1, "minWriterVersion": 2}
+    for_writers = for_readers | ({"changeDataFeed"} if is_on(settings, CHANGE_DATA_FEED) else set())
+    base = current or _LEAST
     readers, writers = _reader_features(base), _writer_features(base)
     if for_readers <= readers and for_writers <= writers:
         return base
@@ -47,7 +80,10 @@ def protocol_for(
         "writerFeatures": sorted(for_writers | (writers if current else set())),
     }
     if for_readers:
-        raised |= {"minReaderVersion": 3, "readerFeatures": sorted(readers | for_readers)}
+        raised |= {
+            "minReaderVersion": 3,
+            "readerFeatures": sorted(readers | for_readers | (writers & _READABLE)),
+        }
     return raised
 
 
@@ -55,40 +91,62 @@ def is_on(configuration: Mapping[str, str], setting: str) -> bool:
     return configuration.get(setting, "").lower() == "true"
 
 
+def is_active(snapshot: Snapshot, feature: str, setting: str) -> bool:
+    """A setting counts only in a table whose protocol has its feature."""
+    return is_on(snapshot.configuration, setting) and feature in _writer_features(
+        snapshot.protocol or _LEAST
+    )
+
+
+def interval_seconds(configuration: Mapping[str, str], setting: str) -> float:
+    """Read a setting such as `interval 7 days`. One that is not there is 0."""
+    parts = _INTERVAL.findall(configuration.get(setting, ""))
+    return float(sum(int(count) * _SECONDS[unit.lower()] for count, unit in parts))
+
+
 def check_readable(snapshot: Snapshot, location: str) -> None:
-    if snapshot.protocol and (unknown := _reader_features(snapshot.protocol) - _READABLE):
+    unknown = _reader_features(snapshot.protocol or _LEAST) - _READABLE
+    if snapshot.configuration.get("delta.columnMapping.mode", "none").lower() != "none":
+        unknown.add("columnMapping")
+    if unknown:
         raise UnsupportedTable(
-            f"Table {location} uses the Delta feature {min(unknown)!r}, which Headrace cannot read."
+            f"Table {location} uses the Delta feature {min(unknown)!r}, which Headrace cannot "
+            "read; copy its rows into a table without it."
         )
 
 
 def check_writable(snapshot: Snapshot, location: str) -> None:
-    if snapshot.protocol is None:
+    if snapshot.protocol is None or snapshot.metadata is None:
         return
     unknown = sorted(_writer_features(snapshot.protocol) - _WRITABLE)
-    for obstacle in (*(f"the Delta feature {name!r}" for name in unknown), *_rules(snapshot)):
+    for obstacle in (
+        *(f"the Delta feature {name!r}" for name in unknown),
+        *(f"the setting {name!r}" for name in _refused_settings(snapshot.configuration)),
+        *_rules_of_columns(snapshot.metadata["schemaString"]),
+    ):
         raise UnsupportedTable(
             f"Table {location} has {obstacle}, which Headrace cannot honour; remove it to write."
         )
 
 
-def _rules(snapshot: Snapshot) -> Iterator[str]:
-    for name, value in snapshot.configuration.items():
-        # Expiring transactions would take the pointer to Headrace's state with them.
-        if (
-            name.startswith("delta.constraints.")
-            or name == "delta.setTransactionRetentionDuration"
-            or (name == "delta.appendOnly" and value.lower() == "true")
+def _refused_settings(configuration: Mapping[str, str]) -> Iterator[str]:
+    yield from (name for name in configuration if name.startswith(_REFUSED_SETTINGS))
+    yield from (name for name in _REFUSED_WHEN_ON if is_on(configuration, name))
+
+
+@lru_cache(maxsize=256)
+def _rules_of_columns(schema: str) -> list[str]:
+    rules, top = [], json.loads(schema)
+    for name, field in nested_fields(top):
+        metadata = field.get("metadata") or {}
+        rules += [
+            f"{key!r} on column {name!r}" for key in metadata if key.startswith(_REFUSED_OF_COLUMNS)
+        ]
+        if (text := metadata.get(TEXT_TYPE)) and not (
+            field in top["fields"] and VARCHAR.fullmatch(text)
         ):
-            yield f"the setting {name!r}"
-    for field in snapshot.schema:
-        if not field.nullable:
-            yield f"a NOT NULL constraint on {field.name!r}"
-        for rule in delta_metadata(field).keys() & {
-            "delta.invariants",
-            "delta.generationExpression",
-        }:
-            yield f"{rule!r} on column {field.name!r}"
+            rules.append(f"the type {text} in column {name!r}")
+    return rules
 
 
 def _reader_features(protocol: dict[str, Any]) -> set[str]:

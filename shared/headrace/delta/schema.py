@@ -28,18 +28,49 @@ PRIMITIVES = {
 }
 _NAMES = {kind: name for name, kind in PRIMITIVES.items()}
 DECIMAL = re.compile(r"decimal\(\s*(\d{1,2})\s*,\s*(\d{1,2})\s*\)")
+_MEMBERS = ("elementType", "keyType", "valueType")
 _DELTA_METADATA = b"delta"
 # A column that has had no value yet has Arrow's null type. Delta has no such type, so the log
 # calls it text and marks it. No data file holds it, so its first values may still choose its type.
 _UNTYPED = "headrace.untyped"
 
 
-def schema_to_json(schema: pa.Schema) -> str:
-    return json.dumps(type_to_json(pa.struct(list(schema))), separators=(",", ":"))
+def schema_to_json(schema: pa.Schema, earlier: str | None = None) -> str:
+    """What the earlier schema declared NOT NULL stays so."""
+    found = type_to_json(pa.struct(list(schema)))
+    _keep_not_null(found, json.loads(earlier or "null"))
+    return json.dumps(found, separators=(",", ":"))
 
 
 def schema_from_json(text: str) -> pa.Schema:
+    """All of it is nullable, as in Spark's data files. `constraints` has what may not be null."""
     return pa.schema(list(type_from_json(json.loads(text))))
+
+
+def untyped_as_text(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(c.with_type(pa.string()) if c.type == pa.null() else c for c in schema)
+
+
+def nested_fields(kind: Any, prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield every struct field in a type's JSON, with its dotted name."""
+    if isinstance(kind, dict):
+        for field in kind.get("fields", ()):
+            yield prefix + field["name"], field
+            yield from nested_fields(field["type"], f"{prefix}{field['name']}.")
+        for member in _MEMBERS:
+            yield from nested_fields(kind.get(member), prefix)
+
+
+def _keep_not_null(kind: Any, earlier: Any) -> None:
+    if not (isinstance(kind, dict) and isinstance(earlier, dict)):
+        return
+    for flag in kind.keys() & earlier.keys() & {"nullable", "containsNull", "valueContainsNull"}:
+        kind[flag] = earlier[flag]
+    fields = {field["name"]: field for field in earlier.get("fields", ())}
+    for field in kind.get("fields", ()):
+        _keep_not_null(field, fields.get(field["name"]))
+    for member in ("type", *_MEMBERS):
+        _keep_not_null(kind.get(member), earlier.get(member))
 
 
 def type_to_json(kind: pa.DataType) -> Any:
@@ -74,8 +105,8 @@ def type_from_json(found: Any) -> pa.DataType:
         return pa.struct([_field_from_json(field) for field in found["fields"]])
     if found["type"] == "array":
         element = type_from_json(found["elementType"])
-        return pa.list_(pa.field("element", element, found["containsNull"]))
-    value = pa.field("value", type_from_json(found["valueType"]), found["valueContainsNull"])
+        return pa.list_(pa.field("element", element))
+    value = pa.field("value", type_from_json(found["valueType"]))
     return pa.map_(type_from_json(found["keyType"]), value)
 
 
@@ -87,6 +118,11 @@ def type_name(kind: pa.DataType) -> str:
 def delta_metadata(field: pa.Field) -> dict[str, Any]:
     found: dict[str, Any] = json.loads((field.metadata or {}).get(_DELTA_METADATA, "{}"))
     return found
+
+
+def without_metadata(field: pa.Field, keys: set[str]) -> pa.Field:
+    kept = {key: value for key, value in delta_metadata(field).items() if key not in keys}
+    return field.with_metadata({_DELTA_METADATA: json.dumps(kept)})
 
 
 def nested_types(kind: pa.DataType) -> Iterator[pa.DataType]:
@@ -110,4 +146,4 @@ def _field_from_json(found: dict[str, Any]) -> pa.Field:
     metadata = dict(found.get("metadata") or {})
     kind = pa.null() if metadata.pop(_UNTYPED, False) else type_from_json(found["type"])
     kept = {_DELTA_METADATA: json.dumps(metadata)} if metadata else None
-    return pa.field(found["name"], kind, found["nullable"], kept)
+    return pa.field(found["name"], kind, metadata=kept)

@@ -1,15 +1,18 @@
 """What a Delta table holds at one version."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from headrace.delta.actions import Action, DataFile
-from headrace.delta.schema import schema_from_json
+from headrace.delta.constraints import Constraints, constraints_of
+from headrace.delta.schema import schema_from_json, untyped_as_text
 from headrace.delta.vectors import Vector
 
 NO_VERSION = -1
+_OUR_NAME = re.compile(r"(?:^|/)(?:shard\d+-bucket\d+|part)-[0-9a-f]{32}\.parquet$")
 
 
 class Snapshot:
@@ -23,7 +26,10 @@ class Snapshot:
         self.files: dict[str, DataFile] = {}
         self.transactions: dict[str, dict[str, Any]] = {}
         self.domains: dict[str, dict[str, Any]] = {}
+        self.constraints: Constraints = {}
         self.vectors_on_disk = 0
+        self.has_stale_marks = False  # The log still calls columns untyped that no longer are.
+        self._foreign_files = 0
         self._watchers: list[set[str]] = []
 
     @property
@@ -54,16 +60,27 @@ class Snapshot:
                 self.transactions[txn["appId"]] = txn
             elif metadata := action.get("metaData"):
                 self.metadata, self.schema = metadata, schema_from_json(metadata["schemaString"])
+                self.constraints = constraints_of(metadata["schemaString"])
+                self.has_stale_marks = False
             elif protocol := action.get("protocol"):
                 self.protocol = protocol
             elif domain := action.get("domainMetadata"):
                 self.domains[domain["domain"]] = domain
+        # To another program an untyped column is text, so its files settle that.
+        if self._foreign_files and pa.null() in self.schema.types:
+            self.schema, self.has_stale_marks = untyped_as_text(self.schema), True
         self.version = version
+
+    def amend(self, file: DataFile) -> None:
+        """Note more about a live file than the log says."""
+        self._set_file(file.path, file)
 
     def _set_file(self, path: str, file: DataFile | None) -> None:
         self.vectors_on_disk += _has_vector_on_disk(file) - _has_vector_on_disk(
             self.files.get(path)
         )
+        if not _OUR_NAME.search(path):
+            self._foreign_files += (file is not None) - (path in self.files)
         if file is None:
             del self.files[path]
         else:

@@ -26,7 +26,7 @@ def collect(rows: pa.Table) -> str:
             least[name], greatest[name] = bounds
     # Bounds are declared wide from the start, so that masking rows never has to rewrite them.
     header = {"numRecords": len(rows), "tightBounds": False}
-    return _to_json(header | {"minValues": least, "maxValues": greatest, "nullCount": nulls})
+    return to_json(header | {"minValues": least, "maxValues": greatest, "nullCount": nulls})
 
 
 def row_count(stats: str | None) -> int | None:
@@ -43,7 +43,7 @@ def widen(stats: str | None, rows: int) -> str:
     if stats and _OUR_PREFIX.match(stats):
         return stats
     header = {"numRecords": rows, "tightBounds": False}
-    return _to_json(header | json.loads(stats or "{}", parse_float=Decimal) | header)
+    return to_json(header | json.loads(stats or "{}", parse_float=Decimal) | header)
 
 
 def _bounds(column: pa.ChunkedArray) -> tuple[Any, Any] | None:
@@ -87,9 +87,9 @@ def _short_upper_bound(text: str) -> str | None:
     return None
 
 
-def _to_json(value: Any) -> str:
+def to_json(value: Any) -> str:
     """Like `json.dumps`, but decimals keep all their digits."""
     if isinstance(value, dict):
-        members = (f"{json.dumps(name)}:{_to_json(item)}" for name, item in value.items())
+        members = (f"{json.dumps(name)}:{to_json(item)}" for name, item in value.items())
         return "{" + ",".join(members) + "}"
     return format(value, "f") if isinstance(value, Decimal) else json.dumps(value)

@@ -4,7 +4,6 @@ A write that has returned is durable. A missing file raises `FileNotFoundError`,
 failure `StorageError`.
 """
 
-import io
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +18,9 @@ import pyarrow as pa
 
 from headrace.delta.backend import Backend, Bytes, Entry
 from headrace.delta.local_folder import LocalFolder
+from headrace.delta.remote_file import open_remote
 from headrace.errors import InvalidUsage, StorageError
+from headrace.parallel import Item, Result, map_in_threads
 
 Location = str | os.PathLike[str]
 
@@ -27,6 +28,7 @@ _URL = re.compile(r"[a-z][a-z0-9+]*://", re.IGNORECASE)
 # obstore refuses control characters and names that are not UTF-8, and keeps `#1` for its uploads.
 _UNADDRESSABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|#\d+$")
 _REQUESTS_AT_ONCE = 16
+_WHOLE_BYTES_MAX = 1 << 20
 
 # It only waits for disks and networks, and no job of it waits for another.
 _waiting_pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE, thread_name_prefix="headrace-storage")
@@ -69,6 +71,16 @@ class Storage:
     def is_local(self) -> bool:
         return self._root is not None
 
+    def map(self, request: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """Yield each item's result in order. Over a network, several requests are made at once."""
+        for start in range(0, len(items), 4 * _REQUESTS_AT_ONCE):
+            some = items[start : start + 4 * _REQUESTS_AT_ONCE]
+            yield from (
+                map(request, some)
+                if self.is_local
+                else map_in_threads(request, some, _REQUESTS_AT_ONCE)
+            )
+
     def read(self, path: str) -> bytes:
         return self.read_tagged(path)[0]
 
@@ -86,11 +98,11 @@ class Storage:
 
     def open(self, path: str, size: int) -> pa.NativeFile:
         """Return a seekable file that fetches only the ranges that are read."""
-        if size <= 1 << 20:
+        if size <= _WHOLE_BYTES_MAX:
             return pa.BufferReader(self.read_range(path, 0, size))
         with self._translating("read", path):
             native = self._backend.open(path)
-        return pa.PythonFile(_RangeReader(self, path, size), mode="r") if native is None else native
+        return open_remote(partial(self.read_range, path), size) if native is None else native
 
     def etag(self, path: str) -> str | None:
         """Return what identifies a file's present content, or None if there is no such file."""
@@ -233,27 +245,3 @@ class Uploads:
         wait(running)
         for upload in running:
             upload.result()
-
-
-class _RangeReader(io.RawIOBase):
-    def __init__(self, storage: Storage, path: str, size: int) -> None:
-        self._storage, self._path, self._size, self._position = storage, path, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read_buffer(self, size: int) -> pa.Buffer:
-        length = min(size, self._size - self._position)
-        content = self._storage.read_range(self._path, self._position, length)
-        self._position += len(content)
-        return content
-
-    def read(self, size: int = -1) -> bytes:
-        return bytes(self.read_buffer(self._size if size < 0 else size))

@@ -52,7 +52,7 @@ class Broker:
         self._is_synced = False  # The last batch is a syncpoint.
         self._is_closed = False
         self.has_ended = False  # It will buffer nothing more.
-        self.is_starved = False  # Only acknowledgements can let it go on.
+        self.starved_by = 0  # The delivered bytes, if only their acknowledgement can let it go on.
         self.stores_each_ack = True
 
     def step(self) -> bool:
@@ -133,7 +133,6 @@ class Broker:
             positions = [time for d in self.dispatchers if (time := d.sent_time) is not None]
         until = self.window.scan_max(positions) if positions else math.inf
         until = min(until, math.inf if self._syncpoint is None else self._syncpoint)
-        self.is_starved = False
         for turn, dispatcher in enumerate(self.dispatchers):
             is_due = dispatcher.pending and (
                 dispatcher.pending[0].time <= until or dispatcher.is_midway
@@ -150,7 +149,7 @@ class Broker:
 
     def _scan(self, dispatcher: Dispatcher, until: float) -> bool:
         if dispatcher.owes_schema():
-            commit = dispatcher.pending[0]
+            dispatcher.scanner.check(commit := dispatcher.pending[0])
             rows = commit.schema.append(pa.field(CHANGE_TYPE, pa.string())).empty_table()
             self._send(dispatcher, "schema", commit, rows, Owed(dispatcher.note_schema_sent()))
             return True
@@ -158,11 +157,14 @@ class Broker:
         share = max(
             min(self.quota.size // _SCANS_IN_QUOTA, _SCAN_BYTES_MAX), dispatcher.needs_bytes
         )
-        wanted = min(share, sum(map(dispatcher.scanner.estimate, commits)))
+        wanted = min(share, dispatcher.estimate(commits))
         # A short scan costs nearly as much as a full one, so only a waiting consumer gets one.
         if self.quota.free < max(dispatcher.needs_bytes, wanted if self._buffer else 0):
-            self.is_starved = not self._buffer
+            with self.changed:
+                is_stuck = not self._buffer and self.quota.free < dispatcher.needs_bytes
+                self.starved_by = self.quota.used if is_stuck else 0
             return False
+        self.starved_by = 0
         with self.quota.reserving(size := min(share, self.quota.free)) as keep:
             try:
                 scanned = dispatcher.scan(commits, size)
@@ -225,9 +227,9 @@ class Broker:
         self._is_synced = True
 
     def _acknowledge(self, dispatcher: Dispatcher, owed: Owed) -> None:
-        self.quota.refund(dispatcher.ledger.acknowledge(owed))
         with self.changed:
-            self.is_starved = False
+            self.quota.refund(dispatcher.ledger.acknowledge(owed))
+            self.starved_by = 0
             self.changed.notify_all()
         if self.stores_each_ack:
             self._store(dispatcher)

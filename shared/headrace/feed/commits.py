@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -13,15 +12,23 @@ from headrace.delta.log import decode_stored
 from headrace.delta.log_listing import LogListing, commit_path
 from headrace.delta.protocol import check_readable
 from headrace.delta.snapshot import Snapshot
-from headrace.errors import HistoryExpired, VersionNotFound
+from headrace.errors import HistoryExpired, StorageError, VersionNotFound
+from headrace.table import definition
 from headrace.table.store import TableStore
 from headrace.table.subscriptions import FeedPosition
 from headrace.table.vacuum import oldest_kept_version
+
+_ONE_BY_ONE = 64  # Only a long backlog is worth requests for commits that may not be there.
 
 
 class FileChange(NamedTuple):
     before: DataFile | None
     after: DataFile | None
+
+    @property
+    def rows(self) -> int:
+        """About how many rows it added or took away."""
+        return abs(_live_rows(self.before) - _live_rows(self.after))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +46,6 @@ class Commit:
     @property
     def changes_schema(self) -> bool:
         return self.schema is not self.earlier_schema
-
-    @cached_property
-    def rows(self) -> int:
-        """About how many rows it added or took away."""
-        counts = ((_live_rows(before), _live_rows(after)) for before, after in self.changes)
-        return sum(abs(before - after) for before, after in counts)
 
 
 class CommitReader:
@@ -65,7 +66,9 @@ class CommitReader:
                 raise self.expired(start.version) from None
             check_readable(self._snapshot, self._storage.location)
         # Cleanup deletes the oldest entries first, so while this one stands, none after it is gone.
-        self._anchor = self._storage.etag(commit_path(self.version)) if self.version >= 0 else None
+        self._anchor: tuple[bytes, str] | None = None
+        with suppress(FileNotFoundError):
+            self._anchor = self._storage.read_tagged(commit_path(self.version))
 
     @property
     def version(self) -> int:
@@ -89,10 +92,14 @@ class CommitReader:
         storage, first = self._storage, self.version + 1
         found = []
         with suppress(FileNotFoundError):
-            for version in range(first, first + most):
+            for version in range(first, first + min(most, _ONE_BY_ONE)):
                 found.append(storage.read_tagged(commit_path(version)))
+            rest = [commit_path(version) for version in range(first + _ONE_BY_ONE, first + most)]
+            found.extend(storage.map(storage.read_tagged, rest))
         if self._anchor is not None:
-            is_unbroken = storage.etag(commit_path(self.version)) == self._anchor
+            is_unbroken = storage.etag(path := commit_path(self.version)) == self._anchor[1]
+            with suppress(FileNotFoundError):  # A copy of the table has other ETags.
+                is_unbroken = is_unbroken or storage.read(path) == self._anchor[0]
         else:
             is_unbroken = bool(found) or (LogListing.read(storage).oldest <= first)
         if not is_unbroken:
@@ -100,10 +107,14 @@ class CommitReader:
         decoded = [
             decode_stored(storage, commit_path(n), c) for n, (c, _) in enumerate(found, first)
         ]
-        self._anchor = found[-1][1] if found else self._anchor
+        self._anchor = found[-1] if found else self._anchor
         return list(map(self._apply, decoded))
 
-    def expired(self, version: int) -> HistoryExpired:
+    def expired(self, version: int) -> HistoryExpired | StorageError:
+        if self._storage.etag(definition.PATH) is None:
+            return StorageError(
+                f"The table {self._storage.location} is gone; mount it, or put it back."
+            )
         return HistoryExpired(
             f"The changes of version {version} of {self._storage.location} have expired; start "
             "again from a snapshot, first dropping the subscription if it has a name."

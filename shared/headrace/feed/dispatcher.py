@@ -3,7 +3,8 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 
 from headrace.errors import StorageError
@@ -109,13 +110,22 @@ class Dispatcher:
             return [first]
         return [first, *takewhile(lambda c: c.time <= until and not c.changes_schema, later)]
 
+    def estimate(self, commits: list[Commit]) -> float:
+        with self._explaining_lost_files():
+            return sum(map(self.scanner.estimate, commits))
+
     def scan(self, commits: list[Commit], size: int) -> list[Scanned]:
-        try:
+        with self._explaining_lost_files():
             scanned = self.scanner.scan(commits, self.position.keys_done, size)
-        except FileNotFoundError as error:
-            raise self._reader.expired(commits[0].version) from error
         self._failures, self.needs_bytes = 0, 1
         return scanned
+
+    @contextmanager
+    def _explaining_lost_files(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise self._reader.expired(self.position.version) from error
 
     def note_scanned(self, scanned: Scanned) -> FeedPosition:
         if scanned.keys_done is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.delta.storage import Storage
-from headrace.table.subscriptions import FeedPosition, Subscribed, write_subscription
+from headrace.table.subscriptions import FeedPosition, Subscribed, is_subscribed, write_subscription
 
 
 @dataclass(eq=False)
@@ -56,6 +56,9 @@ class Ledger:
         if self._name is not None:
             with self._storing:
                 subscribed = Subscribed(position=self.position, **figures)
-                if subscribed != self._stored:
+                # One that has been dropped, or whose table has gone, is not made again.
+                if subscribed != self._stored and (
+                    self._stored is None or is_subscribed(self._storage, self._name)
+                ):
                     write_subscription(self._storage, self._name, subscribed)
                     self._stored = subscribed

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from headrace.inputs.arrays import Integers, Mask, to_mask
 from headrace.inputs.json_values import to_json, to_python
-from headrace.table.keys import Hashes, hash_keys
+from headrace.table.keys import Hashes
 
 CHANGE_TYPE = "_change_type"
 _CHANGE_TYPES = pa.array(["delete", "update_preimage", "insert", "update_postimage"])
@@ -28,12 +28,6 @@ class Pairs:
 
     def __getitem__(self, which: slice) -> "Pairs":
         return Pairs(self.old[which], self.new[which], self.commit[which])
-
-
-def hashes_of(keys: pa.Table) -> tuple[Mask, Hashes]:
-    """Return which rows have a key, and those keys' hashes. A foreign row may have none."""
-    has_key = np.logical_and.reduce([to_mask(column.is_valid()) for column in keys.columns])
-    return has_key, hash_keys(keys if has_key.all() else keys.filter(has_key))
 
 
 def pair_up(has_key: Mask, hashes: Hashes, commit: Integers, old_count: int) -> Pairs:
@@ -57,11 +51,13 @@ def pair_up(has_key: Mask, hashes: Hashes, commit: Integers, old_count: int) -> 
     return Pairs(old[leads], new[leads], commit[leads])
 
 
-def events_of(rows: pa.Table, pairs: Pairs, *, before_images: bool) -> tuple[pa.Table, Integers]:
+def events_of(
+    rows: pa.Table, pairs: Pairs, *, before_images: bool, with_unchanged: bool
+) -> tuple[pa.Table, Integers]:
     """Return the events, and for each the number of its pair."""
     is_update = (pairs.old >= 0) & (pairs.new >= 0)
     wanted = np.stack([(pairs.old >= 0) & (before_images | ~is_update), pairs.new >= 0], axis=1)
-    if before_images:
+    if not with_unchanged:
         wanted[_unchanged(rows, pairs, np.flatnonzero(is_update))] = False
     pair, is_new = np.nonzero(wanted)
     source = np.where(is_new, pairs.new[pair], pairs.old[pair])

@@ -8,19 +8,21 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from headrace.delta.parquet import row_bytes
 from headrace.delta.storage import Storage
 from headrace.errors import UnsupportedTable
-from headrace.feed.commits import Commit
-from headrace.feed.pairing import CHANGE_TYPE, Pairs, events_of, hashes_of, pair_up
+from headrace.feed.commits import Commit, FileChange
+from headrace.feed.pairing import CHANGE_TYPE, Pairs, events_of, pair_up
 from headrace.feed.rows import Places, Side, count, cut, fetch, sides_of
 from headrace.inputs.arrays import Integers
 from headrace.inputs.batch import Notation
 from headrace.inputs.casting import cast_column
 from headrace.inputs.roles import Roles, is_among
-from headrace.table.keys import Hashes
+from headrace.table.keys import Hashes, hashes_of
 
 _KEYS_AT_ONCE = 1 << 19
-_ROW_BYTES_PER_STORED_BYTE = 4  # Until a scan has shown better.
+_CHANGE_TYPE_BYTES = 24
+_REMEMBERED_FILES_MAX = 10_000
 
 
 class Scanned(NamedTuple):
@@ -53,19 +55,28 @@ class _Large:
 class Scanner:
     def __init__(self, storage: Storage, roles: Roles, *, before_images: bool) -> None:
         self._storage, self._roles, self._before_images = storage, roles, before_images
-        self._row_bytes: float | None = None
+        self._row_bytes: dict[str, float] = {}
+        self._has_lost_values = False  # The last fetch could not cast an old value to its new type.
         self._large: _Large | None = None
 
     def estimate(self, commit: Commit) -> float:
         """Return about how many bytes a commit's events take."""
-        return commit.rows * self._bytes_a_row(commit) if commit.rows else 0
+        return sum(change.rows * self._bytes_a_row(change) for change in commit.changes)
+
+    def check(self, commit: Commit) -> None:
+        names, location = commit.schema.names, self._storage.location
+        if is_among(CHANGE_TYPE, names):
+            raise UnsupportedTable(
+                f"{location} has a column {CHANGE_TYPE}; the feed needs that name."
+            )
+        if lost := [name for name in self._roles.key if not is_among(name, names)]:
+            raise UnsupportedTable(
+                f"Version {commit.version} of {location} lacks the key {lost[0]!r}."
+            )
 
     def scan(self, commits: Sequence[Commit], keys_done: int, size: int) -> list[Scanned]:
         """Return events of at most `size` bytes, from the first of some commits of one schema."""
-        if is_among(CHANGE_TYPE, commits[0].schema.names):
-            raise UnsupportedTable(
-                f"{self._storage.location} has a column {CHANGE_TYPE}, a name that the feed needs."
-            )
+        self.check(commits[0])
         if keys_done or self.estimate(commits[0]) > size:
             return self._scan_part(commits[0], keys_done, size)
         sizes = np.cumsum(list(map(self.estimate, commits)))
@@ -82,7 +93,10 @@ class Scanner:
     def _scan_part(self, commit: Commit, keys_done: int, size: int) -> list[Scanned]:
         if self._large is None or self._large.commit is not commit:
             self._large = self._plan(commit)
-        large, rows_max = self._large, max(2, int(size / self._bytes_a_row(commit)))
+        large, rows_max = (
+            self._large,
+            max(2, int(size / max(map(self._bytes_a_row, commit.changes)))),
+        )
         if large.pairs is None or large.places is None:
             places, old_count = Places.of(cut(large.new, keys_done, keys_done + rows_max)), 0
             pairs = _inserts(np.zeros(len(places), np.int64))
@@ -123,6 +137,7 @@ class Scanner:
     ) -> pa.Table:
         """Return the old rows and then the new, all in the commit's columns."""
         schema = old_schema = commit.schema if schema is None else schema
+        self._has_lost_values = False
         if not self._before_images:
             old_schema = pa.schema(c for c in schema if self._roles.is_fixed(c.name))
         if commit.changes_schema:
@@ -130,12 +145,16 @@ class Scanner:
         if old_count == 0 or old_schema == schema:
             return fetch(self._storage, places, schema)
         old = fetch(self._storage, places[:old_count], old_schema)
-        columns = [
-            cast_column(old[c.name], c.type, Notation.TYPED, declared=True)[0]
-            if c.name in old_schema.names
-            else pa.nulls(min(old_count, len(places)), c.type)
-            for c in schema
-        ]
+        columns = []
+        for column in schema:
+            values = (
+                old[column.name]
+                if column.name in old_schema.names
+                else pa.chunked_array([pa.nulls(len(old))])
+            )
+            values, misfits = cast_column(values, column.type, Notation.TYPED, declared=True)
+            columns.append(values)
+            self._has_lost_values |= misfits is not None
         new = fetch(self._storage, places[old_count:], schema)
         return pa.concat_tables(
             [pa.Table.from_arrays(columns, schema=schema), new]
@@ -151,10 +170,12 @@ class Scanner:
         keys: int | None,
     ) -> list[Scanned]:
         """Return what fits, by commit. `keys` is how many the first has, if these are only some."""
-        events, pair = events_of(rows, pairs, before_images=self._before_images)
-        if len(rows):
-            per_event = events.nbytes / len(events) if len(events) else 0
-            self._row_bytes = 1.05 * max(rows.nbytes / len(rows), per_event, 1)
+        events, pair = events_of(
+            rows,
+            pairs,
+            before_images=self._before_images,
+            with_unchanged=self._has_lost_values or not self._before_images,
+        )
         first_pairs = pairs.commit.searchsorted(np.arange(len(commits) + 1)).tolist()
         scanned: list[Scanned] = []
         for commit, start, stop in zip(commits, first_pairs, first_pairs[1:], strict=False):
@@ -177,13 +198,14 @@ class Scanner:
     def _keys(self, rows: pa.Table) -> pa.Table:
         return rows.select([name for name in rows.column_names if is_among(name, self._roles.key)])
 
-    def _bytes_a_row(self, commit: Commit) -> float:
-        if self._row_bytes is None:
-            files = (file for change in commit.changes for file in change if file)
-            largest = max(files, key=lambda file: file.size, default=None)
-            stored = largest.size / (largest.rows or largest.size) if largest else 0
-            return _ROW_BYTES_PER_STORED_BYTE * stored + 8 * len(commit.schema) + 24
-        return self._row_bytes
+    def _bytes_a_row(self, change: FileChange) -> float:
+        if (file := change.before or change.after) is None:
+            return 0
+        if file.path not in self._row_bytes:
+            if len(self._row_bytes) >= _REMEMBERED_FILES_MAX:
+                self._row_bytes.clear()
+            self._row_bytes[file.path] = row_bytes(self._storage, file) + _CHANGE_TYPE_BYTES
+        return self._row_bytes[file.path]
 
 
 def _places_of(sides: Sequence[tuple[Side, Side]]) -> tuple[Places, Integers, int]:

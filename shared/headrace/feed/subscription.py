@@ -89,9 +89,9 @@ def open_broker(
     if name is not None:
         check_name(name)
     quota = Quota(parse_argument("memory_quota", memory_quota, size))
-    seconds = parse_argument("syncpoint_interval", syncpoint_interval, duration)
-    if seconds < _SYNCPOINT_SECONDS_MIN:
-        raise InvalidUsage("syncpoint_interval must be at least 10ms.")
+    seconds = max(
+        parse_argument("syncpoint_interval", syncpoint_interval, duration), _SYNCPOINT_SECONDS_MIN
+    )
     starts = _starts_by_table(stores, since)
     dispatchers = []
     for table, store in stores.items():
@@ -124,15 +124,12 @@ class Subscription:
             while (batch := broker.take()) is None and not broker.has_ended:
                 if self._pump.failure is not None:
                     break
-                starved_at = (starved_at or time.monotonic()) if broker.is_starved else None
+                owed = broker.starved_by
+                starved_at = (starved_at or time.monotonic()) if owed else None
                 # Nobody can acknowledge a batch that has been let go of.
-                is_hopeless = (
-                    2 * sum(b.rows.nbytes for b in self._held) < broker.quota.used
-                    if starved_at
-                    else False
-                )
                 if starved_at and (
-                    is_hopeless or time.monotonic() > starved_at + _STARVED_SECONDS_MAX
+                    2 * sum(held.rows.nbytes for held in self._held) < owed
+                    or time.monotonic() > starved_at + _STARVED_SECONDS_MAX
                 ):
                     raise InvalidUsage(
                         "The subscription's memory_quota is full of batches that are not "

@@ -6,6 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from headrace.delta.arrow_reading import open_parquet
+from headrace.delta.remote_file import fetching_ahead
 from headrace.inputs.arrays import Integers
 from headrace.inputs.batch import Batch, Located, count_from_one
 from headrace.inputs.json_records import DEPTH_MAX
@@ -72,7 +73,7 @@ def _open_parquet(file: InputFile, start: int) -> Opened:
 
     def batches() -> Iterator[pa.RecordBatch]:
         owed, step_rows = total - at, 1
-        for group in range(first, len(groups)):
+        for group in fetching_ahead(source, parquet, range(first, len(groups))):
             for rows in parquet.iter_batches(step_rows, [group], use_threads=False):
                 owed -= len(rows)
                 # A dictionary hides how large its values are, so each step's size sets the next.

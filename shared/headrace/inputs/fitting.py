@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.delta.constraints import violations
 from headrace.errors import InvalidInput
 from headrace.inputs.arrays import Integers, Mask, one_chunk, to_indices, to_mask
 from headrace.inputs.batch import Batch, Misfits, Notation, Operation, Reject
@@ -135,6 +136,12 @@ def _fit(
                 )
             for faulty, complaint in find_faults(column, values, misfits, roles):
                 yield source, faulty, complaint
+        for column, (values, _) in zip(grown, converted, strict=True):
+            if rules := roles.constraints.get(column.name):
+                name, source = columns.get(column.name.lower(), (None, values))
+                is_set = np.full(count, name is not None or batch.operation is Operation.UPSERT)
+                for faulty, complaint in violations(rules, one_chunk(values)):
+                    yield source, faulty & ~deletes & batch.given.get(name or "", is_set), complaint
         for name, source in columns.values():
             if not is_among(name, grown.names):
                 complaint = f"is in the new column {name!r}; add it with 'headrace alter'."
@@ -244,7 +251,12 @@ def _grow_schema(
         fields.setdefault(name.lower(), pa.field(name, declared.get(name.lower(), pa.null())))
     check_column_count(len(fields), "With these rows, the table")
     grown = pa.schema(fields.values())
-    check_role_types(grown, roles)
+    check_role_types(
+        [c for c in grown if schema.get_field_index(c.name) < 0 or schema.field(c.name) != c]
+        if grown != schema
+        else [],
+        roles,
+    )
     return grown
 
 

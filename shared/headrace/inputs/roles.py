@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from headrace.delta.constraints import Constraints
 from headrace.delta.partitions import can_partition_by
 from headrace.delta.schema import type_name
 from headrace.errors import InvalidInput, MissingColumn
@@ -21,6 +22,7 @@ class Roles:
     sequence: Sequence[str] = ()
     partition_by: Sequence[str] = ()
     types: Mapping[str, pa.DataType] = field(default_factory=dict)  # Those that the user declared.
+    constraints: Constraints = field(default_factory=dict)
     takes_new_columns: bool = True
     may_widen: bool = True  # Whether the table is small enough to be rewritten on the way.
 
@@ -64,7 +66,7 @@ def check_columns(names: Sequence[str], roles: Roles, origin: str, *, first: boo
                 raise MissingColumn(f"{subject} lacks the {role} column {name!r}; {fix}")
 
 
-def check_role_types(schema: pa.Schema, roles: Roles) -> None:
+def check_role_types(schema: Iterable[pa.Field], roles: Roles) -> None:
     for column in schema:
         kind, name = column.type, column.name
         if is_among(name, [*roles.key, *roles.sequence]) and pa.types.is_nested(kind):

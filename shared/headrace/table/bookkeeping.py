@@ -31,7 +31,9 @@ class Bookkeeper:
         if plan is not None and plan.tombstones is not None:
             additions[tombstones.JOURNAL] = plan.tombstones
         if changes.rejects:
-            additions[rejects.JOURNAL] = rejects.reject_records(changes, first, now_ms)
+            parsed = (reject for found in changes.misfits for reject in found.rejects)
+            numbers = {id(reject): number for number, reject in enumerate(parsed, first)}
+            additions[rejects.JOURNAL] = rejects.reject_records(changes.rejects, numbers, now_ms)
         if changes.misfits:
             additions[misfits.JOURNAL] = misfit_records(changes.misfits, first, now_ms)
         if fates := self._new_fates(write, prepared, plan):

@@ -1,6 +1,6 @@
 """Compaction: some files of a bucket become one, sorted by key, while writes go on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,16 +13,17 @@ from pyroaring import BitMap
 
 from headrace.delta.actions import Action, DataFile
 from headrace.delta.parquet import count_rows, read_rows
-from headrace.delta.protocol import check_writable
 from headrace.delta.vectors import VectorPack, to_bitmap, unmasked
 from headrace.errors import HeadraceError
-from headrace.inputs.arrays import Integers
+from headrace.inputs.arrays import Integers, groups_of
 from headrace.parallel import map_in_threads
 from headrace.table import compaction_policy
+from headrace.table.buckets import share_out
 from headrace.table.compaction_policy import Effort, choose_files, live_bytes
 from headrace.table.definition import stored_names
 from headrace.table.index_build import offer_run
-from headrace.table.layout import BucketId
+from headrace.table.keys import hashes_of
+from headrace.table.layout import FOREIGN, BucketId, Place
 from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
 
 _BUCKETS_PER_COMMIT_MAX = 256
@@ -41,7 +42,7 @@ class CompactionResult:
 
 @dataclass(frozen=True)
 class _Moved:
-    """Rows of an old file, and where each is in the new one."""
+    """Rows of an old file, and where each is in the new ones."""
 
     path: str
     old_rows: Integers
@@ -50,7 +51,7 @@ class _Moved:
 
 @dataclass(frozen=True)
 class _Rewrite:
-    output: DataFile
+    outputs: list[DataFile]  # `moved` counts their rows through, one after another.
     moved: list[_Moved]
 
 
@@ -60,7 +61,7 @@ def compact_all(store: TableStore, effort: Effort, cache_dirs: Sequence[Path]) -
     original, total = set(store.snapshot.files), CompactionResult()
     while owed := [
         bucket
-        for bucket in store.layout.buckets()
+        for bucket in store.layout.buckets(with_foreign=True)
         if any(
             f.path in original
             for f in choose_files(store.layout.files_of(bucket), store.options, effort)
@@ -76,8 +77,9 @@ def compact_step(
     """Compact the first bucket that needs it, and as many more as fit in one step."""
     started = store.clock()
     store.catch_up()
-    check_writable(store.snapshot, store.storage.location)
+    store.check_writable()
     jobs = _choose_jobs(store, buckets, effort)
+    store.layout.buckets()  # It follows the snapshot now, and not in the threads.
 
     def rewrite(job: tuple[BucketId, list[DataFile]]) -> _Rewrite | Exception:
         try:
@@ -137,33 +139,62 @@ def _rewrite(
     keys = rows.select(stored_names(store.definition.key, schema.names)).combine_chunks()
     numbered = [str(number) for number in range(keys.num_columns)]  # A name is no field path.
     order = pc.sort_indices(keys.rename_columns(numbered), [(n, "ascending") for n in numbered])
-    rows = rows.take(order)
-    output = store.write_file(bucket, rows, dict(bucket.place.partition))
-    offer_run(store, cache_dirs, bucket.place.shard, output, rows)
-
+    shares = list(_share_out(store, bucket, keys, order.to_numpy().astype(np.int64)))
+    outputs = []
+    for target, members in shares:
+        part = rows.take(members)
+        outputs.append(store.write_file(target, part, dict(bucket.place.partition)))
+        offer_run(store, cache_dirs, target.place.shard, outputs[-1], part)
     new_rows = np.empty(len(rows), np.uint32)
-    new_rows[order.to_numpy()] = np.arange(len(rows))
+    new_rows[np.concatenate([positions[0][:0], *(members for _, members in shares)])] = np.arange(
+        len(rows)
+    )
     parts = np.split(new_rows, np.cumsum([len(live) for live in positions])[:-1])
     moved = zip(inputs, positions, parts, strict=True)
-    return _Rewrite(output, [_Moved(file.path, old, new) for (file, _), old, new in moved])
+    return _Rewrite(outputs, [_Moved(file.path, old, new) for (file, _), old, new in moved])
+
+
+def _share_out(
+    store: TableStore, bucket: BucketId, keys: pa.Table, order: Integers
+) -> Iterator[tuple[BucketId, Integers]]:
+    """Yield each output's bucket and rows. Other programs' rows join buckets as new keys do."""
+    if bucket.place.shard != FOREIGN:
+        yield from [(bucket, order)] if len(order) else []
+        return
+    has_key, hashes = hashes_of(keys.cast(store.columns(store.definition.key)))
+    shard = np.zeros(len(keys), np.int64)
+    shard[has_key] = hashes.shards(store.definition.shards)
+    for number, members in groups_of(shard[order]):
+        place, start = Place(number, bucket.place.partition), 0
+        for target, count in share_out(
+            len(members), store.layout.count_rows(place), store.options
+        ).items():
+            yield BucketId(place, target), order[members[start : (start := start + count)]]
 
 
 def _attempt_commit(
     store: TableStore, rewrites: Sequence[_Rewrite], started: float
 ) -> CompactionResult | None:
-    check_writable(store.snapshot, store.storage.location)
+    store.check_writable()
     pack = VectorPack(store.snapshot.vectors_on_disk)
     actions: list[Action] = []
-    result, unused = CompactionResult(), []
+    result = CompactionResult()
+    unused: list[str] = []
     is_fresh = store.clock() - started < UNCOMMITTED_SECONDS_MAX
     for rewrite in rewrites:
         if is_fresh and (swap := _swap_actions(store, rewrite, pack)):
             actions += swap
-            removed = sum("remove" in action for action in swap) - sum("add" in a for a in swap) + 1
-            rows = rewrite.output.live_rows
-            result += CompactionResult(files_removed=removed, files_added=1, rows_rewritten=rows)
+            outputs = {output.path for output in rewrite.outputs}
+            added = [action["add"]["path"] for action in swap if "add" in action]
+            unused += outputs.difference(added)
+            result += CompactionResult(
+                files_removed=sum("remove" in action for action in swap)
+                - len(set(added) - outputs),
+                files_added=len(outputs.intersection(added)),
+                rows_rewritten=sum(output.live_rows for output in rewrite.outputs),
+            )
         else:
-            unused.append(rewrite.output.path)
+            unused += [output.path for output in rewrite.outputs]
     pack.write(store.storage)
     won = not actions or store.commit("OPTIMIZE", actions)
     with suppress(HeadraceError):  # Vacuum finds what is left.
@@ -177,7 +208,7 @@ def _swap_actions(store: TableStore, rewrite: _Rewrite, pack: VectorPack) -> lis
     A row that has left its old file since, for whatever reason, is masked in the new one. So no row
     is revived or doubled, and losing a race never costs a second rewrite.
     """
-    snapshot, output, now_ms = store.snapshot, rewrite.output, store.now_ms()
+    snapshot, now_ms = store.snapshot, store.now_ms()
     gone, remaining = BitMap(), []
     for moved in rewrite.moved:
         if (file := snapshot.files.get(moved.path)) is None:
@@ -189,11 +220,17 @@ def _swap_actions(store: TableStore, rewrite: _Rewrite, pack: VectorPack) -> lis
         is_emptied = len(mask) + np.count_nonzero(is_live) == total
         remaining.append((file, None if is_emptied else mask | to_bitmap(moved.old_rows), total))
     needs_vectors = bool(gone) or any(mask is not None for _, mask, _ in remaining)
-    if len(gone) == output.rows or (needs_vectors and not store.may_mask):
+    if needs_vectors and not store.may_mask:
         return []
-    if gone:
-        output = output.masked_by(pack.add(gone, None), output.live_rows)
-    actions = [output.add(data_change=False)]
+    actions, start = [], 0
+    for output in rewrite.outputs:
+        own = (gone & BitMap(range(start, start + output.live_rows))).shift(-start)
+        start += output.live_rows
+        if len(own) < output.live_rows:
+            file = output.masked_by(pack.add(own, None), output.live_rows) if own else output
+            actions.append(file.add(data_change=False))
+    if rewrite.outputs and not actions:
+        return []
     for file, rest, total in remaining:
         actions.append(file.remove(now_ms, data_change=False))
         if rest is not None:

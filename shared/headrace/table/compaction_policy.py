@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from headrace.delta.actions import DataFile
 from headrace.options import MIB, Options
-from headrace.table.layout import BucketId
+from headrace.table.layout import BucketId, shard_of
 from headrace.table.store import TableStore
 
 # One step of compaction reads about this much Parquet, which bounds its time and memory.
@@ -55,6 +55,8 @@ def due_buckets(store: TableStore) -> list[BucketId]:
 
 def _is_worn(file: DataFile, options: Options, effort: Effort) -> bool:
     masked, rows = file.masked_rows, file.rows or 0
+    if effort is Effort.FULL and shard_of(file.path) is None:
+        return True
     if effort is Effort.FULL or (effort is Effort.REQUESTED and rows <= _TINY_ROWS):
         return masked > 0
     return masked >= max(_MASKED_ROWS_MIN, rows * options.compact_masked_percent / 100)

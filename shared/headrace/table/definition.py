@@ -24,6 +24,7 @@ class Definition:
     partition_by: list[str] = field(default_factory=list)
     shards: int = 1
     deletion_vectors: bool = True
+    is_adopted: bool = False  # Another program made it, so its protocol is not raised unasked.
     types: dict[str, Any] = field(default_factory=dict)  # Declared ones, in Delta's JSON.
     options: dict[str, Any] = field(default_factory=dict)  # Only those that the user gave.
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
@@ -56,7 +57,7 @@ class Definition:
             if storage.names("_delta_log"):
                 raise TableNotFound(
                     f"{storage.location} is a Delta table that Headrace did not create, so its key "
-                    "is unknown; load its rows into a new table."
+                    "is unknown; name it with 'headrace adopt', or Table.adopt."
                 ) from None
             raise TableNotFound(
                 f"There is no table at {storage.location}; check the path, or create it."
@@ -77,16 +78,19 @@ class Definition:
 
     def create(self, storage: Storage) -> None:
         names = set(storage.names())
-        if STATE_ROOT not in names and "_delta_log" in names:
+        is_new = STATE_ROOT not in names and not self.is_adopted
+        if is_new and "_delta_log" in names:
             raise TableExists(
-                f"{storage.location} is another program's Delta table; use a new path."
+                f"{storage.location} is another program's Delta table; adopt it, or use a new path."
             )
         # Vacuum deletes the Parquet files that the log does not know.
-        if STATE_ROOT not in names and any(not name.startswith(".") for name in names):
+        if is_new and any(not name.startswith(".") for name in names):
             raise InvalidUsage(
                 f"{storage.location} holds other files; give the table its own folder."
             )
-        if storage.create(PATH, encode_document(asdict(self))) is None:
+        content = encode_document(asdict(self))
+        # A request that was repeated finds its own file.
+        if storage.create(PATH, content) is None and storage.read(PATH) != content:
             raise TableExists(f"There is already a table at {storage.location}; open it instead.")
 
 

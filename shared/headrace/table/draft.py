@@ -1,6 +1,6 @@
 """The files of one write. They outlive a lost commit, so a retry rewrites only what changed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -84,17 +84,20 @@ class Draft:
 
     def _write_bucket(self, bucket: BucketId, rows: pa.Table) -> DataFile:
         if bucket not in self._reusable or not self._reusable[bucket][0].equals(rows):
-            self._reusable[bucket] = rows, self._write(bucket, rows, dict(bucket.place.partition))
+            self._reusable[bucket] = (
+                rows,
+                self.write_file(bucket, rows, dict(bucket.place.partition)),
+            )
         return self._reusable[bucket][1]
 
     def _rewrite(self, file: DataFile, bucket: BucketId | None, mask: BitMap) -> DataFile:
         rows = read_data_file(self._store.storage, file, self._store.snapshot.schema)
-        return self._write(
+        return self.write_file(
             bucket, rows.filter(unmasked(mask, len(rows))), dict(file.partition_values)
         )
 
-    def _write(
-        self, bucket: BucketId | None, rows: pa.Table, partition: dict[str, str | None]
+    def write_file(
+        self, bucket: BucketId | None, rows: pa.Table, partition: Mapping[str, str | None]
     ) -> DataFile:
         file = self._store.write_file(bucket, rows, partition, self.uploads)
         self._paths.add(file.path)

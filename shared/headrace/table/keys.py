@@ -17,7 +17,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.inputs.arrays import Integers, Mask, one_chunk
+from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
 from headrace.parallel import map_in_threads
 
 Words = npt.NDArray[np.uint64]
@@ -104,6 +104,12 @@ def hash_keys(keys: pa.Table) -> Hashes:
     return Hashes.concatenate(
         map_in_threads(lambda start: _hash_slice(keys.slice(start, _SLICE_ROWS)), starts)
     )
+
+
+def hashes_of(keys: pa.Table) -> tuple[Mask, Hashes]:
+    """Return which rows have a key, and those keys' hashes. A foreign row may have none."""
+    has_key = np.logical_and.reduce([to_mask(column.is_valid()) for column in keys.columns])
+    return has_key, hash_keys(keys if has_key.all() else keys.filter(has_key))
 
 
 def _hash_slice(keys: pa.Table) -> Hashes:

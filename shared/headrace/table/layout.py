@@ -35,6 +35,10 @@ class BucketId(NamedTuple):
     number: int
 
 
+# Other programs' files are in no bucket. For compaction, they count as this shard's.
+FOREIGN = -1
+
+
 def file_name(bucket: BucketId | None) -> str:
     """Name a new file of a bucket, or one that holds another program's rows."""
     owner = f"shard{bucket.place.shard}-bucket{bucket.number}" if bucket else "part"
@@ -59,11 +63,12 @@ class Layout:
         self._unsettled: set[BucketId] = set()
         self._places: dict[Place, dict[int, dict[str, DataFile]]] = {}
 
-    def buckets(self) -> list[BucketId]:
+    def buckets(self, *, with_foreign: bool = False) -> list[BucketId]:
         """Return the buckets that have files, by partition, shard and number."""
         self._follow()
         places = sorted(
-            self._places, key=lambda p: ([text or "" for _, text in p.partition], p.shard)
+            (place for place in self._places if with_foreign or place.shard != FOREIGN),
+            key=lambda p: ([text or "" for _, text in p.partition], p.shard),
         )
         return [
             BucketId(place, number) for place in places for number in sorted(self._places[place])
@@ -80,7 +85,8 @@ class Layout:
 
     def bucket_of(self, path: str) -> BucketId | None:
         self._follow()
-        return self._bucket_of.get(path)
+        bucket = self._bucket_of.get(path)
+        return None if bucket is None or bucket.place.shard == FOREIGN else bucket
 
     def count_rows(self, place: Place) -> dict[int, int]:
         """Return the exact fill of each bucket that has files."""
@@ -98,10 +104,12 @@ class Layout:
                 self._forget(path)
                 continue
             if path not in self._bucket_of:
-                if not (name := _NAME.search(path)):
-                    continue
-                place = Place(int(name[1]), partition_of(file.partition_values))
-                self._bucket_of[path] = BucketId(place, int(name[2]))
+                shard, number = (
+                    map(int, name.groups()) if (name := _NAME.search(path)) else (FOREIGN, 0)
+                )
+                self._bucket_of[path] = BucketId(
+                    Place(shard, partition_of(file.partition_values)), number
+                )
             self._unsettled.add(self._bucket_of[path])
             place, number = self._bucket_of[path]
             self._places.setdefault(place, {}).setdefault(number, {})[path] = file

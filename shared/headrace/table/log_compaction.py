@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from headrace.delta.log_upkeep import write_checkpoint
-from headrace.delta.protocol import check_writable
+from headrace.delta.protocol import FILE_RETENTION, interval_seconds
 from headrace.options import HOUR
 from headrace.table import journal
 from headrace.table.journal import Segment
 from headrace.table.store import JOURNALS, UNCOMMITTED_SECONDS_MAX, TableStore
+from headrace.table.vacuum import oldest_kept_version
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,10 @@ def compact_log(store: TableStore) -> int | None:
 
     def checkpoint() -> int | None:
         if store.version is not None:
-            check_writable(store.snapshot, store.storage.location)
-            write_checkpoint(store.log, store.expired_ms(store.options.history_retention))
+            store.check_writable()
+            theirs = interval_seconds(store.snapshot.configuration, FILE_RETENTION)
+            expired_ms = store.expired_ms(max(store.options.history_retention, theirs))
+            write_checkpoint(store.log, expired_ms, oldest_kept_version(store))
         return store.version
 
     started = store.clock()
@@ -53,7 +56,7 @@ def _has_expired_records(store: TableStore) -> bool:
 
 
 def _fold_journals(store: TableStore) -> list[_Fold]:
-    check_writable(store.snapshot, store.storage.location)
+    store.check_writable()
     folds = []
     for name in JOURNALS.keys() & store.state.journals.keys():
         expired_ms = store.expired_ms(store.journal_retention(name))

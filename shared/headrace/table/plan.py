@@ -7,7 +7,9 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
+from headrace.delta.constraints import violations
 from headrace.delta.vectors import to_bitmap
+from headrace.errors import BadRows
 from headrace.inputs.arrays import Integers, groups_of, one_chunk
 from headrace.inputs.fitting import Changes
 from headrace.table.buckets import Assignment, assign_buckets
@@ -72,6 +74,10 @@ def plan_write(
     if changes.given:
         wanted = _by_position(surviving, position, 0)
         rows = patched_rows(store.storage, changes, outcome, found, wanted)
+        for name, rules in store.snapshot.constraints.items():
+            for faulty, complaint in violations(rules, one_chunk(rows[name])):
+                if faulty.any():
+                    raise BadRows(f"A patch would insert a row that {complaint} Give it a value.")
 
     assignment = assign_buckets(
         store,

@@ -36,7 +36,7 @@ class Prepared:
 
 def prepare(store: TableStore, batches: Sequence[Batch], shards: Shards = None) -> Prepared:
     """Fit the records to the table, first widening the columns that they need widened."""
-    roles = store.definition.roles
+    roles = store.roles
     while True:
         schema = store.snapshot.schema
         changes = conform(batches, schema, roles)
@@ -56,7 +56,7 @@ def prepare_ahead(
     """For another thread than the writer's. It leaves whatever is unusual to the writer."""
     if schema := store.snapshot.schema:
         with suppress(InvalidInput):
-            changes = conform(batches, schema, store.definition.roles)
+            changes = conform(batches, schema, store.roles)
             if not _too_narrow(schema, changes):
                 return _hashed(store.definition, batches, schema, shards, changes)
     return None

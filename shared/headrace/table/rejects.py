@@ -1,6 +1,6 @@
 """The journal of records and files that were not applied."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import NamedTuple
 
@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from headrace.delta.storage import Storage
 from headrace.inputs.batch import Reject
-from headrace.inputs.fitting import Changes
 from headrace.table import journal
 from headrace.table.journal import TIME, Segment, SegmentCache
 from headrace.table.misfits import Fate, Fates
@@ -25,10 +24,8 @@ class Kept(NamedTuple):
     is_overtaken: bool
 
 
-def reject_records(changes: Changes, first_misfit: int, now_ms: int) -> pa.Table:
-    rejects = changes.rejects
-    misfits = (reject for found in changes.misfits for reject in found.rejects)
-    numbers = {id(reject): number for number, reject in enumerate(misfits, first_misfit)}
+def reject_records(rejects: Sequence[Reject], numbers: Mapping[int, int], now_ms: int) -> pa.Table:
+    """`numbers` has those of the misfits, by the `id` of their rejects."""
     return pa.table(
         {
             TIME: pa.repeat(now_ms, len(rejects)),

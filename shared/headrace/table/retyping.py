@@ -6,9 +6,9 @@ from dataclasses import replace
 import pyarrow as pa
 
 from headrace.delta.actions import DataFile
+from headrace.delta.constraints import TEXT_TYPE
 from headrace.delta.parquet import read_data_file
-from headrace.delta.protocol import check_writable
-from headrace.delta.schema import type_name
+from headrace.delta.schema import type_name, without_metadata
 from headrace.delta.vectors import unmasked
 from headrace.errors import HeadraceError, InvalidInput, InvalidUsage
 from headrace.inputs.batch import Notation
@@ -38,7 +38,7 @@ def retype(store: TableStore, name: str, kind: pa.DataType) -> None:
         return replace(copies[key][0], vector=file.vector)
 
     def attempt() -> bool | None:
-        check_writable(store.snapshot, store.storage.location)
+        store.check_writable()
         schema = store.snapshot.schema
         (stored,) = stored_names([name], schema.names)
         if stored not in schema.names:
@@ -52,6 +52,12 @@ def retype(store: TableStore, name: str, kind: pa.DataType) -> None:
                 f"The type of {stored!r}, a key, sequence or partition column, cannot change."
             )
         files = list(store.snapshot.files.values()) if is_typed else []
+        if not store.may_mask and any(file.vector for file in files):
+            raise InvalidUsage(
+                "The table takes no new deletion vectors; first run 'headrace compact --full'."
+            )
+        # These describe the old type.
+        old = without_metadata(old, {"delta.typeChanges", TEXT_TYPE})
         actions = [copy_of(file, schema, old.with_type(kind)).add() for file in files]
         actions += [file.remove(store.now_ms()) for file in files]
         changed = schema.set(schema.get_field_index(stored), old.with_type(kind))

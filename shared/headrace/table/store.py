@@ -1,8 +1,12 @@
 """One process's view of a table: its definition, its latest snapshot and the state beside it."""
 
 import random
+import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import pyarrow as pa
@@ -11,21 +15,23 @@ from pyroaring import BitMap
 from headrace.delta.actions import Action, DataFile, commit_info, transaction
 from headrace.delta.log import Log
 from headrace.delta.log_listing import LOG
-from headrace.delta.parquet import write_data_file
+from headrace.delta.parquet import count_rows, write_data_file
 from headrace.delta.protocol import (
     CHANGE_COLUMNS,
     CHANGE_DATA_FEED,
     DELETION_VECTORS,
     check_readable,
     check_writable,
+    is_active,
     is_on,
     protocol_for,
 )
-from headrace.delta.schema import schema_to_json
+from headrace.delta.schema import TIMESTAMP_NTZ, delta_metadata, nested_types, schema_to_json
 from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.delta.storage import Storage, Uploads
 from headrace.delta.vectors import Vector, read_vector
-from headrace.errors import CorruptTable, InvalidInput, StorageError
+from headrace.errors import CorruptTable, InvalidInput, StorageError, UnsupportedTable
+from headrace.inputs.roles import Roles, is_among
 from headrace.inputs.source import ReadSettings
 from headrace.options import Options
 from headrace.table import idempotency, misfits, rejects, tombstones
@@ -62,6 +68,7 @@ class TableStore:
         self.log = Log(storage)
         self._state: tuple[int | None, State] = None, State()
         self._followed: Snapshot | None = None
+        self._checked_metadata: object = None
         self._masks: dict[str, tuple[Vector, BitMap]] = {}
 
     def reopen(self) -> "TableStore":
@@ -92,7 +99,13 @@ class TableStore:
 
     @property
     def may_mask(self) -> bool:
-        return is_on(self.snapshot.configuration, DELETION_VECTORS)
+        is_enabled = is_active(self.snapshot, "deletionVectors", DELETION_VECTORS)
+        return is_enabled and self.definition.deletion_vectors
+
+    @property
+    def roles(self) -> Roles:
+        roles, constraints = self.definition.roles, self.snapshot.constraints
+        return replace(roles, constraints=constraints) if constraints else roles
 
     def journal_retention(self, journal: str) -> float:
         return float(getattr(self.options, JOURNALS[journal]))
@@ -139,9 +152,42 @@ class TableStore:
         if self.snapshot.metadata and self.snapshot.metadata["id"] != self.definition.id:
             raise CorruptTable(f"{self.storage.location} now holds another table; open it again.")
         self._follow_snapshot()
+        uncounted = []
         while self._changed:
-            if (path := self._changed.pop()) not in self.snapshot.files:
+            if (file := self.snapshot.files.get(path := self._changed.pop())) is None:
                 self._masks.pop(path, None)
+            elif file.rows is None:  # Another program has left the count out.
+                uncounted.append(file)
+        with suppress(FileNotFoundError):
+            for file, rows in zip(
+                uncounted,
+                self.storage.map(partial(count_rows, self.storage), uncounted),
+                strict=True,
+            ):
+                self.snapshot.amend(replace(file, rows=rows))
+
+    def check_writable(self) -> None:
+        """Raise if the table has come to need what Headrace cannot do, or has lost its key."""
+        metadata, definition = self.snapshot.metadata, self.definition
+        check_writable(self.snapshot, self.storage.location)
+        if metadata is None or metadata is self._checked_metadata:
+            return
+        columns = {column.name.lower(): column for column in self.snapshot.schema}
+        for name in (*definition.key, *definition.sequence):
+            column = columns.get(name.lower())
+            if column is None or "delta.typeChanges" in delta_metadata(column):
+                raise UnsupportedTable(
+                    f"Another program has dropped or retyped {name!r}, a key or sequence column of "
+                    f"{self.storage.location}; undo that, or copy the rows into a new table."
+                )
+        if [*map(str.lower, metadata["partitionColumns"])] != [
+            *map(str.lower, definition.partition_by)
+        ]:
+            raise UnsupportedTable(
+                f"Another program has changed the partition columns of {self.storage.location}; "
+                "undo that, or copy the rows into a new table."
+            )
+        self._checked_metadata = metadata
 
     def at_latest(self, work: Callable[[], Result]) -> Result:
         """Run work on the latest version, and again if vacuum takes its files from under it."""
@@ -187,8 +233,9 @@ class TableStore:
     ) -> bool:
         """Commit the next version. Return False if another writer did so first."""
         now_ms = self.now_ms()
-        header = [commit_info(operation, now_ms)]
-        if settings or (schema and schema != self.snapshot.schema):
+        self.check_writable()
+        header = [commit_info(operation, now_ms, self.log.next_in_commit_ms(now_ms))]
+        if settings or self.snapshot.has_stale_marks or (schema and schema != self.snapshot.schema):
             header += self._metadata_actions(schema or self.snapshot.schema, settings or {}, now_ms)
         if state is not None and state != self.state:
             number = state.write(self.storage, state_number(self.snapshot), uploads)
@@ -223,20 +270,36 @@ class TableStore:
             raise InvalidInput(
                 f"Delta's change data feed needs the column name {reserved[0]!r}; rename it."
             )
-        protocol = protocol_for(schema, configuration, current)
-        changed = {"configuration": configuration, "schemaString": schema_to_json(schema)}
+        protocol = protocol_for(schema, settings if current else configuration, current)
+        if definition.is_adopted and protocol != current and not settings:
+            self._check_is_asked_for(schema)
+        changed = {
+            "configuration": configuration,
+            "schemaString": schema_to_json(schema, metadata.get("schemaString")),
+        }
         return [
             *([] if protocol == current else [{"protocol": protocol}]),
             {"metaData": metadata | changed},
         ]
 
-    def switch(self, setting: str, *, on: bool) -> None:
+    def _check_is_asked_for(self, schema: pa.Schema) -> None:
+        for column in schema:
+            if TIMESTAMP_NTZ in nested_types(column.type) and not is_among(
+                column.name, self.definition.types
+            ):
+                flag = shlex.quote(f"{column.name}=timestamp")
+                raise InvalidInput(
+                    f"Column {column.name!r} has times without a zone, which would raise the "
+                    f"table's protocol. Take them as UTC with 'headrace alter TABLE --type "
+                    f"{flag}', or allow it with timestamp_ntz there."
+                )
+
+    def switch(self, feature: str, setting: str, *, on: bool) -> None:
         """Commit a Delta setting. A table that has no log yet takes it from its definition."""
 
         def attempt() -> bool | None:
-            if self.version is None or is_on(self.snapshot.configuration, setting) == on:
+            if self.version is None or is_active(self.snapshot, feature, setting) == on:
                 return True
-            check_writable(self.snapshot, self.storage.location)
             return self.commit("SET TBLPROPERTIES", settings={setting: str(on).lower()}) or None
 
         self.until_committed(attempt)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from headrace.delta.log_listing import commit_path
 from headrace.delta.storage import Storage
-from headrace.errors import InvalidUsage
+from headrace.errors import CorruptTable, InvalidUsage
 from headrace.table.documents import STATE_ROOT, decode_document, encode_document
 from headrace.table.store import TableStore
 
@@ -49,7 +49,12 @@ def check_name(name: object) -> None:
 def read_subscription(storage: Storage, name: str) -> Subscribed | None:
     with suppress(FileNotFoundError):
         fields = decode_document(storage, _path(name), storage.read(_path(name)))
-        return Subscribed(position=FeedPosition(**fields.pop("position")), **fields)
+        try:
+            return Subscribed(position=FeedPosition(**fields.pop("position")), **fields)
+        except (KeyError, TypeError):
+            raise CorruptTable(
+                f"{storage.location}/{_path(name)} is damaged; drop that subscription."
+            ) from None
     return None
 
 
@@ -64,9 +69,13 @@ def write_subscription(storage: Storage, name: str, subscribed: Subscribed) -> N
     storage.replace(_path(name), encode_document(fields))
 
 
+def is_subscribed(storage: Storage, name: str) -> bool:
+    return storage.etag(_path(name)) is not None
+
+
 def delete_subscription(storage: Storage, name: str) -> bool:
     """Return whether there was one."""
-    existed = storage.etag(_path(name)) is not None
+    existed = is_subscribed(storage, name)
     storage.delete([_path(name)])
     return existed
 

@@ -19,12 +19,14 @@ from headrace.inputs.roles import check_columns, check_role_types
 from headrace.inputs.rows import OnBadRows, batch_from_rows, is_strict
 from headrace.options import parse_options, parse_retention
 from headrace.table import idempotency
+from headrace.table.adoption import adopt
 from headrace.table.compaction import CompactionResult, compact_all
 from headrace.table.compaction_policy import Effort
 from headrace.table.definition import Definition, column_names
 from headrace.table.log_compaction import compact_log
 from headrace.table.lone import LoneWriter
 from headrace.table.reading import find_row, scan, snapshot_to_read
+from headrace.table.repair import RepairResult, repair
 from headrace.table.result import WriteResult
 from headrace.table.store import TableStore
 from headrace.table.vacuum import VacuumResult, vacuum
@@ -44,7 +46,7 @@ class Bucket:
 
 
 class Table:
-    """A Delta table with one row per key. Get one from `create` or `open`.
+    """A Delta table with one row per key. Get one from `create`, `open` or `adopt`.
 
     Any number of threads and processes may write to a table at once. Rows may be a list of dicts,
     a pandas DataFrame or any Arrow stream, such as a pyarrow, Polars or DuckDB table.
@@ -99,6 +101,35 @@ class Table:
     def open(cls, path: Location, *, storage_options: Mapping[str, Any] | None = None) -> Self:
         storage = Storage(path, storage_options)
         return cls(TableStore(storage, Definition.read(storage)))
+
+    @classmethod
+    def adopt(
+        cls,
+        path: Location,
+        key: str | Sequence[str],
+        *,
+        sequence: str | Sequence[str] | None = None,
+        shards: int = 1,
+        deletion_vectors: bool | None = None,
+        repair: bool = False,
+        options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Take over an existing Delta table in place, rewriting no data.
+
+        Its protocol is kept, unless `deletion_vectors` is True. Duplicate or null keys raise
+        `DuplicateKeys`, unless `repair` is True.
+        """
+        store, _ = adopt(
+            Storage(path, storage_options),
+            key=column_names("key", key),
+            sequence=column_names("sequence", sequence),
+            shards=shards,
+            deletion_vectors=deletion_vectors,
+            options=parse_options(options or {}),
+            may_repair=repair,
+        )
+        return cls(store)
 
     def __repr__(self) -> str:
         return f"<Table {self._store.storage.location!r} key={self._store.definition.key}>"
@@ -200,6 +231,13 @@ class Table:
     def verify(self, *, repair: bool = False) -> VerifyResult:
         """Check files, vectors, keys, index and fill counts. `repair` rebuilds the last two."""
         return verify(self._store.reopen(), [self._lone.cache_dir], self._lone.fills, repair=repair)
+
+    def repair(self) -> RepairResult:
+        """Take out the duplicate and null keys that another program has written.
+
+        Each key keeps its row with the highest sequence, or else the one that was written last.
+        """
+        return repair(self._store.reopen())
 
     def _write(
         self, rows: Any, operation: Operation, idempotency_key: str | None, on_bad_rows: str

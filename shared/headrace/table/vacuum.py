@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from headrace.delta import vectors
 from headrace.delta.actions import Action, DataFile
@@ -16,7 +17,7 @@ from headrace.delta.local_folder import STAGING
 from headrace.delta.log import is_ours, read_commit
 from headrace.delta.log_listing import LogListing, commit_path
 from headrace.delta.log_upkeep import entries_before
-from headrace.delta.protocol import check_writable
+from headrace.delta.protocol import FILE_RETENTION, interval_seconds
 from headrace.delta.storage import Storage
 from headrace.errors import CorruptTable, InvalidUsage, VersionNotFound
 from headrace.options import HOUR, SAFE_RETENTION
@@ -30,6 +31,7 @@ MARKER = f"{STATE_ROOT}/vacuum.json"
 _ORPHAN_SECONDS_MIN = 2 * UNCOMMITTED_SECONDS_MAX
 # A writer confirms its commit against the one before, so the newest entries outlast any retention.
 _LOG_VERSIONS_MIN = 50
+_LOG_ENTRIES_MIN = 200  # So many are deleted whatever the time. Their order allows no bulk delete.
 # The state and its journals. A folded segment outlives a lost race, unlike the rest.
 _STATE = re.compile(
     rf"{STATE_ROOT}/(state/[^/]*|.*/(?P<folded>{FOLDED})?[0-9a-f]{{32}}\.parquet(#\d+)?)"
@@ -58,6 +60,7 @@ class _Garbage:
     superseded: list[Entry]
     orphans: list[Entry]
     log_entries: list[str]
+    notes: dict[str, Any]  # Which commits are not ours, so that the next vacuum need not look.
 
 
 class VacuumSchedule:
@@ -69,7 +72,7 @@ class VacuumSchedule:
 
     def is_due(self) -> bool:
         store = self._store
-        if store.snapshot.metadata is None:
+        if store.snapshot.metadata is None or not store.options.auto_vacuum:
             return False
         interval = min(HOUR, max(1, store.options.history_retention / 4))
         if self._last is None or abs(store.clock() - self._last) >= interval:
@@ -109,11 +112,17 @@ def vacuum(
     if not dry_run:
         # The log goes last: it is how a vacuum that is cut off would know these files again.
         store.storage.delete([entry.path for entry in files])
-        for path in garbage.log_entries:
+        deadline, stays_due = (
+            time.monotonic() + seconds_max,
+            garbage.log_entries and not garbage.is_all,
+        )
+        for deleted, path in enumerate(garbage.log_entries):
+            if deleted >= _LOG_ENTRIES_MIN and time.monotonic() > deadline:
+                stays_due, garbage.log_entries[deleted:] = True, []
+                break
             store.storage.delete([path])
-        stays_due = garbage.log_entries and not garbage.is_all
         marker = {"at_ms": 0 if stays_due else store.now_ms(), "oldest_version": oldest}
-        store.storage.replace(MARKER, encode_document(marker))
+        store.storage.replace(MARKER, encode_document(marker | garbage.notes))
     return VacuumResult(
         paths=(*sorted(entry.path for entry in files), *garbage.log_entries),
         size=sum(entry.size for entry in files),
@@ -122,10 +131,10 @@ def vacuum(
 
 
 def oldest_kept_version(store: TableStore) -> int:
-    return _read_marker(store).get("oldest_version", 0)
+    return int(_read_marker(store).get("oldest_version", 0))
 
 
-def _read_marker(store: TableStore) -> dict[str, int]:
+def _read_marker(store: TableStore) -> dict[str, Any]:
     with suppress(FileNotFoundError, CorruptTable):  # Without it, a vacuum only comes early.
         return decode_document(store.storage, MARKER, store.storage.read(MARKER))
     return {}
@@ -147,7 +156,7 @@ def _find_garbage(store: TableStore, retention: float | None, deadline: float) -
     # Files are listed before the log is read, so the log accounts for every committed one.
     present = storage.walk(skip=_is_left_alone, follow_links=False)
     store.catch_up()
-    check_writable(store.snapshot, storage.location)
+    store.check_writable()
     latest, listing = store.snapshot.version, LogListing.read(storage)
 
     def committed_at(version: int) -> float:
@@ -158,26 +167,34 @@ def _find_garbage(store: TableStore, retention: float | None, deadline: float) -
         return listing.oldest + bisect_right(later, time, key=committed_at)
 
     settled = version_at(now - SAFE_RETENTION)
-    capped = (
-        min(latest + 1 - store.options.history_max_versions, settled) if retention is None else 0
-    )
-    retention = store.options.history_retention if retention is None else retention
+    settings = store.snapshot.configuration
+    capped = 0
+    if retention is None:
+        theirs = interval_seconds(settings, FILE_RETENTION)
+        retention = max(store.options.history_retention, theirs)
+        capped = min(
+            latest + 1 - store.options.history_max_versions, settled, version_at(now - theirs)
+        )
     wanted = max(version_at(now - retention), capped)
     if bases := [found.position.base_version for found in read_subscriptions(storage).values()]:
         spared_from = version_at(now - store.options.subscription_retention)
         wanted = min([wanted, *(max(base, 0) for base in bases if max(base, 0) >= spared_from)])
     expired: set[str] = set()
     oldest = listing.oldest
+    commits = storage.map(partial(read_commit, storage), range(oldest + 1, wanted + 1))
     while oldest < wanted and time.monotonic() < deadline:
         oldest += 1
-        expired.update(_paths_of(_files_in(read_commit(storage, oldest), "remove")))
+        expired.update(_paths_of(_files_in(next(commits), "remove")))
 
     retained = range(oldest + 1, latest + 1)
     needed = _paths_in_use(store) | set(_paths_of(store.log.snapshot_at(oldest).files.values()))
     # Only another program brings a removed file back, as RESTORE does.
-    needed.update(
-        *(_added_in(storage, version) for version in retained if not is_ours(storage, version))
-    )
+    marker = _read_marker(store)
+    unsorted = range(max(oldest, marker.get("sorted_through", 0)) + 1, latest + 1)
+    are_ours = zip(unsorted, storage.map(partial(is_ours, storage), unsorted), strict=True)
+    foreign = [version for version in marker.get("foreign_versions", ()) if version in retained]
+    foreign += [version for version, is_our_own in are_ours if not is_our_own]
+    needed.update(*storage.map(partial(_added_in, storage), foreign))
 
     # State is written anew for each attempt, so what predates a commit can join no later one.
     state_before = committed_at(oldest) if oldest in listing.commits else 0.0
@@ -201,8 +218,15 @@ def _find_garbage(store: TableStore, retention: float | None, deadline: float) -
 
     # Readers start from `_last_checkpoint`, so what it names must stay.
     cleanable = min(oldest, max(latest - _LOG_VERSIONS_MIN, settled), store.log.last_checkpoint())
+    cleanable = min(
+        cleanable, version_at(now - interval_seconds(settings, "delta.logRetentionDuration"))
+    )
+    is_protected = "delta.requireCheckpointProtectionBeforeVersion" in settings
+    if is_protected or settings.get("delta.enableExpiredLogCleanup", "").lower() == "false":
+        cleanable = 0
     log_entries = entries_before(storage, listing.checkpoint_for(cleanable) or 0)
-    return _Garbage(oldest, oldest >= wanted, superseded, orphans + unknown, log_entries)
+    notes = {"sorted_through": latest, "foreign_versions": foreign}
+    return _Garbage(oldest, oldest >= wanted, superseded, orphans + unknown, log_entries, notes)
 
 
 def _paths_in_use(store: TableStore) -> set[str]:

@@ -81,9 +81,7 @@ def _check(store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | Non
             }
     ordered, _ = Hashes.concatenate(keys).sort()
     if extra := len(ordered) - int(ordered.firsts().sum()):
-        problems.append(
-            f"{extra:,} rows repeat another's key; delete them with the program that wrote them."
-        )
+        problems.append(f"{extra:,} rows repeat another's key; run 'headrace repair'.")
     if not problems:  # Otherwise no index can be right, and rebuilding one would not help.
         problems += [
             f"The key index in {cache_dir} disagrees with the table; repair rebuilds it."
@@ -111,9 +109,7 @@ def _read_checked(store: TableStore, file: DataFile) -> Entries:
         raise wrong("has a deletion vector that does not match the log or the file")
     entries = file_entries(store, rows, mask).sorted()
     if len(entries) < len(rows) - len(mask):
-        raise CorruptTable(
-            f"{file.path} has rows with a null key; delete them with the program that wrote them."
-        )
+        raise CorruptTable(f"{file.path} has rows with a null key; run 'headrace repair'.")
     shard = shard_of(file.path)
     if shard is not None and (entries.keys.shards(store.definition.shards) != shard).any():
         raise wrong("holds keys of another shard")

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace.delta.protocol import check_writable
 from headrace.errors import CommitUnknown, HeadraceError, StorageError
 from headrace.inputs.fitting import Changes, Share
 from headrace.table import idempotency, tombstones
@@ -67,7 +66,7 @@ class Writer:
 
     def _attempt(self, write: Write, work: _Work) -> WriteResult | None:
         store, shards, progress = self.store, write.shards, write.progress
-        check_writable(store.snapshot, store.storage.location)
+        store.check_writable()
         earlier = []
         if (key := write.idempotency_key) and (earlier := self.done_before([key])[key]):
             idempotency.check_content(earlier, write.fingerprint)

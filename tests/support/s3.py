@@ -1,0 +1,137 @@
+"""A real S3 server on loopback, and a proxy before it that counts requests and plants faults."""
+
+import http.client
+import json
+import shutil
+import socket
+import subprocess
+import threading
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from support.processes import wait_until
+
+BUCKET = "lake"
+HAS_SERVER = shutil.which("weed") is not None
+
+
+def status_of(port, method, path, body=None):
+    with suppress(OSError, http.client.HTTPException):
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+        connection.request(method, path, body)
+        return connection.getresponse().status
+
+
+@contextmanager
+def seaweedfs(folder):
+    """Yield the port of its S3 gateway, which has an empty bucket."""
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
+        ports = [each.getsockname()[1] for each in sockets]
+    names = [
+        f"{part}.port{kind}"
+        for part in ("s3", "master", "volume", "filer")
+        for kind in ("", ".grpc")
+    ]
+    settings = dict(zip(names, ports, strict=True)) | {
+        "ip": "127.0.0.1",
+        "dir": folder,
+        "s3.port.iceberg": 0,
+        "s3.config": folder / "accounts.json",
+        "master.telemetry": "false",
+        "master.electionTimeout": "1s",
+        "master.volumeSizeLimitMB": 2000,
+        "volume.max": 100,
+    }
+    rights = {"actions": ["Admin", "Read", "Write", "List"]}
+    dummy = {"name": "dummy", "credentials": [{"accessKey": "dummy", "secretKey": "dummy-secret"}]}
+    accounts = {"identities": [dummy | rights, {"name": "anonymous"} | rights]}
+    (folder / "accounts.json").write_text(json.dumps(accounts))
+    command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in settings.items())]
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+    try:
+        wait_until(lambda: status_of(ports[0], "PUT", f"/{BUCKET}") in (200, 409), seconds=60)
+        wait_until(lambda: status_of(ports[0], "PUT", f"/{BUCKET}/ready", b"x" * 5000) == 200)
+        yield ports[0]
+    finally:
+        server.kill()
+        server.wait()
+        for name, port in zip(names, ports, strict=True):
+            Path(
+                f"/tmp/seaweedfs-{name.replace('.port', '').replace('.', '-')}-{port}.sock"
+            ).unlink(missing_ok=True)
+
+
+class Proxy(ThreadingHTTPServer):
+    """`fault(method, path)` may say: throttle, hang, lose the reply, ignore the condition."""
+
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Forwarder)
+        self.upstream, self.fault = upstream, lambda method, path: None
+        self.requests, self.bytes = [], Counter()
+        self.has_ended = threading.Event()
+        self.environment = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}",
+            "AWS_ALLOW_HTTP": "true",
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy-secret",
+            "AWS_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def __exit__(self, *exception):
+        self.has_ended.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A client that is killed leaves in the middle."""
+
+
+class _Forwarder(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def setup(self):
+        super().setup()
+        self._upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
+
+    def _forward(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        self.server.requests.append((self.command, self.path))
+        fault = self.server.fault(self.command, self.path)
+        # The signature covers the condition, so both go.
+        dropped = {"authorization", "if-none-match"} if fault == "ignore the condition" else set()
+        headers = {
+            name: value for name, value in self.headers.items() if name.lower() not in dropped
+        }
+        if fault == "throttle":
+            return self._reply(503, [], b"<Error><Code>SlowDown</Code></Error>")
+        self._upstream.request(self.command, self.path, body, headers)
+        reply = self._upstream.getresponse()
+        content = reply.read()
+        self.server.bytes.update(sent=len(body), received=len(content))
+        if fault in ("hang", "lose the reply"):
+            self.close_connection = True
+            return fault == "hang" and self.server.has_ended.wait(30)
+        return self._reply(reply.status, reply.getheaders(), content)
+
+    def _reply(self, status, headers, content):
+        self.send_response_only(status)
+        for name, value in headers:
+            is_framing = name.lower() in ("content-length", "transfer-encoding")
+            if not is_framing or self.command == "HEAD":
+                self.send_header(name, value)
+        if self.command != "HEAD":
+            self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _forward
