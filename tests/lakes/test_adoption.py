@@ -351,3 +351,36 @@ def test_a_key_that_another_writer_drops_stops_writes_by_name(path):
 
     with pytest.raises(headrace.UnsupportedTable, match="dropped or retyped 'id'"):
         table.upsert(rows([2]))
+
+
+def test_a_null_struct_with_required_fields_stays_readable_by_old_readers(path):
+    inner = pa.struct([pa.field("a", pa.string(), False), ("b", pa.int64())])
+    schema = pa.schema({"id": pa.int64(), "v": inner, "many": pa.list_(inner), "n": pa.int64()})
+    cell = {"a": "x", "b": None}
+    write_deltalake(
+        path, pa.Table.from_pylist([{"id": 1, "v": cell, "many": [cell, None]}, {"id": 2}], schema)
+    )
+    table = Table.adopt(path, key="id")
+
+    table.patch(rows([2], n=1))
+    table.compact(full=True)
+
+    found = by_key(DeltaTable(path).to_pyarrow_table())
+    assert [(found[key]["v"], found[key]["many"]) for key in (1, 2)] == [
+        (cell, [cell, None]),
+        (None, None),
+    ]
+
+
+def test_vacuum_keeps_to_the_tables_own_retention_unless_forced(path):
+    append(
+        path, rows([1, 2]), configuration={"delta.deletedFileRetentionDuration": "interval 30 days"}
+    )
+    DeltaTable(path).delete("id = 1")
+    age(path, 8 * 86_400)
+    table = Table.adopt(path, key="id")
+
+    assert table.vacuum().paths == ()
+    with pytest.raises(headrace.InvalidUsage, match="deletedFileRetentionDuration"):
+        table.vacuum("2d")
+    assert len(table.vacuum("2d", force=True).paths) == 1

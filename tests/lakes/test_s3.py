@@ -121,7 +121,7 @@ def test_racing_writers_compaction_vacuum_and_the_feed(root):
 @pytest.mark.parametrize("fault", ["throttle", "lose the reply", "hang"])
 @pytest.mark.parametrize("part", ["_delta_log/", "/shard", "/state/"])
 def test_a_put_that_fails_or_loses_its_reply_takes_effect_once(root, proxy, fault, part):
-    table = Table.create(root, key="id", storage_options={"timeout": "1s"})
+    table = Table.create(root, key="id", storage_options={"timeout": "4s"})
     table.upsert(rows([1], v="a"))
     left = planned(proxy, "PUT", part, [fault] * (1 if fault == "hang" else 2))
 
@@ -186,3 +186,21 @@ def test_a_commit_and_a_scan_of_a_large_file_take_few_requests(root, proxy):
     proxy.requests.clear()
     assert len(table.to_arrow()) == 300_000
     assert len(proxy.requests) <= 10
+
+
+@pytest.mark.parametrize(
+    ("url", "options"),
+    [
+        ("s3://key:hunter2/a@lake/t", {}),
+        ("s3://lake/a#b", {}),
+        ("s3://[x/t", {}),
+        ("s3://lake/t", {"endpoint": "127.0.0.1:1"}),
+        ("s3://lake/t", {"endpoint": "http://u:hunter2@127.0.0.1:1"}),
+        ("s3://lake/t", {"access_key_id": "hunter2\n"}),
+    ],
+)
+def test_a_mistake_in_a_url_or_a_setting_is_explained_without_its_secret(url, options):
+    with pytest.raises(headrace.InvalidUsage) as raised:
+        Table.open(url, storage_options=options)
+
+    assert "hunter2" not in str(raised.value)

@@ -206,7 +206,7 @@ def test_spark_follows_the_change_feed_and_then_writes_and_we_carry_on(spark, pa
         f"INSERT INTO {name} (id, p, v) VALUES (50, 'x y', 'appended'), (51, 'x y', 'appended')",
         f"DELETE FROM {name} WHERE id IN (3, 4)",
         f"UPDATE {name} SET p = 'c' WHERE id IN (5, 6)",
-        f"MERGE INTO {name} t USING (VALUES (7, 'a', 'merged'), (60, 'a', 'merged')) s (id, p, v) "
+        f"MERGE INTO {name} t USING (SELECT id, 'a' p, 'merged' v FROM range(7, 61, 53)) s "
         "ON t.id = s.id WHEN MATCHED THEN UPDATE SET * WHEN NOT MATCHED THEN INSERT *",
         f"OPTIMIZE {name}",
         f"ALTER TABLE {name} ADD COLUMN extra INT",

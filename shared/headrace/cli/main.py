@@ -343,7 +343,7 @@ def adopt(table: str, **keywords: Any) -> int:
 def repair(table: str, as_json: bool) -> int:
     """Move the duplicate and null keys that another program has written to the rejects.
 
-    Each key keeps its row with the highest sequence, or else the one that was written last.
+    Each key keeps its row with the highest sequence, or else the one in the newest file.
     """
     from headrace.cli.adopt import repair_table
 

@@ -40,9 +40,9 @@ def _has_null(values: pa.Array, kind: Any, is_nullable: bool) -> Mask:
     if isinstance(kind, str):
         return found
     if kind["type"] == "struct":
-        # As in Spark, a null struct makes its NOT NULL fields null too.
+        is_there = np.array(values.is_valid())
         for field, child in zip(kind["fields"], values.flatten(), strict=False):
-            found |= _has_null(child, field["type"], field["nullable"])
+            found |= is_there & _has_null(child, field["type"], field["nullable"])
         return found
     if kind["type"] == "map":
         entries = pa.ListArray.from_arrays(values.offsets, values.values)
@@ -55,3 +55,30 @@ def _has_null(values: pa.Array, kind: Any, is_nullable: bool) -> Mask:
     lengths = pc.list_value_length(entries).fill_null(0).to_numpy()
     found[np.repeat(np.arange(len(values)), lengths)[inner]] = True
     return found
+
+
+def as_declared(values: pa.Array, kind: Any) -> pa.Array:
+    """Make a struct's NOT NULL fields required, or some readers refuse those of a null struct."""
+    if isinstance(kind, str) or kind["type"] == "map" or len(values) == 0:
+        return values
+    if kind["type"] == "array":
+        lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+        offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+        elements = as_declared(values.flatten(), kind["elementType"])
+        return pa.ListArray.from_arrays(offsets, elements, mask=values.is_null())
+    declared = {field["name"]: field for field in kind["fields"]}
+    fields, children = [], []
+    for field, child in zip(values.type, values.flatten(), strict=True):
+        rules = declared.get(field.name, {"type": "", "nullable": True})
+        if not rules["nullable"] and child.null_count:
+            filled = pa.concat_arrays([child, pa.array([_blank(child.type)], child.type)])
+            child = filled.take(np.where(child.is_null(), len(child), np.arange(len(child))))
+        children.append(as_declared(child, rules["type"]))
+        fields.append(pa.field(field.name, children[-1].type, rules["nullable"]))
+    return pa.StructArray.from_arrays(children, fields=fields, mask=values.is_null())
+
+
+def _blank(kind: pa.DataType) -> object:
+    if pa.types.is_nested(kind):
+        return {} if pa.types.is_struct(kind) else []
+    return {pa.string(): "", pa.binary(): b"", pa.bool_(): False}.get(kind, 0)

@@ -1,6 +1,7 @@
 """Storage under a prefix of S3, GCS or Azure, through obstore."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -14,6 +15,7 @@ from obstore.store import ObjectStore, from_url
 
 from headrace.delta.backend import Bytes, Entry
 from headrace.errors import InvalidUsage, UnsupportedTable
+from headrace.options import duration, parse_argument
 
 PROBE = "_headrace/conditional-put"
 
@@ -32,7 +34,9 @@ _OF_THE_CLIENT = {
 }
 # deltalake's users have these, and they make no difference here.
 _NEEDLESS = {"s3_allow_unsafe_rename", "s3_locking_provider", "conditional_put"}
-_ENDPOINT_VARIABLES = "AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT"
+_ENDPOINT_SETTING = re.compile(r"(^|^aws_|^azure_storage_)endpoint(_url(_s3)?)?$", re.IGNORECASE)
+_HEADER_SETTING = re.compile(r"(access_key_id|session_token|^(aws_)?token|region)$", re.IGNORECASE)
+_ENDPOINT = re.compile(r"https?://[^\s@]+")
 
 
 class ObjectPrefix:
@@ -49,10 +53,19 @@ class ObjectPrefix:
                 client[plain] = options.pop(name)
             elif plain in _NEEDLESS:
                 del options[name]
-        endpoints = [value for name, value in options.items() if "endpoint" in name.lower()]
-        endpoints += [os.environ.get(name) for name in _ENDPOINT_VARIABLES]
-        if str(next(filter(None, endpoints), "")).startswith("http://"):
-            client.setdefault("allow_http", True)
+        settings = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+        settings |= {name: value for name, value in options.items() if isinstance(value, str)}
+        # obstore panics on these, instead of raising an error.
+        for name, value in settings.items():
+            is_endpoint = bool(_ENDPOINT_SETTING.search(name))
+            if is_endpoint and not _ENDPOINT.fullmatch(value):
+                raise InvalidUsage(f"{name} must look like https://HOST:PORT, with no login in it.")
+            if _HEADER_SETTING.search(name) and re.search(r"\s", value):
+                raise InvalidUsage(f"{name} has a space or a line break in it; take that out.")
+            if is_endpoint and value.startswith("http://"):
+                client.setdefault("allow_http", True)
+        for name in client.keys() & {"timeout", "connect_timeout"}:
+            client[name] = timedelta(seconds=parse_argument(name, client[name], duration))
         try:
             store: ObjectStore = from_url(self._url, client_options=client or None, **options)
         except (BaseError, ValueError, TypeError) as error:
@@ -104,9 +117,17 @@ class ObjectPrefix:
         self._is_probed = True
 
     def _put(self, path: str, content: Bytes, mode: Any) -> str:
-        with _as_os_errors():
-            reply = obstore.put(self._store, path, content, mode=mode, use_multipart=False)
-        return reply["e_tag"] or ""
+        """obstore repeats no conditional put that timed out. Callers know their own content."""
+
+        def put() -> str:
+            with _as_os_errors():
+                reply = obstore.put(self._store, path, content, mode=mode, use_multipart=False)
+            return reply["e_tag"] or ""
+
+        if mode == "create":
+            with suppress(TimeoutError):
+                return put()
+        return put()
 
     def sync_folder(self, folder: str) -> None:
         """An object store has no folders."""
@@ -142,7 +163,10 @@ def _as_os_errors() -> Iterator[None]:
         raise FileExistsError(str(error)) from error
     except BaseError as error:
         # obstore appends a dump of its own structures to the first line.
-        raise OSError(str(error).partition("\n")[0]) from error
+        cause, code = str(error).partition("\n")[0], re.search(r"<Code>(\w+)</Code>", str(error))
+        raise (TimeoutError if "TimedOut" in str(error) else OSError)(
+            cause.partition("<?xml")[0].rstrip(": ") + (f" ({code[1]})" if code else "")
+        ) from error
 
 
 def _entry(item: Mapping[str, Any]) -> Entry:

@@ -11,11 +11,11 @@ import pyarrow as pa
 from headrace.delta.constraints import TEXT_TYPE, VARCHAR
 from headrace.delta.schema import TIMESTAMP_NTZ, nested_fields, nested_types
 from headrace.delta.snapshot import Snapshot
-from headrace.errors import UnsupportedTable
+from headrace.errors import InvalidInput, UnsupportedTable
 
 DELETION_VECTORS = "delta.enableDeletionVectors"
 CHANGE_DATA_FEED = "delta.enableChangeDataFeed"
-CHANGE_COLUMNS = ("_change_type", "_commit_version", "_commit_timestamp")
+_CHANGE_COLUMNS = ("_change_type", "_commit_version", "_commit_timestamp")
 
 FILE_RETENTION = "delta.deletedFileRetentionDuration"
 IN_COMMIT_TIMESTAMPS = "delta.enableInCommitTimestamps"
@@ -102,6 +102,11 @@ def interval_seconds(configuration: Mapping[str, str], setting: str) -> float:
     """Read a setting such as `interval 7 days`. One that is not there is 0."""
     parts = _INTERVAL.findall(configuration.get(setting, ""))
     return float(sum(int(count) * _SECONDS[unit.lower()] for count, unit in parts))
+
+
+def check_change_columns(schema: pa.Schema) -> None:
+    for name in (name for name in schema.names if name.lower() in _CHANGE_COLUMNS):
+        raise InvalidInput(f"Delta's change data feed needs the column name {name!r}; rename it.")
 
 
 def check_readable(snapshot: Snapshot, location: str) -> None:

@@ -47,11 +47,17 @@ def resolve(location: Location) -> str:
         raise InvalidUsage(f"{text!r} is not a usable path; give one without control characters.")
     if not _URL.match(text):
         return os.path.realpath(os.path.expanduser(text))
-    url = urlsplit(text)
+    try:
+        url = urlsplit(text)
+    except ValueError:
+        raise InvalidUsage("The URL is not valid; give one such as s3://BUCKET/PATH.") from None
     if url.scheme == "file":
         return os.path.realpath(unquote(url.path))
-    if url.password or url.query:
+    # A secret may hold a slash, so whatever has a colon before its first one is taken for a login.
+    if url.password or url.query or (":" in url.netloc and "@" in text):
         raise InvalidUsage("Put credentials in the environment or storage_options, not in the URL.")
+    if "#" in text:
+        raise InvalidUsage(f"{text} has a #, where a URL ends; use a path without one.")
     return text.rstrip("/")
 
 

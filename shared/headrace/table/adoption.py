@@ -6,10 +6,21 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.delta.log import Log
-from headrace.delta.protocol import CHANGE_DATA_FEED, DELETION_VECTORS, check_readable
+from headrace.delta.protocol import (
+    CHANGE_DATA_FEED,
+    DELETION_VECTORS,
+    check_change_columns,
+    check_readable,
+)
 from headrace.delta.schema import type_to_json
 from headrace.delta.storage import Storage
-from headrace.errors import DuplicateKeys, TableExists, TableNotFound, UnsupportedTable
+from headrace.errors import (
+    DuplicateKeys,
+    InvalidUsage,
+    TableExists,
+    TableNotFound,
+    UnsupportedTable,
+)
 from headrace.inputs.json_values import to_json, to_records
 from headrace.inputs.roles import Roles, check_columns, check_role_types
 from headrace.table.definition import PATH, Definition
@@ -30,6 +41,8 @@ def adopt(
     may_repair: bool,
 ) -> tuple[TableStore, RepairResult]:
     """Everything is checked before anything is written."""
+    if not isinstance(deletion_vectors, bool | None) or not isinstance(may_repair, bool):
+        raise InvalidUsage("deletion_vectors and repair must be True or False.")
     if storage.etag(PATH) is not None:
         raise TableExists(f"{storage.location} is a Headrace table already; open it instead.")
     log = Log(storage)
@@ -71,6 +84,8 @@ def adopt(
 
 def _check(store: TableStore) -> Faults:
     store.check_writable()
+    if store.options.change_data_feed:
+        check_change_columns(store.snapshot.schema)
     for column in store.columns(store.definition.partition_by):
         if column.type == pa.binary():
             raise UnsupportedTable(
@@ -96,6 +111,6 @@ def _describe(store: TableStore, faults: Faults) -> DuplicateKeys:
         found.append(f"rows with a null key ({counts.null_key_rows:,})")
     return DuplicateKeys(
         f"Table {store.storage.location} has {' and '.join(found)}, so it is not adopted. Choose "
-        "another key, or use --repair (repair=True) to keep each key's newest row and move the "
+        "another key, or use --repair (repair=True) to keep one row of each key and move the "
         "others to the rejects."
     )

@@ -124,7 +124,7 @@ class Merge:
 def duplicate_keys(store: TableStore) -> DuplicateKeys:
     return DuplicateKeys(
         f"Table {store.storage.location} has two rows for one key, written by another program; "
-        "keep the newer with 'headrace repair TABLE' or Table.repair, then write again."
+        "keep one with 'headrace repair TABLE' or Table.repair, then write again."
     )
 
 

@@ -79,7 +79,7 @@ def find_faults(store: TableStore) -> Faults:
 
 
 def repair(store: TableStore) -> RepairResult:
-    """Keep each key's row with the highest sequence, or else the one that was written last."""
+    """Keep each key's row with the highest sequence, or else the one in the newest file."""
 
     def attempt() -> RepairResult | None:
         store.check_writable()
@@ -125,6 +125,6 @@ def _winners(store: TableStore, faults: Faults, rows: pa.Table) -> Integers:
 
 def _as_rejects(faults: Faults, rows: pa.Table, lost: Integers) -> Iterator[Reject]:
     for at, record in zip(lost.tolist(), to_records(rows.take(lost)), strict=True):
-        cause = "its key is null" if faults.key[at] < 0 else "a newer row has its key"
+        cause = "its key is null" if faults.key[at] < 0 else "another row has its key"
         origin, line = faults.files[faults.file[at]].path, int(faults.row[at]) + 1
         yield Reject(origin, line, f"A repair took it out, because {cause}.", to_json(record))

@@ -13,13 +13,14 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import Action, DataFile, commit_info, transaction
+from headrace.delta.constraints import as_declared
 from headrace.delta.log import Log
 from headrace.delta.log_listing import LOG
 from headrace.delta.parquet import count_rows, write_data_file
 from headrace.delta.protocol import (
-    CHANGE_COLUMNS,
     CHANGE_DATA_FEED,
     DELETION_VECTORS,
+    check_change_columns,
     check_readable,
     check_writable,
     is_active,
@@ -31,6 +32,7 @@ from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.delta.storage import Storage, Uploads
 from headrace.delta.vectors import Vector, read_vector
 from headrace.errors import CorruptTable, InvalidInput, StorageError, UnsupportedTable
+from headrace.inputs.arrays import one_chunk
 from headrace.inputs.roles import Roles, is_among
 from headrace.inputs.source import ReadSettings
 from headrace.options import Options
@@ -128,6 +130,10 @@ class TableStore:
         partition: Mapping[str, str | None],
         uploads: Uploads | None = None,
     ) -> DataFile:
+        for name, rules in self.snapshot.constraints.items():
+            if name in rows.column_names and pa.types.is_nested(rows[name].type):
+                values = as_declared(one_chunk(rows[name]), rules["type"])
+                rows = rows.set_column(rows.schema.get_field_index(name), name, values)
         names = stored_names(self.definition.partition_by, list(partition))
         in_order = {name: partition[name] for name in names}
         return write_data_file(
@@ -265,11 +271,8 @@ class TableStore:
                 "createdTime": now_ms,
             }
         configuration = {**(metadata.get("configuration") or {}), **settings}
-        reserved = [name for name in schema.names if name.lower() in CHANGE_COLUMNS]
-        if reserved and is_on(configuration, CHANGE_DATA_FEED):
-            raise InvalidInput(
-                f"Delta's change data feed needs the column name {reserved[0]!r}; rename it."
-            )
+        if is_on(configuration, CHANGE_DATA_FEED):
+            check_change_columns(schema)
         protocol = protocol_for(schema, settings if current else configuration, current)
         if definition.is_adopted and protocol != current and not settings:
             self._check_is_asked_for(schema)

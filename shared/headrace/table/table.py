@@ -235,7 +235,7 @@ class Table:
     def repair(self) -> RepairResult:
         """Take out the duplicate and null keys that another program has written.
 
-        Each key keeps its row with the highest sequence, or else the one that was written last.
+        Each key keeps its row with the highest sequence, or else the one in the newest file.
         """
         return repair(self._store.reopen())
 

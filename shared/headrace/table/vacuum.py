@@ -20,7 +20,7 @@ from headrace.delta.log_upkeep import entries_before
 from headrace.delta.protocol import FILE_RETENTION, interval_seconds
 from headrace.delta.storage import Storage
 from headrace.errors import CorruptTable, InvalidUsage, VersionNotFound
-from headrace.options import HOUR, SAFE_RETENTION
+from headrace.options import DAY, HOUR, SAFE_RETENTION
 from headrace.table.documents import STATE_ROOT, decode_document, encode_document
 from headrace.table.journal import FOLDED
 from headrace.table.state import state_number, state_path
@@ -31,6 +31,7 @@ MARKER = f"{STATE_ROOT}/vacuum.json"
 _ORPHAN_SECONDS_MIN = 2 * UNCOMMITTED_SECONDS_MAX
 # A writer confirms its commit against the one before, so the newest entries outlast any retention.
 _LOG_VERSIONS_MIN = 50
+_DELTAS_LOG_SECONDS = 30 * DAY
 _LOG_ENTRIES_MIN = 200  # So many are deleted whatever the time. Their order allows no bulk delete.
 # The state and its journals. A folded segment outlives a lost race, unlike the rest.
 _STATE = re.compile(
@@ -97,6 +98,12 @@ def vacuum(
         raise InvalidUsage(
             "A retention of under an hour can delete files that a running query is reading; "
             "give a longer one, or use --force."
+        )
+    store.catch_up()
+    theirs = interval_seconds(store.snapshot.configuration, FILE_RETENTION)
+    if retention is not None and retention < theirs and not (force or dry_run):
+        raise InvalidUsage(
+            f"The table's {FILE_RETENTION} is longer; give as long a one, or use --force."
         )
     find = partial(store.at_latest, partial(_find_beside_others, store, retention, seconds_max))
     garbage = find()
@@ -218,9 +225,12 @@ def _find_garbage(store: TableStore, retention: float | None, deadline: float) -
 
     # Readers start from `_last_checkpoint`, so what it names must stay.
     cleanable = min(oldest, max(latest - _LOG_VERSIONS_MIN, settled), store.log.last_checkpoint())
-    cleanable = min(
-        cleanable, version_at(now - interval_seconds(settings, "delta.logRetentionDuration"))
+    is_inherited = (
+        store.definition.is_adopted and "history_retention" not in store.definition.options
     )
+    log_seconds = interval_seconds(settings, "delta.logRetentionDuration")
+    log_seconds = log_seconds or (_DELTAS_LOG_SECONDS if is_inherited else 0)
+    cleanable = min(cleanable, version_at(now - log_seconds))
     is_protected = "delta.requireCheckpointProtectionBeforeVersion" in settings
     if is_protected or settings.get("delta.enableExpiredLogCleanup", "").lower() == "false":
         cleanable = 0
