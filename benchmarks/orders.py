@@ -54,6 +54,8 @@ def check_rows(name, path, orders, batches, *, by_key=True):
         sys.exit(f"{name} left the wrong rows.")
 
 
-def merge(table, batch):
-    merger = table.merge(batch, f"t.{KEY} = s.{KEY}", source_alias="s", target_alias="t")
+def merge(table, batch, **settings):
+    merger = table.merge(
+        batch, f"t.{KEY} = s.{KEY}", source_alias="s", target_alias="t", **settings
+    )
     merger.when_matched_update_all().when_not_matched_insert_all().execute()

@@ -128,6 +128,7 @@ class Options:
     history_retention: float = _option(7 * DAY, duration)
     history_max_versions: int = _option(10_000, _count(1))
     auto_vacuum: bool = _option(True, _flag)
+    inline_vectors: bool = _option(True, _flag)
     allow_short_history: bool = _option(False, _flag)
 
     tombstone_retention: float = _option(7 * DAY, duration)

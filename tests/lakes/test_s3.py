@@ -121,8 +121,8 @@ def test_racing_writers_compaction_vacuum_and_the_feed(root):
 @pytest.mark.parametrize("fault", ["throttle", "lose the reply", "hang"])
 @pytest.mark.parametrize("part", ["_delta_log/", "/shard", "/state/"])
 def test_a_put_that_fails_or_loses_its_reply_takes_effect_once(root, proxy, fault, part):
-    table = Table.create(root, key="id", storage_options={"timeout": "4s"})
-    table.upsert(rows([1], v="a"))
+    Table.create(root, key="id").upsert(rows([1], v="a"))
+    table = Table.open(root, storage_options={"timeout": "4s"})
     left = planned(proxy, "PUT", part, [fault] * (1 if fault == "hang" else 2))
 
     result = table.upsert(rows([1, 2], v="b"), idempotency_key="k")
@@ -182,7 +182,7 @@ def test_a_commit_and_a_scan_of_a_large_file_take_few_requests(root, proxy):
 
     proxy.requests.clear()
     table.upsert(rows([2], c0=1))
-    assert len(proxy.requests) <= 8
+    assert len(proxy.requests) <= 8, proxy.requests
     proxy.requests.clear()
     assert len(table.to_arrow()) == 300_000
     assert len(proxy.requests) <= 10

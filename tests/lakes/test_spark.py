@@ -184,9 +184,8 @@ def test_spark_reads_odd_partition_values_from_a_checkpoint_alone(spark, path):
 
 
 def test_spark_follows_the_change_feed_and_then_writes_and_we_carry_on(spark, path, monkeypatch):
-    table = Table.create(
-        path, key="id", partition_by="p", shards=2, options={"change_data_feed": True}
-    )
+    options = {"change_data_feed": True, "inline_vectors": False}
+    table = Table.create(path, key="id", partition_by="p", shards=2, options=options)
     table.upsert(rows(range(20), p="a", v="first"))
     table.upsert(rows([1], p="b", v="moved"), idempotency_key="kept")
     table.delete(rows([2]))
@@ -268,6 +267,7 @@ def test_a_spark_table_with_modern_features_is_adopted_and_spark_carries_on(spar
 
     assert read(spark, path, "WHERE at > TIMESTAMP '9999-01-01'") == by_key(table.to_arrow())
     spark.sql(f"UPDATE {name} SET code = 'b' WHERE n > 1")
+    spark.sql(f"VACUUM {name} RETAIN 1 HOURS").collect()
     assert table.get({"id": 1})["code"] == "b"
     assert (len(table.to_arrow()), open_log(path).protocol) == (8, protocol)
 

@@ -15,8 +15,8 @@ class Replica:
             return
         rows = self.tables.setdefault(batch.table, {})
         if batch.kind == "schema":
-            blank = dict.fromkeys(batch.rows.column_names[:-1])
-            rows |= {key: blank | row for key, row in rows.items()}
+            names = batch.rows.column_names[:-1]
+            rows |= {key: {name: row.get(name) for name in names} for key, row in rows.items()}
         previous = None
         for row in batch.rows.to_pylist():
             change, key = row.pop("_change_type"), row["id"]

@@ -50,6 +50,8 @@ def _run_worker(name: str, queues: list[str]) -> None:
     # Celery prints notices of its own, and a warning to root that is about pickle, which is off.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     warnings.filterwarnings("ignore", "You're running the worker with superuser")
+    # It says this at each outage, of a setting that is chosen on purpose.
+    warnings.filterwarnings("ignore", r"\s*In Celery 5.1 we introduced")
     app.conf.include = ["headrace_workers.app"]
     app.worker_main(
         [

@@ -1,6 +1,7 @@
 """Deletion vectors: the rows of a data file that no longer count."""
 
 import array
+import math
 import struct
 import uuid
 import zlib
@@ -105,8 +106,10 @@ def read_vector(storage: Storage, vector: Vector | None) -> BitMap:
 class VectorPack:
     """The vectors of one commit: small ones inline, the rest together in one file."""
 
-    def __init__(self, on_disk_now: int) -> None:
-        self._on_disk = on_disk_now
+    def __init__(self, on_disk_now: int | None, *, prefers_inline: bool = True) -> None:
+        """Without `on_disk_now`, any number may be on disk."""
+        self._on_disk = -math.inf if on_disk_now is None else on_disk_now
+        self._inline_bytes_max = INLINE_BYTES_MAX if prefers_inline else 0
         self._name = FOLDER + z85.encode(uuid.uuid4().bytes)
         self._content = bytearray(_FILE_FORMAT)
         self.path: str | None = None
@@ -114,7 +117,7 @@ class VectorPack:
     def add(self, mask: BitMap, replaces: Vector | None) -> Vector:
         content = _serialize(mask)
         self._on_disk -= replaces is not None and not replaces.is_inline
-        if len(content) <= INLINE_BYTES_MAX or self._on_disk >= ON_DISK_MAX:
+        if len(content) <= self._inline_bytes_max or self._on_disk >= ON_DISK_MAX:
             return Vector("i", z85.encode(content), None, len(content), len(mask))
         vector = Vector("u", self._name, len(self._content), len(content), len(mask))
         self._content += _frame(content)

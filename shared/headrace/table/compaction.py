@@ -176,7 +176,7 @@ def _attempt_commit(
     store: TableStore, rewrites: Sequence[_Rewrite], started: float
 ) -> CompactionResult | None:
     store.check_writable()
-    pack = VectorPack(store.snapshot.vectors_on_disk)
+    pack = store.new_vectors()
     actions: list[Action] = []
     result = CompactionResult()
     unused: list[str] = []

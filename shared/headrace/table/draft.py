@@ -11,7 +11,7 @@ from pyroaring import BitMap
 from headrace.delta.actions import Action, DataFile
 from headrace.delta.parquet import count_rows, read_data_file
 from headrace.delta.storage import Uploads
-from headrace.delta.vectors import VectorPack, unmasked
+from headrace.delta.vectors import unmasked
 from headrace.errors import StorageError
 from headrace.parallel import map_in_threads
 from headrace.table.layout import BucketId
@@ -44,7 +44,7 @@ class Draft:
         store = self._store
         now_ms = store.now_ms()
         written = Written([], [file.remove(now_ms) for file, _ in replaced])
-        pack = VectorPack(store.snapshot.vectors_on_disk)
+        pack = store.new_vectors()
         if store.clock() - self._started >= UNCOMMITTED_SECONDS_MAX:
             self._reusable, self._started = {}, store.clock()
         jobs: list[Callable[[], DataFile]] = [

@@ -30,7 +30,7 @@ from headrace.delta.protocol import (
 from headrace.delta.schema import TIMESTAMP_NTZ, delta_metadata, nested_types, schema_to_json
 from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.delta.storage import Storage, Uploads
-from headrace.delta.vectors import Vector, read_vector
+from headrace.delta.vectors import Vector, VectorPack, read_vector
 from headrace.errors import CorruptTable, InvalidInput, StorageError, UnsupportedTable
 from headrace.inputs.arrays import one_chunk
 from headrace.inputs.roles import Roles, is_among
@@ -147,6 +147,12 @@ class TableStore:
         if self._masks.get(file.path, (None,))[0] != file.vector:
             self.remember_mask(file, read_vector(self.storage, file.vector))
         return self._masks[file.path][1]
+
+    def new_vectors(self) -> VectorPack:
+        prefers_inline = self.options.inline_vectors
+        is_capped = prefers_inline or self.storage.is_local
+        on_disk = self.snapshot.vectors_on_disk if is_capped else None
+        return VectorPack(on_disk, prefers_inline=prefers_inline)
 
     def remember_mask(self, file: DataFile, mask: BitMap) -> None:
         if file.vector is not None:

@@ -40,10 +40,11 @@ class Upkeep:
         self._retry_at: dict[str, float] = {}
 
     def owed(self) -> Owed:
+        return self.store.at_latest(self._owed_as_last_seen)
+
+    def _owed_as_last_seen(self) -> Owed:
         store = self.store
-        return store.at_latest(
-            lambda: Owed(due_buckets(store), is_log_compaction_due(store), self._vacuums.is_due())
-        )
+        return Owed(due_buckets(store), is_log_compaction_due(store), self._vacuums.is_due())
 
     def compact(self, first: BucketId | None = None) -> str:
         """Other buckets that are due share the commit if they fit, so as to race writers less."""
@@ -65,7 +66,7 @@ class Upkeep:
         """Do what is due, starting no compaction after the given time."""
         deadline = time.monotonic() + seconds
         with self._resting_after_failure("maintenance"):
-            owed = self.owed()
+            owed = self._owed_as_last_seen()
             with self._resting_after_failure("compaction"):
                 while (
                     owed.compactions
