@@ -26,7 +26,7 @@ from deltalake import write_deltalake
 
 import headrace
 from headrace.landing.seen_log import due_seen_logs
-from measuring import disk_use, plot_runs, print_quarters, seconds
+from measuring import private_bytes, disk_use, plot_runs, print_quarters, seconds
 from orders import KEY, generate_orders, with_column
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
@@ -52,8 +52,7 @@ def run_service(folder, sample_seconds):
     while service.poll() is None:
         with suppress(psutil.Error):
             for process in [service, *service.children(recursive=True)]:
-                memory = process.memory_info()  # Mapped files count as shared.
-                peaks[part_of(process)] = max(peaks[part_of(process)], memory.rss - memory.shared)
+                peaks[part_of(process)] = max(peaks[part_of(process)], private_bytes(process))
         time.sleep(sample_seconds)
     if service.returncode:
         sys.exit(f"headrace run exited with {service.returncode}.")

@@ -12,6 +12,11 @@ def seconds(work, *arguments, **keywords):
     return time.perf_counter() - started
 
 
+def private_bytes(process):
+    memory = process.memory_info()  # Mapped files count as shared.
+    return memory.rss - memory.shared
+
+
 def disk_use(folder):
     """Return the number of files under a folder, and their bytes."""
     sizes = []

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import polars_hash
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -42,16 +43,41 @@ def make_batches(orders, count, rows, seed=0):
 
 
 def with_column(table, name, values):
-    return table.set_column(table.schema.get_field_index(name), name, pa.array(values))
+    return table.set_column(table.schema.get_field_index(name), name, [values])
 
 
-def check_rows(name, path, orders, batches, *, by_key=True):
-    expected = pl.concat([pl.from_arrow(part) for part in (orders, *batches)])
-    if by_key:
-        expected = expected.unique(KEY, keep="last")
-    order = [KEY, "o_shippriority"]
-    if not pl.read_delta(str(path)).sort(order).equals(expected.sort(order)):
-        sys.exit(f"{name} left the wrong rows.")
+def with_text_keys(table):
+    """Turn each key into 32 hexadecimal digits that look random."""
+    keys = pl.from_arrow(table[KEY]).cast(pl.String).rename(KEY).to_frame()
+    digests = keys.select(polars_hash.col(KEY).chash.sha2_256().str.head(32))
+    return with_column(table, KEY, digests.to_series().to_arrow().cast(pa.string()))
+
+
+def checksum(frame):
+    """Return the number of rows, and a sum of their hashes that their order does not change."""
+    return np.array([len(frame), frame.hash_rows().to_numpy().sum()], np.uint64)
+
+
+def expected_rows(orders, batches, *, by_key=True):
+    changes = pl.concat([pl.from_arrow(batch) for batch in batches])
+    if not by_key:
+        return pl.concat([pl.from_arrow(orders), changes])
+    untouched = pl.from_arrow(orders).join(changes, KEY, how="anti")
+    return pl.concat([untouched, changes.unique(KEY, keep="last")])
+
+
+def table_checksum(path):
+    """Read a Delta table through Polars, without holding all of it."""
+    return sum(map(checksum, pl.scan_delta(str(path)).collect_batches()))
+
+
+def check_sums(name, found, expected):
+    if (found != expected).any():
+        sys.exit(f"{name} left the wrong rows: {found[0]:,}, where {expected[0]:,} are right.")
+
+
+def check_rows(name, path, orders, batches):
+    check_sums(name, table_checksum(path), checksum(expected_rows(orders, batches)))
 
 
 def merge(table, batch, **settings):

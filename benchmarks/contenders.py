@@ -1,0 +1,103 @@
+"""Headrace and its peers behind one interface. Each peer comes in every setting worth trying."""
+
+from functools import partial
+from pathlib import Path
+
+import duckdb
+import duckdb_extension_ducklake
+import lance
+import polars as pl
+from deltalake import DeltaTable, write_deltalake
+
+import headrace
+from orders import KEY, merge
+
+
+class Append:
+    """The floor: it keeps no key, and calls no fsync."""
+
+    def __init__(self, folder, orders):
+        self.folder = folder
+        write_deltalake(folder, orders)
+        self._table = DeltaTable(folder)
+
+    def write(self, batch):
+        write_deltalake(self._table, batch, mode="append")
+
+    def read(self, columns=None):
+        return pl.read_delta(str(self.folder), columns=columns)
+
+
+class Merge(Append):
+    def __init__(self, folder, orders, **settings):
+        super().__init__(folder, orders)
+        self._settings = settings
+
+    def write(self, batch):
+        merge(self._table, batch, **self._settings)
+
+
+class Headrace(Append):
+    def __init__(self, folder, orders):
+        self.folder = folder
+        self.table = headrace.Table.create(folder, key=KEY)
+        self.table.upsert(orders)
+
+    def write(self, batch):
+        self.table.upsert(batch)
+
+
+class DuckLake:
+    MERGE = f"""MERGE INTO lake.orders USING batch USING ({KEY})
+        WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT"""
+    REPLACE = f"""BEGIN; DELETE FROM lake.orders WHERE {KEY} IN (SELECT {KEY} FROM batch);
+        INSERT INTO lake.orders FROM batch; COMMIT"""
+
+    def __init__(self, folder, orders, statement, vectors=False):
+        self.folder, self._statement = folder, statement
+        folder.mkdir()
+        offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+        self._duckdb = duckdb.connect(config=offline)
+        package = Path(duckdb_extension_ducklake.__file__).parent
+        self._duckdb.load_extension(str(next(package.rglob("ducklake.duckdb_extension"))))
+        catalog = str(folder / "catalog").replace("'", "''")
+        self._duckdb.execute(
+            f"ATTACH 'ducklake:{catalog}' AS lake (WRITE_DELETION_VECTORS {vectors})"
+        )
+        self._duckdb.register("batch", orders).execute("CREATE TABLE lake.orders AS FROM batch")
+
+    def write(self, batch):
+        self._duckdb.register("batch", batch).execute(self._statement)
+
+    def read(self, columns=None):
+        return self._duckdb.execute(f"SELECT {','.join(columns or '*')} FROM lake.orders").pl()
+
+
+class Lance:
+    def __init__(self, folder, orders, is_indexed):
+        self.folder = folder
+        self._dataset = lance.write_dataset(orders, folder)
+        if is_indexed:
+            self._dataset.create_scalar_index(KEY, "BTREE")
+
+    def write(self, batch):
+        merger = self._dataset.merge_insert(KEY)
+        merger.when_matched_update_all().when_not_matched_insert_all().execute(batch)
+
+    def read(self, columns=None):
+        return pl.from_arrow(lance.dataset(self.folder).to_table(columns))
+
+
+PEERS = {
+    "DuckLake": {
+        "MERGE": partial(DuckLake, statement=DuckLake.MERGE),
+        "MERGE, vectors": partial(DuckLake, statement=DuckLake.MERGE, vectors=True),
+        "DELETE and INSERT": partial(DuckLake, statement=DuckLake.REPLACE),
+        "DELETE and INSERT, vectors": partial(DuckLake, statement=DuckLake.REPLACE, vectors=True),
+    },
+    "Lance": {
+        "B-tree": partial(Lance, is_indexed=True),
+        "no index": partial(Lance, is_indexed=False),
+    },
+    "deltalake MERGE": {"streamed": Merge, "with pruning": partial(Merge, streamed_exec=False)},
+}

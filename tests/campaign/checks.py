@@ -1,0 +1,142 @@
+"""What must hold after a campaign."""
+
+import json
+from collections import Counter
+
+import pyarrow as pa
+
+import headrace
+from campaign.load import KEYS
+from headrace import Table
+from headrace.cluster.inbox import Bookmark
+from headrace.delta.storage import Storage
+from headrace.table.keys import hash_keys
+from headrace.table.rejects import read_rejects
+from headrace.table.state import APPLICATION, State
+from support.files import actions, age, data_files, live_files
+from support.model import Model
+from support.readers import by_key, read_deltalake
+from support.tables import counts, open_store
+
+
+class Shard:
+    """The model of one shard. It takes whatever a version's positions say has been read."""
+
+    def __init__(self, keys, load, files):
+        self._keys, self._load, self._files = keys, load, files
+        self.model, self.done = Model(["id", "v", "w"]), {}
+        self._unread, self._lost, self._positions = list(load.entries), set(), {}
+
+    def catch_up(self, positions):
+        if positions.get("inbox") != self._positions.get("inbox"):
+            bookmark = Bookmark.from_position(positions["inbox"])
+            for header in (header for entry, header in self._unread if bookmark.has_passed(entry)):
+                if header.asks_after:
+                    self._lost.add(header.push)
+                elif header.push not in self._lost and header.key not in self.done:
+                    self.done[header.key] = self._apply(*self._load.pushes[header.key])
+            self._unread = [(e, header) for e, header in self._unread if not bookmark.has_passed(e)]
+        for source in positions.keys() - {"inbox"}:
+            for place, name in self._files.items():
+                if self._positions.get(source, ())[:2] <= place < positions[source][:2]:
+                    assert name not in self.done, f"{name} was loaded twice."
+                    self.done[name] = self._apply("upsert", self._load.files[name])
+        self._positions = positions
+
+    def _apply(self, operation, rows):
+        return Counter(
+            self.model.apply(operation, [row for row in rows if row["id"] in self._keys])
+        )
+
+
+def check_every_version(load, shard_count):
+    """Return the rows at each version."""
+    batches = sorted(load.mirror.glob("_headrace/landing/*/0*.json"))
+    files = {
+        (int(batch.stem), number): file[0]
+        for batch in batches
+        for number, file in enumerate(json.loads(batch.read_text())["files"])
+    }
+    of_key = hash_keys(pa.table({"id": range(KEYS)})).shards(shard_count)
+    shards = [
+        Shard({k for k in range(KEYS) if of_key[k] == n}, load, files) for n in range(shard_count)
+    ]
+    (load.mirror / "_delta_log" / "_last_checkpoint").unlink(missing_ok=True)
+    history, latest = [], Table.open(load.path).version
+    for version in range(latest + 1):
+        for txn in actions(load.mirror, version, "txn"):
+            assert txn["appId"] == APPLICATION
+            state = State.read(Storage(load.mirror), txn["version"])
+            for number, shard in enumerate(shards):
+                shard.catch_up(state.shard(number).positions)
+        history.append({key: row for shard in shards for key, row in shard.model.rows.items()})
+        assert by_key(read_deltalake(load.mirror, version)) == history[-1], (
+            f"Version {version} is wrong."
+        )
+
+    for shard in shards:
+        assert shard.done.keys() == load.pushes.keys() | load.files.keys(), (
+            "Some input is not applied."
+        )
+    for key, result in load.results.items():
+        assert counts(result) == sum((shard.done[key] for shard in shards), Counter()), (
+            f"{key}'s receipt lies."
+        )
+    store = open_store(load.path)
+    kept = sorted(found.reject.origin for found in read_rejects(store.storage, store.state, 0))
+    assert kept == sorted(load.files), "A bad row is not kept exactly once."
+    return history
+
+
+def count_maintenance(load):
+    """Faults prove little about work that never ran."""
+    commits = (path.read_text() for path in load.mirror.glob("_delta_log/*.json"))
+    return {
+        "compactions": sum('"operation":"OPTIMIZE"' in commit for commit in commits),
+        "checkpoints": len(list(load.mirror.glob("_delta_log/*.checkpoint.parquet"))),
+        "vacuumed files": len(data_files(load.mirror)) - len(data_files(load.path)),
+        "moves": load.moves,
+    }
+
+
+def check_the_feed(load, history):
+    """Return the number of syncpoints."""
+    replica, met = {}, []
+    for output in sorted(load.folder.glob("changes-*.jsonl")):
+        for event in map(json.loads, output.read_text().split("\n")[:-1]):
+            if event["kind"] == "syncpoint":
+                met += event["versions"].values()
+                assert replica == history[met[-1]], f"The feed is wrong at version {met[-1]}."
+            elif event["kind"] == "delete":
+                replica.pop(event["row"]["id"], None)
+            elif event["kind"] in ("insert", "update_postimage"):
+                replica[event["row"]["id"]] = event["row"]
+    assert replica == history[-1], "The feed has not caught up."
+    return len(met)
+
+
+def check_no_leaks(load, redis):
+    """A declared table keeps its own few keys, and the broker its queues. All else must expire."""
+    lasting = {key for key in redis.scan_iter() if redis.ttl(key) == -1}
+    own = [
+        f"headrace:{kind}:t"
+        for kind in ("table", "routing", "schema", "figures", "fills", "inbox", "inbox-notes")
+    ]
+    brokers = ("_kombu.binding", "headrace.group.", "headrace.maintenance", "unacked")
+    leaked = {
+        key
+        for key in lasting - {"headrace:tables", *own}
+        if not key.startswith(brokers) and "pidbox" not in key
+    }
+    assert leaked == set(), f"Redis keeps {leaked}."
+    assert int(redis.hget("headrace:inbox-notes:t", "bytes") or 0) == 0
+
+    headrace.unsubscribe(load.path, "s")
+    age(load.path, 7200)
+    table = Table.open(load.path)
+    table.vacuum(0, force=True)
+    table.vacuum(0, force=True)
+    assert data_files(load.path) == live_files(load.path), "Data files are left."
+    assert [*load.path.glob("_headrace/staging/*"), *load.path.glob("_headrace/moves/*")] == []
+    assert len(list(load.path.glob("_headrace/state/*"))) == 1
+    assert table.verify().problems == ()
