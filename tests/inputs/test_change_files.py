@@ -125,3 +125,18 @@ def test_a_delete_marker_of_true_takes_any_spelling(landing, path):
     load(landing, path, {"a.csv": "id,v\n1,yes\n2,1\n3,T\n4,no\n"}, delete_when="v=true")
 
     assert list(values(path)) == [4]
+
+
+def test_a_dms_source_may_have_a_column_named_op(landing, path):
+    load(landing, path, {"a.csv": "Op,id,Op\nI,1,kept\nI,2,x\nD,2,x\n"}, format="dms")
+
+    assert values(path, "Op") == {1: "kept"}
+
+
+def test_a_file_that_has_its_delete_marker_twice_is_rejected(landing, path):
+    files = {"a.csv": "id,gone,gone\n1,0,1\n", "b.csv": "id,gone\n2,0\n"}
+
+    worker = load(landing, path, files, delete_when="gone=1")
+
+    assert values(path, "gone") == {2: 0}
+    assert ["has both a column 'gone'" in reject.reason for reject in worker.rejects] == [True]

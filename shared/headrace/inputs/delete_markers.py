@@ -18,16 +18,16 @@ _BOOLEANS = {words[0]: [*words, digit] for *words, digit in zip(*TRUTHS, "10", s
 
 def with_dms_operations(batch: Batch) -> Batch:
     """A full load has no `Op` column, unless DMS is told to write one."""
-    if (name := next((n for n in batch.rows.column_names if n.lower() == "op"), None)) is None:
+    names = batch.rows.column_names
+    if (position := names.index("Op") if "Op" in names else _position_of("op", batch)) is None:
         return batch
-    if "Op" in batch.rows.column_names:
-        name = "Op"
-    letters = _as_text(batch.rows[name]).fill_null("i")
+    operations = batch.rows.column(position)
+    letters = _as_text(operations).fill_null("i")
     unknown = np.flatnonzero(~to_mask(pc.is_in(letters, pa.array(["i", "u", "d"]))))
     complaint = "is not one of DMS's operations I, U and D."
-    rejects = rejects_for(batch, unknown, batch.rows[name], complaint) if len(unknown) else []
+    rejects = rejects_for(batch, unknown, operations, complaint) if len(unknown) else []
     changes = replace(
-        batch, rows=batch.rows.drop_columns(name), deletes=to_mask(pc.equal(letters, "d"))
+        batch, rows=batch.rows.remove_column(position), deletes=to_mask(pc.equal(letters, "d"))
     )
     if rejects:
         changes = only_rows(changes, np.delete(np.arange(len(letters)), unknown))
@@ -36,14 +36,17 @@ def with_dms_operations(batch: Batch) -> Batch:
 
 def with_marked_deletes(batch: Batch, condition: str) -> Batch:
     column, _, value = condition.partition("=")
-    for name in batch.rows.column_names:
-        if name.lower() == column.strip().lower():
-            spellings = _BOOLEANS.get(value := value.strip().lower(), [value])
-            marked = to_mask(pc.is_in(_as_text(batch.rows[name]), pa.array(spellings)))
-            return replace(
-                batch, deletes=marked if batch.deletes is None else marked | batch.deletes
-            )
-    return batch
+    if (position := _position_of(column.strip(), batch)) is None:
+        return batch
+    spellings = _BOOLEANS.get(value := value.strip().lower(), [value])
+    marked = to_mask(pc.is_in(_as_text(batch.rows.column(position)), pa.array(spellings)))
+    return replace(batch, deletes=marked if batch.deletes is None else marked | batch.deletes)
+
+
+def _position_of(name: str, batch: Batch) -> int | None:
+    """A file may repeat a name, and Arrow then refuses to look that name up."""
+    names = [column.lower() for column in batch.rows.column_names]
+    return names.index(name.lower()) if name.lower() in names else None
 
 
 def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
