@@ -132,3 +132,14 @@ def test_a_failure_waits_its_turn_behind_earlier_files():
         taken.extend(items)
 
     assert taken == ["a0", "a1"]
+
+
+def test_a_failure_without_a_message_is_named_by_its_class():
+    def fail():
+        raise MemoryError
+
+    with (
+        pytest.raises(FetchFailed, match="Cannot read a: MemoryError"),
+        pool_of(1).fetching([task("a", before=fail)]) as items,
+    ):
+        list(items)

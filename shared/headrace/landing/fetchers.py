@@ -71,7 +71,7 @@ class Fetcher(Generic[Item]):
                     return
             raise EOFError("its reader stopped before the last batch")
         except Exception as error:
-            failure = FetchFailed(f"Cannot read {task.file}: {error or type(error).__name__}")
+            failure = FetchFailed(f"Cannot read {task.file}: {str(error) or type(error).__name__}")
             failure.__cause__ = error
             self._pool.fail(lane, failure)
         except BaseException as error:
