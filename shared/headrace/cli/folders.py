@@ -32,9 +32,14 @@ def check_apart(folders: Sequence[Storage], table: Storage, state: Storage) -> N
             )
         others = [("other landing folder", other) for other in folders if other is not folder]
         for name, other in [("table", table), ("--state-dir", state), *others]:
-            inside = os.path.relpath(other.location, folder.location).split(os.sep)
-            if inside == ["."] or not any(map(is_ignored, inside)):
+            steps = other.location.removeprefix(folder.location).split("/")
+            if is_within(other.location, folder.location) and not any(map(is_ignored, steps)):
                 raise InvalidUsage(f"The {name} is inside the landing folder; put it elsewhere.")
     for name, other in [("--state-dir", state), *(("landing folder", f) for f in folders)]:
-        if f"{other.location}/".startswith(f"{table.location}/"):
+        if is_within(other.location, table.location):
             raise InvalidUsage(f"The {name} is inside the table's folder; put it elsewhere.")
+
+
+def is_within(inner: str, outer: str) -> bool:
+    """Compare resolved locations, which may be URLs. Each is within itself."""
+    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from headrace.cli import tables
 from headrace.cli.config import Config, TableConfig, blaming, read_config
-from headrace.cli.folders import check_apart
+from headrace.cli.folders import check_apart, is_within
 from headrace.cli.output import DONE, note
 from headrace.cli.parts import flower_environment, keep_running, part_for, sink_part
 from headrace.cli.running import required_url
@@ -107,7 +107,7 @@ def _declared(config: Config, state_dir: Path) -> list[Declared]:
             storage = Storage(table.path)
             check_apart([folder.storage for folder in folders], storage, Storage(state_dir))
             for other, location in locations.items():
-                if _is_within(location, storage.location) or _is_within(storage.location, location):
+                if is_within(location, storage.location) or is_within(storage.location, location):
                     raise InvalidUsage(
                         f"Its path overlaps that of {other}; give each its own folder."
                     )
@@ -122,10 +122,6 @@ def _declared(config: Config, state_dir: Path) -> list[Declared]:
             Declared(table.name, partial(_open, table, folders), folders, table.flags.format)
         )
     return declared
-
-
-def _is_within(inner: str, outer: str) -> bool:
-    return f"{inner}/".startswith(f"{outer}/")
 
 
 def _open(table: TableConfig, folders: list[Folder]) -> TableStore:

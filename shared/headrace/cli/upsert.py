@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from headrace.cli import tables
 from headrace.cli.flags import TableFlags
+from headrace.cli.folders import is_within
 from headrace.cli.output import describe_load, show_status
 from headrace.cli.summary import (
     REJECTS_SHOWN,
@@ -38,7 +39,7 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
     settings = store.read_settings(ReadSettings(format=flags.format))
     files = [_find_file(path, settings) for path in paths]
     for file in files:
-        if f"{file.storage.location}/".startswith(f"{store.storage.location}/"):
+        if is_within(file.storage.location, store.storage.location):
             raise InvalidUsage(
                 f"{file.origin} is in the table's folder, which is vacuumed; move it."
             )
