@@ -1,5 +1,8 @@
 """Every failure that Headrace raises on purpose, grouped by what the caller should do next."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class HeadraceError(Exception):
     """The base of all Headrace's errors. The message names the cause and the fix."""
@@ -91,3 +94,9 @@ class MigrationRefused(HeadraceError):
 
 class MigrationFailed(HeadraceError):
     """A migration stopped after its last completed move. Mend the cause, then resume it."""
+
+
+def did_you_mean(given: str, known: Iterable[str]) -> str | None:
+    """Return the end of a message about a misspelt name, if a known one is close to it."""
+    close = difflib.get_close_matches(given, known, n=1)
+    return f"did you mean {close[0]!r}?" if close else None

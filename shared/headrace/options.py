@@ -1,6 +1,5 @@
-"""The options of a table. Their names are the same in Python and in `--set`."""
+"""The options of a table. Their names are the same in Python, TOML and `--set`."""
 
-import difflib
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
-from headrace.errors import InvalidUsage
+from headrace.errors import InvalidUsage, did_you_mean
 
 Parsed = TypeVar("Parsed")
 
@@ -194,8 +193,7 @@ def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
     parsed = {}
     for name, value in given.items():
         if name not in parsers:
-            close = difflib.get_close_matches(str(name), parsers, n=1)
-            fix = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(parsers)}."
+            fix = did_you_mean(str(name), parsers) or f"use one of {', '.join(parsers)}."
             raise InvalidUsage(f"There is no option {name!r}; {fix}")
         try:
             parsed[name] = parsers[name](value)

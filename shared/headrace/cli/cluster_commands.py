@@ -5,8 +5,16 @@ from functools import partial
 
 import click
 
-from headrace.cli.flags import GROUPS_MAX, groups_flag, json_flag, redis_flag, state_dir_flag
+from headrace.cli.flags import (
+    GROUPS_MAX,
+    group_count_flag,
+    groups_flag,
+    json_flag,
+    redis_flag,
+    state_dir_flag,
+)
 from headrace.cli.stopping import StopRequest
+from headrace.cluster.planning import STRATEGIES
 from headrace.errors import InvalidUsage
 
 config_argument = click.argument("config", default="headrace.toml")
@@ -66,12 +74,7 @@ def worker(
 
 @click.command()
 @config_argument
-@click.option(
-    "--groups",
-    type=click.IntRange(1, GROUPS_MAX),
-    metavar="N",
-    help="Spread a new table's shards over N groups.",
-)
+@group_count_flag("Spread a new table's shards over N groups.")
 @redis_flag
 @state_dir_flag
 def beat(config: str, groups: int | None, redis_url: str | None, state_dir: str) -> int:
@@ -154,15 +157,10 @@ def status(
 
 
 @click.command()
-@click.option(
-    "--groups",
-    type=click.IntRange(1, GROUPS_MAX),
-    metavar="N",
-    help="Spread the shards over groups 0 to N-1.",
-)
+@group_count_flag("Spread the shards over groups 0 to N-1.")
 @click.option(
     "--strategy",
-    type=click.Choice(["modulo", "fewest-moves"]),
+    type=click.Choice(STRATEGIES),
     default="modulo",
     show_default=True,
     help="Shard i goes to group i % N, or only as many move as balance needs.",
@@ -191,9 +189,8 @@ def rebalance(
     """
     from headrace.cli.rebalance import rebalance
 
-    action, *others = [name.replace("_", "-") for name, is_on in actions.items() if is_on] or [
-        "run"
-    ]
+    asked = [name.replace("_", "-") for name, is_on in actions.items() if is_on]
+    action, *others = asked or ["run"]
     if others:
         raise InvalidUsage(f"--{action} and --{others[0]} do not go together; give one.")
     return rebalance(action, groups, strategy, redis_url, state_dir, as_json=as_json)

@@ -1,6 +1,5 @@
 """`headrace.toml`: the tables of a cluster, and how it runs."""
 
-import difflib
 import os
 import re
 import tomllib
@@ -10,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from headrace.cli.flags import FORMATS, GROUPS_MAX, TableFlags
+from headrace.cli.flags import FORMATS, GROUPS_MAX, TableFlags, remembered_options
 from headrace.cluster import names
 from headrace.cluster.sinks import Sink
 from headrace.delta.storage import resolve
-from headrace.errors import InvalidUsage
+from headrace.errors import InvalidUsage, did_you_mean
 from headrace.options import Options, duration, parse_argument, parse_options, size
 from headrace.table.subscriptions import check_name
 
@@ -172,10 +171,7 @@ def _read_table(name: str, section: _Section) -> TableConfig:
     options = section.get("options") or {}
     if (chosen := section.get("format") or "auto") not in FORMATS:
         raise section.mistake("format", f"is not a format; {_suggestion(chosen, FORMATS)}")
-    if chosen in ("debezium", "dms"):
-        options["format"] = chosen
-    if condition := section.get("delete_when"):
-        options["delete_when"] = condition
+    options |= remembered_options(chosen, section.get("delete_when") or None)
     for option, value in options.items():
         with blaming(section.file, f"{section.prefix}options.{option}"):
             parse_options({option: value})
@@ -237,8 +233,6 @@ def _read_sink(name: str, section: _Section, tables: list[TableConfig]) -> Sink:
 
 
 def _suggestion(given: str, known: Any) -> str:
-    if close := difflib.get_close_matches(given, known, n=1):
-        return f"did you mean {close[0]!r}?"
     if known is _TABLE and given in vars(Options()):
-        return f"it is an option, so write options.{given}."
-    return f"use one of {', '.join(known)}."
+        return did_you_mean(given, known) or f"it is an option, so write options.{given}."
+    return did_you_mean(given, known) or f"use one of {', '.join(known)}."

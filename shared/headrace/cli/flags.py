@@ -29,6 +29,12 @@ class TableFlags:
     deletion_vectors: bool | None = None
 
 
+def remembered_options(format: str, delete_when: str | None) -> dict[str, str]:
+    """The table keeps these two as options, because the same files read otherwise would do harm."""
+    options = {} if delete_when is None else {"delete_when": delete_when}
+    return options | ({"format": format} if format in ("debezium", "dms") else {})
+
+
 def _columns(
     context: click.Context, flag: click.Parameter, given: tuple[str, ...]
 ) -> list[str] | None:
@@ -99,11 +105,7 @@ def table_flags(command: Command) -> Command:
 
     @wraps(command)
     def with_flags(**given: Any) -> int:
-        # The table remembers these two, because the same files read otherwise would do harm.
-        if (condition := given.pop("delete_when")) is not None:
-            given["options"]["delete_when"] = condition
-        if given["format"] in ("debezium", "dms"):
-            given["options"]["format"] = given["format"]
+        given["options"] |= remembered_options(given["format"], given.pop("delete_when"))
         flags = TableFlags(**{name: given.pop(name) for name in TableFlags.__dataclass_fields__})
         return command(flags=flags, **given)
 
@@ -130,9 +132,12 @@ state_dir_flag = click.option(
     show_default=True,
     help="The service's folder: its embedded Redis, key index and logs.",
 )
-groups_flag = click.option(
-    "--groups",
-    type=click.IntRange(1, GROUPS_MAX),
-    metavar="N",
-    help="Keep N group workers alive. A new table's shards are spread over them.  [default: 1]",
+
+
+def group_count_flag(meaning: str) -> Callable[[Command], Command]:
+    return click.option("--groups", type=click.IntRange(1, GROUPS_MAX), metavar="N", help=meaning)
+
+
+groups_flag = group_count_flag(
+    "Keep N group workers alive. A new table's shards are spread over them.  [default: 1]"
 )

@@ -52,9 +52,12 @@ def served_as(
 def running_fills(
     store: "TableStore", redis_url: str | None, state_dir: Path
 ) -> "FillStore | None":
-    if (served := served_as(store, redis_url, state_dir)) is None:
-        return None
+    served = served_as(store, redis_url, state_dir)
+    return None if served is None else fills_at(*served)
+
+
+def fills_at(url: str, name: str) -> "FillStore":
     from headrace.cluster.connection import connect
     from headrace.cluster.fills import RedisFillStore
 
-    return RedisFillStore(connect(served[0]), served[1])
+    return RedisFillStore(connect(url), name)

@@ -3,7 +3,7 @@
 import base64
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain, islice
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 from headrace.cli.output import DONE, FAILED, note, print_columns, printable, say
 from headrace.cli.tables import open_table
 from headrace.errors import InvalidUsage
-from headrace.inputs.json_values import to_json, to_python, to_text
+from headrace.inputs.json_values import to_json, to_records, to_text
 from headrace.table.index import KeyIndex
 from headrace.table.index_folder import default_cache_dir
 from headrace.table.reading import find_row, scan, snapshot_to_read
@@ -26,18 +26,18 @@ def print_rows(table: str, version: int | None, output: str, limit: int | None) 
     store = open_table(table)
     snapshot = snapshot_to_read(store, version)
     names = snapshot.schema.names
-    rows = islice(_to_tuples(scan(store.storage, snapshot)), limit)
+    rows = islice(chain.from_iterable(map(to_records, scan(store.storage, snapshot))), limit)
     if not names:
         note("The table has no rows yet.")
     elif output == "jsonl":
         for row in rows:
-            print(printable(to_json(dict(zip(names, row, strict=True)))))
+            print(printable(to_json(row)))
     elif output == "csv":
         clean = printable if sys.stdout.isatty() else str
-        for row in chain([tuple(names)], rows):
-            print(clean(",".join(map(_csv_cell, row))))
+        for cells in chain([names], (row.values() for row in rows)):
+            print(clean(",".join(map(_csv_cell, cells))))
     else:
-        print_columns(names, ([_cell(value) for value in row] for row in rows))
+        print_columns(names, ([_cell(value) for value in row.values()] for row in rows))
     return DONE
 
 
@@ -48,7 +48,7 @@ def print_row(table: str, arguments: Sequence[str], *, as_json: bool) -> int:
     if len(found) == 0:
         note(f"headrace: No row has the key {' '.join(arguments)}.")
         return FAILED
-    row = dict(zip(found.column_names, next(_to_tuples([found])), strict=True))
+    row = next(to_records(found))
     if as_json:
         say(to_json(row))
     else:
@@ -82,12 +82,6 @@ def _takes_text(store: TableStore) -> bool:
     """Only then can an argument with `=` in it be a bare value."""
     key = store.columns(store.definition.key) if store.snapshot.schema else []
     return any(field.type in (pa.string(), pa.binary()) for field in key)
-
-
-def _to_tuples(tables: Iterable[pa.Table]) -> Iterator[tuple[object, ...]]:
-    for table in tables:
-        for batch in table.to_batches(10_000):
-            yield from zip(*map(to_python, batch.columns), strict=True)
 
 
 def _cell(value: object) -> str:

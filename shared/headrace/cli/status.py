@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.cli.output import DONE, counted, describe_size, print_columns, say, say_json
-from headrace.cli.running import running_fills, served_as
+from headrace.cli.running import fills_at, served_as
 from headrace.cli.subscriptions import print_subscriptions
 from headrace.cli.tables import open_table
 from headrace.table.subscriptions import subscription_figures
@@ -18,8 +18,7 @@ def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: 
     store = open_table(table)
     owed = Upkeep(store).owed()
     served = served_as(store, redis_url, Path(state_dir))
-    service = running_fills(store, redis_url, Path(state_dir)) if served else None
-    fills = service.read_all() if service else {}
+    fills = fills_at(*served).read_all() if served else {}
     buckets = []
     for bucket in store.layout.buckets():
         files = store.layout.files_of(bucket)
@@ -45,7 +44,7 @@ def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: 
         "files": len(files),
         "size": sum(file.size for file in files),
         "target_row_num": store.options.target_row_num,
-        "is_served": service is not None,
+        "is_served": served is not None,
         "due": {
             "compactions": len(owed.compactions),
             "checkpoint": owed.checkpoint,

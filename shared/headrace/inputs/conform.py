@@ -35,10 +35,15 @@ def check_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> pa.Schema:
 
     Return a schema to check the next batch against.
     """
-    if len(batch.rows) == 0 and batch.rows.num_columns:
-        check_columns(batch.rows.column_names, roles, batch.origin, first=False)
+    check_bare_header(batch, roles)
     sample = replace(batch, locate=count_from_one, starts_file=False, unparsed=())
     return conform([sample.head(_SAMPLE_ROWS)], schema, roles).rows.schema
+
+
+def check_bare_header(batch: Batch, roles: Roles) -> None:
+    """A batch without rows is never fitted, so nothing else would notice that it lacks the key."""
+    if len(batch.rows) == 0 and batch.rows.num_columns:
+        check_columns(batch.rows.column_names, roles, batch.origin, first=False)
 
 
 def _conform(

@@ -78,6 +78,15 @@ def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[
     return replace(changes, rejects=rejects, misfits=[misfits])
 
 
+def cast_cells(
+    batch: Batch, name: str, cells: pa.ChunkedArray, kind: pa.DataType, roles: Roles
+) -> Cast:
+    """Cast the cells of a batch's column, reading them as their source meant them."""
+    # A folder month=01 follows month=12, and means the same kind of thing.
+    declared = is_among(name, roles.types) or name in batch.from_path
+    return cast_column(cells, kind, batch.notation_of(name), declared=declared, locale=batch.locale)
+
+
 def _as_read(batch: Batch, rows: Integers, schema: pa.Schema, roles: Roles) -> Batch:
     """Take some rows, with the numbers and dates that fit read as their file meant them."""
     kept = only_rows(batch, rows)
@@ -87,15 +96,8 @@ def _as_read(batch: Batch, rows: Integers, schema: pa.Schema, roles: Roles) -> B
         kind, cells = types.get(name.lower(), pa.null()), table.column(position)
         is_spelled = is_number(kind) or is_moment(kind)
         if is_spelled and is_text(cells.type) and not pc.all(matches(cells, _UNMISTAKABLE)).as_py():
-            declared = is_among(name, roles.types) or name in batch.from_path
             with suppress(InvalidInput):
-                values, misfits = cast_column(
-                    batch.rows.column(position),
-                    kind,
-                    Notation.CSV,
-                    declared=declared,
-                    locale=batch.locale,
-                )
+                values, misfits = cast_cells(batch, name, batch.rows.column(position), kind, roles)
                 if misfits is None or not misfits[rows].any():
                     table = table.set_column(position, name, values.take(rows))
     return replace(kept, rows=table)
@@ -118,11 +120,7 @@ def _fit(
         if column.name.lower() not in columns:
             return pa.nulls(count, column.type), None
         name, source = columns[column.name.lower()]
-        # A folder month=01 follows month=12, and means the same kind of thing.
-        declared = is_among(name, roles.types) or name in batch.from_path
-        return cast_column(
-            source, column.type, batch.notation_of(name), declared=declared, locale=batch.locale
-        )
+        return cast_cells(batch, name, source, column.type, roles)
 
     def faults() -> Iterator[tuple[pa.ChunkedArray, Mask, str]]:
         for column, (values, misfits) in zip(grown, converted, strict=True):

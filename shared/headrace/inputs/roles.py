@@ -1,6 +1,5 @@
 """What a table demands of the columns that it is given."""
 
-import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +8,7 @@ import pyarrow as pa
 from headrace.delta.constraints import Constraints
 from headrace.delta.partitions import can_partition_by
 from headrace.delta.schema import type_name
-from headrace.errors import InvalidInput, MissingColumn
+from headrace.errors import InvalidInput, MissingColumn, did_you_mean
 
 COLUMNS_MAX = 5_000
 
@@ -60,9 +59,8 @@ def check_columns(names: Sequence[str], roles: Roles, origin: str, *, first: boo
     for role, columns in needed.items():
         for name in columns:
             if name.lower() not in seen:
-                close = difflib.get_close_matches(name, names, n=1)
                 listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
-                fix = f"did you mean {close[0]!r}?" if close else f"its columns are {listed}."
+                fix = did_you_mean(name, names) or f"its columns are {listed}."
                 raise MissingColumn(f"{subject} lacks the {role} column {name!r}; {fix}")
 
 

@@ -10,8 +10,8 @@ from headrace.delta.backend import Entry
 from headrace.delta.storage import Storage, is_addressable
 from headrace.errors import InvalidInput, StorageError, UnreadableFile
 from headrace.inputs.batch import Batch, Reject
+from headrace.inputs.conform import check_bare_header
 from headrace.inputs.formats import read_chunks
-from headrace.inputs.roles import check_columns
 from headrace.inputs.source import InputFile, Offset, ReadSettings
 from headrace.landing.listing import columns_in
 from headrace.landing.outcomes import Fate
@@ -69,10 +69,7 @@ def read_pieces(folder: Storage, unread: Piece, settings: ReadSettings) -> Itera
         for chunk in read_chunks(input_file(folder, entry, settings), offset):
             if folder.stat(entry.path) != entry:
                 break
-            if len(chunk.batch.rows) == 0 and chunk.batch.rows.num_columns:
-                check_columns(
-                    chunk.batch.rows.column_names, settings.roles, entry.path, first=False
-                )
+            check_bare_header(chunk.batch, settings.roles)
             piece = replace(unread, batch=chunk.batch, next=chunk.next)
             unread = replace(unread, start=piece.end)
             yield piece
