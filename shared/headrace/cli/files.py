@@ -14,7 +14,7 @@ from headrace.errors import InvalidUsage, StorageError
 from headrace.landing.folder import LandingFolder, Listing
 from headrace.landing.listing import arrival_order, is_ignored
 from headrace.landing.outcomes import Fate, Logged
-from headrace.landing.poller import split_into_batches
+from headrace.landing.poller import log_again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +65,7 @@ def reload_files(table: str, path: str | None, *, as_json: bool) -> int:
         entries = sorted(
             (e for e in folder.folder.list_files() if is_asked(e.path)), key=arrival_order
         )
-        for batch in split_into_batches(entries, folder.store.options):
-            while owed := [entry for entry in batch if not _is_waiting(folder, entry)]:
-                if folder.log.append(owed):
-                    break
-                folder.log.catch_up()
+        log_again(folder, entries)
         queued += [entry.path for entry in entries]
     if not queued:
         note(f"headrace: {path} is not in the table's landing folders; put it back and touch it.")
@@ -79,12 +75,6 @@ def reload_files(table: str, path: str | None, *, as_json: bool) -> int:
     else:
         say(f"Queued {counted(len(queued), 'file')} for the running service, or the next run.")
     return DONE
-
-
-def _is_waiting(folder: LandingFolder, entry: Entry) -> bool:
-    return (
-        entry in folder.log.latest and folder.log.fate_of(folder.log.latest[entry]) is Fate.WAITING
-    )
 
 
 def _asked_for(folder: LandingFolder, path: str | None) -> Callable[[str], bool]:

@@ -88,12 +88,16 @@ class Watch:
                 continue
             # A file that was skipped has gone or changed, and only a listing says which.
             unlogged = [
-                path for path, entry in awaited.items() if _fate(folder, entry) is Fate.SKIPPED
+                path
+                for path, entry in awaited.items()
+                if folder.log.latest_fate(entry) is Fate.SKIPPED
             ]
             if unlogged and is_time_to_list:
                 self._look_again(folder, awaited, unlogged)
             for path in [
-                p for p, e in awaited.items() if _fate(folder, e) in (Fate.LOADED, Fate.REJECTED)
+                p
+                for p, e in awaited.items()
+                if folder.log.latest_fate(e) in (Fate.LOADED, Fate.REJECTED)
             ]:
                 del awaited[path]
             left += sum(path in awaited for path in unlogged)
@@ -109,11 +113,7 @@ class Watch:
         self, folder: LandingFolder, awaited: dict[str, Entry], paths: list[str]
     ) -> None:
         new = folder.list_files().new
-        waiting = [
-            entry
-            for entry, file in folder.log.latest.items()
-            if folder.log.fate_of(file) is Fate.WAITING
-        ]
+        waiting = [e for e in folder.log.latest if folder.log.latest_fate(e) is Fate.WAITING]
         now = {entry.path: entry for entry in (*waiting, *new)}
         for path in paths:
             if path not in now:
@@ -128,9 +128,3 @@ class Watch:
     def _stored_totals(self) -> Counter[str]:
         totals = self._store.at_latest(lambda: self._store.state.totals)
         return sum((Counter(totals.get(f.log.source, {})) for f in self._folders), Counter())
-
-
-def _fate(folder: LandingFolder, entry: Entry) -> Fate:
-    """A file that is not in the log counts as skipped: either way, it is still to be logged."""
-    logged = folder.log.latest.get(entry)
-    return Fate.SKIPPED if logged is None else folder.log.fate_of(logged)

@@ -9,6 +9,7 @@ from headrace.errors import StorageError
 from headrace.landing.cleaning import clean
 from headrace.landing.folder import PURGED, LandingFolder, Listing
 from headrace.landing.listing import arrival_order
+from headrace.landing.outcomes import Fate
 from headrace.options import Options
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,16 @@ class Poller:
                 listing.too_old[example],
             )
         self._reported[folder] = skipped
+
+
+def log_again(folder: LandingFolder, files: Sequence[Entry]) -> None:
+    """Log files whatever became of them before, but for those that are waiting already."""
+    log = folder.log
+    for batch in split_into_batches(files, folder.store.options):
+        while owed := [entry for entry in batch if log.latest_fate(entry) is not Fate.WAITING]:
+            if log.append(owed):
+                break
+            log.catch_up()
 
 
 def split_into_batches(files: Sequence[Entry], options: Options) -> Iterator[list[Entry]]:

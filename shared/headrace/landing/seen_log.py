@@ -61,6 +61,11 @@ class SeenLog:
         """A file waits until every shard is past it."""
         return file.fate if (file.batch, file.number) < self.position[:2] else Fate.WAITING
 
+    def latest_fate(self, entry: Entry) -> Fate:
+        """A file that is not in the log counts as skipped: either way, it is still to be logged."""
+        logged = self.latest.get(entry)
+        return Fate.SKIPPED if logged is None else self.fate_of(logged)
+
     def position_of(self, shard: int) -> FilePosition:
         return FilePosition(*self._store.state.position(shard, self.source))
 
