@@ -121,11 +121,8 @@ class _Section:
             if key not in known:
                 raise self.mistake(key, f"is not a setting; {_suggestion(key, known)}")
             is_texts = isinstance(value, list) and all(isinstance(item, str) for item in value)
-            if not (
-                type(value) is str or is_texts
-                if known[key] is _TEXTS
-                else type(value) is known[key]
-            ):
+            kind = str if known[key] is _TEXTS else known[key]
+            if type(value) is not kind and not (is_texts and known[key] is _TEXTS):
                 raise self.mistake(key, f"must be {_WORDS.get(known[key], 'a list of texts')}.")
 
     def inner(self, key: str, known: Mapping[str, Any]) -> "_Section":

@@ -10,10 +10,7 @@ from headrace.cli.folders import check_apart, check_cleaning_is_known
 from headrace.cli.output import DONE, FAILED, counted, note, show_status
 from headrace.cli.service import Service, serving
 from headrace.cli.stopping import StopRequest
-from headrace.cli.summary import (
-    note_unused_flags,
-    summarise,
-)
+from headrace.cli.summary import note_unused_flags, summarise
 from headrace.cli.supervisor import Supervisor
 from headrace.cli.watch import Watch
 from headrace.cluster import names
@@ -46,10 +43,8 @@ def run_service(
     state_dir: str,
     as_json: bool,
 ) -> int:
-    given, state = (
-        [Folder.from_argument(name, glob) for name in landing],
-        Path(state_dir).absolute(),
-    )
+    given = [Folder.from_argument(name, glob) for name in landing]
+    state = Path(state_dir).absolute()
     store, is_new = tables.open_or_define(table, flags)
     check_apart([folder.storage for folder in given], store.storage, Storage(state))
     folders = [LandingFolder(store, folder) for folder in given]

@@ -51,7 +51,7 @@ class Service:
         except RedisError as error:
             self._outages += 1
             message = f"Redis is unreachable: {error}"
-            # A restart takes a moment, so count only each second of an outage.
+            # A restart takes a moment, so only every tenth look counts as a failure.
             return [(None, Failure(message=message, is_transient=True, times=self._outages // 10))]
         self._outages = 0
         return list(failures)

@@ -93,10 +93,8 @@ class Scanner:
     def _scan_part(self, commit: Commit, keys_done: int, size: int) -> list[Scanned]:
         if self._large is None or self._large.commit is not commit:
             self._large = self._plan(commit)
-        large, rows_max = (
-            self._large,
-            max(2, int(size / max(map(self._bytes_a_row, commit.changes)))),
-        )
+        large = self._large
+        rows_max = max(2, int(size / max(map(self._bytes_a_row, commit.changes))))
         if large.pairs is None or large.places is None:
             places, old_count = Places.of(cut(large.new, keys_done, keys_done + rows_max)), 0
             pairs = _inserts(np.zeros(len(places), np.int64))
@@ -189,9 +187,8 @@ class Scanner:
             scanned.append(Scanned(commit, part, done if done < (keys or stop - start) else None))
             if end < stop:
                 break
-        if sum(len(each.events) for each in scanned) < len(
-            events
-        ):  # A slice would keep the rest alive.
+        if sum(len(each.events) for each in scanned) < len(events):
+            # A slice would keep the rest alive.
             return [each._replace(events=_copied(each.events)) for each in scanned]
         return scanned
 

@@ -33,10 +33,8 @@ class ScanWindow:
         self._samples.append((now, usage))
         while self._samples[0][0] < now - _SAMPLED_SECONDS:
             self._samples.popleft()
-        factor = self._factor(usage, now)
-        if (
-            interval := min(max(self.interval * factor, LEAST_SECONDS), MOST_SECONDS)
-        ) != self.interval:
+        interval = min(max(self.interval * self._factor(usage, now), LEAST_SECONDS), MOST_SECONDS)
+        if interval != self.interval:
             self.interval, self._changed_at = interval, now
 
     def _factor(self, latest: float, now: float) -> float:

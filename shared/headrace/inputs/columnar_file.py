@@ -88,10 +88,8 @@ def _open_parquet(file: InputFile, start: int) -> Opened:
 
 
 def _open_arrow(file: InputFile, start: int) -> Opened:
-    source, options = (
-        file.storage.open(file.path, file.size),
-        pa.ipc.IpcReadOptions(use_threads=False),
-    )
+    source = file.storage.open(file.path, file.size)
+    options = pa.ipc.IpcReadOptions(use_threads=False)
     if file.read(0, len(ARROW_FILE_MAGIC)) != ARROW_FILE_MAGIC:
         stream = pa.ipc.open_stream(source, options=options)
         return stream.schema, 0, iter(stream)

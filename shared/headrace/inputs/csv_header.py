@@ -34,9 +34,9 @@ def read_header(text: TextStream) -> Header:
     candidates = _candidates(text)
     first = next(candidates, Header([], ",", b"\n", Offset(len(head))))
     check_column_count(len(first.names), file.origin)
-    wanted = {name.lower() for name in file.settings.roles.key} - set(
-        map(str.lower, file.constants)
-    )
+    wanted = {
+        name.lower() for name in file.settings.roles.key if not is_among(name, file.constants)
+    }
 
     def names_the_key(header: Header) -> bool:
         return wanted <= {name.lower() for name in header.names}

@@ -39,9 +39,8 @@ class _Events:
         self._fields: dict[str, ConnectType] = {}
         self._spellings: dict[str, str] = {}
         self.types: dict[str, pa.DataType] = {}
-        self.unknown: set[str] = (
-            set()
-        )  # The last event's columns whose values stayed with an old key.
+        # The last event's columns whose values stayed with an old key.
+        self.unknown: set[str] = set()
 
     def changes(self, event: Any) -> list[tuple[bool, dict[str, Any], set[str]]]:
         """Return each change of an event: whether it deletes, its row, and the columns to keep."""
@@ -101,9 +100,8 @@ class _Events:
             for step in name.split("."):
                 found = found.get(step) if isinstance(found, dict) else None
             row[name] = found
-        return spelled_alike(row, self._spellings), {
-            self._spellings[n.strip().lower()] for n in kept
-        }
+        row = spelled_alike(row, self._spellings)
+        return row, {self._spellings[name.strip().lower()] for name in kept}
 
 
 def batch_of_events(file: InputFile, values: Sequence[Parsed]) -> Batch:

@@ -124,9 +124,8 @@ def respell(cells: pa.Array, target: pa.DataType, locale: Locale) -> pa.Array:
 
 def respell_new_column(text: pa.Array, locale: Locale, *, is_key: bool) -> pa.Array:
     """Rewrite a column whose type is yet to be inferred, if its first cells look like one kind."""
-    sample = without_null_spellings(text.drop_null()[: 20 * _SAMPLE_CELLS]).drop_null()[
-        :_SAMPLE_CELLS
-    ]
+    first = without_null_spellings(text.drop_null()[: 20 * _SAMPLE_CELLS])
+    sample = first.drop_null()[:_SAMPLE_CELLS]
     cells = sample.to_pylist()
     if not cells:
         return text

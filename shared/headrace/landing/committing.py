@@ -89,8 +89,6 @@ def _outcomes(log: SeenLog, pieces: Sequence[Piece], report: Report) -> pa.Table
         outcome = outcomes[number]
         if piece.batch is not None:
             outcome.rows += len(piece.batch.rows) + len(piece.batch.unparsed)
-        outcome.fate, outcome.reason = (
-            piece.fate if piece.next is None else Fate.WAITING,
-            piece.reason,
-        )
+        outcome.fate = piece.fate if piece.next is None else Fate.WAITING
+        outcome.reason = piece.reason
     return to_records(list(outcomes.values()))
