@@ -26,7 +26,7 @@ from deltalake import write_deltalake
 
 import headrace
 from headrace.landing.seen_log import due_seen_logs
-from measuring import private_bytes, disk_use, plot_runs, print_quarters, seconds
+from measuring import disk_use, plot_runs, print_quarters, private_bytes, seconds
 from orders import KEY, generate_orders, with_column
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))

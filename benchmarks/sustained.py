@@ -88,4 +88,6 @@ def sustained(folder, orders, arguments):
         batches = [pl.from_arrow(changes.next()).unique(KEY, keep="last") for _ in range(MERGES)]
         theirs = MERGES * BATCH_ROWS / sum(seconds(peer.write, batch) for batch in batches)
         check_sums("MERGE", table_checksum(peer.folder), changes.expected_checksum())
-        print(f"MERGE: {theirs:,.0f} rows a second, so Headrace does {ours / theirs:.1f} times that.")
+        print(
+            f"MERGE: {theirs:,.0f} rows a second, so Headrace does {ours / theirs:.1f} times that."
+        )

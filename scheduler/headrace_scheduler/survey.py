@@ -24,7 +24,7 @@ class Survey:
         def prepare(table: Registration, store: TableStore) -> tuple[Echo, Maintained]:
             return Echo(redis, table, store), Maintained.open(redis, table.name, store)
 
-        self._jobs = Jobs(publish, redis, "beat", prepare)
+        self._jobs = Jobs(publish, redis, names.BEAT, prepare)
         self._rests: dict[str, float] = {}
 
     def wake_maintenance(self) -> None:

@@ -74,6 +74,9 @@ def run(folder, arguments):
                 faults[kind][1]()
                 fired[kind] += 1
                 load.check_running()
+                # The other faults strike while the cluster is still recovering.
+                if chance.random() < 0.6:
+                    load.await_progress()
                 print(f"{time.monotonic() - started:6.1f} s  {fired.total():5}  {kind}", flush=True)
             wait_until(lambda: min(checks.count_maintenance(load).values()) > 0, seconds=120)
             load.finish()
@@ -108,7 +111,9 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch)).absolute()
-        os.environ["PYTHONPATH"] = str(Path(__file__).parent / "planted")
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            [str(Path(__file__).parent / "planted"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        )
         os.environ["HEADRACE_CACHE_DIR"] = str(folder / "cache")
         os.environ["HEADRACE_LEASE_SECONDS"] = str(LEASE_SECONDS)
         os.environ["WITHOUT"] = arguments.without

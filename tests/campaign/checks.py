@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 import pyarrow as pa
+from deltalake import DeltaTable
 
 import headrace
 from campaign.load import KEYS
@@ -15,7 +16,6 @@ from headrace.table.rejects import read_rejects
 from headrace.table.state import APPLICATION, State
 from support.files import actions, age, data_files, live_files
 from support.model import Model
-from support.readers import by_key, read_deltalake
 from support.tables import counts, open_store
 
 
@@ -63,6 +63,7 @@ def check_every_version(load, shard_count):
     ]
     (load.mirror / "_delta_log" / "_last_checkpoint").unlink(missing_ok=True)
     history, latest = [], Table.open(load.path).version
+    reader = DeltaTable(load.mirror, version=0)
     for version in range(latest + 1):
         for txn in actions(load.mirror, version, "txn"):
             assert txn["appId"] == APPLICATION
@@ -70,7 +71,9 @@ def check_every_version(load, shard_count):
             for number, shard in enumerate(shards):
                 shard.catch_up(state.shard(number).positions)
         history.append({key: row for shard in shards for key, row in shard.model.rows.items()})
-        assert by_key(read_deltalake(load.mirror, version)) == history[-1], (
+        reader.load_as_version(version)
+        found = sorted(pa.table(reader.scan()).to_pylist(), key=lambda row: row["id"])
+        assert found == [row for _, row in sorted(history[-1].items())], (
             f"Version {version} is wrong."
         )
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 import headrace
 from headrace.cluster.inbox import Inbox
 from support.files import drop
+from support.processes import wait_until
 
 KEYS = 300
 
@@ -70,6 +71,11 @@ class Load:
             if loop.done():
                 loop.result()
         assert self._subscribers[-1].poll() is None, "The subscriber has failed."
+
+    def await_progress(self):
+        """Wait until a push that is made from now on has been committed."""
+        key = f"push {len(self.pushes)}"
+        wait_until(lambda: self.check_running() or key in self.results, seconds=120)
 
     def restart_subscriber(self):
         for running in self._subscribers[-1:]:

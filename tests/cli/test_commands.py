@@ -9,6 +9,7 @@ import pytest
 
 from headrace import Table
 from headrace.cli.main import headrace
+from support.cluster import write_config
 from support.files import drop
 from support.readers import values
 
@@ -168,3 +169,10 @@ def test_help_is_there_without_loading_the_heavy_libraries(command):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"pyarrow", "polars", "celery", "redis", "numpy"}
+
+
+def test_the_working_folders_file_names_the_cluster_and_its_tables(cli, redis_server):
+    write_config(cli.folder, {"orders": {}}, redis=redis_server.url)
+
+    assert cli.json("status")["tables"] == []
+    assert "give its path, lake/orders" in cli.error("cat", "orders")

@@ -9,7 +9,7 @@ import pytest
 
 import headrace
 from headrace import Table
-from headrace.cluster import draining, names
+from headrace.cluster import draining, migration, names, records
 from headrace.cluster.group import Group
 from headrace.cluster.inbox import Inbox
 from headrace.cluster.registrar import Declared, Registrar
@@ -413,3 +413,36 @@ def test_pushes_are_held_back_before_redis_is_too_full_to_drain(rig):
         receipts.extend(rig.client.upsert("t", rows([n], v="x" * 100_000)) for n in range(200))
 
     assert rig.wait(receipts[-1]).inserted == 1
+
+
+def test_a_later_releases_records_are_refused_and_left_in_place(rig, monkeypatch):
+    rig = rig()
+    with monkeypatch.context() as later:
+        later.setattr(records, "FORMAT", 2)
+        with pytest.raises(headrace.ServiceError, match="registration in format 1"):
+            rig.client.upsert("t", rows([1]))
+        inbox = Inbox(rig.server.client, "t")
+        inbox._append(
+            [*names.inbox_keys("t"), names.registration_key("t")],
+            [records.encode_record({}), "", 1, 9, 0, ""],
+        )
+
+    assert "a push in format 2" in rig.groups[0].drain("t")
+    assert rig.server.client.xlen(names.inbox_keys("t")[0]) == 1
+
+
+@pytest.mark.parametrize("keyword", ["name", "rows", "on_bad_row"])
+def test_a_push_task_with_an_unknown_keyword_is_refused(rig, keyword):
+    with pytest.raises(headrace.InvalidUsage, match=keyword):
+        rig().groups[0].accept("upsert", "task", "t", rows([1]), **{keyword: 1})
+
+
+def test_following_a_migration_gives_up_on_a_redis_that_stays_down(rig, monkeypatch):
+    rig = rig(groups=2)
+    rig.client.execute_migration(rig.client.calculate_plan(2, 1), wait=False)
+    following = rig.client._migrations.follow(rig.client._migrations.read())
+    monkeypatch.setattr(migration, "_OUTAGE_SECONDS_MAX", 0)
+    rig.server.stop()
+
+    with pytest.raises(headrace.ServiceError, match="--resume"):
+        list(following)

@@ -14,8 +14,9 @@ from headrace.cluster.connection import connect
 from headrace.cluster.leases import Part
 from headrace.cluster.logs import log_as
 from headrace.cluster.presence import holding_a_group, present
+from headrace.cluster.settings import HELD_VARIABLE, PART_VARIABLE
 from headrace.cluster.sinks import Sink
-from headrace_workers.app import HELD_VARIABLE, PART_VARIABLE, app
+from headrace_workers.app import app
 
 _MAINTENANCE_NICENESS = 5
 

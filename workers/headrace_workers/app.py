@@ -10,16 +10,13 @@ from celery import Celery, Task
 from headrace.cluster import names, settings
 from headrace.cluster.connection import connect
 from headrace.cluster.logs import log_as
+from headrace.cluster.settings import HELD_VARIABLE, PART_VARIABLE
 from headrace.cluster.wakeups import publisher
 from headrace.errors import HeadraceError, ServiceError
 
 if TYPE_CHECKING:
     from headrace.cluster.group import Group
     from headrace.cluster.maintenance import Maintenance
-
-# How a worker's parent process tells its child what it is.
-PART_VARIABLE = "HEADRACE_PART"
-HELD_VARIABLE = "HEADRACE_HELD_GROUP"
 
 app = Celery("headrace")
 app.conf.update(settings.celery_settings(settings.redis_url()))
@@ -63,9 +60,8 @@ def delete(task: Task, table: Any = None, rows: Any = None, **keywords: Any) -> 
     return _group().accept("delete", task.request.id, table, rows, **keywords)
 
 
-@app.task(
-    name=names.DRAIN, send_events=False
-)  # These two are so many that they would hide all else.
+# These two are so many that their events would hide all else.
+@app.task(name=names.DRAIN, send_events=False)
 def drain(table: str) -> str:
     return _group().drain(table)
 

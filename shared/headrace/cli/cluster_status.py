@@ -45,7 +45,8 @@ def print_cluster(redis_url: str | None, state_dir: str, *, as_json: bool) -> in
     roles = Counter(part["role"] for part in figures["parts"])
     others = (f"{roles[role] or 'NO'} {role}" for role in ("maintenance", "beat"))
     say(f"Groups: {', '.join(groups) or 'none'}.")
-    say(f"Other parts: {', '.join(others)}, {roles['standby']} standby.")
+    more = "".join(f", {roles[role]} {role}" for role in ("flower", "feed") if roles[role])
+    say(f"Other parts: {', '.join(others)}, {roles['standby']} standby{more}.")
     migration = figures["migration"]
     if migration["state"] != "idle":
         moves = tuple(Move(**move) for move in migration["moves"])

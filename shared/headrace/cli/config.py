@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -95,6 +95,13 @@ def read_config(name: str) -> Config:
         tables=tables,
         sinks=[_read_sink(name, sinks.inner(name, _SINK), tables) for name in sinks.values],
     )
+
+
+def nearby_config() -> Config | None:
+    """Return the working folder's file, for a command that was not told enough."""
+    with suppress(InvalidUsage, OSError):
+        return read_config("headrace.toml")
+    return None
 
 
 @contextmanager
@@ -211,7 +218,7 @@ def _read_sink(name: str, section: _Section, tables: list[TableConfig]) -> Sink:
     if (broker := section.get("broker")) and not _BROKER.match(broker):
         raise section.mistake("broker", "must be a URL such as redis://HOST:6379/0 or amqp://HOST.")
     queue = section.get("queue") or name
-    if queue.startswith((names.PUSH_QUEUE, "headrace.", "headrace:", "unacked", "_kombu")):
+    if queue.startswith(names.RESERVED_PREFIXES):
         raise section.mistake(
             "queue", f"cannot be {queue!r}, which the cluster uses; choose another."
         )

@@ -27,6 +27,8 @@ def headrace() -> None:
 
 
 for command in (*row_commands.COMMANDS, *table_commands.COMMANDS, *cluster_commands.COMMANDS):
+    # Click would cut a summary off at the terminal's edge, instead of wrapping it.
+    command.short_help = command.get_short_help_str(limit=200)
     headrace.add_command(command)
 
 

@@ -1,17 +1,22 @@
 """`headrace rebalance`: plan a migration, and follow it."""
 
+import time
 from dataclasses import asdict
 from pathlib import Path
+
+from redis import Redis
 
 from headrace.cli.output import DONE, FAILED, counted, note, say, say_json, show_status
 from headrace.cli.running import required_url
 from headrace.cluster.connection import connect, reporting_outages
+from headrace.cluster.leases import lease_holders
 from headrace.cluster.migration import Migration, MigrationProgress, Migrations, cluster_routing
 from headrace.cluster.planning import calculate_plan
 from headrace.cluster.wakeups import Wakeups, publisher
 from headrace.errors import InvalidUsage
 
 _MOVES_SHOWN = 20
+_START_SECONDS = 5
 
 
 def rebalance(
@@ -49,6 +54,7 @@ def rebalance(
                 if as_json:
                     say_json({"target_groups": groups, "moves": list(map(asdict, plan.moves))})
                 return DONE
+            _await_workers(redis, {move.target for move in plan.moves})
             migration = migrations.start(plan)
     try:
         progress = migration.progress if action == "status" else _follow(migrations, migration)
@@ -69,6 +75,13 @@ def describe_migration(progress: MigrationProgress) -> str:
     rest = "" if progress.state == "completed" else " 'headrace rebalance --resume' carries on."
     cause = f" {progress.error}" if progress.error else ""
     return f"The migration {outcome[progress.state]}, with {done}.{cause}{rest}"
+
+
+def _await_workers(redis: Redis, groups: set[int]) -> None:
+    """One that was started just before this command is still starting."""
+    deadline = time.monotonic() + _START_SECONDS
+    while groups - lease_holders(redis, groups).keys() and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _follow(migrations: Migrations, migration: Migration) -> MigrationProgress:

@@ -187,8 +187,20 @@ def rejects(table: str, replay: bool, as_json: bool) -> int:
     default=True,
     help="Read the old rows, or only their keys.",
 )
-@click.option("--memory-quota", default="256MiB", metavar="SIZE", show_default=True)
-@click.option("--syncpoint-interval", default="1m", metavar="DURATION", show_default=True)
+@click.option(
+    "--memory-quota",
+    default="256MiB",
+    metavar="SIZE",
+    show_default=True,
+    help="The most that unprinted changes may take.",
+)
+@click.option(
+    "--syncpoint-interval",
+    default="1m",
+    metavar="DURATION",
+    show_default=True,
+    help="How often all tables are brought to one moment.",
+)
 @click.option("--json", is_flag=True, expose_value=False, help="The output is JSON Lines anyway.")
 def changes(tables: tuple[str, ...], drop: bool, **keywords: Any) -> int:
     """Print every change to one or more tables, in order, as JSON Lines.

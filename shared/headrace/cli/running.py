@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from headrace.cluster.settings import embedded_url
+from headrace.cluster.settings import DEFAULT_STATE_DIR, embedded_url
 from headrace.errors import ServiceError
 
 if TYPE_CHECKING:
@@ -25,7 +25,13 @@ def running_url(redis_url: str | None, state_dir: Path) -> str | None:
 
 
 def required_url(redis_url: str | None, state_dir: Path) -> str:
-    if (url := running_url(redis_url, state_dir)) is None:
+    url = running_url(redis_url, state_dir)
+    if url is None and state_dir == Path(DEFAULT_STATE_DIR):
+        from headrace.cli.config import nearby_config
+
+        if config := nearby_config():
+            url = running_url(config.redis, Path(config.state_dir or state_dir))
+    if url is None:
         raise ServiceError(
             f"No service is running in {state_dir}; start 'headrace up' or 'headrace run', or name "
             "the cluster's Redis with --redis."

@@ -4,11 +4,12 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from headrace.cli.config import nearby_config
 from headrace.cli.flags import TableFlags
 from headrace.delta.log_listing import LOG
 from headrace.delta.protocol import CHANGE_DATA_FEED
 from headrace.delta.schema import type_name, type_to_json
-from headrace.delta.storage import Storage
+from headrace.delta.storage import Storage, resolve
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
 from headrace.inputs.inference import parse_type
 from headrace.options import LANDING_OPTIONS, Options, parse_options
@@ -17,8 +18,15 @@ from headrace.table.store import TableStore
 
 
 def open_table(location: str) -> TableStore:
-    storage = Storage(location)
-    return TableStore(storage, Definition.read(storage))
+    try:
+        return TableStore.open(Storage(location))
+    except TableNotFound as error:
+        paths = {table.name: table.path for table in getattr(nearby_config(), "tables", ())}
+        if paths.get(location, resolve(location)) == resolve(location):
+            raise
+        raise TableNotFound(
+            f"{location!r} is a table's name in headrace.toml; give its path, {paths[location]}."
+        ) from error
 
 
 def open_or_define(
@@ -28,7 +36,7 @@ def open_or_define(
     options = parse_options(flags.options)
     types = {name: parse_type(kind) for name, kind in flags.types.items()}
     try:
-        store = open_table(location)
+        store = TableStore.open(Storage(location))
     except TableNotFound:
         if Storage(location).names(LOG):
             raise
@@ -109,4 +117,7 @@ def _check_agreement(
             )
     for name, value in options.items():
         if name not in LANDING_OPTIONS and (current := getattr(store.options, name)) != value:
-            raise refuse("--set", f"{name}={current}")
+            raise InvalidUsage(
+                f"Table {store.storage.location} has {name}={current}; leave the flag out, or "
+                "change it with 'headrace alter --set'."
+            )

@@ -68,7 +68,7 @@ class Watch:
                 first = store.at_latest(
                     lambda: rejects.latest_rejects(
                         store.storage,
-                        store.state.journals.get(rejects.JOURNAL, []),
+                        store.state.segments(rejects.JOURNAL),
                         count,
                         REJECTS_SHOWN,
                     )

@@ -181,5 +181,5 @@ class Drainer:
                 break
 
     def _answered(self, entries: Sequence[Entry]) -> dict[str, list[Done]]:
-        segments = self._store.state.journals.get(idempotency.RECEIPTS, [])
+        segments = self._store.state.segments(idempotency.RECEIPTS)
         return self._receipts.find(segments, [entry.header.push for entry in entries], 0)

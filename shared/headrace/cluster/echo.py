@@ -7,7 +7,7 @@ from contextlib import suppress
 from redis import Redis
 
 from headrace.cluster import names
-from headrace.cluster.registry import LEASE_SECONDS, Registration
+from headrace.cluster.registry import REGISTRATION_SECONDS, Registration
 from headrace.cluster.routing import Routing, raise_routing
 from headrace.delta.log_listing import commit_path
 from headrace.table.rejects import RejectCounter
@@ -59,5 +59,7 @@ def send_figures(redis: Redis, table: str, figures: Mapping[str, object]) -> Non
             names.figures_key(table),
             mapping={name: json.dumps(value) for name, value in figures.items()},
         )
-        pipeline.expire(names.figures_key(table), LEASE_SECONDS)  # The registration renews it.
+        pipeline.expire(
+            names.figures_key(table), REGISTRATION_SECONDS
+        )  # The registration renews it.
         pipeline.execute()

@@ -8,7 +8,7 @@ from redis import Redis
 
 from headrace.cluster import names
 from headrace.cluster.connection import load_script, reporting_outages
-from headrace.cluster.registry import LEASE_SECONDS
+from headrace.cluster.registry import REGISTRATION_SECONDS
 from headrace.table.fill import Fill
 from headrace.table.fill_counts import Result
 from headrace.table.layout import Place
@@ -35,7 +35,7 @@ class RedisFillStore:
                     if (encoded := json.dumps(vars(fill))) != stored:
                         changes += [field, stored or "", encoded]
                 # The table's registration renews the lifetime.
-                if not changes or self._swap([self._key], [LEASE_SECONDS, *changes]):
+                if not changes or self._swap([self._key], [REGISTRATION_SECONDS, *changes]):
                     return results
         return {}
 

@@ -122,6 +122,7 @@ class Group:
         task_id: str,
         name: str,
         rows: Any,
+        /,
         *,
         idempotency_key: str | None = None,
         on_bad_rows: str = "reject",  # No receipt would tell the sender of a bad row.

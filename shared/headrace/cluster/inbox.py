@@ -1,6 +1,5 @@
 """A table's inbox: the pushes that are accepted and not yet committed by every shard."""
 
-import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from redis import Redis
 
 from headrace.cluster import names
 from headrace.cluster.connection import load_script
+from headrace.cluster.records import decode_record, encode_record
 from headrace.errors import InboxFull, TableNotFound
 
 ENTRIES_AT_ONCE = 1000
@@ -78,7 +78,7 @@ class Inbox:
         self._append, self._settle = load_script(redis, "append"), load_script(redis, "settle")
 
     def append(self, header: Header, rows: bytes, location: str, bytes_max: int) -> EntryId:
-        text = json.dumps(header)
+        text = encode_record(header._asdict())
         cost = len(text) + len(rows) + _ENTRY_BYTES
         reply = self._append(
             [*self._keys, names.registration_key(self._table)],
@@ -149,6 +149,10 @@ class Inbox:
     def _range(self, start: str, end: str, count: int) -> list[Entry]:
         found = cast(list[Any], self._redis.xrange(self._keys[0], start, end, count))
         return [
-            Entry(EntryId.parse(at), Header(*json.loads(fields[b"header"])), int(fields[b"cost"]))
+            Entry(
+                EntryId.parse(at),
+                Header(**decode_record(fields[b"header"], "a push")),
+                int(fields[b"cost"]),
+            )
             for at, fields in found
         ]

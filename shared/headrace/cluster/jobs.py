@@ -12,7 +12,6 @@ from headrace.cluster.registry import Registration, Registry
 from headrace.cluster.wakeups import Publish, Wakeups
 from headrace.delta.storage import Storage
 from headrace.errors import HeadraceError, ServiceError, StorageError
-from headrace.table.definition import Definition
 from headrace.table.store import TableStore
 
 Opened = TypeVar("Opened")
@@ -68,8 +67,7 @@ class Jobs(Generic[Opened]):
     def opened(self, registration: Registration) -> Opened:
         name = registration.name
         if name not in self._open or self._open[name][0] != registration:
-            storage = Storage(registration.location)
-            store = TableStore(storage, Definition.read(storage))
+            store = TableStore.open(Storage(registration.location))
             self._open[name] = registration, self._prepare(registration, store)
         return self._open[name][1]
 

@@ -1,6 +1,5 @@
 """The cluster's one migration: its record in Redis, its lock, and whose turn it is."""
 
-import json
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +13,15 @@ from redis import Redis, RedisError
 from headrace.cluster import names
 from headrace.cluster.leases import Lease, lease_holders
 from headrace.cluster.planning import Move, Plan
+from headrace.cluster.records import decode_record, encode_record
 from headrace.cluster.registry import Registry
 from headrace.cluster.routing import Routing, read_routing, read_routings
 from headrace.cluster.wakeups import Wakeups
-from headrace.errors import MigrationFailed, MigrationRefused
+from headrace.errors import MigrationFailed, MigrationRefused, ServiceError
 
 State = Literal["idle", "running", "completed", "cancelled", "failed"]
 
+_OUTAGE_SECONDS_MAX = 60
 _LOCK_SECONDS = 30
 _RECORD_SECONDS = 7 * 86400  # How long a migration that has stopped can be resumed.
 
@@ -155,12 +156,18 @@ class Migrations:
     def follow(self, migration: Migration) -> Iterator[MigrationProgress]:
         """Yield each change in its progress, until it stops. Raise if it fails meanwhile."""
         yield (shown := migration.progress)
+        answered = time.monotonic()
         while shown.state == "running":
             time.sleep(0.02)
             try:
-                found = self.read()
-            except RedisError:
-                continue
+                found, answered = self.read(), time.monotonic()
+            except RedisError as error:
+                if time.monotonic() - answered < _OUTAGE_SECONDS_MAX:
+                    continue
+                raise ServiceError(
+                    f"Redis has not answered for a minute ({error}). The migration goes on once it "
+                    "is back; follow it with 'headrace rebalance --resume'."
+                ) from error
             if found.id != migration.id:
                 raise MigrationFailed(
                     "Redis has lost the migration, or another has followed it. The moves that "
@@ -202,7 +209,7 @@ class Migrations:
         if migration.state == "running" and self.hold_lock(migration):
             move = migration.move
             group = migration.runner(lease_holders(self._redis, [move.source, move.target]))
-            queue = names.MAINTENANCE_QUEUE if group is None else names.group_queue(group)
+            queue = names.queue_of(group)
             self._wakeups.send(names.MOVE, queue, *astuple(move), migration.step.value)
 
     @contextmanager
@@ -239,15 +246,16 @@ class Migrations:
 def read_migration(redis: Redis) -> Migration:
     if not (stored := cast(str | None, redis.get(names.MIGRATION))):
         return Migration()
-    fields = json.loads(stored)
+    fields = decode_record(stored, "the migration")
     fields["moves"] = tuple(Move(*move) for move in fields["moves"])
-    return Migration(**fields | {"step": Step(fields["step"])})
+    fields["step"] = Step(fields["step"])
+    return Migration(**fields)
 
 
 def _write(pipeline: Any, migration: Migration) -> None:
     moves = [[m.table, m.shard, m.source, m.target] for m in migration.moves]
     is_running = migration.state == "running"
-    stored = json.dumps(vars(migration) | {"moves": moves})
+    stored = encode_record(vars(migration) | {"moves": moves})
     pipeline.set(names.MIGRATION, stored, ex=None if is_running else _RECORD_SECONDS)
     if not is_running:
         pipeline.delete(names.MIGRATION_LOCK)

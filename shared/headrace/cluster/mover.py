@@ -46,7 +46,7 @@ class Mover:
     def __init__(self, redis: Redis, wakeups: Wakeups, group: int | None, open_table: Open) -> None:
         """The group is None in the maintenance worker, which stands in when no other can."""
         self._redis, self._wakeups, self._group, self._open = redis, wakeups, group, open_table
-        self._queue = names.MAINTENANCE_QUEUE if group is None else names.group_queue(group)
+        self._queue = names.queue_of(group)
         self._migrations = Migrations(redis, wakeups)
         self._export: index_copy.Export | None = None
         self._received: tuple[str, int] | None = None  # A move, and the bytes of its copy.

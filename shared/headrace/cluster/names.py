@@ -16,12 +16,14 @@ CHECKPOINT = "headrace.checkpoint"
 VACUUM = "headrace.vacuum"
 COMPACT_SEEN_LOG = "headrace.compact_seen_log"
 FEED = "headrace.feed"  # Not a task, but its failures are kept as theirs are.
-SURVEY = "headrace.survey"  # Beat does it itself, to find which of the last five are due.
+SURVEY = "headrace.survey"  # Beat does it itself, to find what maintenance is due.
 MAINTENANCE_TASKS = (REFRESH, COMPACT, CHECKPOINT, VACUUM, COMPACT_SEEN_LOG)
 URGENT_TASKS = (DRAIN, MOVE)  # A load makes way for these.
 
 MAINTENANCE_QUEUE = "headrace.maintenance"
 PUSH_QUEUE = "celery"  # Where a Celery app that knows nothing of Headrace sends its tasks.
+BEAT = "beat"  # Stands for a queue in the survey's keys.
+RESERVED_PREFIXES = (PUSH_QUEUE, "headrace.", "headrace:", "unacked", "_kombu")
 
 TABLES = "headrace:tables"
 UNOPENED = "headrace:unopened"
@@ -32,6 +34,10 @@ MIGRATION_LOCK = "headrace:migration:lock"
 
 def group_queue(group: int) -> str:
     return f"headrace.group.{group}"
+
+
+def queue_of(group: int | None) -> str:
+    return MAINTENANCE_QUEUE if group is None else group_queue(group)
 
 
 def lease_key(group: int) -> str:

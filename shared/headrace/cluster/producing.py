@@ -1,6 +1,5 @@
 """The producer's side of an inbox: accepting a push, and its receipt. It needs only Redis."""
 
-import difflib
 import math
 import time
 import uuid
@@ -29,6 +28,7 @@ from headrace.errors import (
     ReceiptTimeout,
     ServiceError,
     TableNotFound,
+    did_you_mean,
 )
 from headrace.inputs.batch import Notation, Operation
 from headrace.inputs.batch_bytes import encode_batch
@@ -120,12 +120,8 @@ class ServedTable:
         served = sorted(
             name.decode() for name in cast(set[bytes], self._redis.smembers(names.TABLES))
         )
-        close = difflib.get_close_matches(self.name, [n for n in served if n != self.name], n=1)
-        fix = (
-            f"did you mean {close[0]!r}?"
-            if close
-            else "add it to headrace.toml, and start the cluster."
-        )
+        fix = did_you_mean(self.name, (name for name in served if name != self.name))
+        fix = fix or "add it to headrace.toml, and start the cluster."
         return TableNotFound(f"The cluster serves no table named {self.name!r}; {fix}")
 
 

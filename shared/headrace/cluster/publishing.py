@@ -21,7 +21,6 @@ from headrace.delta.storage import Storage
 from headrace.errors import HeadraceError, ServiceError
 from headrace.feed.lines import messages
 from headrace.feed.subscription import Subscription, open_broker
-from headrace.table.definition import Definition
 from headrace.table.store import TableStore
 
 _RETRY_SECONDS = 1
@@ -71,12 +70,10 @@ class Publisher:
         sink, channel = self._sink, connection.default_channel
         queue = Queue(sink.queue, Exchange(sink.exchange, "direct"), sink.name, channel=channel)
         queue.declare()
-        storages = {name: Storage(location) for name, location in sink.tables.items()}
-        stores = {name: TableStore(s, Definition.read(s)) for name, s in storages.items()}
+        stores = {name: TableStore.open(Storage(at)) for name, at in sink.tables.items()}
         broker = open_broker(stores, name=sink.name, follow=True, **sink.keywords)
-        broker.stores_each_ack = (
-            False  # A crash repeats two seconds more, and each batch is quicker.
-        )
+        # A crash repeats two seconds more, and each batch is quicker.
+        broker.stores_each_ack = False
         producer = Producer(channel, queue.exchange, sink.name, auto_declare=False)
         with Subscription(broker) as batches:
             for batch in batches:

@@ -8,10 +8,11 @@ from typing import Any, cast
 from redis import Redis
 
 from headrace.cluster import names
+from headrace.cluster.records import decode_record, encode_record
 from headrace.errors import InvalidUsage
 
 # Whoever registered a table does so again every second, which mends a Redis that has lost its data.
-LEASE_SECONDS = 15
+REGISTRATION_SECONDS = 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +34,11 @@ class Registration:
 
     @property
     def lease_seconds(self) -> int | None:
-        return None if self.config else LEASE_SECONDS
+        return None if self.config else REGISTRATION_SECONDS
 
     @classmethod
     def from_json(cls, stored: str | bytes) -> "Registration":
-        return cls(**json.loads(stored))
+        return cls(**decode_record(stored, "a table's registration"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +77,7 @@ class Registry:
     def register(self, table: Registration) -> None:
         with self._redis.pipeline() as pipeline:
             key, seconds = names.registration_key(table.name), table.lease_seconds
-            pipeline.set(key, json.dumps(asdict(table)), ex=seconds)
+            pipeline.set(key, encode_record(asdict(table)), ex=seconds)
             for derived in _derived_keys(table.name):
                 pipeline.expire(derived, seconds) if seconds else pipeline.persist(derived)
             pipeline.sadd(names.TABLES, table.name)
@@ -88,7 +89,7 @@ class Registry:
         if reasons:
             with self._redis.pipeline() as pipeline:
                 pipeline.hset(names.UNOPENED, mapping=dict(reasons))  # type: ignore[arg-type]
-                pipeline.expire(names.UNOPENED, LEASE_SECONDS)
+                pipeline.expire(names.UNOPENED, REGISTRATION_SECONDS)
                 pipeline.execute()
 
     def unopened(self) -> dict[str, str]:
@@ -133,7 +134,7 @@ class Registry:
         failure = Failure(message=message, is_transient=is_transient, times=times, task=task)
         with self._redis.pipeline() as pipeline:
             pipeline.hset(names.failures_key(name), f"{task} {queue}", json.dumps(asdict(failure)))
-            pipeline.expire(names.failures_key(name), 10 * LEASE_SECONDS)
+            pipeline.expire(names.failures_key(name), 10 * REGISTRATION_SECONDS)
             pipeline.execute()
         return failure
 
@@ -142,7 +143,7 @@ class Registry:
         key = names.unfinished_key(task, name)
         with self._redis.pipeline() as pipeline:
             pipeline.incr(key)
-            pipeline.expire(key, 10 * LEASE_SECONDS)
+            pipeline.expire(key, 10 * REGISTRATION_SECONDS)
             return int(pipeline.execute()[0]) - 1
 
     def note_ended(self, name: str, task: str) -> None:

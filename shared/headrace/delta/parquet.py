@@ -38,9 +38,9 @@ def write_data_file(
 ) -> DataFile:
     typed = [field.name for field in rows.schema if not pa.types.is_null(field.type)]
     unpartitioned = [column for column in typed if column not in partition_values]
-    # Parquet cannot count rows without a column.
     decoded = int(rows.nbytes)
     group_rows = min(ROW_GROUP_ROWS, max(1, len(rows) * _ROW_GROUP_BYTES // max(decoded, 1)))
+    # Parquet cannot count rows without a column.
     content = encode(rows.select(unpartitioned or typed), group_rows)
     path = folder_of(partition_values) + name
     storage.write(path, content, uploads)

@@ -9,7 +9,7 @@ from decimal import Decimal
 
 import pyarrow as pa
 
-_NULL_LABEL = "__HIVE_DEFAULT_PARTITION__"
+NULL_LABEL = "__HIVE_DEFAULT_PARTITION__"
 _PLAIN = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _NOT_PLAIN = re.compile(r"[^A-Za-z0-9_-]+")
 
@@ -48,7 +48,7 @@ def folder_of(values: Mapping[str, str | None]) -> str:
     characters, which need no escaping and cannot lead out of the table, and it is never hidden.
     """
     folders = (
-        (_label(name).lstrip("_.") or "column", _NULL_LABEL if text is None else _label(text))
+        (_label(name).lstrip("_.") or "column", NULL_LABEL if text is None else _label(text))
         for name, text in values.items()
     )
     return "".join(f"{name}={value}/" for name, value in folders)

@@ -157,9 +157,8 @@ class Storage:
             with self._failing_to_write(path):
                 try:
                     rest()
-                except (
-                    FileExistsError
-                ):  # The request was repeated, or another writer chose the name.
+                except FileExistsError:
+                    # The request was repeated, or another writer chose the name.
                     if self.read(path) != content:
                         raise
 

@@ -16,7 +16,6 @@ from headrace.feed.broker import Broker
 from headrace.feed.dispatcher import Dispatcher
 from headrace.feed.quota import Quota
 from headrace.options import duration, parse_argument, size
-from headrace.table.definition import Definition
 from headrace.table.store import TableStore
 from headrace.table.subscriptions import (
     FeedPosition,
@@ -198,7 +197,7 @@ def _open_tables(
     if not given or len({storage.location for storage in storages}) < len(given):
         raise InvalidUsage("Name one or more tables, each once.")
     return {
-        os.fspath(location): TableStore(storage, Definition.read(storage))
+        os.fspath(location): TableStore.open(storage)
         for location, storage in zip(given, storages, strict=True)
     }
 

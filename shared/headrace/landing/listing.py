@@ -8,12 +8,12 @@ from typing import Self
 from urllib.parse import unquote
 
 from headrace.delta.backend import Entry
+from headrace.delta.partitions import NULL_LABEL
 from headrace.delta.storage import Storage
 from headrace.errors import StorageError
 
 _IGNORED_PREFIXES = (".", "_", "~$", "lost+found")
 _IGNORED_SUFFIXES = (".tmp", ".part", ".crdownload", "._copying_")
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def columns_in(path: str) -> dict[str, str | None]:
     """Return the columns that `name=value` folders give to a file's rows."""
     pairs = (folder.partition("=") for folder in path.split("/")[:-1])
     return {
-        unquote(name): None if value in ("", _HIVE_NULL) else unquote(value)
+        unquote(name): None if value in ("", NULL_LABEL) else unquote(value)
         for name, is_pair, value in pairs
         if name and is_pair
     }

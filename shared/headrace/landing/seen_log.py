@@ -135,7 +135,7 @@ class SeenLog:
         position = self._stored_position()
         while not self._read_log():
             pass
-        segments = self._store.state.journals.get(self.journal, [])
+        segments = self._store.state.segments(self.journal)
         for segment in segments:
             if segment.path not in self._applied and segment.newest >= self.compacted.through:
                 for outcome in from_records(read_records(self._store.storage, segment.path)):

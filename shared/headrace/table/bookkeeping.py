@@ -78,7 +78,7 @@ class Bookkeeper:
     def _new_fates(self, write: Write, prepared: Prepared, plan: Plan | None) -> pa.Table | None:
         """Return the records that say which rejected rows this write overtakes or replays."""
         store, state, changes = self._store, self._store.state, prepared.changes
-        segments = state.journals.get(misfits.JOURNAL, [])
+        segments = state.segments(misfits.JOURNAL)
         if plan is None or prepared.grouped is None or not (segments or changes.misfits):
             return None
         names = stored_names(store.definition.key, changes.rows.column_names)

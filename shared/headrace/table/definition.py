@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+from headrace.delta.log_listing import LOG
 from headrace.delta.schema import type_from_json
 from headrace.delta.storage import Storage
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
@@ -54,7 +55,7 @@ class Definition:
         try:
             content = storage.read(PATH)
         except FileNotFoundError:
-            if storage.names("_delta_log"):
+            if storage.names(LOG):
                 raise TableNotFound(
                     f"{storage.location} is a Delta table that Headrace did not create, so its key "
                     "is unknown; name it with 'headrace adopt', or Table.adopt."
@@ -79,7 +80,7 @@ class Definition:
     def create(self, storage: Storage) -> None:
         names = set(storage.names())
         is_new = STATE_ROOT not in names and not self.is_adopted
-        if is_new and "_delta_log" in names:
+        if is_new and LOG in names:
             raise TableExists(
                 f"{storage.location} is another program's Delta table; adopt it, or use a new path."
             )

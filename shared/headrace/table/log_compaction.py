@@ -47,7 +47,7 @@ def compact_log(store: TableStore) -> int | None:
 def _has_expired_records(store: TableStore) -> bool:
     """Records stop counting on time. Their removal may lag a little, so that it is not constant."""
     for name in JOURNALS:
-        segments = store.state.journals.get(name, [])
+        segments = store.state.segments(name)
         retention = store.journal_retention(name)
         overdue_ms = store.expired_ms(retention + min(HOUR, max(1, retention / 10)))
         if any(segment.oldest <= overdue_ms for segment in segments):

@@ -16,9 +16,8 @@ from headrace.errors import InvalidInput
 from headrace.inputs.arrays import Integers, Mask, to_mask
 from headrace.inputs.batch import Batch, Misfits
 from headrace.inputs.batch_bytes import decode_batch, encode_batch
-from headrace.inputs.casting import cast_column
-from headrace.inputs.fitting import Changes
-from headrace.inputs.roles import Roles, is_among
+from headrace.inputs.fitting import Changes, cast_cells
+from headrace.inputs.roles import Roles
 from headrace.table.journal import TIME, Segment, SegmentCache
 from headrace.table.keys import Hashes, hash_keys
 from headrace.table.merge import Grouped
@@ -73,7 +72,7 @@ class Fates:
 
     def of(self, state: State, numbers: Integers) -> Integers:
         fates = np.zeros(len(numbers), np.int8)
-        for known, theirs in self._cache.newest_first(state.journals.get(FATES, []), 0):
+        for known, theirs in self._cache.newest_first(state.segments(FATES), 0):
             at = known.searchsorted(numbers, "right") - 1
             np.maximum(fates, np.where(known[at] == numbers, theirs[at], 0), out=fates)
         return fates
@@ -158,13 +157,7 @@ def whole_keys(batch: Batch, key_schema: pa.Schema, roles: Roles) -> tuple[Mask,
     for column in key_schema:
         name = spellings[column.name.lower()]
         try:
-            values, _ = cast_column(
-                batch.rows[name],
-                column.type,
-                batch.notation_of(name),
-                declared=is_among(name, roles.types) or name in batch.from_path,
-                locale=batch.locale,
-            )
+            values, _ = cast_cells(batch, name, batch.rows[name], column.type, roles)
         except (InvalidInput, pa.ArrowException):  # Then no replay can read these keys either.
             values = pa.nulls(len(batch.rows), column.type)
         columns.append(values)

@@ -39,7 +39,7 @@ def reject_records(rejects: Sequence[Reject], numbers: Mapping[int, int], now_ms
 def read_rejects(storage: Storage, state: State, after_ms: int) -> Iterator[Kept]:
     """Yield the rejects that have not been replayed, oldest first."""
     fates = Fates(storage)
-    for segment in state.journals.get(JOURNAL, []):
+    for segment in state.segments(JOURNAL):
         if segment.newest > after_ms:
             for records in journal.read(storage, [segment], after_ms).to_batches(10_000):
                 theirs = fates.of(state, records["misfit"].fill_null(-1).to_numpy())
@@ -57,7 +57,7 @@ class RejectCounter:
     def count(self, state: State, after_ms: int) -> int:
         """Return how many `read_rejects` would yield."""
         total = 0
-        for records in self._cache.newest_first(state.journals.get(JOURNAL, []), after_ms):
+        for records in self._cache.newest_first(state.segments(JOURNAL), after_ms):
             fates = self._fates.of(state, records["misfit"].fill_null(-1).to_numpy())
             total += int(((fates != Fate.REPLAYED) & (records[TIME].to_numpy() > after_ms)).sum())
         return total

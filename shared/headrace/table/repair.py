@@ -99,7 +99,7 @@ def repair(store: TableStore) -> RepairResult:
             )
         lost = np.delete(np.arange(len(rows)), kept)
         records = rejects.reject_records(list(_as_rejects(faults, rows, lost)), {}, store.now_ms())
-        segments = store.state.journals.get(rejects.JOURNAL, [])
+        segments = store.state.segments(rejects.JOURNAL)
         segments = journal.append(
             store.storage, rejects.JOURNAL, segments, records, 0, draft.uploads
         )

@@ -63,7 +63,7 @@ def _read_group(lone: LoneWriter, start: int, end: int) -> Numbered:
 def _stored(lone: LoneWriter, start: int, end: int) -> Iterator[tuple[Integers, Batch]]:
     store = lone.writer.store
     expired_ms = store.expired_ms(store.options.reject_retention)
-    for segment in store.state.journals.get(misfits.JOURNAL, []):
+    for segment in store.state.segments(misfits.JOURNAL):
         records = journal.read(store.storage, [segment], expired_ms)
         first = records["first"].to_numpy()
         yield from misfits.numbered_batches(records.filter((start <= first) & (first < end)))

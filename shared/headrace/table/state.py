@@ -42,6 +42,9 @@ class State:
     def shard(self, number: int) -> ShardState:
         return self.shards.get(number, _UNWRITTEN)
 
+    def segments(self, journal: str) -> list[Segment]:
+        return self.journals.get(journal, [])
+
     def position(self, shard: int, source: str) -> Position:
         return self.shard(shard).positions.get(source, ())
 
@@ -50,7 +53,7 @@ class State:
         for shard, position in to.items():
             before = self.shard(shard)
             positions = {**before.positions, source: position}
-            moved[shard] = ShardState(epoch=before.epoch, owner=before.owner, positions=positions)
+            moved[shard] = replace(before, positions=positions)
         totals = Counter(self.totals.get(source, {})) + Counter(counts)
         return replace(self, shards=moved, totals={**self.totals, source: dict(totals)})
 

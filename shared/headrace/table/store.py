@@ -73,6 +73,10 @@ class TableStore:
         self._checked_metadata: object = None
         self._masks: dict[str, tuple[Vector, BitMap]] = {}
 
+    @classmethod
+    def open(cls, storage: Storage) -> "TableStore":
+        return cls(storage, Definition.read(storage))
+
     def reopen(self) -> "TableStore":
         return TableStore(self.storage, self.definition, self.clock)
 

@@ -99,8 +99,7 @@ class Table:
 
     @classmethod
     def open(cls, path: Location, *, storage_options: Mapping[str, Any] | None = None) -> Self:
-        storage = Storage(path, storage_options)
-        return cls(TableStore(storage, Definition.read(storage)))
+        return cls(TableStore.open(Storage(path, storage_options)))
 
     @classmethod
     def adopt(

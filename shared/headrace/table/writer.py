@@ -60,7 +60,7 @@ class Writer:
 
     def done_before(self, keys: Sequence[str]) -> dict[str, list[Done]]:
         store = self.store
-        segments = store.state.journals.get(idempotency.JOURNAL, [])
+        segments = store.state.segments(idempotency.JOURNAL)
         expired_ms = store.expired_ms(store.options.idempotency_retention)
         return self._idempotency_keys.find(segments, keys, expired_ms)
 
@@ -134,7 +134,7 @@ class Writer:
     def plan(self, changes: Changes, grouped: Grouped, *, is_late: bool) -> Plan:
         store = self.store
         found = self.index.find(grouped.keys)
-        if store.definition.sequence and (segments := store.state.journals.get(tombstones.JOURNAL)):
+        if store.definition.sequence and (segments := store.state.segments(tombstones.JOURNAL)):
             expired_ms = store.expired_ms(store.options.tombstone_retention)
             rowless = np.flatnonzero(found.file < 0)
             found.sequences.extend(
