@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 import headrace
 from cluster import running_cluster
 from contenders import Merge
+from headrace.delta.storage import Storage
+from headrace.table.store import TableStore
 from measuring import seconds
 from orders import KEY, UPDATE_SHARE, check_sums, checksum, table_checksum, with_column
 
@@ -52,7 +54,7 @@ class Changes:
         return total + checksum(pl.from_arrow(kept))
 
 
-def push_for(client, changes, table, minutes):
+def push_for(client, changes, store, minutes):
     """Print each tenth of the run, and return the rows a second of all of it."""
     receipts, committed, started = deque(), 0, time.perf_counter()
     for tenth in range(1, 11):
@@ -62,10 +64,13 @@ def push_for(client, changes, table, minutes):
             if len(receipts) == PUSHES_IN_FLIGHT:
                 receipts.popleft().wait(120)
                 committed += BATCH_ROWS
-        rate, buckets = (committed - rows_before) / (time.perf_counter() - before), table.buckets()
+        rate = (committed - rows_before) / (time.perf_counter() - before)
+        store.catch_up()
+        files = store.snapshot.files.values()
+        live, stored = sum(file.live_rows for file in files), sum(file.rows for file in files)
         print(
             f"  {minutes * tenth / 10:4.1f} min {rate:9,.0f} rows/s; the table has "
-            f"{sum(b.rows for b in buckets):,} rows in {sum(b.files for b in buckets)} files",
+            f"{live:,} rows in {len(files)} files, of which {1 - live / stored:.0%} is masked",
             flush=True,
         )
     for receipt in receipts:
@@ -75,11 +80,12 @@ def push_for(client, changes, table, minutes):
 
 def sustained(folder, orders, arguments):
     orders = with_column(orders, KEY, np.arange(len(orders)))
-    (table := headrace.Table.create(folder / "orders", key=KEY, options=OPTIONS)).upsert(orders)
+    headrace.Table.create(folder / "orders", key=KEY, options=OPTIONS).upsert(orders)
+    store = TableStore.open(Storage(folder / "orders"))
     changes = Changes(orders)
     os.sync()
     with running_cluster(folder, 1) as client:
-        ours = push_for(client, changes, table, arguments.minutes)
+        ours = push_for(client, changes, store, arguments.minutes)
     check_sums("Headrace", table_checksum(folder / "orders"), changes.expected_checksum())
     print(f"Headrace: {ours:,.0f} rows a second.")
     if not arguments.alone:

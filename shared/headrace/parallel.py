@@ -1,5 +1,6 @@
 """Threads for work that releases the GIL: Parquet coding, hashing and storage calls."""
 
+import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
@@ -9,13 +10,17 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 THREADS_MAX = 8
+CORES = min(
+    THREADS_MAX,
+    len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+)
 
 
 def map_in_threads(
     work: Callable[[Item], Result], items: Sequence[Item], threads: int = THREADS_MAX
 ) -> list[Result]:
     """Return `work(item)` for each item, in order."""
-    if len(items) <= 1:
+    if min(len(items), threads) <= 1:
         return [work(item) for item in items]
     # A pool per call costs microseconds, and lets calls nest without deadlock.
     pool = ThreadPoolExecutor(min(len(items), threads), thread_name_prefix="headrace")

@@ -1,5 +1,6 @@
 """A short fault campaign, and proof that it can fail."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,5 +23,4 @@ def test_the_cluster_survives_each_kind_of_fault():
 def test_the_campaign_notices_a_stalled_writer_that_trusts_its_commit():
     done = campaign("--faults", "1", "--only", "stalled", "--without", "anchor")
 
-    assert "AssertionError" in done.stderr
-    assert "Some input is not applied" in done.stderr or "is wrong" in done.stderr
+    assert re.search("AssertionError: .*(is wrong|not applied|receipt lies)", done.stderr)

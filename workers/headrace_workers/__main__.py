@@ -35,7 +35,7 @@ def main(role: str) -> None:
 
         run_sink(settings.redis_url(), Sink(**json.loads(os.environ[settings.SINK_VARIABLE])))
     elif role == "maintenance":
-        os.nice(_MAINTENANCE_NICENESS)  # When cores are short, writes come first.
+        _yield_to_writers()
         with present(redis, Part.here(role)):
             _run_worker(role, [names.MAINTENANCE_QUEUE])
     else:
@@ -43,6 +43,14 @@ def main(role: str) -> None:
         with holding_a_group(redis, settings.state_dir(), wanted, _leave_at_once) as held:
             os.environ[HELD_VARIABLE] = json.dumps([held.group, held.lease.holder, held.has_ousted])
             _run_worker(f"group{held.group}", [names.group_queue(held.group), names.PUSH_QUEUE])
+
+
+def _yield_to_writers() -> None:
+    os.nice(_MAINTENANCE_NICENESS)
+    # Linux may share the cores out by session first, and then only the session's niceness counts.
+    if os.getsid(0) == os.getpid():
+        with suppress(OSError), open("/proc/self/autogroup", "w") as session:
+            session.write(str(_MAINTENANCE_NICENESS))
 
 
 def _run_worker(name: str, queues: list[str]) -> None:

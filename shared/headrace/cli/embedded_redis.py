@@ -31,6 +31,7 @@ def prepare(state_dir: Path) -> tuple[Part, str]:
         f'dir "{escaped_folder}"',
         "appendonly yes",
         "auto-aof-rewrite-min-size 8mb",
+        "rdbcompression no",  # Rewrites would spend a core on pushes that are gone in a second.
         'save ""',
         "maxmemory-policy noeviction",
         "loglevel warning",

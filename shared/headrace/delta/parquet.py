@@ -24,7 +24,7 @@ _ROW_GROUP_BYTES = 16 << 20
 _DECODED_BYTES = "headrace.bytes"  # A tag: what the rows take in memory.
 _PROBED_ROWS = 16
 _SAMPLE_ROWS = 512
-_DICTIONARY_ROWS_MIN = 128
+_DICTIONARY_ROWS_MIN = 4096  # A smaller file is soon compacted, and would shrink little.
 _VIEWS = pa.string_view(), pa.binary_view()
 
 
@@ -41,10 +41,10 @@ def write_data_file(
     decoded = int(rows.nbytes)
     group_rows = min(ROW_GROUP_ROWS, max(1, len(rows) * _ROW_GROUP_BYTES // max(decoded, 1)))
     # Parquet cannot count rows without a column.
-    content = encode(rows.select(unpartitioned or typed), group_rows)
+    content, footer = _encode(rows.select(unpartitioned or typed), group_rows)
     path = folder_of(partition_values) + name
     storage.write(path, content, uploads)
-    stats = statistics.collect(rows.select(unpartitioned))
+    stats = statistics.collect(rows.select(unpartitioned), footer)
     return DataFile(
         path,
         dict(partition_values),
@@ -56,8 +56,10 @@ def write_data_file(
     )
 
 
-def encode(rows: pa.Table, group_rows: int) -> memoryview:
-    sink = pa.BufferOutputStream()
+def _encode(rows: pa.Table, group_rows: int) -> tuple[memoryview, pq.FileMetaData | None]:
+    """Return the footer too, if it has statistics. For one row group, the log's say the same."""
+    sink, has_groups = pa.BufferOutputStream(), len(rows) > group_rows
+    footers: list[pq.FileMetaData] = []
     pq.write_table(
         rows,
         sink,
@@ -66,8 +68,10 @@ def encode(rows: pa.Table, group_rows: int) -> memoryview:
         use_dictionary=_repetitive_columns(rows),
         write_batch_size=16_384,
         store_schema=False,
+        write_statistics=has_groups,
+        metadata_collector=footers if has_groups else None,
     )
-    return memoryview(sink.getvalue()).cast("B")
+    return memoryview(sink.getvalue()).cast("B"), footers[0] if footers else None
 
 
 def read_data_file(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Table:

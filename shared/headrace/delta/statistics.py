@@ -9,19 +9,24 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 COLUMNS_MAX = 32  # Delta's own default.
 _TEXT_LENGTH_MAX = 32
 _OUR_PREFIX = re.compile(r'\{"numRecords":(\d+),"tightBounds":false[,}]')
 
 
-def collect(rows: pa.Table) -> str:
-    """Return the `stats` of a file that holds these rows."""
+def collect(rows: pa.Table, footer: pq.FileMetaData | None = None) -> str:
+    """Return the `stats` of a file that holds these rows. Its footer saves comparing texts."""
     least, greatest, nulls = {}, {}, {}
-    for name, column in zip(rows.column_names[:COLUMNS_MAX], rows.columns, strict=False):
+    is_flat = not any(map(pa.types.is_nested, rows.schema.types))
+    for number, name in enumerate(rows.column_names[:COLUMNS_MAX]):
+        column = rows.column(number)
         if pa.types.is_nested(column.type):
             continue
         nulls[name] = column.null_count
+        if footer and is_flat and column.type in (pa.string(), pa.large_string()):
+            column = _bounds_of_groups(footer, number) or column
         if bounds := _bounds(column):
             least[name], greatest[name] = bounds
     # Bounds are declared wide from the start, so that masking rows never has to rewrite them.
@@ -44,6 +49,13 @@ def widen(stats: str | None, rows: int) -> str:
         return stats
     header = {"numRecords": rows, "tightBounds": False}
     return to_json(header | json.loads(stats or "{}", parse_float=Decimal) | header)
+
+
+def _bounds_of_groups(footer: pq.FileMetaData, column: int) -> pa.ChunkedArray | None:
+    groups = [footer.row_group(n).column(column).statistics for n in range(footer.num_row_groups)]
+    if not all(group and group.has_min_max for group in groups):
+        return None
+    return pa.chunked_array([[text for group in groups for text in (group.min, group.max)]])
 
 
 def _bounds(column: pa.ChunkedArray) -> tuple[Any, Any] | None:

@@ -77,7 +77,9 @@ def _decode_path(encoded: str) -> str:
 
 
 def to_bitmap(rows: npt.NDArray[Any]) -> BitMap:
-    return BitMap(array.array("I", rows.astype(np.uint32, copy=False).tobytes()), optimize=False)
+    # Sorting first makes the whole several times quicker.
+    ascending = np.sort(rows.astype(np.uint32, copy=False))
+    return BitMap(array.array("I", ascending.tobytes()), optimize=False)
 
 
 def to_rows(bitmap: BitMap) -> npt.NDArray[np.uint32]:

@@ -13,7 +13,7 @@ from headrace.delta.parquet import count_rows, read_data_file
 from headrace.delta.storage import Uploads
 from headrace.delta.vectors import unmasked
 from headrace.errors import StorageError
-from headrace.parallel import map_in_threads
+from headrace.parallel import CORES, THREADS_MAX, map_in_threads
 from headrace.table.layout import BucketId
 from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
 
@@ -63,9 +63,10 @@ class Draft:
         if pack.path is not None:
             self._paths.add(pack.path)
             pack.write(store.storage, self.uploads)
-        # For small files, threads only get in each other's way.
-        is_small = store.may_mask and sum(len(rows) for _, rows in new_rows) < _THREADED_ROWS_MIN
-        files = [job() for job in jobs] if is_small else map_in_threads(lambda job: job(), jobs)
+        # Rewrites also wait for storage. Other threads beyond the cores only fight for the GIL.
+        is_small = sum(len(rows) for _, rows in new_rows) < _THREADED_ROWS_MIN
+        threads = THREADS_MAX if not store.may_mask else 1 if is_small else CORES
+        files = map_in_threads(lambda job: job(), jobs, threads)
         written.files = files[: len(new_rows)]
         written.actions += [file.add() for file in files]
         return written

@@ -62,9 +62,9 @@ class KeyIndex:
                         raise duplicate_keys(self._store)
                     # Another program's file may hold keys of several shards.
                     known = [numbers.setdefault(f.path, len(numbers)) for f in matches.files]
-                    found.file[probes] = np.array(known)[matches.entries.file]
-                    found.row[probes] = matches.entries.row
-                    found.sequences.append((probes, matches.entries.sequence))
+                    found.file[probes] = np.array(known)[matches.file]
+                    found.row[probes] = matches.row
+                    found.sequences.append((probes, matches.sequence))
         found.files.extend(self._store.snapshot.files[path] for path in numbers)
         return found
 

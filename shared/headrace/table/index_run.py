@@ -76,14 +76,17 @@ class Run:
     def __len__(self) -> int:
         return sum(map(len, self.slices))
 
-    def find(self, probes: Hashes) -> Iterator[tuple[Integers, Entries]]:
-        """Yield, in groups, the sorted probes that are here, with their entries."""
+    def find(self, probes: Hashes) -> tuple[Integers, Entries] | None:
+        """Return the sorted probes that are here, with their entries, if any is."""
+        founds, parts = [], []
         for entries in self.slices:
             start = int(probes.high.searchsorted(entries.keys.high[0]))
             stop = int(probes.high.searchsorted(entries.keys.high[-1], "right"))
             found, positions = entries.keys.find(probes[start:stop])
             if len(found):
-                yield found + start, entries[positions]
+                founds.append(found + start)
+                parts.append(entries[positions])
+        return (np.concatenate(founds), Entries.concatenate(parts)) if parts else None
 
     def between(self, first: int, last: int) -> Iterator[Entries]:
         """Yield the entries whose hash begins with a word in this range, ends included."""

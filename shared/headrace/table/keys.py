@@ -18,11 +18,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
-from headrace.parallel import map_in_threads
+from headrace.parallel import CORES, map_in_threads
 
 Words = npt.NDArray[np.uint64]
 
 _SLICE_ROWS = 1 << 17  # Keeps the intermediate arrays of a large batch in the cache.
+_GUESSED_PROBES_MIN = 200
+_GUESSED_SPACING_MIN = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,24 +87,48 @@ class Hashes:
 
     def find(self, probes: "Hashes") -> tuple[Integers, Integers]:
         """Search sorted, distinct hashes. Return the probes that are here, and where they are."""
-        pending: Integers = np.arange(len(probes))
-        at: Integers = self.high.searchsorted(probes.high)
+        if not len(self):
+            return np.zeros(0, np.int64), np.zeros(0, np.int64)
+        at = _search(self.high, probes.high)
+        pending: Integers = np.flatnonzero(self.high.take(at, mode="clip") == probes.high)
+        at = at[pending]
         found, positions = [pending[:0]], [at[:0]]
-        while len(pending) and len(self):
-            near = (at < len(self)) & (self.high.take(at, mode="clip") == probes.high[pending])
-            pending, at = pending[near], at[near]
-            same = self.low[at] == probes.low[pending]
+        while not (same := self.low.take(at) == probes.low.take(pending)).all():
             found.append(pending[same])
             positions.append(at[same])
             pending, at = pending[~same], at[~same] + 1
-        return np.concatenate(found), np.concatenate(positions)
+            near = (at < len(self)) & (self.high.take(at, mode="clip") == probes.high[pending])
+            pending, at = pending[near], at[near]
+        return np.concatenate([*found, pending]), np.concatenate([*positions, at])
+
+
+def _search(words: Words, probes: Words) -> Integers:
+    """Do as `searchsorted` does. Hashes are even, so a word's value tells roughly where it is.
+
+    In a large array the time goes to cache misses. This has a few for each probe instead of a
+    dozen, and those of different probes overlap.
+    """
+    is_sparse = _GUESSED_PROBES_MIN <= len(probes) <= len(words) // _GUESSED_SPACING_MIN
+    if not is_sparse or words[-1] - words[0] < len(words):
+        return words.searchsorted(probes)
+    density = len(words) / float(words[-1] - words[0])
+    at: Integers = ((probes.clip(words[0], words[-1]) - words[0]) * density).astype(np.int64)
+    for _ in range(3):
+        at += ((probes - words.take(at, mode="clip")).view(np.int64) * density).astype(np.int64)
+    at -= 8
+    for step in (8, 4, 2, 1):
+        at += step * (words.take(at + step, mode="clip") < probes)
+    is_right = (words.take(at, mode="clip") < probes) & (probes <= words.take(at + 1, mode="clip"))
+    at += 1
+    at[~is_right] = words.searchsorted(probes[~is_right])
+    return at
 
 
 def hash_keys(keys: pa.Table) -> Hashes:
     """Hash key columns that have the table's types and no nulls."""
     starts = range(0, len(keys), _SLICE_ROWS)
     return Hashes.concatenate(
-        map_in_threads(lambda start: _hash_slice(keys.slice(start, _SLICE_ROWS)), starts)
+        map_in_threads(lambda start: _hash_slice(keys.slice(start, _SLICE_ROWS)), starts, CORES)
     )
 
 

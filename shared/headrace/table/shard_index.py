@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
 from headrace.delta.vectors import to_bitmap, to_rows
 from headrace.errors import CorruptTable
 from headrace.inputs.arrays import Integers, Mask, groups_of
+from headrace.parallel import CORES, map_in_threads
 from headrace.table.index_build import (
     STEP_ENTRIES,
     UNSTORED_ENTRIES_MAX,
@@ -21,11 +23,12 @@ from headrace.table.index_build import (
     read_run,
 )
 from headrace.table.index_folder import IndexFolder
-from headrace.table.index_run import Entries, Run
+from headrace.table.index_run import Run
 from headrace.table.keys import Hashes
 from headrace.table.layout import shard_of
 from headrace.table.store import TableStore
 
+_THREADED_PROBES_MIN = 30_000
 _MERGE_WIDTH = 4
 _SMALLEST_TIER_ENTRIES = 8192
 _UNSTORED_FILES_MAX = 32
@@ -33,11 +36,13 @@ _UNSTORED_FILES_MAX = 32
 
 @dataclass
 class Matches:
-    """The live rows of some probed keys. `entries.file` counts in `files`."""
+    """The live rows of some probed keys. `file` counts in `files`."""
 
     probes: Integers
-    entries: Entries
     files: list[DataFile]
+    file: Integers
+    row: Integers
+    sequence: list[pa.Array]
 
 
 @dataclass
@@ -100,24 +105,28 @@ class ShardIndex:
 
     def find(self, probes: Hashes) -> Iterator[Matches]:
         """Yield the live rows of sorted keys. A key that is yielded twice has two rows."""
-        for run, use in self._runs.items():
-            for found, entries in run.find(probes):
-                if entries.file.max() >= len(run.files):
-                    raise CorruptTable(f"{run.path} is damaged; run 'headrace verify --repair'.")
-                numbers = np.full(len(found), -1)
-                files: list[DataFile] = []
-                for number, members in groups_of(entries.file):
-                    if use.serves[number]:
-                        files.append(self._store.snapshot.files[run.files[number].path])
-                        numbers[self._unmasked(files[-1], entries.row, members)] = len(files) - 1
-                live = numbers >= 0
-                if live.any():
-                    located = Entries(entries.keys, numbers, entries.row, entries.sequence)
-                    yield Matches(found[live], located.where(live), files)
+        threads = CORES if len(probes) >= _THREADED_PROBES_MIN else 1
+        searches = map_in_threads(lambda run: run.find(probes), list(self._runs), threads)
+        for (run, use), matched in zip(self._runs.items(), searches, strict=True):
+            if matched is None:
+                continue
+            found, entries = matched
+            if entries.file.max() >= len(run.files):
+                raise CorruptTable(f"{run.path} is damaged; run 'headrace verify --repair'.")
+            numbers = np.full(len(found), -1)
+            files: list[DataFile] = []
+            for number, members in groups_of(entries.file):
+                if use.serves[number]:
+                    files.append(self._store.snapshot.files[run.files[number].path])
+                    numbers[self._unmasked(files[-1], entries.row, members)] = len(files) - 1
+            if len(live := np.flatnonzero(numbers >= 0)):
+                sequence = [column.take(live) for column in entries.sequence]
+                yield Matches(found[live], files, numbers[live], entries.row[live], sequence)
 
     def _unmasked(self, file: DataFile, rows: Integers, members: Integers) -> Integers:
-        if file.vector and (dead := self._store.mask(file) & to_bitmap(rows[members])):
-            return members[~np.isin(rows[members], to_rows(dead), assume_unique=True, kind="sort")]
+        if file.vector and (masked := self._store.mask(file) & to_bitmap(own := rows[members])):
+            dead = to_rows(masked)
+            return members.compress(dead.take(dead.searchsorted(own), mode="clip") != own)
         return members
 
     def _still_covers(self, run: Run, number: int, file: DataFile) -> bool:
