@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import Table
+from headrace.delta import parquet
 from headrace.delta.statistics import collect
+from headrace.delta.storage import Storage
 from support.readers import read_duckdb
 
 LATE = dt.datetime(2026, 3, 1, 23, 59, 59, 999_999, dt.UTC)
@@ -69,3 +71,13 @@ def test_statistics_never_hide_a_row_from_a_filter(path, column, literal):
     assert read_duckdb(path, f"v = {literal}")["id"].to_pylist() == [0]
     wanted = pl.lit(column[0].as_py(), pl.from_arrow(column).dtype)
     assert pl.scan_delta(str(path)).filter(pl.col("v") == wanted).collect()["id"].to_list() == [0]
+
+
+@pytest.mark.parametrize("odd", ["é\U0010ffff", None, "z" * 10_000, ""])
+def test_bounds_from_a_footer_are_those_of_the_rows(path, monkeypatch, odd):
+    monkeypatch.setattr(parquet, "ROW_GROUP_ROWS", 2)
+    rows = pa.table({"n": range(6), "text": ["m", "b", odd, odd, "x", None]})
+
+    file = parquet.write_data_file(Storage(path), "a.parquet", rows, {}, 0)
+
+    assert file.stats == collect(rows)

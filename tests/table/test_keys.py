@@ -93,3 +93,22 @@ def test_hashes_that_share_their_first_word_are_still_told_apart(pairs, probes):
     assert dict(zip(found.tolist(), positions.tolist(), strict=True)) == {
         number: stored.index(probe) for number, probe in enumerate(probes) if probe in stored
     }
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "outliers"),
+    [(0, 2**64, []), (2**63, 2**63 + 2**50, []), (0, 20_000, []), (0, 99, [2**64 - 1]), (5, 6, [])],
+)
+def test_a_large_run_is_searched_rightly_however_its_hashes_are_spread(low, high, outliers):
+    random = np.random.default_rng(0)
+    words = np.sort(np.append(random.integers(low, high, 10_000, np.uint64), np.uint64(outliers)))
+    stored = Hashes(words, np.arange(len(words), dtype=np.uint64))
+    wanted = np.unique([0, len(words) - 1, *random.choice(len(words), 200)])
+    strangers = np.append(random.integers(0, 2**64, 100, np.uint64), np.uint64([0, 2**64 - 1]))
+    absent = Hashes(strangers, np.full(len(strangers), 2**40, np.uint64))
+    probes, _ = Hashes.concatenate([stored[wanted], absent]).sort()
+
+    found, positions = stored.find(probes)
+
+    assert sorted(positions) == list(wanted)
+    assert not stored[positions].differs_from(probes[found]).any()

@@ -140,15 +140,18 @@ def _rewrite(
     numbered = [str(number) for number in range(keys.num_columns)]  # A name is no field path.
     order = pc.sort_indices(keys.rename_columns(numbered), [(n, "ascending") for n in numbered])
     shares = list(_share_out(store, bucket, keys, order.to_numpy().astype(np.int64)))
-    outputs = []
+    order = np.concatenate([positions[0][:0], *(members for _, members in shares)])
+    # Each old column goes as soon as it is copied, so that memory never holds the rows twice.
+    columns = rows.columns
+    del rows, keys
+    rows = pa.table([columns.pop(0).take(order) for _ in schema], schema=schema)
+    outputs, start = [], 0
     for target, members in shares:
-        part = rows.take(members)
+        part, start = rows.slice(start, len(members)), start + len(members)
         outputs.append(store.write_file(target, part, dict(bucket.place.partition)))
         offer_run(store, cache_dirs, target.place.shard, outputs[-1], part)
     new_rows = np.empty(len(rows), np.uint32)
-    new_rows[np.concatenate([positions[0][:0], *(members for _, members in shares)])] = np.arange(
-        len(rows)
-    )
+    new_rows[order] = np.arange(len(rows))
     parts = np.split(new_rows, np.cumsum([len(live) for live in positions])[:-1])
     moved = zip(inputs, positions, parts, strict=True)
     return _Rewrite(outputs, [_Moved(file.path, old, new) for (file, _), old, new in moved])
