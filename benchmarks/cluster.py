@@ -37,6 +37,9 @@ def running_cluster(folder, groups):
             while "Serving" not in (line := service.stderr.readline()):
                 if not line:
                     sys.exit("headrace up did not start.")
+            threading.Thread(
+                target=sys.stderr.writelines, args=[service.stderr], daemon=True
+            ).start()
             yield headrace.connect((folder / ".headrace" / "redis" / "url").read_text().strip())
         finally:
             service.terminate()

@@ -17,6 +17,11 @@ def private_bytes(process):
     return memory.rss - memory.shared
 
 
+def written_bytes(processes):
+    """Return what they have sent to any disk: tables, indexes and logs alike."""
+    return sum(process.io_counters().write_bytes for process in processes)
+
+
 def disk_use(folder):
     """Return the number of files under a folder, and their bytes."""
     sizes = []

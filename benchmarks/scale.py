@@ -32,12 +32,17 @@ for file in sys.argv[2:]:
     table.upsert(pyarrow.feather.read_table(file, memory_map=True))
     times.append(time.perf_counter() - started)
     started = time.perf_counter()
+if not times:
+    table.compact(full=True)
 print(json.dumps(times))
 """
 
 
 def restart(path, batches):
-    """Return each batch's seconds, the first with imports and opening, and the peak of memory."""
+    """Return each batch's seconds, the first with imports and opening, and the peak of memory.
+
+    Without batches, it rewrites every file that has a masked row.
+    """
     files = [path.with_name(f"batch{number}.arrow") for number in range(len(batches))]
     for file, batch in zip(files, batches, strict=True):
         with pa.ipc.new_file(file, batch.schema) as writer:
@@ -78,6 +83,9 @@ def measure(path, orders, copies):
     shutil.rmtree(cache)
     (cold,), peak = restart(path, batches[-1:])
     print(f"  Without its index: {cold:.1f} s, {rows / cold:,.0f} keys/s, {peak / 1e6:.0f} MB")
+
+    started, (_, peak) = time.perf_counter(), restart(path, [])
+    print(f"  A full compaction: {time.perf_counter() - started:.0f} s, {peak / 1e6:.0f} MB")
 
     changes = pl.from_arrow(pa.concat_tables(batches)).unique(KEY, keep="last")
     untouched = (pl.from_arrow(copy(n)).join(changes, KEY, how="anti") for n in range(copies))

@@ -6,6 +6,7 @@ from collections import deque
 
 import numpy as np
 import polars as pl
+import psutil
 import pyarrow.compute as pc
 
 import headrace
@@ -13,13 +14,13 @@ from cluster import running_cluster
 from contenders import Merge
 from headrace.delta.storage import Storage
 from headrace.table.store import TableStore
-from measuring import seconds
+from measuring import seconds, written_bytes
 from orders import KEY, UPDATE_SHARE, check_sums, checksum, table_checksum, with_column
 
 BATCH_ROWS = 100_000
 UPDATES = int(BATCH_ROWS * UPDATE_SHARE)
 PUSHES_IN_FLIGHT = 8
-MERGES = 3
+MERGES = 6
 # Vacuum runs too, or the history of such a run would fill the disk.
 OPTIONS = {"history_retention": "1m", "allow_short_history": True}
 
@@ -86,10 +87,11 @@ def sustained(folder, orders, arguments):
     os.sync()
     with running_cluster(folder, 1) as client:
         ours = push_for(client, changes, store, arguments.minutes)
+        written = written_bytes(psutil.Process().children(recursive=True)) / len(changes.sent)
     check_sums("Headrace", table_checksum(folder / "orders"), changes.expected_checksum())
-    print(f"Headrace: {ours:,.0f} rows a second.")
+    print(f"Headrace: {ours:,.0f} rows a second, writing {written / 1e6:.0f} MB for each push.")
     if not arguments.alone:
-        peer, changes = Merge(folder / "peer", orders), Changes(orders)
+        peer, changes = Merge(folder / "peer", orders, streamed_exec=False), Changes(orders)
         # MERGE refuses a key that comes twice.
         batches = [pl.from_arrow(changes.next()).unique(KEY, keep="last") for _ in range(MERGES)]
         theirs = MERGES * BATCH_ROWS / sum(seconds(peer.write, batch) for batch in batches)

@@ -35,7 +35,7 @@ OPTIONS = {
     "min_refresh_interval": 5,
     "checkpoint_interval": 25,
 }
-OPTIONS |= {"history_retention": 20, "allow_short_history": True}
+OPTIONS |= {"history_retention": 20, "allow_short_history": True, "inline_vectors": False}
 
 
 def has_drained(cluster, load):
@@ -62,6 +62,7 @@ def run(folder, arguments):
         stack.callback((server := RedisServer(folder / "server")).stop)
         stack.callback((cli := Headrace(folder / "work")).end_all)
         (cli.folder / "orders").mkdir()
+        (cli.folder / "maintained").touch()
         cluster = Cluster(cli, server.url, {"t": {"landing": "landing"}}, groups=2)
         cluster.start("standby", "worker", "--standby")
         with Load(cluster, arguments.seed) as load:
@@ -93,7 +94,8 @@ def run(folder, arguments):
         print(f"{count:6}  {kind}")
     print(
         f"Survived {fired.total():,} faults. {len(history):,} versions and {syncpoints:,} "
-        f"syncpoints are right, from {len(load.pushes):,} pushes ({load.resent:,} sent again) and "
+        f"syncpoints are right, from {len(load.pushes):,} pushes ({load.resent:,} lost and sent "
+        f"again, {len(load.given_up):,} lost and given up) and "
         f"{len(load.files):,} files. Meanwhile: "
         + ", ".join(f"{count:,} {name}" for name, count in done.items())
     )

@@ -7,13 +7,15 @@ import pyarrow as pa
 from deltalake import DeltaTable
 
 import headrace
-from campaign.load import KEYS
+from campaign.load import KEYS, sorted_rows
 from headrace import Table
+from headrace.cluster import names
 from headrace.cluster.inbox import Bookmark
 from headrace.delta.storage import Storage
 from headrace.table.keys import hash_keys
 from headrace.table.rejects import read_rejects
 from headrace.table.state import APPLICATION, State
+from headrace.table.vacuum import oldest_kept_version
 from support.files import actions, age, data_files, live_files
 from support.model import Model
 from support.tables import counts, open_store
@@ -31,10 +33,11 @@ class Shard:
         if positions.get("inbox") != self._positions.get("inbox"):
             bookmark = Bookmark.from_position(positions["inbox"])
             for header in (header for entry, header in self._unread if bookmark.has_passed(entry)):
+                name = self._load.names[header.push]
                 if header.asks_after:
                     self._lost.add(header.push)
-                elif header.push not in self._lost and header.key not in self.done:
-                    self.done[header.key] = self._apply(*self._load.pushes[header.key])
+                elif header.push not in self._lost and name not in self.done:
+                    self.done[name] = self._apply(*self._load.pushes[name])
             self._unread = [(e, header) for e, header in self._unread if not bookmark.has_passed(e)]
         for source in positions.keys() - {"inbox"}:
             for place, name in self._files.items():
@@ -63,6 +66,8 @@ def check_every_version(load, shard_count):
     ]
     (load.mirror / "_delta_log" / "_last_checkpoint").unlink(missing_ok=True)
     history, latest = [], Table.open(load.path).version
+    for version in range(oldest_kept_version(open_store(load.path)), latest + 1):
+        load.read(version)
     reader = DeltaTable(load.mirror, version=0)
     for version in range(latest + 1):
         for txn in actions(load.mirror, version, "txn"):
@@ -72,15 +77,15 @@ def check_every_version(load, shard_count):
                 shard.catch_up(state.shard(number).positions)
         history.append({key: row for shard in shards for key, row in shard.model.rows.items()})
         reader.load_as_version(version)
-        found = sorted(pa.table(reader.scan()).to_pylist(), key=lambda row: row["id"])
-        assert found == [row for _, row in sorted(history[-1].items())], (
-            f"Version {version} is wrong."
-        )
+        expected = [row for _, row in sorted(history[-1].items())]
+        assert sorted_rows(reader) == expected, f"Version {version} is wrong."
+        assert load.readings.get(version, expected) == expected, f"Version {version} was wrong."
 
-    for shard in shards:
-        assert shard.done.keys() == load.pushes.keys() | load.files.keys(), (
-            "Some input is not applied."
-        )
+    owed = load.results.keys() | load.files.keys()
+    assert owed | load.given_up == load.pushes.keys() | load.files.keys()
+    assert all(shard.done.keys() >= owed for shard in shards), "Some input is not applied."
+    for name in load.given_up:
+        assert not all(name in shard.done for shard in shards), f"{name}'s receipt lies."
     for key, result in load.results.items():
         assert counts(result) == sum((shard.done[key] for shard in shards), Counter()), (
             f"{key}'s receipt lies."
@@ -93,12 +98,14 @@ def check_every_version(load, shard_count):
 
 def count_maintenance(load):
     """Faults prove little about work that never ran."""
-    commits = (path.read_text() for path in load.mirror.glob("_delta_log/*.json"))
+    done = Counter((load.folder / "maintained").read_text().split())
+    commits = (path.read_bytes() for path in load.mirror.glob("_delta_log/*.json"))
     return {
-        "compactions": sum('"operation":"OPTIMIZE"' in commit for commit in commits),
-        "checkpoints": len(list(load.mirror.glob("_delta_log/*.checkpoint.parquet"))),
-        "vacuumed files": len(data_files(load.mirror)) - len(data_files(load.path)),
-        "moves": load.moves,
+        "compactions": done[names.COMPACT],
+        "checkpoints": done[names.CHECKPOINT],
+        "vacuums": done[names.VACUUM],
+        "refreshes": done[names.REFRESH],
+        "moves": sum(b'"MOVE SHARD"' in commit for commit in commits),
     }
 
 
@@ -115,12 +122,14 @@ def check_the_feed(load, history):
             elif event["kind"] in ("insert", "update_postimage"):
                 replica[event["row"]["id"]] = event["row"]
     assert replica == history[-1], "The feed has not caught up."
+    assert met, "The feed has no syncpoint."
     return len(met)
 
 
 def check_no_leaks(load, redis):
     """A declared table keeps its own few keys, and the broker its queues. All else must expire."""
-    lasting = {key for key in redis.scan_iter() if redis.ttl(key) == -1}
+    lasting = {key for key in redis.scan_iter() if not -1 < redis.ttl(key) <= 7 * 86_400}
+    lasting = set(filter(redis.exists, lasting))
     own = [
         f"headrace:{kind}:t"
         for kind in ("table", "routing", "schema", "figures", "fills", "inbox", "inbox-notes")
@@ -140,6 +149,12 @@ def check_no_leaks(load, redis):
     table.vacuum(0, force=True)
     table.vacuum(0, force=True)
     assert data_files(load.path) == live_files(load.path), "Data files are left."
+    store = open_store(load.path)
+    vectors = {file.vector.path for file in store.snapshot.files.values() if file.vector}
+    segments = {segment.path for journal in store.state.journals.values() for segment in journal}
+    found = [*load.path.glob("_dv/*"), *load.path.glob("_headrace/**/*.parquet")]
+    left = {str(file.relative_to(load.path)) for file in found} - vectors - segments
+    assert len(left) <= 1, f"Beside the seen log's compaction, {left} are left."
     assert [*load.path.glob("_headrace/staging/*"), *load.path.glob("_headrace/moves/*")] == []
     assert len(list(load.path.glob("_headrace/state/*"))) == 1
     assert table.verify().problems == ()

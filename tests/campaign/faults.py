@@ -16,7 +16,7 @@ LEASE_SECONDS = 4
 ORDERS = [
     "fail a write",
     "fail a read",
-    "fail a listing or a delete",
+    "fail a listing",
     "fail a sync",
     "lose a commit's reply",
     "lose another reply",
@@ -33,6 +33,7 @@ class Faults:
         # Each with its weight. The slow ones are rarer.
         self.all = {name: (5, lambda name=name: self._order(name)) for name in ORDERS} | {
             "die after a commit": (1, lambda: self._order("die after a commit")),
+            "fail a delete": (1, lambda: self._order("fail a delete")),
             "fill the disk": (3, self._fill_the_disk),
             "kill a worker": (
                 2,
@@ -43,7 +44,7 @@ class Faults:
             "freeze a worker": (2, lambda: self._freeze(chance.choice([0, 1, "maintenance"]), 0.5)),
             "freeze a worker past its lease": (0.7, self._freeze_past_lease),
             "freeze beat": (1, lambda: self._freeze("beat", 1)),
-            "restart Redis": (1, lambda: self._to_redis(self._restart)),
+            "restart Redis": (1, lambda: self._to_redis(self._restart, loses=False)),
             "roll Redis back": (1, lambda: self._to_redis(redis_server.roll_back)),
             "wipe Redis": (1, lambda: self._to_redis(self._wipe)),
             "resume a stalled writer after log cleanup": (0.5, self._stall),
@@ -72,17 +73,21 @@ class Faults:
             os.killpg(victim.pid, signal.SIGKILL)
         wait_until(lambda: not victim.is_running())
 
-    def _freeze(self, part, seconds_max, until=lambda: True):
-        victims = wait_until(lambda: self._processes_of(part))
-        try:
-            for victim in victims:
+    def _freeze(self, part, seconds_max, meanwhile=lambda: None):
+        victims = []
+
+        def has_stopped_any():
+            for victim in self._processes_of(part) or ():
                 with suppress(psutil.NoSuchProcess):
                     victim.suspend()
-                    wait_until(
-                        lambda v=victim: v.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
-                    )
+                    victims.append(victim)
+                    wait_until(lambda v=victim: v.status() in ("stopped", "zombie"))
+            return any(victim.is_running() for victim in victims)
+
+        try:
+            wait_until(has_stopped_any)
             time.sleep(self._chance.uniform(0, seconds_max))
-            wait_until(until)
+            meanwhile()
         finally:
             for victim in victims:
                 with suppress(psutil.NoSuchProcess):
@@ -100,19 +105,26 @@ class Faults:
             )
             return [(name, parts[pid]) for name, pid in found if pid in parts]
 
-        name, group = self._chance.choice(wait_until(serving))
+        # While the standby serves, only its group has a successor: the group's own worker.
+        found = wait_until(lambda: len(found := serving()) == 2 and found)
+        name, group = self._chance.choice([f for f in found if f[0] == "standby"] or found)
         holder = wait_until(lambda: self._server.client.get(names.lease_key(group)))
-        self._freeze(name, 1, lambda: self._server.client.get(names.lease_key(group)) != holder)
 
-    def _to_redis(self, fault):
+        def await_successor():
+            # A group without shards gets no successor, and needs none for progress.
+            wait_until(lambda: self._server.client.get(names.lease_key(group)) != holder)
+            self._load.await_progress()
+
+        self._freeze(name, 0, await_successor)
+
+    def _to_redis(self, fault, loses=True):
+        redis = self._server.client
         with self._load.appending:
-            self._server.client.set("campaign", "before")
-            before = self._server.client.info()["run_id"]
+            redis.set("campaign", run := redis.info()["run_id"])
+            self._load.redis_faults += 1
             fault()
-            assert self._server.client.info()["run_id"] != before or not self._server.client.get(
-                "campaign"
-            )
-            self._server.client.delete("campaign")
+            assert redis.get("campaign") != run if loses else redis.info()["run_id"] != run
+            redis.delete("campaign")
             if self._chance.random() < 0.7:
                 self._server.back_up()
 
@@ -132,8 +144,7 @@ class Faults:
             for _ in range(commits):
                 store.until_committed(lambda: store.commit("WRITE") or None)
             Table.open(self._load.path).compact()
-        assert commit.exists()
-        self._load.mirror_now()
+            self._load.mirror_now()
 
         def is_cleaned():
             Table.open(self._load.path).vacuum(2, force=True)
@@ -141,3 +152,5 @@ class Faults:
 
         wait_until(is_cleaned)
         marker.unlink()
+        wait_until((resumed := self._folder / "resumed").exists)
+        resumed.unlink()

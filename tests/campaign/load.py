@@ -9,6 +9,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import pyarrow as pa
+from deltalake import DeltaTable
+
 import headrace
 from headrace.cluster.inbox import Inbox
 from support.files import drop
@@ -17,16 +20,23 @@ from support.processes import wait_until
 KEYS = 300
 
 
+def sorted_rows(reader):
+    return sorted(pa.table(reader.scan()).to_pylist(), key=lambda row: row["id"])
+
+
 class Load:
     def __init__(self, cluster, seed):
         self._cluster, self._seed = cluster, seed
         self.folder, self.path = cluster.cli.folder, cluster.path("t")
         self.mirror = self.folder / "mirror"
-        self.pushes = {}  # By idempotency key: the operation and the rows.
+        self.pushes = {}  # By name: the operation and the rows.
+        self.names = {}  # By the id of each attempt.
         self.entries = []  # Each inbox entry's id and header, in the order of acceptance.
-        self.results = {}  # By idempotency key.
+        self.results = {}  # By name.
+        self.given_up = set()  # Lost pushes that had no idempotency key, and so were not resent.
+        self.readings = {}  # The rows that a reader found in the real table, by version.
         self.files = {}  # By name: the good rows. Each file also has one bad row.
-        self.resent = self.moves = 0
+        self.resent = self.redis_faults = 0
         # Redis fails only between two appends, so that the id of every entry is known.
         self.appending = threading.RLock()
         self._is_ending, self._has_ended = threading.Event(), threading.Event()
@@ -73,9 +83,14 @@ class Load:
         assert self._subscribers[-1].poll() is None, "The subscriber has failed."
 
     def await_progress(self):
-        """Wait until a push that is made from now on has been committed."""
-        key = f"push {len(self.pushes)}"
-        wait_until(lambda: self.check_running() or key in self.results, seconds=120)
+        """Wait until a push that is made from now on has been committed, and read the table."""
+        name = f"push {len(self.pushes) | 1}"
+        wait_until(lambda: self.check_running() or name in self.results, seconds=120)
+        self.read()
+
+    def read(self, version=None):
+        reader = DeltaTable(self.path, version=version)
+        self.readings[reader.version()] = sorted_rows(reader)
 
     def restart_subscriber(self):
         for running in self._subscribers[-1:]:
@@ -91,32 +106,33 @@ class Load:
         waiting = {}
         while not self._has_ended.is_set() and (waiting or not self._is_ending.is_set()):
             if len(waiting) < 30 and not self._is_ending.is_set():
-                key, operation = (
-                    f"push {len(self.pushes)}",
-                    chance.choice(["upsert", "upsert", "patch", "delete"]),
-                )
-                fields = {"upsert": {"v": key, "w": key}, "patch": {"w": key}, "delete": {}}[
-                    operation
-                ]
-                self.pushes[key] = (
-                    operation,
-                    [{"id": n, **fields} for n in chance.sample(range(KEYS), 12)],
-                )
-                waiting[key] = None
-            for key, receipt in list(waiting.items()):
-                state = receipt.state if receipt else "lost"
+                name = f"push {len(self.pushes)}"
+                operation = chance.choice(["upsert", "upsert", "patch", "delete"])
+                fields = {"upsert": {"v": name, "w": name}, "patch": {"w": name}, "delete": {}}
+                rows = [{"id": n, **fields[operation]} for n in chance.sample(range(KEYS), 12)]
+                self.pushes[name], waiting[name] = (operation, rows), (None, 0)
+            for name, (receipt, faults_before) in list(waiting.items()):
+                key = name if int(name.split()[1]) % 2 else None
+                state = receipt.state if receipt else "unsent"
                 assert state != "refused"
+                assert state != "lost" or faults_before < self.redis_faults, "Redis lost nothing."
                 if state == "committed":
-                    self.results[key] = waiting.pop(key).wait()
-                elif state == "lost":
-                    operation, rows = self.pushes[key]
-                    self.resent += receipt is not None
-                    waiting[key] = None
-                    with self.appending, suppress(headrace.ServiceError, headrace.TableNotFound):
-                        waiting[key] = getattr(self._cluster.client, operation)(
-                            "t", rows, idempotency_key=key
-                        )
+                    self.results[name] = waiting.pop(name)[0].wait()
+                elif state == "lost" and key is None:
+                    self.given_up.add(name)
+                    del waiting[name]
+                elif state in ("lost", "unsent"):
+                    self.resent += state == "lost"
+                    waiting[name] = self._send(name, key)
             time.sleep(0.15)
+
+    def _send(self, name, key):
+        operation, rows = self.pushes[name]
+        with self.appending, suppress(headrace.ServiceError, headrace.TableNotFound):
+            receipt = getattr(self._cluster.client, operation)("t", rows, idempotency_key=key)
+            self.names[receipt.id] = name
+            return receipt, self.redis_faults
+        return None, 0
 
     def _land(self, chance):
         while not self._is_ending.wait(1):
@@ -130,8 +146,7 @@ class Load:
         client = self._cluster.client
         while not self._is_ending.wait(chance.uniform(2, 8)):
             with suppress(headrace.MigrationRefused, headrace.ServiceError):
-                if (last := client.get_progress()).state != "running":
-                    self.moves += last.completed
+                if client.get_progress().state != "running":
                     client.execute_migration(
                         client.calculate_plan(2, chance.choice([1, 2, 2])), wait=False
                     )

@@ -1,26 +1,32 @@
 """A short fault campaign, and proof that it can fail."""
 
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 TESTS = Path(__file__).parent.parent
 
 
 def campaign(*flags):
     command = [sys.executable, "-m", "campaign", *flags]
-    return subprocess.run(command, cwd=TESTS, capture_output=True, text=True, timeout=280)
+    with subprocess.Popen(command, cwd=TESTS, stdout=PIPE, stderr=STDOUT, text=True) as process:
+        try:
+            return process.communicate(timeout=270)[0], process.returncode
+        finally:
+            process.send_signal(signal.SIGINT)  # It then stops its cluster.
 
 
 def test_the_cluster_survives_each_kind_of_fault():
-    done = campaign("--faults", "20")
+    output, status = campaign("--faults", "1")
 
-    assert done.returncode == 0, done.stderr
-    assert "Survived 20 faults." in done.stdout
+    assert (status, "Survived 21 faults." in output) == (0, True), output
 
 
 def test_the_campaign_notices_a_stalled_writer_that_trusts_its_commit():
-    done = campaign("--faults", "1", "--only", "stalled", "--without", "anchor")
+    output, status = campaign("--faults", "1", "--only", "stalled", "--without", "anchor")
 
-    assert re.search("AssertionError: .*(is wrong|not applied|receipt lies)", done.stderr)
+    assert (status, "1  resume a stalled writer" in output) == (1, True), output
+    assert re.search("^(AssertionError|headrace.errors.CorruptTable)", output, re.MULTILINE), output

@@ -8,9 +8,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from redis import RedisError
+
 from headrace.errors import ServiceError
 
 FORMAT = 1
+
+
+class _UnknownFormat(ServiceError, RedisError):
+    """A part treats it as an outage: it changes nothing, says so once, and tries again."""
 
 
 def encode_record(fields: Mapping[str, Any]) -> str:
@@ -20,7 +26,7 @@ def encode_record(fields: Mapping[str, Any]) -> str:
 def decode_record(stored: str | bytes, subject: str) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(stored)
     if (found := fields.pop("format_version", None)) != FORMAT:
-        raise ServiceError(
+        raise _UnknownFormat(
             f"Redis holds {subject} in format {found}, and this release reads only format "
             f"{FORMAT}; upgrade Headrace."
         )

@@ -24,7 +24,7 @@ _ROW_GROUP_BYTES = 16 << 20
 _DECODED_BYTES = "headrace.bytes"  # A tag: what the rows take in memory.
 _PROBED_ROWS = 16
 _SAMPLE_ROWS = 512
-_DICTIONARY_ROWS_MIN = 4096  # A smaller file is soon compacted, and would shrink little.
+_DICTIONARY_ROWS_MIN = 4096  # Most smaller files are soon compacted, so time counts for more.
 _VIEWS = pa.string_view(), pa.binary_view()
 
 
@@ -57,7 +57,7 @@ def write_data_file(
 
 
 def _encode(rows: pa.Table, group_rows: int) -> tuple[memoryview, pq.FileMetaData | None]:
-    """Return the footer too, if it has statistics. For one row group, the log's say the same."""
+    """Return the footer too, if it has statistics. Readers skip a lone row group by the log's."""
     sink, has_groups = pa.BufferOutputStream(), len(rows) > group_rows
     footers: list[pq.FileMetaData] = []
     pq.write_table(

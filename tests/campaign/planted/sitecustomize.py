@@ -1,9 +1,9 @@
-"""Python imports this wherever its folder is on the path. It alters only the workers' children."""
+"""Python imports this wherever its folder is on the path. It alters beat and workers' children."""
 
 import os
 import sys
 
-if "--billiard-fork" in sys.argv:
+if {"--billiard-fork", "headrace_scheduler"} & set(sys.orig_argv):
     import inner_faults
     import safeguards
 
