@@ -28,7 +28,8 @@ services:
     image: redis:7.4
     restart: unless-stopped
     command:
-      [redis-server, --appendonly, "yes", --maxmemory-policy, noeviction, --requirepass, "${REDIS_PASSWORD:?}"]
+      [redis-server, --appendonly, "yes", --maxmemory-policy, noeviction, --rdbcompression, "no",
+       --requirepass, "${REDIS_PASSWORD:?}"]
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?}
     ports: ["127.0.0.1:6379:6379"]

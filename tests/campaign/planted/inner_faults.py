@@ -66,6 +66,14 @@ def publish(self, path, content, real=LocalFolder.publish, **keywords):
     return etag
 
 
+def delete(self, paths, real=LocalFolder.delete):
+    """The mirror is filled only now and then, so it could miss a short-lived file."""
+    for path in paths:
+        with suppress(FileExistsError, FileNotFoundError):
+            os.link(f"{self._root}/{path}", f"mirror/{path}")
+    real(self, paths)
+
+
 def failing(real, fault):
     def call(*arguments, **keywords):
         fail_if_ordered(fault)
@@ -99,7 +107,7 @@ def run_and_note(self, task, name, work, *more, real=jobs.Jobs.run):
 
 
 def plant():
-    LocalFolder.begin_write, LocalFolder.publish = begin_write, publish
+    LocalFolder.begin_write, LocalFolder.publish, LocalFolder.delete = begin_write, publish, delete
     wakeups.publisher, jobs.Jobs.run = publisher, run_and_note
     local_folder._fsync = failing(local_folder._fsync, "fail a sync")
     for fault, methods in {
