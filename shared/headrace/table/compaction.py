@@ -16,7 +16,7 @@ from headrace.delta.parquet import count_rows, read_rows
 from headrace.delta.vectors import VectorPack, to_bitmap, unmasked
 from headrace.errors import HeadraceError
 from headrace.inputs.arrays import Integers, groups_of
-from headrace.parallel import map_in_threads
+from headrace.parallel import CORES, map_in_threads
 from headrace.table import compaction_policy
 from headrace.table.buckets import share_out
 from headrace.table.compaction_policy import Effort, choose_files, live_bytes
@@ -27,6 +27,7 @@ from headrace.table.layout import FOREIGN, BucketId, Place
 from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
 
 _BUCKETS_PER_COMMIT_MAX = 256
+_PIECE_ROWS_MIN = 250_000  # A longer file is read by several threads.
 _WIDE = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
 
 
@@ -132,19 +133,24 @@ def _rewrite(
         # Of a file too large for one step, move a part and mask it there. The rest stays due.
         steps = live_bytes(file) // compaction_policy.STEP_BYTES + 1 if store.may_mask else 1
         positions.append(live[: -(-len(live) // steps)])
-    rows = pa.concat_tables(
-        read_rows(store.storage, file, schema, live)
+    pieces = [
+        (file, piece)
         for (file, _), live in zip(inputs, positions, strict=True)
+        for piece in np.array_split(live, min(CORES, len(live) // _PIECE_ROWS_MIN + 1))
+    ]
+    rows = pa.concat_tables(
+        map_in_threads(lambda it: read_rows(store.storage, it[0], schema, it[1]), pieces, CORES)
     )
     keys = rows.select(stored_names(store.definition.key, schema.names)).combine_chunks()
     numbered = [str(number) for number in range(keys.num_columns)]  # A name is no field path.
     order = pc.sort_indices(keys.rename_columns(numbered), [(n, "ascending") for n in numbered])
     shares = list(_share_out(store, bucket, keys, order.to_numpy().astype(np.int64)))
     order = np.concatenate([positions[0][:0], *(members for _, members in shares)])
-    # Each old column goes as soon as it is copied, so that memory never holds the rows twice.
-    columns = rows.columns
+    # Columns are copied two at a time and then dropped, so that memory never holds the rows twice.
+    columns = dict(enumerate(rows.columns))
     del rows, keys
-    rows = pa.table([columns.pop(0).take(order) for _ in schema], schema=schema)
+    ordered = map_in_threads(lambda number: columns.pop(number).take(order), [*columns], 2)
+    rows = pa.table(ordered, schema=schema)
     outputs, start = [], 0
     for target, members in shares:
         part, start = rows.slice(start, len(members)), start + len(members)
