@@ -15,7 +15,7 @@ from headrace.delta.actions import Action, DataFile
 from headrace.delta.parquet import count_rows, read_rows
 from headrace.delta.vectors import VectorPack, to_bitmap, unmasked
 from headrace.errors import HeadraceError
-from headrace.inputs.arrays import Integers, groups_of
+from headrace.inputs.arrays import Integers, groups_of, one_chunk
 from headrace.parallel import CORES, map_in_threads
 from headrace.table import compaction_policy
 from headrace.table.buckets import share_out
@@ -146,11 +146,9 @@ def _rewrite(
     order = pc.sort_indices(keys.rename_columns(numbered), [(n, "ascending") for n in numbered])
     shares = list(_share_out(store, bucket, keys, order.to_numpy().astype(np.int64)))
     order = np.concatenate([positions[0][:0], *(members for _, members in shares)])
-    # Columns are copied two at a time and then dropped, so that memory never holds the rows twice.
-    columns = dict(enumerate(rows.columns))
+    columns = rows.columns
     del rows, keys
-    ordered = map_in_threads(lambda number: columns.pop(number).take(order), [*columns], 2)
-    rows = pa.table(ordered, schema=schema)
+    rows = pa.table(_reordered(columns, order), schema=schema)
     outputs, start = [], 0
     for target, members in shares:
         part, start = rows.slice(start, len(members)), start + len(members)
@@ -161,6 +159,18 @@ def _rewrite(
     parts = np.split(new_rows, np.cumsum([len(live) for live in positions])[:-1])
     moved = zip(inputs, positions, parts, strict=True)
     return _Rewrite(outputs, [_Moved(file.path, old, new) for (file, _), old, new in moved])
+
+
+def _reordered(columns: list[pa.ChunkedArray], order: Integers) -> list[pa.Array]:
+    """Empty the list while copying it, so that memory never holds the rows twice."""
+    copies = []
+    is_large = len(order) > _PIECE_ROWS_MIN
+    while columns:
+        column = one_chunk(columns.pop(0))
+        if is_large:
+            pa.default_memory_pool().release_unused()
+        copies.append(column.take(order))
+    return copies
 
 
 def _share_out(
