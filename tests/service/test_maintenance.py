@@ -70,12 +70,15 @@ def test_two_beats_keep_a_busy_table_compacted_checkpointed_and_vacuumed(
     flags = set_flags(settle_time=0, max_files_per_batch=1, checkpoint_interval=20)
     flags += set_flags(history_retention="1s", allow_short_history="true")
     expected = {}
-    for number in range(120):
-        keys = [number, number * 7 % 40, 1000 + number % 3]
-        drop(landing, f"{number}.csv", "id,v\n" + "".join(f"{key},{number}\n" for key in keys))
-        expected |= dict.fromkeys(keys, number)
     environment = {**os.environ, "HEADRACE_REDIS_URL": redis_server.url}
     second_beat = subprocess.Popen([sys.executable, "-m", "headrace_scheduler"], env=environment)
+
+    def land(numbers):
+        for number in numbers:
+            keys = [number, number * 7 % 40, 1000 + number % 3]
+            rows = "".join(f"{key},{number}\n" for key in keys)
+            drop(landing, f"{number:03}.csv", f"id,v\n{rows}")
+            expected.update(dict.fromkeys(keys, number))
 
     def is_tidy():
         with suppress(Exception):  # With one second of history, a reader can lose its files.
@@ -85,7 +88,11 @@ def test_two_beats_keep_a_busy_table_compacted_checkpointed_and_vacuumed(
 
     try:
         with watching_tasks(redis_server.url) as results:
+            land(range(40))
             cli.start("run", landing, path, "--key", "id", *flags, "--redis", redis_server.url)
+            # The log is cleaned only up to a checkpoint that is 50 versions old.
+            wait_until((path / "_delta_log" / "_last_checkpoint").exists)
+            land(range(40, 120))
             wait_until(is_tidy)
     finally:
         second_beat.kill()
