@@ -11,7 +11,7 @@ import random
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow as pa
@@ -38,18 +38,32 @@ OPTIONS = {
 OPTIONS |= {"history_retention": 20, "allow_short_history": True, "inline_vectors": False}
 
 
-def has_drained(cluster, load):
-    with suppress(RedisError):
+def outstanding(cluster, load):
+    """Return, by name, all that a drained cluster would not have."""
+    try:
         figures, store = cluster.figures(), open_store(load.path)
-        totals = store.at_latest(lambda: store.state.totals)
-        return (
-            sum(counts.get("files_loaded", 0) for counts in totals.values()) >= len(load.files)
-            and [(table["backlog_pushes"], table["failures"]) for table in figures["tables"]]
-            == [(0, [])]
-            and figures["migration"]["state"] != "running"
-            and not list(load.path.glob("_headrace/moves/*"))
-            and subscription_figures(store)[0]["lag_versions"] == 0
-        )
+    except RedisError as error:
+        return {"Redis": error}
+    totals = store.at_latest(lambda: store.state.totals)
+    loaded = sum(counts.get("files_loaded", 0) for counts in totals.values())
+    lags = [subscription["lag_versions"] for subscription in subscription_figures(store)]
+    found = {
+        "files": max(0, len(load.files) - loaded),
+        "unregistered": not figures["tables"],
+        "pushes": sum(table["backlog_pushes"] for table in figures["tables"]),
+        "failures": [failure for table in figures["tables"] for failure in table["failures"]],
+        "migration": figures["migration"]["state"] == "running" and figures["migration"],
+        "copies of an index": [path.name for path in load.path.glob("_headrace/moves/*")],
+        "versions for the feed": lags[0] if lags else "all",
+    }
+    return {name: left for name, left in found.items() if left}
+
+
+def await_drained(cluster, load):
+    try:
+        wait_until(lambda: not outstanding(cluster, load), seconds=120)
+    except AssertionError:
+        raise AssertionError(f"The cluster has not drained: {outstanding(cluster, load)}") from None
 
 
 def run(folder, arguments):
@@ -81,7 +95,7 @@ def run(folder, arguments):
                 print(f"{time.monotonic() - started:6.1f} s  {fired.total():5}  {kind}", flush=True)
             wait_until(lambda: min(checks.count_maintenance(load).values()) > 0, seconds=120)
             load.finish()
-            wait_until(lambda: has_drained(cluster, load), seconds=120)
+            await_drained(cluster, load)
             for worker in cluster.workers.values():
                 worker.terminate()
             wait_until(lambda: not cli.processes())
