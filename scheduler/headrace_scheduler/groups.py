@@ -1,5 +1,6 @@
 """What the groups are owed. Beat sends it again and again, which makes up for any lost task."""
 
+from collections.abc import Iterable
 from typing import cast
 
 from redis import Redis
@@ -13,7 +14,8 @@ from headrace.cluster.wakeups import Wakeups
 
 
 def wake_groups(redis: Redis, wakeups: Wakeups) -> None:
-    tables = Registry(redis).tables()
+    registry = Registry(redis)
+    tables = registry.tables()
     routings = read_routings(redis, tables)
     groups = {part.group for part in live_parts(redis) if part.group is not None}
     live = lease_holders(redis, groups.union(*(routing.owners for routing in routings)))
@@ -24,7 +26,17 @@ def wake_groups(redis: Redis, wakeups: Wakeups) -> None:
             owed += [(names.POLL, group) for group in routing.owners[:1]]
         if redis.xlen(names.inbox_keys(table.name)[0]):
             owed += [(names.DRAIN, group) for group in set(routing.owners)]
+        # Beat cannot see whether files are left, so it sends a failed load again to find out.
+        loads = _with_queues((names.LOAD, group) for group in routing.owners)
+        failing = registry.withdraw_failures(
+            table.name, names.GROUP_TASKS, loads | _with_queues(owed)
+        )
+        owed += [(names.LOAD, g) for g in live if (names.LOAD, names.group_queue(g)) in failing]
         for task, group in owed:
             if group in live:
                 wakeups.send(task, names.group_queue(group), table.name)
     Migrations(redis, wakeups).wake()
+
+
+def _with_queues(tasks: Iterable[tuple[str, int]]) -> set[tuple[str, str]]:
+    return {(task, names.group_queue(group)) for task, group in tasks}

@@ -9,7 +9,10 @@ from headrace.cluster.jobs import Jobs
 from headrace.cluster.registry import Registration, Registry
 from headrace.cluster.routing import Routing, raise_routing
 from headrace.cluster.wakeups import Wakeups
+from headrace.table.log_compaction import is_log_compaction_due
 from headrace_scheduler.groups import wake_groups
+from headrace_scheduler.survey import Survey
+from support.tables import open_store
 
 QUEUE = names.group_queue(0)
 
@@ -85,6 +88,56 @@ def test_a_failure_is_shown_and_held_back_until_the_task_succeeds(redis, orders)
 
     jobs.run(names.POLL, "orders", lambda store: "fine")
     assert jobs.registry.failures("orders") == {}
+
+
+def fail_on(redis, queue, *tasks):
+    for task in tasks:
+        Registry(redis).note_failure("orders", task, queue, "The disk is full.", is_transient=True)
+
+
+def failing_tasks(redis):
+    return {failure.task for failure in Registry(redis).failures("orders").values()}
+
+
+@pytest.mark.parametrize("stays_up", [True, False])
+def test_a_groups_failures_end_when_its_last_shard_moves_away(redis, orders, stays_up):
+    tasks = {names.POLL, names.LOAD, names.DRAIN}
+    redis.xadd(names.inbox_keys("orders")[0], {"header": "waiting"})
+    fail_on(redis, QUEUE, *tasks)
+    fail_on(redis, "audit", names.FEED)
+    wake_groups(redis, Wakeups(Outbox(), redis))
+    assert failing_tasks(redis) == tasks | {names.FEED}
+
+    redis.set(names.lease_key(1), "another")
+    raise_routing(redis, orders, Routing([1], [1]))
+    if not stays_up:
+        redis.delete(names.lease_key(0))
+    wake_groups(redis, Wakeups(Outbox(), redis))
+    assert failing_tasks(redis) == {names.FEED}
+
+
+def test_a_task_that_failed_after_its_last_commit_does_not_stay_failing(redis, orders):
+    sent = Outbox()
+    fail_on(redis, QUEUE, names.DRAIN, names.LOAD)
+
+    wake_groups(redis, Wakeups(sent, redis))
+
+    # Only the load itself can tell that no file is left.
+    assert failing_tasks(redis) == {names.LOAD}
+    assert (names.LOAD, QUEUE, "orders") in sent
+
+
+def test_maintenance_is_failing_only_while_it_is_due(redis, orders, path):
+    Table.open(path).upsert([{"id": 1}])
+    store = open_store(path)
+    while not is_log_compaction_due(store):
+        store.commit("WRITE")
+    fail_on(redis, names.MAINTENANCE_QUEUE, *names.MAINTENANCE_TASKS)
+    fail_on(redis, QUEUE, names.POLL)
+
+    Survey(Outbox(), redis).wake_maintenance()
+
+    assert failing_tasks(redis) == {names.CHECKPOINT, names.POLL}
 
 
 def test_maintenance_that_keeps_being_killed_is_reported(redis, orders):

@@ -17,6 +17,7 @@ VACUUM = "headrace.vacuum"
 COMPACT_SEEN_LOG = "headrace.compact_seen_log"
 FEED = "headrace.feed"  # Not a task, but its failures are kept as theirs are.
 SURVEY = "headrace.survey"  # Beat does it itself, to find what maintenance is due.
+GROUP_TASKS = (POLL, LOAD, DRAIN, TEND)
 MAINTENANCE_TASKS = (REFRESH, COMPACT, CHECKPOINT, VACUUM, COMPACT_SEEN_LOG)
 URGENT_TASKS = (DRAIN, MOVE)  # A load makes way for these.
 

@@ -1,7 +1,7 @@
 """The tables that the cluster serves. Tasks carry a table's name, and find the rest here."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
@@ -151,6 +151,19 @@ class Registry:
 
     def note_success(self, name: str, task: str, queue: str) -> None:
         self._redis.hdel(names.failures_key(name), f"{task} {queue}")
+
+    def withdraw_failures(
+        self, name: str, tasks: Collection[str], owed: Collection[tuple[str, str]]
+    ) -> set[tuple[str, str]]:
+        """Keep these tasks' failures only where they are owed, and return those.
+
+        `owed` has pairs of a task and a queue. A task that is not sent again can never succeed.
+        """
+        parts = (field.partition(" ") for field in self.failures(name))
+        failing = {(task, queue) for task, _, queue in parts if task in tasks}
+        for task, queue in failing.difference(owed):
+            self.note_success(name, task, queue)
+        return failing.intersection(owed)
 
 
 def _derived_keys(name: str) -> list[str]:
