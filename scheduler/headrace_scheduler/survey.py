@@ -35,10 +35,10 @@ class Survey:
                     self._rests[table.name] = time.monotonic() + REMOTE_REST_SECONDS
 
     def _wake(self, name: str, opened: tuple[Echo, Maintained]) -> str:
-        sent: set[tuple[str, str]] = set()
+        due: set[tuple[str, str]] = set()
 
         def send(task: str, *arguments: object) -> None:
-            sent.add((task, names.MAINTENANCE_QUEUE))
+            due.add((task, names.MAINTENANCE_QUEUE))
             self._jobs.wakeups.send(task, names.MAINTENANCE_QUEUE, name, *arguments)
 
         echo, table = opened
@@ -54,5 +54,8 @@ class Survey:
             send(names.VACUUM)
         for (shard, partition), bucket in owed.compactions[:_TASKS_PER_KIND_MAX]:
             send(names.COMPACT, shard, dict(partition), bucket)
-        self._jobs.registry.withdraw_failures(name, names.MAINTENANCE_TASKS, sent)
+        if self._jobs.registry.failures(name):
+            if table.refresher.is_backing_off():
+                due.add((names.REFRESH, names.MAINTENANCE_QUEUE))
+            self._jobs.registry.withdraw_failures(name, names.MAINTENANCE_TASKS, due)
         return "surveyed"

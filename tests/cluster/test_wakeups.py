@@ -1,3 +1,4 @@
+import time
 from dataclasses import replace
 
 import fakeredis
@@ -5,10 +6,12 @@ import pytest
 
 from headrace import InvalidUsage, StorageError, Table
 from headrace.cluster import names
+from headrace.cluster.fills import RedisFillStore
 from headrace.cluster.jobs import Jobs
 from headrace.cluster.registry import Registration, Registry
 from headrace.cluster.routing import Routing, raise_routing
 from headrace.cluster.wakeups import Wakeups
+from headrace.table.layout import Place
 from headrace.table.log_compaction import is_log_compaction_due
 from headrace_scheduler.groups import wake_groups
 from headrace_scheduler.survey import Survey
@@ -138,6 +141,19 @@ def test_maintenance_is_failing_only_while_it_is_due(redis, orders, path):
     Survey(Outbox(), redis).wake_maintenance()
 
     assert failing_tasks(redis) == {names.CHECKPOINT, names.POLL}
+
+
+@pytest.mark.parametrize(("retry_in", "failing"), [(600, {names.REFRESH}), (-1, set())])
+def test_a_refresh_stays_failing_while_it_waits_to_be_tried_again(redis, orders, retry_in, failing):
+    def back_off(_, fill):
+        fill.failures, fill.retry_at = 9, time.time() + retry_in
+
+    RedisFillStore(redis, "orders").update([Place(0, ())], back_off)
+    fail_on(redis, names.MAINTENANCE_QUEUE, names.REFRESH)
+
+    Survey(Outbox(), redis).wake_maintenance()
+
+    assert failing_tasks(redis) == failing
 
 
 def test_maintenance_that_keeps_being_killed_is_reported(redis, orders):

@@ -69,6 +69,11 @@ class Refresher:
         )
         return [place for place, is_owed in owed.items() if is_owed]
 
+    def is_backing_off(self) -> bool:
+        """Say whether a failed refresh is waiting for the time of its next try."""
+        now = self._store.clock()
+        return any(now < fill.retry_at for fill in self._fills.read_all().values())
+
     def _count(self, places: Collection[Place]) -> tuple[dict[Place, dict[int, int]], int]:
         with self._lock:
             self._store.catch_up()
