@@ -42,7 +42,7 @@ from headrace.table.writer import Writer
 
 _DRAIN_SECONDS = 0.25  # Then the group's other tables have a turn.
 _LOAD_SECONDS_MIN = 1  # Pausing wastes what was read ahead.
-_TENDED_SECONDS = 600
+_TENDED_SECONDS = 60  # A Redis that was rolled back may have forgotten a move, and says nothing.
 
 logger = logging.getLogger(__name__)
 
