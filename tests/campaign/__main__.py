@@ -22,6 +22,7 @@ from campaign.faults import LEASE_SECONDS, Faults
 from campaign.load import Load
 from campaign.planted.safeguards import REMOVALS
 from headrace import Table
+from headrace.landing.seen_log import SOURCES, SeenLog
 from headrace.table.subscriptions import subscription_figures
 from support.cluster import Cluster
 from support.processes import Headrace, wait_until
@@ -46,9 +47,13 @@ def outstanding(cluster, load):
         return {"Redis": error}
     totals = store.at_latest(lambda: store.state.totals)
     loaded = sum(counts.get("files_loaded", 0) for counts in totals.values())
+    logs = [SeenLog(store, source) for source in totals if source.startswith(f"{SOURCES}/")]
+    for log in logs:
+        log.catch_up()
     lags = [subscription["lag_versions"] for subscription in subscription_figures(store)]
     found = {
         "files": max(0, len(load.files) - loaded),
+        "files that a shard lacks": sum(log.waiting for log in logs),  # Only shard 0 counts files.
         "unregistered": not figures["tables"],
         "pushes": sum(table["backlog_pushes"] for table in figures["tables"]),
         "failures": [failure for table in figures["tables"] for failure in table["failures"]],
