@@ -7,10 +7,12 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 MARKER = "TEST_RUN_MARKER"
+DEFAULT_INSTALL = str(Path(__file__).with_name("default_install"))
 
 
 def wait_until(condition, seconds=60):
@@ -87,8 +89,11 @@ class Headrace:
         return process.environ().get(MARKER) == self._marker
 
     def _call(self, arguments):
+        paths = filter(None, [os.environ.get("PYTHONPATH"), DEFAULT_INSTALL])
+        # Nothing here uses OpenBLAS, whose threads spin while each process imports numpy.
+        quick = {"PYTHONPATH": os.pathsep.join(paths), "OPENBLAS_NUM_THREADS": "1"}
         return {
             "args": [sys.executable, "-m", "headrace", *map(str, arguments)],
             "cwd": self.folder,
-            "env": {**os.environ, MARKER: self._marker},
+            "env": {**os.environ, **quick, MARKER: self._marker},
         }
