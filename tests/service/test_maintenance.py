@@ -40,12 +40,17 @@ def test_deletes_free_a_bucket_and_a_refresh_makes_new_keys_reuse_it(
     def counted():
         return [bucket["counted"] for bucket in cli.json("status", path, *redis)["buckets"]]
 
+    def recounters():
+        # Beat sends a refresh again while it is owed, and the spare task finds nothing to do.
+        return [worker for worker, result in results["headrace.refresh"] if result == "'recounted'"]
+
     with watching_tasks(redis_server.url) as results:
         cli.start("run", landing, path, *redis)
         land(landing, table, range(5))
         land(landing, table, range(5, 10))
         if requester == "the write path":  # The sixth key asked for one, which found nothing.
-            wait_until(lambda: results.pop("headrace.refresh", None))
+            wait_until(recounters)
+        earlier = len(recounters())
         table.delete(rows([0, 1, 2]))
         if requester != "beat":
             land(landing, table, [10])
@@ -55,8 +60,7 @@ def test_deletes_free_a_bucket_and_a_refresh_makes_new_keys_reuse_it(
             assert "▒" in cli("status", path, *redis).stdout
             assert cli.json("refresh", path, *redis)["refreshed"] == 1
         else:
-            worker, result = wait_until(lambda: results["headrace.refresh"])[0]
-            assert (worker.split("-")[0], result) == ("maintenance", "'recounted'")
+            assert wait_until(lambda: recounters()[earlier:])[0].startswith("maintenance-")
 
     assert counted()[:2] == [2, 5]
     land(landing, table, range(11, 15))

@@ -24,6 +24,8 @@ def watching_tasks(url):
         thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False}, daemon=True)
         thread.start()
         listening.wait()
-        yield results
-        receiver.should_stop = True
-        thread.join()
+        try:
+            yield results
+        finally:
+            receiver.should_stop = True
+            thread.join()
