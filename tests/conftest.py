@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from support.clock import Clock
 from support.processes import Headrace
 from support.redis_server import RedisServer
+from support.released import Released
 
 settings.register_profile(
     "seeded",
@@ -45,6 +46,19 @@ def clock():
 def cli(tmp_path):
     """Runs the real command in a scratch folder, and fails the test if a process is left."""
     command = Headrace(tmp_path)
+    yield command
+    assert command.end_all() == []
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    return Released(tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture
+def released_cli(tmp_path, released):
+    """As `cli`, in the same folder, but with the released command."""
+    command = Headrace(tmp_path, released.python_path)
     yield command
     assert command.end_all() == []
 

@@ -24,8 +24,8 @@ def wait_until(condition, seconds=60):
 
 
 class Headrace:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, python_path=None):
+        self.folder, self._python_path = folder, python_path
         # Every descendant inherits it, which finds orphans whoever their parent has become.
         self._marker = uuid.uuid4().hex
         self._started = []
@@ -89,7 +89,7 @@ class Headrace:
         return process.environ().get(MARKER) == self._marker
 
     def _call(self, arguments):
-        paths = filter(None, [os.environ.get("PYTHONPATH"), DEFAULT_INSTALL])
+        paths = filter(None, [self._python_path, os.environ.get("PYTHONPATH"), DEFAULT_INSTALL])
         # Nothing here uses OpenBLAS, whose threads spin while each process imports numpy.
         quick = {"PYTHONPATH": os.pathsep.join(paths), "OPENBLAS_NUM_THREADS": "1"}
         return {
