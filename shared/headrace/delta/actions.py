@@ -9,6 +9,7 @@ from typing import Any, Self
 from urllib.parse import unquote
 
 from headrace.delta import statistics
+from headrace.delta.checksums import BLANK, COMMIT_KEY, COMMIT_SEAL
 from headrace.delta.vectors import Vector
 from headrace.errors import UnsupportedTable
 
@@ -105,6 +106,7 @@ def commit_info(operation: str, now_ms: int, in_commit_ms: int | None = None) ->
             "isBlindAppend": False,
             "engineInfo": ENGINE,
             "txnId": str(uuid.uuid4()),
+            COMMIT_KEY: BLANK,
             **({} if in_commit_ms is None else {"inCommitTimestamp": in_commit_ms}),
         }
     }
@@ -115,12 +117,16 @@ def transaction(application: str, version: int, now_ms: int) -> Action:
 
 
 def encode_commit(actions: Iterable[Action]) -> bytes:
-    return "".join(_to_json(action) + "\n" for action in actions).encode()
+    return COMMIT_SEAL.fill_in("".join(_to_json(action) + "\n" for action in actions).encode())
 
 
 def decode_commit(content: bytes) -> list[Action]:
+    COMMIT_SEAL.check(content)
     lines = (line for line in content.split(b"\n") if line.strip())
-    actions: list[Action] = json.loads(b"[" + b",".join(lines) + b"]")
+    try:
+        actions: list[Action] = json.loads(b"[" + b",".join(lines) + b"]")
+    except ValueError:
+        actions = []
     if not actions:
-        raise ValueError("it is empty")
+        raise ValueError("it is not a Delta commit")
     return actions

@@ -12,13 +12,13 @@ import pyarrow.parquet as pq
 
 
 def open_parquet(source: pa.NativeFile | bytes, **options: Any) -> pq.ParquetFile:
-    """Read it with `use_threads=False`."""
+    """Read it with `use_threads=False`. Pages that have checksums are checked against them."""
     return pq.ParquetFile(
         pa.BufferReader(source) if isinstance(source, bytes) else source,
         pre_buffer=False,
         # Spark's INT96 timestamps overflow nanoseconds outside the years 1677 to 2262.
         coerce_int96_timestamp_unit="us",
-        **options,
+        **{"page_checksum_verification": True} | options,
     )
 
 

@@ -1,6 +1,7 @@
 """Checkpoints: a snapshot as Parquet, so that opening a table need not replay every commit."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
 from urllib.parse import unquote
 
@@ -11,6 +12,8 @@ import pyarrow.parquet as pq
 
 from headrace.delta.actions import Action, decode_commit
 from headrace.delta.arrow_reading import open_parquet, read_columns
+from headrace.delta.checksums import BLANK, FOOTER_KEY, FOOTER_SEAL
+from headrace.delta.damage import RESTORE, decoding
 from headrace.delta.log_listing import LOG
 from headrace.delta.partitions import value_from_text
 from headrace.delta.protocol import is_on
@@ -52,10 +55,23 @@ _SCHEMA = pa.schema({kind: pa.struct(fields) for kind, fields in _ACTIONS.items(
 _REMOVE = _SCHEMA.field("remove").type
 
 
+def decoding_checkpoint(storage: Storage, path: str) -> AbstractContextManager[None]:
+    way_back = "if the commits before it are still there, delete it and run 'headrace compact'"
+    return decoding(storage, path, f"{RESTORE} or, {way_back}")
+
+
 def read_checkpoint(storage: Storage, parts: Sequence[str]) -> list[Action]:
     """Return the actions of a checkpoint that make up the snapshot, so all but the removes."""
     actions: list[Action] = []
-    for file in _open_parts(storage, parts):
+    for part in parts:
+        with decoding_checkpoint(storage, part):
+            actions += _read_part(storage, part)
+    return actions
+
+
+def _read_part(storage: Storage, part: str) -> list[Action]:
+    actions: list[Action] = []
+    for file in _open_part(storage, part):
         if isinstance(file, list):
             actions += [action for action in file if "remove" not in action]
             continue
@@ -78,11 +94,13 @@ def gather_removes(
     """
     chunks = []
     recent: list[Action] = []
-    for file in _open_parts(storage, earlier_parts):
-        if isinstance(file, list):
-            recent += file
-        elif len(found := _read_kind(file, "remove", _ACTIONS["remove"])):
-            chunks += found.cast(_REMOVE).chunks
+    for part in earlier_parts:
+        with decoding_checkpoint(storage, part):
+            for file in _open_part(storage, part):
+                if isinstance(file, list):
+                    recent += file
+                elif len(found := _read_kind(file, "remove", _ACTIONS["remove"])):
+                    chunks += found.cast(_REMOVE).chunks
     recent += chain.from_iterable(commits)
     removes = [action["remove"] | {"dataChange": False} for action in recent if "remove" in action]
     return pa.chunked_array([*chunks, pa.array(removes, _REMOVE)], _REMOVE)
@@ -113,11 +131,14 @@ def encode_checkpoint(
 
     columns = [removes if f.name == "remove" else pa.nulls(len(removes), f.type) for f in schema]
     sink = pa.BufferOutputStream()
-    with pq.ParquetWriter(sink, schema, compression="zstd", store_schema=False) as writer:
+    with pq.ParquetWriter(
+        sink, schema, compression="zstd", store_schema=False, write_page_checksum=True
+    ) as writer:
+        writer.add_key_value_metadata({FOOTER_KEY: BLANK})
         writer.write_table(live)
         if len(removes):  # In a row group of their own, which readers can skip.
             writer.write_table(pa.Table.from_arrays(columns, schema=schema))
-    return bytes(sink.getvalue()), len(live) + len(removes)
+    return FOOTER_SEAL.fill_in(bytes(sink.getvalue())), len(live) + len(removes)
 
 
 def _as_the_table_asks(snapshot: Snapshot, adds: Sequence[Action]) -> pa.DataType:
@@ -144,19 +165,20 @@ def _as_the_table_asks(snapshot: Snapshot, adds: Sequence[Action]) -> pa.DataTyp
     return pa.struct(fields)
 
 
-def _open_parts(storage: Storage, parts: Sequence[str]) -> Iterator[pq.ParquetFile | list[Action]]:
+def _open_part(storage: Storage, part: str) -> Iterator[pq.ParquetFile | list[Action]]:
     """A V2 checkpoint may be JSON, and may keep its files' actions in sidecars."""
-    for part in parts:
-        if part.endswith(".json"):
-            yield (actions := decode_commit(storage.read(part)))
-            sidecars = [action["sidecar"] for action in actions if "sidecar" in action]
-        else:
-            yield (file := open_parquet(storage.read(part)))
-            sidecars = _read_kind(file, "sidecar", ["path"]).to_pylist()
-        for sidecar in sidecars:
-            yield open_parquet(
-                storage.read(f"{LOG}/_sidecars/{unquote(sidecar['path']).rpartition('/')[2]}")
-            )
+    content = storage.read(part)
+    if part.endswith(".json"):
+        yield (actions := decode_commit(content))
+        sidecars = [action["sidecar"] for action in actions if "sidecar" in action]
+    else:
+        FOOTER_SEAL.check(content)
+        yield (file := open_parquet(content))
+        sidecars = _read_kind(file, "sidecar", ["path"]).to_pylist()
+    for sidecar in sidecars:
+        yield open_parquet(
+            storage.read(f"{LOG}/_sidecars/{unquote(sidecar['path']).rpartition('/')[2]}")
+        )
 
 
 def _read_kind(file: pq.ParquetFile, kind: str, fields: Iterable[str]) -> pa.ChunkedArray:

@@ -9,10 +9,9 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 
-import pyarrow as pa
-
 from headrace.delta.actions import ENGINE, Action, decode_commit, encode_commit
-from headrace.delta.checkpoint import read_checkpoint
+from headrace.delta.checkpoint import decoding_checkpoint, read_checkpoint
+from headrace.delta.damage import decoding
 from headrace.delta.log_listing import LAST_CHECKPOINT, LogListing, checkpoint_path, commit_path
 from headrace.delta.protocol import IN_COMMIT_TIMESTAMPS, is_active
 from headrace.delta.snapshot import NO_VERSION, Snapshot
@@ -206,15 +205,14 @@ def _load(
         parts = listing.checkpoints[start]
         path = commit_path(start) if start in listing.commits else parts[0]
         anchor = path, storage.etag(path)
-        try:
+        with decoding_checkpoint(storage, parts[0]):
             snapshot.apply(read_checkpoint(storage, parts), start)
-        except pa.ArrowInvalid as error:
-            raise CorruptTable(
-                f"{storage.location}/{parts[0]} is damaged; delete it and run 'headrace compact'."
-            ) from error
+            if snapshot.metadata is None or snapshot.protocol is None:
+                raise ValueError("it lacks the table's schema or protocol")
     paths = [commit_path(n) for n in range(snapshot.version + 1, version + 1)]
     for path, (content, etag) in zip(paths, storage.map(storage.read_tagged, paths), strict=True):
-        snapshot.apply(decode_stored(storage, path, content), snapshot.version + 1)
+        with decoding(storage, path):
+            snapshot.apply(decode_commit(content), snapshot.version + 1)
         anchor = path, etag
     return snapshot, anchor
 
@@ -228,15 +226,12 @@ def _read_commits(storage: Storage, snapshot: Snapshot) -> tuple[str, str | None
             content, etag = storage.read_tagged(path)
         except FileNotFoundError:
             break
-        snapshot.apply(decode_stored(storage, path, content), snapshot.version + 1)
+        with decoding(storage, path):
+            snapshot.apply(decode_commit(content), snapshot.version + 1)
         anchor = path, etag
     return anchor
 
 
 def decode_stored(storage: Storage, path: str, content: bytes) -> list[Action]:
-    try:
+    with decoding(storage, path):
         return decode_commit(content)
-    except ValueError as error:
-        raise CorruptTable(
-            f"{storage.location}/{path} is not a Delta commit ({error}); restore it from a backup."
-        ) from error

@@ -12,16 +12,19 @@ import pyarrow.parquet as pq
 from headrace.delta import statistics
 from headrace.delta.actions import DataFile
 from headrace.delta.arrow_reading import open_parquet, read_columns
+from headrace.delta.checksums import BlockChecker, with_block_checksums
+from headrace.delta.damage import decoding
 from headrace.delta.partitions import folder_of, value_from_text
-from headrace.delta.remote_file import fetching_ahead
+from headrace.delta.remote_file import RemoteFile, column_spans, fetching_ahead
 from headrace.delta.schema import nested_types
 from headrace.delta.storage import Storage, Uploads
-from headrace.errors import CorruptTable
 
 # Small enough that fetching one row decodes little else.
 ROW_GROUP_ROWS = 65_536
 _ROW_GROUP_BYTES = 16 << 20
 _DECODED_BYTES = "headrace.bytes"  # A tag: what the rows take in memory.
+_CHECKSUMS = "headrace.checksums"  # A tag: the summary of the file's block checksums.
+_FOOTER_READ_BYTES = 64 << 10  # Arrow begins with so much of a file's end.
 _PROBED_ROWS = 16
 _SAMPLE_ROWS = 512
 _DICTIONARY_ROWS_MIN = 4096  # Most smaller files are soon compacted, so time counts for more.
@@ -42,6 +45,7 @@ def write_data_file(
     group_rows = min(ROW_GROUP_ROWS, max(1, len(rows) * _ROW_GROUP_BYTES // max(decoded, 1)))
     # Parquet cannot count rows without a column.
     content, footer = _encode(rows.select(unpartitioned or typed), group_rows)
+    content, checksums = with_block_checksums(content)
     path = folder_of(partition_values) + name
     storage.write(path, content, uploads)
     stats = statistics.collect(rows.select(unpartitioned), footer)
@@ -52,7 +56,7 @@ def write_data_file(
         now_ms,
         stats,
         len(rows),
-        tags={_DECODED_BYTES: str(decoded)},
+        tags={_DECODED_BYTES: str(decoded), _CHECKSUMS: checksums},
     )
 
 
@@ -69,6 +73,7 @@ def _encode(rows: pa.Table, group_rows: int) -> tuple[memoryview, pq.FileMetaDat
         write_batch_size=16_384,
         store_schema=False,
         write_statistics=has_groups,
+        write_page_checksum=True,
         metadata_collector=footers if has_groups else None,
     )
     return memoryview(sink.getvalue()).cast("B"), footers[0] if footers else None
@@ -76,12 +81,14 @@ def _encode(rows: pa.Table, group_rows: int) -> tuple[memoryview, pq.FileMetaDat
 
 def read_data_file(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Table:
     """Return all of a file's rows, masked ones too, with these columns."""
-    with _open(storage, file) as (source, parquet):
+    with _open(storage, file) as opened:
+        parquet = opened.parquet
         columns = _stored_columns(parquet, file, schema)
         if storage.is_local or not (columns and parquet.num_row_groups):
+            opened.check(range(parquet.num_row_groups), columns)
             rows = read_columns(parquet, columns)
         else:
-            groups = fetching_ahead(source, parquet, range(parquet.num_row_groups), columns)
+            groups = opened.ready(range(parquet.num_row_groups), columns)
             rows = pa.concat_tables(
                 parquet.read_row_group(n, columns, use_threads=False) for n in groups
             )
@@ -92,22 +99,24 @@ def read_rows(
     storage: Storage, file: DataFile, schema: pa.Schema, positions: npt.NDArray[Any]
 ) -> pa.Table:
     """Return the rows at these ascending positions, decoding only the row groups that hold them."""
-    with _open(storage, file) as (source, parquet):
+    with _open(storage, file) as opened:
+        parquet = opened.parquet
         columns = _stored_columns(parquet, file, schema)
         sizes = [parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)]
         starts = np.cumsum([0, *sizes])
         cuts = np.searchsorted(positions, starts)
         groups, pieces = np.flatnonzero(np.diff(cuts)).tolist(), []
         is_scattered = len(groups) > 2 and 4 * len(positions) < sum(sizes[n] for n in groups)
-        if is_scattered and storage.is_local and columns and _is_plain(parquet):
+        is_dense = is_scattered and 3 * len(groups) > groups[-1] - groups[0]
+        if is_dense and storage.is_local and columns and _suits_polars(parquet):
             span = int(starts[groups[0]]), int(starts[groups[-1] + 1])
             path = f"{storage.location}/{file.storage_path}"
-            is_dense = 3 * len(groups) > groups[-1] - groups[0]
-            if is_dense and (rows := _pick_with_polars(path, columns, span, positions)) is not None:
+            opened.check(range(groups[0], groups[-1] + 1), columns)
+            if (rows := _pick_with_polars(path, columns, span, positions)) is not None:
                 return _align(rows, len(positions), file, schema)
         # deltalake stores text as views, which `take` does not know.
         has_views = any(kind in _VIEWS for kind in nested_types(pa.struct(parquet.schema_arrow)))
-        for group in fetching_ahead(source, parquet, groups, columns):
+        for group in opened.ready(groups, columns):
             wanted = positions[cuts[group] : cuts[group + 1]] - starts[group]
             rows = parquet.read_row_group(group, columns, use_threads=False)
             if columns and len(wanted) < len(rows):
@@ -122,10 +131,12 @@ def row_bytes(storage: Storage, file: DataFile) -> float:
     """Return about what a row takes in memory, which its stored size does not tell."""
     if file.rows and (decoded := (file.tags or {}).get(_DECODED_BYTES, "")).isdecimal():
         return int(decoded) / file.rows
-    with _open(storage, file) as (_, parquet):
+    with _open(storage, file) as opened:
+        parquet = opened.parquet
         if not (groups := list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))):
             return 0
         stored = sum(group.total_byte_size for group in groups) / max(parquet.metadata.num_rows, 1)
+        opened.check([0], None)
         first = next(parquet.iter_batches(_PROBED_ROWS, [0], use_threads=False), None)
         return float(max(stored, first.nbytes / len(first) if first else 0))
 
@@ -133,28 +144,49 @@ def row_bytes(storage: Storage, file: DataFile) -> float:
 def count_rows(storage: Storage, file: DataFile) -> int:
     if file.rows is not None:
         return file.rows
-    with _open(storage, file) as (_, parquet):
-        return int(parquet.metadata.num_rows)
+    with _open(storage, file) as opened:
+        return int(opened.parquet.metadata.num_rows)
+
+
+class _OpenFile:
+    """A data file. Decode only the row groups and columns that `ready` or `check` has passed."""
+
+    def __init__(self, storage: Storage, file: DataFile) -> None:
+        self._source = source = storage.open(file.storage_path, file.size)
+        self._checker = None
+        if summary := (file.tags or {}).get(_CHECKSUMS):
+            if isinstance(source, RemoteFile):
+                start = min(BlockChecker.tail_start(summary), file.size - _FOOTER_READ_BYTES)
+                source.reader.fetch([(start, file.size)])
+            self._checker = BlockChecker(source, summary, file.size)
+        self.parquet = open_parquet(source, page_checksum_verification=not summary)
+
+    def ready(self, groups: Sequence[int], columns: Sequence[str]) -> Iterator[int]:
+        """Yield row groups whose columns are fetched and checked."""
+        widen = self._checker.whole_blocks if self._checker else lambda span: span
+        for group in fetching_ahead(self._source, self.parquet, groups, columns, widen):
+            self.check([group], columns)
+            yield group
+
+    def check(self, groups: Sequence[int], columns: Sequence[str] | None) -> None:
+        if self._checker is not None:
+            metadata = map(self.parquet.metadata.row_group, groups)
+            self._checker.check(span for group in metadata for span in column_spans(group, columns))
 
 
 @contextmanager
-def _open(storage: Storage, file: DataFile) -> Iterator[tuple[pa.NativeFile, pq.ParquetFile]]:
-    source = storage.open(file.storage_path, file.size)
-    try:
-        yield source, open_parquet(source)
-    except FileNotFoundError:
-        raise
-    except (pa.ArrowInvalid, OSError) as error:
-        raise CorruptTable(
-            f"{storage.location}/{file.storage_path} is damaged ({str(error).strip()}); "
-            "restore it from a backup."
-        ) from error
+def _open(storage: Storage, file: DataFile) -> Iterator[_OpenFile]:
+    with decoding(storage, file.storage_path):
+        yield _OpenFile(storage, file)
 
 
-def _is_plain(parquet: pq.ParquetFile) -> bool:
-    """Polars has no maps, and changes INT96 times that are far from the present."""
-    has_int96 = any(column.physical_type == "INT96" for column in parquet.schema)
-    return not has_int96 and not any(map(pa.types.is_nested, parquet.schema_arrow.types))
+def _suits_polars(parquet: pq.ParquetFile) -> bool:
+    """It has no maps, changes far-off INT96 times, and passes over Spark's page checksums."""
+    return not (
+        any(column.physical_type == "INT96" for column in parquet.schema)
+        or any(map(pa.types.is_nested, parquet.schema_arrow.types))
+        or (parquet.metadata.created_by or "").startswith("parquet-mr")
+    )
 
 
 def _pick_with_polars(

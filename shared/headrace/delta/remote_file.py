@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from headrace.delta.checksums import Span
 from headrace.parallel import map_in_threads
 
 ReadRange = Callable[[int, int], pa.Buffer]  # Given the start and the length.
@@ -31,16 +32,17 @@ def fetching_ahead(
     parquet: pq.ParquetFile,
     groups: Sequence[int],
     columns: Collection[str] | None = None,
+    widen: Callable[[Span], Span] = lambda span: span,
 ) -> Iterator[int]:
     """Yield row groups to read, having fetched their columns, and the next ones', side by side."""
     if not isinstance(source, RemoteFile):
         yield from groups
         return
     waiting: list[int] = []
-    spans: list[tuple[int, int]] = []
+    spans: list[Span] = []
     for group in groups:
         waiting.append(group)
-        spans += _spans(parquet.metadata.row_group(group), columns)
+        spans += map(widen, column_spans(parquet.metadata.row_group(group), columns))
         if (size := sum(stop - start for start, stop in spans)) >= _AHEAD_BYTES or group == groups[
             -1
         ]:
@@ -49,12 +51,11 @@ def fetching_ahead(
             waiting, spans = [], []
 
 
-def _spans(
-    group: pq.RowGroupMetaData, columns: Collection[str] | None
-) -> Iterator[tuple[int, int]]:
+def column_spans(group: pq.RowGroupMetaData, columns: Collection[str] | None) -> Iterator[Span]:
+    """Yield where some columns of a row group are stored, nested ones with all their leaves."""
+    prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
     for chunk in map(group.column, range(group.num_columns)):
-        name = chunk.path_in_schema
-        if columns is None or name in columns or name.partition(".")[0] in columns:
+        if f"{chunk.path_in_schema}.".startswith(prefixes):
             start = chunk.dictionary_page_offset or chunk.data_page_offset
             yield start, start + chunk.total_compressed_size
 
@@ -64,8 +65,8 @@ class _RangeReader(io.RawIOBase):
         self._read_range, self._size, self._position = read_range, size, 0
         self._fetched: list[tuple[int, pa.Buffer]] = []
 
-    def fetch(self, spans: Iterable[tuple[int, int]]) -> None:
-        joined: list[tuple[int, int]] = []
+    def fetch(self, spans: Iterable[Span]) -> None:
+        joined: list[Span] = []
         for start, stop in sorted(spans):
             if (
                 joined

@@ -213,16 +213,16 @@ class Storage:
         except OSError as error:
             if isinstance(error, NotADirectoryError) and verb == "read":
                 raise FileNotFoundError(str(error)) from error
-            raise self._failure(verb, path, error) from error
+            raise self.failure(verb, path, error) from error
 
     @contextmanager
     def _failing_to_write(self, path: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise self._failure("write", path, error) from error
+            raise self.failure("write", path, error) from error
 
-    def _failure(self, verb: str, path: str, error: OSError) -> StorageError:
+    def failure(self, verb: str, path: str, error: OSError) -> StorageError:
         cause = error.strerror or str(error).partition("\n")[0]
         where = error.filename or f"{self.location}/{path}".rstrip("/")
         return StorageError(f"Cannot {verb} {where}: {cause}.")

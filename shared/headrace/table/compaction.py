@@ -63,10 +63,7 @@ def compact_all(store: TableStore, effort: Effort, cache_dirs: Sequence[Path]) -
     while owed := [
         bucket
         for bucket in store.layout.buckets(with_foreign=True)
-        if any(
-            f.path in original
-            for f in choose_files(store.layout.files_of(bucket), store.options, effort)
-        )
+        if any(f.path in original for f in choose_files(store, bucket, effort))
     ]:
         total += compact_step(store, owed, effort, cache_dirs)
     return total
@@ -109,7 +106,7 @@ def _choose_jobs(
     jobs: list[tuple[BucketId, list[DataFile]]] = []
     size = 0
     for bucket in buckets:
-        if files := choose_files(store.layout.files_of(bucket), store.options, effort):
+        if files := choose_files(store, bucket, effort):
             size += sum(map(live_bytes, files))
             if jobs and (
                 size > compaction_policy.STEP_BYTES or len(jobs) >= _BUCKETS_PER_COMMIT_MAX

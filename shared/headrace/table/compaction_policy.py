@@ -1,11 +1,10 @@
 """Which files of a bucket are worth rewriting."""
 
-from collections.abc import Iterable
 from enum import Enum, auto
 
 from headrace.delta.actions import DataFile
 from headrace.options import MIB, Options
-from headrace.table.layout import BucketId, shard_of
+from headrace.table.layout import FOREIGN, BucketId
 from headrace.table.store import TableStore
 
 # One step of compaction reads about this much Parquet, which bounds its time and memory.
@@ -25,11 +24,13 @@ def live_bytes(file: DataFile) -> int:
     return file.size * file.live_rows // max(file.rows or 0, 1)
 
 
-def choose_files(files: Iterable[DataFile], options: Options, effort: Effort) -> list[DataFile]:
+def choose_files(store: TableStore, bucket: BucketId, effort: Effort) -> list[DataFile]:
     """Return the files to rewrite as one, or none."""
+    files, options = store.layout.files_of(bucket), store.options
+    takes_all = effort is Effort.FULL and bucket.place.shard == FOREIGN
     ascending = sorted(files, key=lambda file: (file.live_rows, file.path))
     small = _small_files(ascending, options, effort)
-    worn = [file for file in ascending if _is_worn(file, options, effort)]
+    worn = [file for file in ascending if takes_all or _is_worn(file, options, effort)]
     if not worn:
         return small
     # The smaller files come along at little cost, and leave the bucket sorted.
@@ -47,16 +48,12 @@ def due_buckets(store: TableStore) -> list[BucketId]:
     layout = store.layout
     # Only a bucket that has changed can have become due.
     unsettled = layout.unsettled()
-    unsettled -= {
-        b for b in unsettled if not choose_files(layout.files_of(b), store.options, Effort.ROUTINE)
-    }
+    unsettled -= {b for b in unsettled if not choose_files(store, b, Effort.ROUTINE)}
     return sorted(unsettled, key=lambda bucket: -len(layout.files_of(bucket)))
 
 
 def _is_worn(file: DataFile, options: Options, effort: Effort) -> bool:
     masked, rows = file.masked_rows, file.rows or 0
-    if effort is Effort.FULL and shard_of(file.path) is None:
-        return True
     if effort is Effort.FULL or (effort is Effort.REQUESTED and rows <= _TINY_ROWS):
         return masked > 0
     return masked >= max(_MASKED_ROWS_MIN, rows * options.compact_masked_percent / 100)

@@ -11,13 +11,12 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.snapshot import Snapshot
 from headrace.inputs.arrays import Integers, groups_of
 from headrace.table.index_build import duplicate_keys
 from headrace.table.index_folder import IndexFolder, discarded_at, drop_shard, table_folder
 from headrace.table.index_run import Covered, Entries, Run
 from headrace.table.keys import Hashes
-from headrace.table.layout import shard_of
+from headrace.table.layout import Layout
 from headrace.table.shard_index import ShardIndex
 from headrace.table.store import TableStore
 
@@ -42,7 +41,7 @@ class KeyIndex:
 
     def __init__(self, store: TableStore, cache_dir: Path) -> None:
         self._store, self._cache_dir = store, cache_dir
-        self._followed: Snapshot | None = None
+        self._followed: Layout | None = None
         self._discarded: int | None = None
         self._changed: set[str] = set()
         self._shards: dict[int, ShardIndex] = {}
@@ -70,10 +69,11 @@ class KeyIndex:
 
     def add_written(self, files: Sequence[DataFile], entries: Entries) -> None:
         """Index files that were just committed, from their sorted entries."""
-        if self._followed is not self._store.snapshot:
+        if self._followed is not self._store.layout:
             self._start_afresh()
         with self._starting_afresh_on_failure():
             for shard, span in self._by_shard(entries.keys):
+                shard_of = self._store.layout.shard_of
                 own = [n for n, file in enumerate(files) if shard_of(file.path) == shard]
                 covered = [Covered(files[n].path, files[n].live_rows, BitMap()) for n in own]
                 part = entries[span]
@@ -115,24 +115,24 @@ class KeyIndex:
             if not self._shards:
                 self._folder = table_folder(self._cache_dir, self._store)
             index = ShardIndex(self._store, shard, IndexFolder(self._folder, shard))
-            files = self._store.snapshot.files
+            files, shard_of = self._store.snapshot.files, self._store.layout.shard_of
             index.note_changes(path for path in files if shard_of(path) in (shard, None))
             self._shards[shard] = index
         return self._shards[shard]
 
     def _follow(self) -> None:
         discarded, self._discarded = self._discarded, discarded_at(self._cache_dir, self._store)
-        if self._followed is not self._store.snapshot or discarded != self._discarded:
+        if self._followed is not self._store.layout or discarded != self._discarded:
             self._start_afresh()
         changed: dict[int | None, list[str]] = defaultdict(list)
         while self._changed:
             path = self._changed.pop()
-            changed[shard_of(path)].append(path)
+            changed[self._store.layout.shard_of(path)].append(path)
         for shard, index in self._shards.items():
             index.note_changes(changed[shard] + changed[None])
 
     def _start_afresh(self) -> None:
-        self._followed, self._shards = self._store.snapshot, {}
+        self._followed, self._shards = self._store.layout, {}
         self._store.snapshot.unwatch(self._changed)
         self._changed = self._store.snapshot.watch()
 

@@ -17,7 +17,6 @@ from headrace.parallel import map_in_threads
 from headrace.table.index_folder import IndexFolder, has_shard, table_folder
 from headrace.table.index_run import Covered, Entries, Run
 from headrace.table.keys import hash_keys
-from headrace.table.layout import shard_of
 from headrace.table.store import TableStore
 
 # Work on this many entries at a time, whatever the table's size.
@@ -64,7 +63,7 @@ def read_run(store: TableStore, shard: int, files: Sequence[DataFile]) -> Run:
     def read_entries(number: int) -> Entries:
         rows = read_data_file(store.storage, files[number], schema)
         entries = file_entries(store, rows, masks[number], number)
-        if shard_of(files[number].path) is None:
+        if store.layout.shard_of(files[number].path) is None:
             return entries.where(entries.keys.shards(definition.shards) == shard)
         return entries
 

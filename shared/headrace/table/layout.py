@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from headrace.delta.actions import DataFile
 from headrace.delta.snapshot import Snapshot
 
-_NAME = re.compile(r"(?:^|/)shard(\d+)-bucket(\d+)-[0-9a-f]{32}\.parquet$")
+_NAME = re.compile(r"(?:^|/)shard(\d+)-bucket(\d+)-([0-9a-f]{32})\.parquet$")
 
 # Each partition column with its value, as the log spells it.
 Partition = tuple[tuple[str, str | None], ...]
@@ -39,14 +39,8 @@ class BucketId(NamedTuple):
 FOREIGN = -1
 
 
-def file_name(bucket: BucketId | None) -> str:
-    """Name a new file of a bucket, or one that holds another program's rows."""
-    owner = f"shard{bucket.place.shard}-bucket{bucket.number}" if bucket else "part"
-    return f"{owner}-{uuid.uuid4().hex}.parquet"
-
-
-def shard_of(path: str) -> int | None:
-    return int(name[1]) if (name := _NAME.search(path)) else None
+def has_bucket_name(path: str) -> bool:
+    return _NAME.search(path) is not None
 
 
 def partition_of(values: Mapping[str, str | None]) -> Partition:
@@ -54,14 +48,28 @@ def partition_of(values: Mapping[str, str | None]) -> Partition:
 
 
 class Layout:
-    """The files of each bucket, kept in step with a snapshot."""
+    """The files of each bucket, kept in step with a snapshot.
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    A name counts only if its id begins with the table's `mark`. A table that is adopted may hold
+    files that another Headrace table named, by another key or number of shards.
+    """
+
+    def __init__(self, snapshot: Snapshot, mark: str) -> None:
+        self._snapshot, self.mark = snapshot, mark
         self._changed = snapshot.watch()
         self._bucket_of: dict[str, BucketId] = {}
         self._unsettled: set[BucketId] = set()
         self._places: dict[Place, dict[int, dict[str, DataFile]]] = {}
+
+    def file_name(self, bucket: BucketId | None) -> str:
+        """Name a new file of a bucket, or one that holds another program's rows."""
+        owner = f"shard{bucket.place.shard}-bucket{bucket.number}" if bucket else "part"
+        return f"{owner}-{self.mark}{uuid.uuid4().hex[len(self.mark) :]}.parquet"
+
+    def shard_of(self, path: str) -> int | None:
+        """Return None for a file that may hold keys of any shard."""
+        shard, _ = self._named_in(path)
+        return None if shard == FOREIGN else shard
 
     def buckets(self, *, with_foreign: bool = False) -> list[BucketId]:
         """Return the buckets that have files, by partition, shard and number."""
@@ -104,15 +112,18 @@ class Layout:
                 self._forget(path)
                 continue
             if path not in self._bucket_of:
-                shard, number = (
-                    map(int, name.groups()) if (name := _NAME.search(path)) else (FOREIGN, 0)
-                )
+                shard, number = self._named_in(path)
                 self._bucket_of[path] = BucketId(
                     Place(shard, partition_of(file.partition_values)), number
                 )
             self._unsettled.add(self._bucket_of[path])
             place, number = self._bucket_of[path]
             self._places.setdefault(place, {}).setdefault(number, {})[path] = file
+
+    def _named_in(self, path: str) -> tuple[int, int]:
+        name = _NAME.search(path)
+        is_ours = name is not None and name[3].startswith(self.mark)
+        return (int(name[1]), int(name[2])) if name and is_ours else (FOREIGN, 0)
 
     def _forget(self, path: str) -> None:
         if bucket := self._bucket_of.pop(path, None):

@@ -25,7 +25,6 @@ from headrace.table.index_build import (
 from headrace.table.index_folder import IndexFolder
 from headrace.table.index_run import Run
 from headrace.table.keys import Hashes
-from headrace.table.layout import shard_of
 from headrace.table.store import TableStore
 
 _THREADED_PROBES_MIN = 30_000
@@ -171,7 +170,7 @@ class ShardIndex:
             if rows >= STEP_ENTRIES:
                 break
         run = read_run(self._store, self._shard, files)
-        is_foreign = any(shard_of(file.path) is None for file in files)
+        is_foreign = any(self._store.layout.shard_of(file.path) is None for file in files)
         if is_foreign and any(any(self.find(entries.keys)) for entries in run.slices):
             raise duplicate_keys(self._store)
         self._adopt(self._stored_if_large(run))

@@ -38,7 +38,7 @@ from headrace.inputs.source import ReadSettings
 from headrace.options import Options
 from headrace.table import idempotency, misfits, rejects, tombstones
 from headrace.table.definition import Definition, stored_names
-from headrace.table.layout import BucketId, Layout, file_name
+from headrace.table.layout import BucketId, Layout
 from headrace.table.state import APPLICATION, State, state_number
 
 Result = TypeVar("Result")
@@ -141,7 +141,7 @@ class TableStore:
         names = stored_names(self.definition.partition_by, list(partition))
         in_order = {name: partition[name] for name in names}
         return write_data_file(
-            self.storage, file_name(bucket), rows, in_order, self.now_ms(), uploads
+            self.storage, self.layout.file_name(bucket), rows, in_order, self.now_ms(), uploads
         )
 
     def mask(self, file: DataFile) -> BitMap:
@@ -321,6 +321,6 @@ class TableStore:
         """Start afresh whenever the log has been reloaded into a new snapshot."""
         if self._followed is not self.snapshot:
             self._followed = self.snapshot
-            self._layout = Layout(self.snapshot)
+            self._layout = Layout(self.snapshot, "")
             self._changed = self.snapshot.watch()
             self._changed.update(self._masks)

@@ -18,7 +18,6 @@ from headrace.table.index_build import file_entries
 from headrace.table.index_folder import discard_index, has_index
 from headrace.table.index_run import Entries
 from headrace.table.keys import Hashes
-from headrace.table.layout import shard_of
 from headrace.table.refresh import Refresher
 from headrace.table.store import TableStore
 
@@ -110,7 +109,7 @@ def _read_checked(store: TableStore, file: DataFile) -> Entries:
     entries = file_entries(store, rows, mask).sorted()
     if len(entries) < len(rows) - len(mask):
         raise CorruptTable(f"{file.path} has rows with a null key; run 'headrace repair'.")
-    shard = shard_of(file.path)
+    shard = store.layout.shard_of(file.path)
     if shard is not None and (entries.keys.shards(store.definition.shards) != shard).any():
         raise wrong("holds keys of another shard")
     return entries
