@@ -127,7 +127,9 @@ class Options:
     history_retention: float = _option(7 * DAY, duration)
     history_max_versions: int = _option(10_000, _count(1))
     auto_vacuum: bool = _option(True, _flag)
-    inline_vectors: bool = _option(True, _flag)
+    inline_vectors: bool = _option(False, _flag)
+    # deltalake and Polars hang on a local table with about 600 files whose vectors are on disk.
+    max_vectors_on_disk: int | None = _option(300, _optional(_count(0)))
     allow_short_history: bool = _option(False, _flag)
 
     tombstone_retention: float = _option(7 * DAY, duration)

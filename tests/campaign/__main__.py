@@ -36,7 +36,7 @@ OPTIONS = {
     "min_refresh_interval": 5,
     "checkpoint_interval": 25,
 }
-OPTIONS |= {"history_retention": 20, "allow_short_history": True, "inline_vectors": False}
+OPTIONS |= {"history_retention": 20, "allow_short_history": True}
 
 
 def outstanding(cluster, load):

@@ -152,7 +152,7 @@ def check_no_leaks(load, redis):
     store = open_store(load.path)
     vectors = {file.vector.path for file in store.snapshot.files.values() if file.vector}
     segments = {segment.path for journal in store.state.journals.values() for segment in journal}
-    found = [*load.path.glob("_dv/*"), *load.path.glob("_headrace/**/*.parquet")]
+    found = [*load.path.glob("deletion_vector_*"), *load.path.glob("_headrace/**/*.parquet")]
     left = {str(file.relative_to(load.path)) for file in found} - vectors - segments
     assert len(left) <= 1, f"Beside the seen log's compaction, {left} are left."
     assert [*load.path.glob("_headrace/staging/*"), *load.path.glob("_headrace/moves/*")] == []

@@ -112,7 +112,7 @@ def test_spark_reads_every_type_at_several_versions_and_skips_no_file_wrongly(sp
 
     schema = pa.schema({"id": pa.int64()} | {name: kind for name, (kind, *_) in CELLS.items()})
     low, high = ({name: cell[side] for name, cell in CELLS.items()} for side in (1, 2))
-    table = Table.create(path, key="id", schema=schema)
+    table = Table.create(path, key="id", schema=schema, options={"inline_vectors": True})
     table.upsert(rows(range(5000), **low))
     table.upsert(
         [*rows(range(0, 5000, 3), **high), {"id": -1, "double": float("inf")}]
@@ -184,7 +184,7 @@ def test_spark_reads_odd_partition_values_from_a_checkpoint_alone(spark, path):
 
 
 def test_spark_follows_the_change_feed_and_then_writes_and_we_carry_on(spark, path, monkeypatch):
-    options = {"change_data_feed": True, "inline_vectors": False}
+    options = {"change_data_feed": True}
     table = Table.create(path, key="id", partition_by="p", shards=2, options=options)
     table.upsert(rows(range(20), p="a", v="first"))
     table.upsert(rows([1], p="b", v="moved"), idempotency_key="kept")

@@ -54,7 +54,8 @@ def test_every_retained_version_stays_whole_and_the_rest_goes(path, table):
     assert (done, done.oldest_version) == (planned, oldest)
     assert before - everything(path) == set(done.paths)
     kinds = {name.rpartition("/")[0] for name in done.paths}
-    assert kinds == {"", "_dv", "_delta_log", "_headrace/state", "_headrace/idempotency"}
+    assert kinds == {"", "_delta_log", "_headrace/state", "_headrace/idempotency"}
+    assert any(name.startswith("deletion_vector_") for name in done.paths)
     for version, rows_then in expected.items():
         assert read_deltalake(path, version).sort_by("id") == rows_then
     with pytest.raises(headrace.VersionNotFound):
@@ -70,7 +71,7 @@ def test_with_no_retention_only_the_latest_version_is_left(path, table, read):
     table.vacuum(0, force=True)
 
     assert data_files(path) == live_files(path)
-    assert len(list((path / "_dv").iterdir())) <= 1
+    assert len(list(path.glob("deletion_vector_*"))) <= 1
     assert read(path).sort_by("id") == expected
     assert Table.open(path).verify().problems == ()
 

@@ -38,7 +38,7 @@ def test_a_sound_table_has_no_problems(table):
 DAMAGE = {
     "is missing": lambda path: data_files(path).pop().unlink(),
     "bytes where the log says": lambda path: data_files(path).pop().write_bytes(b"short"),
-    "checksum": lambda path: flip_a_byte(next(path.glob("_dv/*")), 100),
+    "checksum": lambda path: flip_a_byte(next(path.glob("deletion_vector_*")), 100),
     "tombstones": lambda path: next(path.glob("_headrace/tombstones/*")).write_bytes(b""),
     "state under _headrace/ is missing": lambda path: next(path.glob("_headrace/state/*")).unlink(),
     "1 rows repeat": lambda path: write_deltalake(

@@ -14,22 +14,32 @@ from headrace.table.index_folder import default_cache_dir
 from headrace.table.log_compaction import compact_log
 from headrace.table.refresh import Refresher
 from headrace.table.vacuum import vacuum
+from headrace.table.vector_rewriting import rewrite_vectors, unportable_files
 from headrace.table.verify import verify
 
 
 def compact_table(table: str, *, full: bool, as_json: bool) -> int:
     store = open_table(table)
     done = compact_all(store, Effort.FULL if full else Effort.REQUESTED, [default_cache_dir()])
+    rewritten = rewrite_vectors(store)
     version = compact_log(store)
     if as_json:
-        say_json({**asdict(done), "version": version})
-    elif done.files_added:
+        say_json({**asdict(done), "vectors_rewritten": rewritten, "version": version})
+        return DONE
+    if done.files_added:
         say(
             f"Compacted {counted(done.files_removed, 'file')} into {done.files_added:,}, with "
             f"{counted(done.rows_rewritten, 'row')}. The table is at version {version}."
         )
-    else:
+    elif not rewritten:
         say("No file is worth rewriting.")
+    if rewritten:
+        say(f"Rewrote {counted(rewritten, 'deletion vector')}, without rewriting their data.")
+    if (left := len(unportable_files(store))) and not store.options.inline_vectors:
+        say(
+            f"Trino cannot read the deletion vectors of {counted(left, 'file')}; compact again "
+            "with --full, or after setting max_vectors_on_disk=none."
+        )
     return DONE
 
 

@@ -18,11 +18,9 @@ from headrace.delta import z85
 from headrace.delta.storage import Storage, Uploads
 from headrace.errors import CorruptTable, UnsupportedTable
 
-# deltalake's vacuum spares this prefix; it deletes live vectors that lie elsewhere.
+# Older tables have their vectors under this prefix. Trino refuses it, so new ones have none.
 FOLDER = "_dv"
 INLINE_BYTES_MAX = 1024
-# deltalake and Polars hang on a local table with about 600 files whose vectors are on disk.
-ON_DISK_MAX = 300
 
 _MAGIC = struct.pack("<I", 1681511377)
 _FILE_FORMAT = b"\x01"
@@ -61,6 +59,11 @@ class Vector:
     @property
     def is_inline(self) -> bool:
         return self.storage_type == "i"
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether it is stored as Spark stores one, which is all that Trino reads."""
+        return not self.is_inline and self.path_or_content[:-_ENCODED_UUID_LENGTH] != FOLDER
 
     @property
     def path(self) -> str:
@@ -106,24 +109,23 @@ def read_vector(storage: Storage, vector: Vector | None) -> BitMap:
 
 
 class VectorPack:
-    """The vectors of one commit: small ones inline, the rest together in one file."""
+    """The vectors of one commit: together in one file, but for those that go inline."""
 
-    def __init__(self, on_disk_now: int | None, *, prefers_inline: bool = True) -> None:
-        """Without `on_disk_now`, any number may be on disk."""
-        self._on_disk = -math.inf if on_disk_now is None else on_disk_now
+    def __init__(self, on_disk_now: int, on_disk_max: int | None, *, prefers_inline: bool) -> None:
+        self._room = math.inf if on_disk_max is None else on_disk_max - on_disk_now
         self._inline_bytes_max = INLINE_BYTES_MAX if prefers_inline else 0
-        self._name = FOLDER + z85.encode(uuid.uuid4().bytes)
+        self._name = z85.encode(uuid.uuid4().bytes)
         self._content = bytearray(_FILE_FORMAT)
         self.path: str | None = None
 
     def add(self, mask: BitMap, replaces: Vector | None) -> Vector:
         content = _serialize(mask)
-        self._on_disk -= replaces is not None and not replaces.is_inline
-        if len(content) <= self._inline_bytes_max or self._on_disk >= ON_DISK_MAX:
+        self._room += replaces is not None and not replaces.is_inline
+        if len(content) <= self._inline_bytes_max or self._room <= 0:
             return Vector("i", z85.encode(content), None, len(content), len(mask))
         vector = Vector("u", self._name, len(self._content), len(content), len(mask))
         self._content += _frame(content)
-        self._on_disk += 1
+        self._room -= 1
         self.path = self.path or vector.path
         return vector
 

@@ -63,8 +63,8 @@ def adopt(
         types={
             column.name: type_to_json(column.type) for column in schema if column.type != pa.null()
         },
-        # Its history is its owner's to give up, and Spark's VACUUM fails on an inline vector.
-        options={"auto_vacuum": "history_retention" in options, "inline_vectors": False} | options,
+        # Its history is its owner's to give up.
+        options={"auto_vacuum": "history_retention" in options} | options,
     )
     check_columns(schema.names, definition.roles, f"Table {storage.location}", first=True)
     check_role_types(schema, Roles(key=key, sequence=sequence))

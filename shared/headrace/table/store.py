@@ -155,8 +155,8 @@ class TableStore:
     def new_vectors(self) -> VectorPack:
         prefers_inline = self.options.inline_vectors
         is_capped = prefers_inline or self.storage.is_local
-        on_disk = self.snapshot.vectors_on_disk if is_capped else None
-        return VectorPack(on_disk, prefers_inline=prefers_inline)
+        on_disk_max = self.options.max_vectors_on_disk if is_capped else None
+        return VectorPack(self.snapshot.vectors_on_disk, on_disk_max, prefers_inline=prefers_inline)
 
     def remember_mask(self, file: DataFile, mask: BitMap) -> None:
         if file.vector is not None:

@@ -30,6 +30,7 @@ from headrace.table.repair import RepairResult, repair
 from headrace.table.result import WriteResult
 from headrace.table.store import TableStore
 from headrace.table.vacuum import VacuumResult, vacuum
+from headrace.table.vector_rewriting import rewrite_vectors
 from headrace.table.verify import VerifyResult, verify
 from headrace.table.write import Write
 
@@ -200,10 +201,11 @@ class Table:
         """Fold small files, rewrite those that are much masked, and checkpoint the log.
 
         Writes do this by themselves when it pays. With `full`, large files are rewritten too, until
-        no row is masked.
+        no row is masked. Deletion vectors that Trino cannot read are stored anew.
         """
         store = self._store.reopen()  # Writes in other threads go on meanwhile.
         done = compact_all(store, Effort.FULL if full else Effort.REQUESTED, [self._lone.cache_dir])
+        rewrite_vectors(store)
         compact_log(store)
         return done
 
