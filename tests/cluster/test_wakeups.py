@@ -9,7 +9,7 @@ from headrace.cluster import names
 from headrace.cluster.fills import RedisFillStore
 from headrace.cluster.jobs import Jobs
 from headrace.cluster.registry import Registration, Registry
-from headrace.cluster.routing import Routing, raise_routing
+from headrace.cluster.routing import Routing, follow_routing
 from headrace.cluster.wakeups import Wakeups
 from headrace.table.layout import Place
 from headrace.table.log_compaction import is_log_compaction_due
@@ -37,7 +37,7 @@ def orders(redis, path):
         name="orders", location=str(path), table_id="1", landing={"in": None}, format="auto"
     )
     Registry(redis).register(table)
-    raise_routing(redis, table, Routing([0], [0]))
+    follow_routing(redis, table, Routing([0], [0]), Routing([], []))
     redis.mset({names.lease_key(0): "worker", names.tended_key(0, "orders"): "worker"})
     for key in names.lease_key(0), names.tended_key(0, "orders"):
         redis.expire(key, 60)
@@ -112,7 +112,7 @@ def test_a_groups_failures_end_when_its_last_shard_moves_away(redis, orders, sta
     assert failing_tasks(redis) == tasks | {names.FEED}
 
     redis.set(names.lease_key(1), "another")
-    raise_routing(redis, orders, Routing([1], [1]))
+    follow_routing(redis, orders, Routing([1], [1]), Routing([], []))
     if not stays_up:
         redis.delete(names.lease_key(0))
     wake_groups(redis, Wakeups(Outbox(), redis))

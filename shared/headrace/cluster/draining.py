@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from headrace.cluster.inbox import ENTRIES_AT_ONCE, Bookmark, Entry, Inbox
+from headrace.cluster.inbox import ENTRIES_AT_ONCE, SOURCE, Bookmark, Entry, Inbox
 from headrace.cluster.pushes import Push, outcome_of, read_push
 from headrace.errors import InvalidInput
 from headrace.inputs.conform import conform
@@ -21,7 +21,6 @@ from headrace.table.tenure import Overtaken, Tenure
 from headrace.table.write import Progress, Report, SourceJournal, Write
 from headrace.table.writer import Writer
 
-SOURCE = "inbox"
 _COMMIT_BYTES = 64 << 20
 
 

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 from redis import Redis
 
 from headrace.cluster import names
+from headrace.cluster.fills import RedisFillStore
 from headrace.cluster.registry import REGISTRATION_SECONDS, Registration
-from headrace.cluster.routing import Routing, raise_routing
+from headrace.cluster.routing import Routing, follow_routing, read_routing
 from headrace.delta.log_listing import commit_path
 from headrace.table.rejects import RejectCounter
 from headrace.table.store import TableStore
@@ -28,14 +30,20 @@ class Echo:
     def __init__(self, redis: Redis, table: Registration, store: TableStore) -> None:
         self._redis, self._table, self._store = redis, table, store
         self._rejects = RejectCounter(store.storage)
+        self._fills = RedisFillStore(redis, table.name)
 
     def send(self) -> None:
         """Send the routing, the schema and the figures of the latest version."""
-        self._store.at_latest(self._send)
+        # Redis before the table: whatever is then ahead of the table, a restore has undone.
+        routing = read_routing(self._redis, self._table.name)
+        counted = max((fill.version for fill in self._fills.read_all().values()), default=-1)
+        self._store.at_latest(partial(self._send, routing, counted))
 
-    def _send(self) -> None:
+    def _send(self, routing: Routing, counted_version: int) -> None:
         table, store = self._table, self._store
-        raise_routing(self._redis, table, stored_routing(table, store))
+        if counted_version > store.snapshot.version:
+            self._fills.clear()
+        follow_routing(self._redis, table, stored_routing(table, store), routing)
         figures: dict[str, object] = {
             "subscriptions": subscription_figures(store),
             "rows": sum(file.live_rows for file in store.snapshot.files.values()),

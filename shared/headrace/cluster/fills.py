@@ -8,10 +8,24 @@ from redis import Redis
 
 from headrace.cluster import names
 from headrace.cluster.connection import load_script, reporting_outages
+from headrace.cluster.records import load_members
 from headrace.cluster.registry import REGISTRATION_SECONDS
+from headrace.stored import Members
 from headrace.table.fill import Fill
 from headrace.table.fill_counts import Result
 from headrace.table.layout import Place
+
+_FILL = Members(
+    "counts",
+    "version",
+    "first_counted_at",
+    "refreshed_at",
+    "failures",
+    "retry_at",
+    "refresh",
+    "deadline",
+    "added_since",
+)
 
 
 class RedisFillStore:
@@ -24,7 +38,7 @@ class RedisFillStore:
     def update(
         self, places: Collection[Place], change: Callable[[Place, Fill], Result]
     ) -> dict[Place, Result]:
-        fields = {place: json.dumps(place) for place in places}
+        fields = {place: json.dumps([place.shard, place.partition]) for place in places}
 
         with reporting_outages():
             while fields:
@@ -32,7 +46,7 @@ class RedisFillStore:
                 found = cast(list[str | None], self._redis.hmget(self._key, fields.values()))
                 for (place, field), stored in zip(fields.items(), found, strict=True):
                     results[place] = change(place, fill := _decode(stored))
-                    if (encoded := json.dumps(vars(fill))) != stored:
+                    if (encoded := json.dumps(_FILL.dump(fill))) != stored:
                         changes += [field, stored or "", encoded]
                 # The table's registration renews the lifetime.
                 if not changes or self._swap([self._key], [REGISTRATION_SECONDS, *changes]):
@@ -46,8 +60,12 @@ class RedisFillStore:
             Place.from_json(*json.loads(field)): _decode(fill) for field, fill in stored.items()
         }
 
+    def clear(self) -> None:
+        """Writers count afresh from the log."""
+        self._redis.delete(self._key)
+
 
 def _decode(stored: str | None) -> Fill:
-    fill = Fill(**json.loads(stored or "{}"))
+    fill = Fill(**load_members(_FILL, json.loads(stored or "{}"), "a fill count"))
     fill.counts = {int(bucket): keys for bucket, keys in fill.counts.items()}
     return fill

@@ -12,12 +12,15 @@ from headrace.cluster import names
 from headrace.cluster.connection import load_script
 from headrace.cluster.records import decode_record, encode_record
 from headrace.errors import InboxFull, TableNotFound
+from headrace.stored import Members
 
+SOURCE = "inbox"  # Its name in a table's positions.
 ENTRIES_AT_ONCE = 1000
 _FIRST_LOOK_ENTRIES = 8  # A group that is ahead of the others has read these already.
 _ENTRY_BYTES = 256  # What an entry costs besides its header and its rows.
 _RECEIPT_SECONDS = 300  # After this, a receipt asks the table.
 _ERAS_MAX = 32
+_HEADER = Members("push", "key", "is_strict", "asks_after")
 
 
 class EntryId(NamedTuple):
@@ -78,7 +81,7 @@ class Inbox:
         self._append, self._settle = load_script(redis, "append"), load_script(redis, "settle")
 
     def append(self, header: Header, rows: bytes, location: str, bytes_max: int) -> EntryId:
-        text = encode_record(header._asdict())
+        text = encode_record(_HEADER.dump(header))
         cost = len(text) + len(rows) + _ENTRY_BYTES
         reply = self._append(
             [*self._keys, names.registration_key(self._table)],
@@ -151,7 +154,7 @@ class Inbox:
         return [
             Entry(
                 EntryId.parse(at),
-                Header(**decode_record(fields[b"header"], "a push")),
+                Header(**decode_record(_HEADER, fields[b"header"], "a push")),
                 int(fields[b"cost"]),
             )
             for at, fields in found

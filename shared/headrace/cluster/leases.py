@@ -49,24 +49,32 @@ class Part(NamedTuple):
     def here(cls, role: str, group: int | None = None) -> "Part":
         return cls(role, group, socket.gethostname(), os.getpid())
 
+    @classmethod
+    def from_json(cls, stored: str) -> "Part":
+        role, group, host, pid = json.loads(stored)
+        return cls(role=role, group=group, host=host, pid=pid)
+
+    def to_json(self) -> str:
+        return json.dumps([self.role, self.group, self.host, self.pid])
+
 
 def announce(redis: Redis, part: Part, seconds: float) -> None:
     """Say that a part will be alive for this long. Only Redis's clock is used."""
     now = redis_time(redis)
     with redis.pipeline() as pipeline:
         pipeline.zremrangebyscore(names.ALIVE, 0, now)
-        pipeline.zadd(names.ALIVE, {json.dumps(part): now + seconds})
+        pipeline.zadd(names.ALIVE, {part.to_json(): now + seconds})
         pipeline.expire(names.ALIVE, 3600)
         pipeline.execute()
 
 
 def withdraw(redis: Redis, part: Part) -> None:
-    redis.zrem(names.ALIVE, json.dumps(part))
+    redis.zrem(names.ALIVE, part.to_json())
 
 
 def live_parts(redis: Redis) -> list[Part]:
     found = cast(list[str], redis.zrangebyscore(names.ALIVE, redis_time(redis), "+inf"))
-    parts = (Part(*json.loads(part)) for part in found)
+    parts = map(Part.from_json, found)
     return sorted(parts, key=lambda part: (part.role, part.group or 0, part.host, part.pid))
 
 

@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Literal, cast
 
@@ -18,12 +18,16 @@ from headrace.cluster.registry import Registry
 from headrace.cluster.routing import Routing, read_routing, read_routings
 from headrace.cluster.wakeups import Wakeups
 from headrace.errors import MigrationFailed, MigrationRefused, ServiceError
+from headrace.stored import Members
 
 State = Literal["idle", "running", "completed", "cancelled", "failed"]
 
 _OUTAGE_SECONDS_MAX = 60
 _LOCK_SECONDS = 30
 _RECORD_SECONDS = 7 * 86400  # How long a migration that has stopped can be resumed.
+_MIGRATION = Members(
+    "id", "state", "moves", "completed", "step", "tries", "may_be_fenced", "is_cancelling", "error"
+)
 
 
 class Step(StrEnum):
@@ -210,7 +214,7 @@ class Migrations:
             move = migration.move
             group = migration.runner(lease_holders(self._redis, [move.source, move.target]))
             queue = names.queue_of(group)
-            self._wakeups.send(names.MOVE, queue, *astuple(move), migration.step.value)
+            self._wakeups.send(names.MOVE, queue, *_listed(move), migration.step.value)
 
     @contextmanager
     def _locked(self, migration: Migration) -> Iterator[None]:
@@ -246,16 +250,21 @@ class Migrations:
 def read_migration(redis: Redis) -> Migration:
     if not (stored := cast(str | None, redis.get(names.MIGRATION))):
         return Migration()
-    fields = decode_record(stored, "the migration")
+    fields = decode_record(_MIGRATION, stored, "the migration")
     fields["moves"] = tuple(Move(*move) for move in fields["moves"])
     fields["step"] = Step(fields["step"])
     return Migration(**fields)
 
 
+def _listed(move: Move) -> tuple[str, int, int, int]:
+    """As it is stored, and as its task takes it."""
+    return move.table, move.shard, move.source, move.target
+
+
 def _write(pipeline: Any, migration: Migration) -> None:
-    moves = [[m.table, m.shard, m.source, m.target] for m in migration.moves]
+    moves = list(map(_listed, migration.moves))
     is_running = migration.state == "running"
-    stored = encode_record(vars(migration) | {"moves": moves})
+    stored = encode_record(_MIGRATION.dump(migration) | {"moves": moves})
     pipeline.set(names.MIGRATION, stored, ex=None if is_running else _RECORD_SECONDS)
     if not is_running:
         pipeline.delete(names.MIGRATION_LOCK)

@@ -13,7 +13,7 @@ from redis import Redis, RedisError
 
 from headrace.cluster import names
 from headrace.cluster.inbox import EntryId, Header, Inbox
-from headrace.cluster.pushes import read_outcome
+from headrace.cluster.pushes import encode_push, read_outcome
 from headrace.cluster.registry import Registration
 from headrace.cluster.routing import Routing
 from headrace.cluster.wakeups import Wakeups
@@ -31,7 +31,6 @@ from headrace.errors import (
     did_you_mean,
 )
 from headrace.inputs.batch import Notation, Operation
-from headrace.inputs.batch_bytes import encode_batch
 from headrace.inputs.rows import batch_from_rows, is_strict
 from headrace.options import Options
 from headrace.table.idempotency import check_key
@@ -82,7 +81,7 @@ class ServedTable:
             return Receipt(
                 self, header.push, WriteResult(version=int(version) if version else None)
             )
-        content = encode_batch(replace(batch, notation=notation))
+        content = encode_push(replace(batch, notation=notation))
         if len(content) > (bytes_max := self._option("push_max_bytes")):
             raise InvalidInput(
                 f"The push has {len(content):,} bytes, and the limit of {self.name!r} is "

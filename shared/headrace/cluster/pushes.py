@@ -1,23 +1,46 @@
 """What a worker makes of an inbox entry, and the outcome that its producer is told."""
 
 import json
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from headrace import errors
 from headrace.cluster.inbox import Bookmark, Entry, EntryId
-from headrace.errors import HeadraceError, InvalidInput, ReceiptExpired, ReceiptLost
+from headrace.cluster.records import refusing_unknown
+from headrace.errors import (
+    BadRows,
+    HeadraceError,
+    IdempotencyConflict,
+    InvalidInput,
+    MissingColumn,
+    ReceiptExpired,
+    ReceiptLost,
+    UnreadableFile,
+)
 from headrace.inputs.arrays import one_chunk
 from headrace.inputs.batch import Batch, Operation, Reject
-from headrace.inputs.batch_bytes import decode_batch
+from headrace.inputs.batch_bytes import decode_batch, encode_batch
 from headrace.inputs.casting import simplify
 from headrace.inputs.json_values import to_json, to_python
 from headrace.table.fingerprint import fingerprint
 from headrace.table.idempotency import Done, check_content, not_done
 from headrace.table.result import WriteResult, combined, result_from_json, result_to_json
 from headrace.table.state import Position
+
+# What a push can meet, by the names that receipts store. A subclass is stored as its base.
+_ERRORS: dict[str, type[HeadraceError]] = {
+    "InvalidInput": InvalidInput,
+    "MissingColumn": MissingColumn,
+    "BadRows": BadRows,
+    "UnreadableFile": UnreadableFile,
+    "IdempotencyConflict": IdempotencyConflict,
+    "ReceiptLost": ReceiptLost,
+    "ReceiptExpired": ReceiptExpired,
+}
+_ERROR_NAMES: dict[type, str] = {kind: name for name, kind in _ERRORS.items()}
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # Arrow's. Its readers look no further.
 
 _LOST = ReceiptLost(
     "Redis lost the push before it was wholly committed; send it again, with the same "
@@ -67,13 +90,29 @@ class Push:
 
     def answer(self, written: WriteResult | None) -> Done:
         if self.error is not None:
-            error = type(self.error).__name__, str(self.error)
+            error = _error_to_json(self.error)
             return Done(shards=self.owed, result=WriteResult(version=None), error=error)
         # Of the groups that share an earlier record's shards now, only one may count it.
         parts = [
             replace(d.result, repeated=True) for d in self.earlier if min(d.shards) in self.owed
         ]
         return Done(shards=self.owed, result=combined([*parts, *([written] if written else [])]))
+
+
+def encode_push(batch: Batch) -> bytes:
+    """The Arrow stream and its CRC-32: Redis has no checksum in its append-only file."""
+    stream = encode_batch(batch)
+    return stream + zlib.crc32(stream).to_bytes(4)
+
+
+def _decode_push(content: bytes) -> Batch:
+    # The producers of release 0.1 add no checksum.
+    if not content.endswith(_END_OF_STREAM) and (
+        zlib.crc32(memoryview(content)[:-4]).to_bytes(4) != content[-4:]
+    ):
+        raise InvalidInput("The push was damaged in Redis, and fails its checksum; send it again.")
+    with refusing_unknown():
+        return decode_batch(content)
 
 
 def read_push(
@@ -94,7 +133,7 @@ def read_push(
     if refusal := next((verdict.error for verdict in verdicts if verdict.error), None):
         return replace(push, error=_error_from(*refusal))
     try:
-        batch = decode_batch(rows)
+        batch = _decode_push(rows)
         push = replace(
             push,
             batch=replace(
@@ -116,7 +155,7 @@ def read_push(
 def outcome_of(answers: Sequence[Done], shards: int) -> str:
     failures = sorted((answer.error for answer in answers if answer.error), reverse=True)
     if not failures and not_done(range(shards), answers):
-        failures = [(type(_EXPIRED).__name__, str(_EXPIRED))]
+        failures = [_error_to_json(_EXPIRED)]
     if not failures:
         return json.dumps({"result": result_to_json(combined([a.result for a in answers]))})
     kind, message = failures[0]
@@ -127,15 +166,18 @@ def outcome_of(answers: Sequence[Done], shards: int) -> str:
 
 def read_outcome(outcome: bytes) -> WriteResult | HeadraceError:
     fields = json.loads(outcome)
-    return (
-        result_from_json(fields["result"]) if "result" in fields else _error_from(*fields["error"])
-    )
+    if "result" not in fields:
+        return _error_from(*fields["error"])
+    return result_from_json(fields["result"])
+
+
+def _error_to_json(error: HeadraceError) -> tuple[str, str]:
+    name = next(_ERROR_NAMES[kind] for kind in type(error).__mro__ if kind in _ERROR_NAMES)
+    return name, str(error)
 
 
 def _error_from(kind: str, message: str) -> HeadraceError:
-    known = {name: found for name, found in vars(errors).items() if isinstance(found, type)}
-    error: HeadraceError = known.get(kind, InvalidInput)(message)
-    return error
+    return _ERRORS.get(kind, InvalidInput)(message)
 
 
 def _as_json_lines(batch: Batch) -> str:

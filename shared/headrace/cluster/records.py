@@ -5,12 +5,14 @@ version stands for theirs too.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from redis import RedisError
 
-from headrace.errors import ServiceError
+from headrace.errors import ServiceError, UnsupportedTable
+from headrace.stored import Members
 
 FORMAT = 1
 
@@ -23,11 +25,26 @@ def encode_record(fields: Mapping[str, Any]) -> str:
     return json.dumps({"format_version": FORMAT, **fields})
 
 
-def decode_record(stored: str | bytes, subject: str) -> dict[str, Any]:
+def decode_record(members: Members, stored: str | bytes, subject: str) -> dict[str, Any]:
+    """Return the keywords that make the record."""
     fields: dict[str, Any] = json.loads(stored)
     if (found := fields.pop("format_version", None)) != FORMAT:
         raise _UnknownFormat(
             f"Redis holds {subject} in format {found}, and this release reads only format "
             f"{FORMAT}; upgrade Headrace."
         )
-    return fields
+    return load_members(members, fields, subject)
+
+
+def load_members(members: Members, fields: Mapping[str, Any], subject: str) -> dict[str, Any]:
+    with refusing_unknown():
+        return members.load(fields, f"In Redis, {subject}")
+
+
+@contextmanager
+def refusing_unknown() -> Iterator[None]:
+    """Treat an unknown member as an unknown format."""
+    try:
+        yield
+    except UnsupportedTable as error:
+        raise _UnknownFormat(str(error)) from None

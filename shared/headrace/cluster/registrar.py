@@ -9,8 +9,10 @@ from redis import Redis
 
 from headrace.cluster import names
 from headrace.cluster.echo import Echo, stored_routing
+from headrace.cluster.inbox import SOURCE, Bookmark
 from headrace.cluster.registry import Failure, Registration, Registry
-from headrace.errors import HeadraceError, InvalidUsage
+from headrace.delta.storage import Storage
+from headrace.errors import HeadraceError, InvalidUsage, TableNotFound
 from headrace.landing.listing import Folder
 from headrace.table.store import TableStore
 
@@ -43,8 +45,8 @@ class Registrar:
     def start(self) -> list[str]:
         """Register the tables. Return those that the file has dropped, but that have pushes."""
         self._open_the_rest()
-        for table, _ in self._open.values():
-            self._registry.check_name(table)
+        for table, store in self._open.values():
+            self._claim_name(table, store)
         self.renew()
         kept = []
         for other in self._registry.tables():
@@ -63,7 +65,7 @@ class Registrar:
         self._registry.note_unopened(dict.fromkeys(absent, "It is being registered.") | reasons)
         for name, (table, store) in self._open.items():
             try:
-                self._registry.check_name(table)
+                self._claim_name(table, store)
                 # First, so that no producer or worker finds a table without its routing.
                 if (
                     not self._redis.exists(names.routing_key(name))
@@ -89,6 +91,19 @@ class Registrar:
     def stop(self) -> None:
         for name in self._open if self._config is None else ():
             self._registry.unregister(name)
+
+    def _claim_name(self, table: Registration, store: TableStore) -> None:
+        def has_left(location: str, table_id: str | None) -> bool:
+            is_ours = table_id == table.table_id if table_id else self._has_read_inbox(table, store)
+            return is_ours and _is_gone(table.table_id, location)
+
+        self._registry.claim_name(table, has_left)
+
+    def _has_read_inbox(self, table: Registration, store: TableStore) -> bool:
+        """An era's number is random, so a table that has a position in it took those pushes."""
+        era = self._redis.hget(names.inbox_keys(table.name)[2], "era")
+        positions = (store.state.position(n, SOURCE) for n in range(store.definition.shards))
+        return any(int(era or 0) in Bookmark.from_position(at).last for at in positions)
 
     def _open_the_rest(self) -> None:
         fresh = {}
@@ -121,6 +136,14 @@ class Registrar:
             options=store.definition.options,
             config=self._config,
         )
+
+
+def _is_gone(table_id: str, location: str) -> bool:
+    """A location that cannot be read may still hold the table."""
+    try:
+        return TableStore.open(Storage(location)).definition.id != table_id
+    except HeadraceError as error:
+        return isinstance(error, TableNotFound)
 
 
 def _failure(error: HeadraceError) -> Failure:

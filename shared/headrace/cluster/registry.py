@@ -1,18 +1,36 @@
 """The tables that the cluster serves. Tasks carry a table's name, and find the rest here."""
 
 import json
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from redis import Redis
 
 from headrace.cluster import names
-from headrace.cluster.records import decode_record, encode_record
+from headrace.cluster.records import decode_record, encode_record, load_members
 from headrace.errors import InvalidUsage
+from headrace.stored import Members
 
 # Whoever registered a table does so again every second, which mends a Redis that has lost its data.
 REGISTRATION_SECONDS = 15
+
+# Given a location, and the id of the table that was there if that is known: whether it was the
+# table in hand, and has moved.
+HasLeft = Callable[[str, str | None], bool]
+
+_REGISTRATION = Members(
+    "name",
+    "location",
+    "table_id",
+    "created_ns",
+    "first_owners",
+    "landing",
+    "format",
+    "options",
+    "config",
+)
+_FAILURE = Members("message", "is_transient", "times", "task")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +56,7 @@ class Registration:
 
     @classmethod
     def from_json(cls, stored: str | bytes) -> "Registration":
-        return cls(**decode_record(stored, "a table's registration"))
+        return cls(**decode_record(_REGISTRATION, stored, "a table's registration"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,31 +71,36 @@ class Registry:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
 
-    def check_name(self, table: Registration) -> None:
+    def claim_name(self, table: Registration, has_left: HasLeft) -> None:
         """Raise if another table has this one's name, or has left pushes under it."""
         other = self.find(table.name) or table
         is_same = (other.location, other.landing.keys()) == (table.location, table.landing.keys())
-        if not (is_same or (table.config and table.config == other.config)):
+        is_redeclared = table.config and table.config == other.config
+        if not (is_same or is_redeclared or has_left(other.location, other.table_id)):
             raise InvalidUsage(
                 f"This Redis already serves a table named {table.name!r}, at {other.location}; "
                 "stop that service, or use another Redis database."
             )
+        self._note_id(other)
         stream, _, notes = names.inbox_keys(table.name)
-        if self._redis.xlen(stream) and (location := self._redis.hget(notes, "location")) not in (
-            None,
-            table.location,
-        ):
-            raise InvalidUsage(
-                f"This Redis holds pushes for another table named {table.name!r}, at {location!s}; "
-                "serve that table until they are committed, or use another Redis database."
-            )
+        location = self._redis.xlen(stream) and self._redis.hget(notes, "location")
+        if location and location != table.location:
+            table_id = cast(str | None, self._redis.hget(notes, f"id at {location!s}"))
+            if not has_left(str(location), table_id):
+                raise InvalidUsage(
+                    f"This Redis holds pushes for another table named {table.name!r}, at "
+                    f"{location!s}; serve that table until they are committed, or use another "
+                    "Redis database."
+                )
+            self._note_id(table)
+            self._redis.hset(notes, "location", table.location)
         if other.table_id != table.table_id:
             self._redis.delete(*_derived_keys(table.name))
 
     def register(self, table: Registration) -> None:
         with self._redis.pipeline() as pipeline:
             key, seconds = names.registration_key(table.name), table.lease_seconds
-            pipeline.set(key, encode_record(asdict(table)), ex=seconds)
+            pipeline.set(key, encode_record(_REGISTRATION.dump(table)), ex=seconds)
             for derived in _derived_keys(table.name):
                 pipeline.expire(derived, seconds) if seconds else pipeline.persist(derived)
             pipeline.sadd(names.TABLES, table.name)
@@ -97,6 +120,8 @@ class Registry:
 
     def unregister(self, name: str) -> None:
         """Pushes that are not committed stay, for the next service of the table."""
+        if table := self.find(name):
+            self._note_id(table)
         self._redis.delete(
             names.registration_key(name), names.failures_key(name), *_derived_keys(name)
         )
@@ -124,7 +149,10 @@ class Registry:
     def failures(self, name: str) -> dict[str, Failure]:
         """Return the error of each task that failed when it last ran for a table on a queue."""
         stored = cast(dict[str, Any], self._redis.hgetall(names.failures_key(name)))
-        return {task: Failure(**json.loads(failure)) for task, failure in stored.items()}
+        return {
+            task: Failure(**load_members(_FAILURE, json.loads(failure), "a task's failure"))
+            for task, failure in stored.items()
+        }
 
     def note_failure(
         self, name: str, task: str, queue: str, message: str, *, is_transient: bool
@@ -132,8 +160,9 @@ class Registry:
         earlier = self.failures(name).get(f"{task} {queue}")
         times = earlier.times + 1 if earlier else 1
         failure = Failure(message=message, is_transient=is_transient, times=times, task=task)
+        stored = json.dumps(_FAILURE.dump(failure))
         with self._redis.pipeline() as pipeline:
-            pipeline.hset(names.failures_key(name), f"{task} {queue}", json.dumps(asdict(failure)))
+            pipeline.hset(names.failures_key(name), f"{task} {queue}", stored)
             pipeline.expire(names.failures_key(name), 10 * REGISTRATION_SECONDS)
             pipeline.execute()
         return failure
@@ -164,6 +193,11 @@ class Registry:
         for task, queue in failing.difference(owed):
             self.note_success(name, task, queue)
         return failing.intersection(owed)
+
+    def _note_id(self, table: Registration) -> None:
+        """Pushes name only a location, and can outlast the registration that says whose it was."""
+        notes = names.inbox_keys(table.name)[2]
+        self._redis.hset(notes, f"id at {table.location}", table.table_id)
 
 
 def _derived_keys(name: str) -> list[str]:

@@ -2,13 +2,17 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from redis import Redis
 
 from headrace.cluster import names
+from headrace.cluster.records import load_members
 from headrace.cluster.registry import Registration
+from headrace.stored import Members
+
+_ROUTING = Members("owners", "epochs", "sweeping")
 
 
 @dataclass(frozen=True)
@@ -19,13 +23,18 @@ class Routing:
 
     @classmethod
     def from_json(cls, stored: str | bytes | None) -> "Routing":
-        return cls(**json.loads(stored)) if stored else cls([], [])
+        if not stored:
+            return cls([], [])
+        return cls(**load_members(_ROUTING, json.loads(stored), "a table's routing"))
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(_ROUTING.dump(self))
 
     def writable_by(self, group: int) -> list[int]:
         return [n for n, owner in enumerate(self.owners) if owner == group and n != self.sweeping]
+
+    def is_ahead_of(self, other: "Routing") -> bool:
+        return any(ours > theirs for ours, theirs in zip(self.epochs, other.epochs, strict=False))
 
     def merged_with(self, other: "Routing") -> "Routing":
         """Take the other's owners, except where this one's epoch is later."""
@@ -49,12 +58,23 @@ def read_routings(redis: Redis, tables: Sequence[Registration]) -> list[Routing]
     return list(map(Routing.from_json, cast(list[Any], redis.mget(keys)) if keys else []))
 
 
-def raise_routing(redis: Redis, table: Registration, found: Routing) -> None:
+def follow_routing(redis: Redis, table: Registration, found: Routing, seen: Routing) -> None:
+    """Store the table's routing. `seen` is what Redis held before the table was read.
+
+    Redis only copies what is committed. So a later epoch in `seen` is from a history that a restore
+    has undone, whereas one that has come since is news.
+    """
+
+    def followed(stored: Routing) -> Routing:
+        if stored == seen and seen.is_ahead_of(found):
+            return replace(found, sweeping=stored.sweeping)
+        return stored.merged_with(found)
+
     def attempt(pipeline: Any) -> None:
         stored = read_routing(pipeline, table.name)
         pipeline.multi()
-        pipeline.set(key, stored.merged_with(found).to_json(), ex=table.lease_seconds)
+        pipeline.set(key, followed(stored).to_json(), ex=table.lease_seconds)
 
-    key, stored = names.routing_key(table.name), read_routing(redis, table.name)
-    if stored.merged_with(found) != stored:
+    key = names.routing_key(table.name)
+    if followed(seen) != seen:
         redis.transaction(attempt, key)

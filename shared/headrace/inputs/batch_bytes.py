@@ -1,7 +1,6 @@
 """A batch as an Arrow stream, with all that is needed to fit it to a table later."""
 
 import json
-from dataclasses import astuple
 
 import pyarrow as pa
 
@@ -9,13 +8,15 @@ from headrace.delta.schema import type_from_json, type_to_json
 from headrace.inputs.arrays import to_mask
 from headrace.inputs.batch import Batch, Notation, Operation
 from headrace.inputs.spellings import Locale
+from headrace.stored import refuse_unknown
 
 _NOTES = b"headrace.batch"
+_NOTE_NAMES = ("columns", "given", "operation", "notation", "locale", "types", "from_path")
 
 
 def encode_batch(batch: Batch) -> bytes:
     """The masks follow the rows' own columns: those of `given`, and then that of the deletes."""
-    rows = batch.rows
+    rows, locale = batch.rows, batch.locale
     for mask in [*batch.given.values(), *([] if batch.deletes is None else [batch.deletes])]:
         rows = rows.append_column("", pa.array(mask))
     notes = {
@@ -23,7 +24,7 @@ def encode_batch(batch: Batch) -> bytes:
         "given": list(batch.given),
         "operation": batch.operation,
         "notation": batch.notation,
-        "locale": astuple(batch.locale),
+        "locale": [locale.decimal_separator, locale.date_order, locale.may_guess],
         "types": {name: type_to_json(kind) for name, kind in batch.types.items()},
         "from_path": sorted(batch.from_path),
     }
@@ -39,13 +40,17 @@ def decode_batch(content: bytes) -> Batch:
     rows.validate(full=True)
     notes = json.loads(rows.schema.metadata[_NOTES])
     masks = [to_mask(column) for column in rows.columns[notes["columns"] :]]
-    return Batch(
+    mark, date_order, may_guess = notes["locale"]
+    batch = Batch(
         rows=rows.select(range(notes["columns"])).replace_schema_metadata(None),
         operation=Operation(notes["operation"]),
         notation=Notation(notes["notation"]),
-        locale=Locale(*notes["locale"]),
+        locale=Locale(decimal_separator=mark, date_order=date_order, may_guess=may_guess),
         given=dict(zip(notes["given"], masks, strict=False)),
         deletes=masks[-1] if len(masks) > len(notes["given"]) else None,
         types={name: type_from_json(kind) for name, kind in notes["types"].items()},
         from_path=frozenset(notes["from_path"]),
     )
+    # Last, because a name that has taken a known one's place is damage, not a later release.
+    refuse_unknown("member", notes, _NOTE_NAMES, "A stored batch")
+    return batch

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from headrace.delta.storage import Storage
 from headrace.errors import IdempotencyConflict, InvalidUsage
+from headrace.stored import Members
 from headrace.table.journal import TIME, Segment, SegmentCache
 from headrace.table.keys import Words
 from headrace.table.result import WriteResult, result_from_json, result_to_json
@@ -21,6 +22,7 @@ JOURNAL = "idempotency"
 RECEIPTS = "receipts"
 KEY_LENGTH_MAX = 1024
 
+_DONE = Members("shards", "result", "content", "error")
 _SCHEMA = pa.schema(
     {TIME: pa.int64(), "hash_high": pa.uint64(), "hash_low": pa.uint64(), "done": pa.string()}
 )
@@ -33,7 +35,7 @@ class Done:
     shards: frozenset[int]
     result: WriteResult
     content: str | None = None  # Its fingerprint.
-    error: tuple[str, str] | None = None  # The name of a class, and the message.
+    error: tuple[str, str] | None = None  # Its stored name, and the message.
 
 
 def check_key(key: object) -> None:
@@ -56,7 +58,8 @@ def not_done(shards: Collection[int], earlier: Sequence[Done]) -> frozenset[int]
 def done_records(by_name: Mapping[str, Done], now_ms: int) -> pa.Table:
     def encode(done: Done) -> str:
         shards = f"{sum(1 << shard for shard in done.shards):x}"
-        return json.dumps(vars(done) | {"shards": shards, "result": result_to_json(done.result)})
+        result = result_to_json(done.result)
+        return json.dumps(_DONE.dump(done) | {"shards": shards, "result": result})
 
     high, low = _hashes(list(by_name))
     columns = [np.full(len(by_name), now_ms), high, low, list(map(encode, by_name.values()))]
@@ -89,12 +92,12 @@ def _by_hash(records: pa.Table) -> tuple[Words, pa.Table]:
 def _decode(text: str) -> Done:
     fields = json.loads(text)
     bits = int(fields["shards"], 16)
-    return Done(
-        shards=frozenset(shard for shard in range(bits.bit_length()) if bits >> shard & 1),
-        result=result_from_json(fields["result"]),
-        content=fields["content"],
-        error=fields["error"] and tuple(fields["error"]),
-    )
+    fields |= {
+        "shards": frozenset(shard for shard in range(bits.bit_length()) if bits >> shard & 1),
+        "result": result_from_json(fields["result"]),
+        "error": fields["error"] and tuple(fields["error"]),
+    }
+    return Done(**_DONE.load(fields, "The record of an earlier write"))
 
 
 def _hashes(names: Sequence[str]) -> tuple[Words, Words]:

@@ -1,7 +1,6 @@
 """The journal of records and files that were not applied."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -11,10 +10,11 @@ from headrace.inputs.batch import Reject
 from headrace.table import journal
 from headrace.table.journal import TIME, Segment, SegmentCache
 from headrace.table.misfits import Fate, Fates
+from headrace.table.result import REJECT, reject_from_json
 from headrace.table.state import State
 
 JOURNAL = "rejects"
-_TEXT_FIELDS = [field.name for field in fields(Reject) if field.name != "line"]
+_TEXT_FIELDS = [name for name in REJECT.names if name != "line"]
 
 
 class Kept(NamedTuple):
@@ -26,12 +26,13 @@ class Kept(NamedTuple):
 
 def reject_records(rejects: Sequence[Reject], numbers: Mapping[int, int], now_ms: int) -> pa.Table:
     """`numbers` has those of the misfits, by the `id` of their rejects."""
+    stored = list(map(REJECT.dump, rejects))
     return pa.table(
         {
             TIME: pa.repeat(now_ms, len(rejects)),
             "misfit": pa.array([numbers.get(id(reject)) for reject in rejects], pa.int64()),
             "line": pa.array([reject.line for reject in rejects], pa.int64()),
-            **{name: [_storable(getattr(r, name)) for r in rejects] for name in _TEXT_FIELDS},
+            **{name: [_storable(fields[name]) for fields in stored] for name in _TEXT_FIELDS},
         }
     )
 
@@ -46,7 +47,7 @@ def read_rejects(storage: Storage, state: State, after_ms: int) -> Iterator[Kept
                 for record, fate in zip(records.to_pylist(), theirs.tolist(), strict=True):
                     if fate != Fate.REPLAYED:
                         at_ms, misfit = record.pop(TIME), record.pop("misfit")
-                        yield Kept(at_ms, Reject(**record), misfit, fate != Fate.WAITING)
+                        yield Kept(at_ms, reject_from_json(record), misfit, fate != Fate.WAITING)
 
 
 class RejectCounter:
@@ -73,7 +74,7 @@ def latest_rejects(
     if not held:
         return []
     records = journal.read(storage, segments[start:], 0).slice(max(0, held - count), limit)
-    return [Reject(**record) for record in records.drop_columns([TIME, "misfit"]).to_pylist()]
+    return list(map(reject_from_json, records.drop_columns([TIME, "misfit"]).to_pylist()))
 
 
 def _storable(text: str) -> str:

@@ -1,14 +1,17 @@
 """What a write did."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.inputs.batch import Reject
+from headrace.stored import Members
 
 _STORED_REJECTS_MAX = 20
 COUNTS = ("inserted", "updated", "deleted", "stale", "absent", "rejected")
 NULLED = "nulled:"  # In a source's totals, before a column's name: the commits that lacked it.
+REJECT = Members("origin", "line", "reason", "record", "operation")
+_RESULT = Members("version", *COUNTS, "nulled_columns", "rejects", "repeated")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,10 +52,16 @@ def combined(parts: Sequence[WriteResult]) -> WriteResult:
 
 
 def result_to_json(result: WriteResult) -> dict[str, Any]:
-    return vars(result) | {"rejects": list(map(astuple, result.rejects[:_STORED_REJECTS_MAX]))}
+    rejects = [[*REJECT.dump(reject).values()] for reject in result.rejects[:_STORED_REJECTS_MAX]]
+    return _RESULT.dump(result) | {"rejects": rejects}
 
 
 def result_from_json(fields: dict[str, Any]) -> WriteResult:
-    rejects = tuple(Reject(*reject) for reject in fields["rejects"])
+    named = (dict(zip(REJECT.names, reject, strict=True)) for reject in fields["rejects"])
+    rejects = tuple(map(reject_from_json, named))
     fields = fields | {"rejects": rejects, "nulled_columns": tuple(fields["nulled_columns"])}
-    return WriteResult(**fields)
+    return WriteResult(**_RESULT.load(fields, "A write's stored result"))
+
+
+def reject_from_json(fields: dict[str, Any]) -> Reject:
+    return Reject(**REJECT.load(fields, "A stored reject"))
