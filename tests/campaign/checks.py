@@ -13,8 +13,9 @@ from headrace.cluster import names
 from headrace.cluster.inbox import Bookmark
 from headrace.delta.storage import Storage
 from headrace.table.keys import hash_keys
+from headrace.table.pointers import STATE
 from headrace.table.rejects import read_rejects
-from headrace.table.state import APPLICATION, State
+from headrace.table.state import State
 from headrace.table.vacuum import oldest_kept_version
 from support.files import actions, age, data_files, live_files
 from support.model import Model
@@ -71,7 +72,7 @@ def check_every_version(load, shard_count):
     reader = DeltaTable(load.mirror, version=0)
     for version in range(latest + 1):
         for txn in actions(load.mirror, version, "txn"):
-            assert txn["appId"] == APPLICATION
+            assert txn["appId"] == STATE.application
             state = State.read(Storage(load.mirror), txn["version"])
             for number, shard in enumerate(shards):
                 shard.catch_up(state.shard(number).positions)

@@ -35,7 +35,8 @@ def test_all_that_a_commit_needs_is_on_disk_before_it_appears(path, monkeypatch)
     table.upsert(rows(range(0, 5000, 6), n=2, p="b"), idempotency_key="k")
 
     new = set(path.rglob("*")) - before
-    assert {"p=b", "state", "idempotency"} <= {entry.name for entry in new}
+    assert {"p=b", "idempotency"} <= {entry.name for entry in new}
+    assert "state" in {entry.parent.name for entry in new}
     assert new & set(path.glob("deletion_vector_*"))
     needed = new | {entry.parent for entry in new - {commit}}
     early = {status.st_ino for status, is_visible in synced if not is_visible}

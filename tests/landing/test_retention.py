@@ -2,6 +2,7 @@ import pytest
 
 from headrace import Table
 from headrace.landing.seen_log import due_seen_logs
+from headrace.table.altering import set_options
 from support.files import age, drop
 from support.landing import AT_ONCE, Landing
 from support.readers import values
@@ -19,7 +20,7 @@ def start(landing, path, clock):
         if not path.exists():
             Table.create(path, key="id", options=AT_ONCE)
         store = open_store(path)
-        store.definition.with_changes(store.storage, options)
+        set_options(store, options)
         return Landing(landing, path, clock)
 
     return with_changes

@@ -18,7 +18,7 @@ class Landing:
 
     def __init__(self, folder, path, clock=None, *, also=(), glob=None, **settings):
         self.store = open_store(path, clock)
-        folders = [LandingFolder(self.store, Folder(Storage(f), glob)) for f in (folder, *also)]
+        folders = LandingFolder.of(self.store, [Folder(Storage(f), glob) for f in (folder, *also)])
         for each in folders:
             each.record()
         self.folder, self.log, self.poll = folders[0], folders[0].log, Poller(folders).poll

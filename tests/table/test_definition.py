@@ -59,7 +59,7 @@ def test_opening_what_is_not_a_table_creates_nothing(path):
 def test_a_later_stored_format_asks_for_an_upgrade(path):
     Table.create(path, key="id")
     stored = path / "_headrace" / "table.json"
-    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"format": 2}))
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"format": 3}))
 
     with pytest.raises(headrace.UnsupportedTable, match="upgrade Headrace"):
         Table.open(path)

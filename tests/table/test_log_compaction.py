@@ -70,7 +70,7 @@ def test_checkpoints_carry_removed_files_until_they_expire(path, clock):
     assert len(removed_paths(path)) == 1
 
 
-def test_each_journal_expires_on_time_without_a_write(path, clock):
+def test_each_journal_expires_within_a_day_without_a_write(path, clock):
     table = table_with_clock(path, clock, key="id", sequence="n")
     table.upsert(rows([1, None], n=1), on_bad_rows="reject", idempotency_key="k")
     table.delete(rows([2], n=1))
@@ -90,9 +90,10 @@ def test_each_journal_expires_on_time_without_a_write(path, clock):
 
     assert len(open_store(path).state.journals["tombstones"]) == 1
     assert records_after(6 * DAY - 1) == [2, 1, 1]
-    assert records_after(3601) == [1, 0, 1]
-    assert records_after(23 * DAY - 3601) == [0, 0, 1]
-    assert records_after(3601) == [0, 0, 0]
+    assert records_after(3601) == [2, 1, 1]  # So long a silence may be a clock that has leapt.
+    assert records_after(DAY) == [0, 0, 1]
+    assert records_after(22 * DAY) == [0, 0, 1]
+    assert records_after(DAY) == [0, 0, 0]
     age(path, DAY)
     table.vacuum(0, force=True)
     assert list(path.glob("_headrace/*/*.parquet")) == []

@@ -132,7 +132,8 @@ def test_work_that_stalls_until_its_files_are_vacuumed_commits_none_of_them(
 
     def a_long_stall():
         clock.now += 8 * DAY
-        assert len(Table(open_store(path, clock)).vacuum().paths) == 1
+        deleted = Table(open_store(path, clock)).vacuum().paths
+        assert sum(name.endswith(".parquet") for name in deleted) == 1
         clock.now -= 7 * DAY  # The files written from here on have the machine's real time.
 
     before_next_commit(monkeypatch, a_long_stall)

@@ -40,7 +40,7 @@ DAMAGE = {
     "bytes where the log says": lambda path: data_files(path).pop().write_bytes(b"short"),
     "checksum": lambda path: flip_a_byte(next(path.glob("deletion_vector_*")), 100),
     "tombstones": lambda path: next(path.glob("_headrace/tombstones/*")).write_bytes(b""),
-    "state under _headrace/ is missing": lambda path: next(path.glob("_headrace/state/*")).unlink(),
+    "state under _headrace/ is missing": lambda path: max(path.glob("_headrace/state/*")).unlink(),
     "1 rows repeat": lambda path: write_deltalake(
         path, pa.table({"id": [1], "n": [1]}), mode="append"
     ),

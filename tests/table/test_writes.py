@@ -80,7 +80,10 @@ def test_a_tombstone_stops_late_updates_until_it_expires(path, clock):
     table.upsert(rows([1], n=1))
     table.delete(rows([1, 2], n=5))
 
-    clock.now += 7 * DAY - 1
+    for day in range(7):
+        clock.now += DAY - (day == 0)
+        table.upsert(rows([3], n=1))
+    table.delete(rows([3], n=1))
     assert counts(Table(open_store(path, clock)).upsert(rows([1, 2], n=4))) == {"stale": 2}
     assert len(read_deltalake(path)) == 0
     clock.now += 1

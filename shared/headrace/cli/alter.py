@@ -1,14 +1,14 @@
 """`headrace alter`: change a table's column types and options."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from headrace.cli.output import DONE, say, say_json
-from headrace.cli.tables import open_table, set_options
-from headrace.delta.schema import type_name, type_to_json
+from headrace.cli.tables import open_table
+from headrace.delta.schema import type_name
 from headrace.errors import InvalidUsage
 from headrace.inputs.inference import parse_type
-from headrace.options import Options, parse_options
+from headrace.options import parse_options
+from headrace.table.altering import set_options
 from headrace.table.retyping import retype
 
 
@@ -19,14 +19,10 @@ def alter_table(
         raise InvalidUsage("Say what to change, with --type COLUMN=TYPE or --set OPTION=VALUE.")
     kinds, parsed = {name: parse_type(kind) for name, kind in types.items()}, parse_options(options)
     store = open_table(table)
-    Options.parse(store.definition.options | parsed)
     store.catch_up()
+    store.definition.with_options(parsed)  # A mistake in them must come before any change.
     for name, kind in kinds.items():
-        declared = {name: type_to_json(kind)}
-        store.definition = replace(store.definition, types=store.definition.types | declared)
-        if store.version is not None:
-            retype(store, name, kind)
-        store.definition = store.definition.with_changes(store.storage, types=declared)
+        retype(store, name, kind)
     set_options(store, parsed)
     if as_json:
         say_json(
@@ -40,5 +36,5 @@ def alter_table(
     for name, kind in kinds.items():
         say(f"Column {name} is now {type_name(kind)}.")
     if options:
-        say(f"Set {', '.join(options)}. A service that is running takes that up when it restarts.")
+        say(f"Set {', '.join(options)}.")
     return DONE

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from headrace.cli import tables
 from headrace.cli.flags import TableFlags
-from headrace.cli.folders import check_apart, check_cleaning_is_known
 from headrace.cli.output import DONE, FAILED, counted, note, show_status
 from headrace.cli.service import Service, serving
 from headrace.cli.stopping import StopRequest
-from headrace.cli.summary import note_unused_flags, summarise
+from headrace.cli.summary import note_moves, note_unused_flags, summarise
 from headrace.cli.supervisor import Supervisor
 from headrace.cli.watch import Watch
 from headrace.cluster import names
@@ -22,7 +21,7 @@ from headrace.errors import HeadraceError, InvalidInput, ServiceError, StorageEr
 from headrace.inputs.conform import check_batch
 from headrace.inputs.formats import read_chunks
 from headrace.inputs.source import ReadSettings
-from headrace.landing.folder import LandingFolder, Listing
+from headrace.landing.folder import LandingFolder, Listing, attach, check_apart, check_cleaning
 from headrace.landing.listing import Folder
 from headrace.landing.pieces import input_file
 
@@ -47,22 +46,22 @@ def run_service(
     state = Path(state_dir).absolute()
     store, is_new = tables.open_or_define(table, flags)
     check_apart([folder.storage for folder in given], store.storage, Storage(state))
-    folders = [LandingFolder(store, folder) for folder in given]
+    folders = LandingFolder.of(store, given)
     listings = [_first_listing(folder, may_wait=not (once or is_new)) for folder in folders]
     if is_new or (once and flags.format != "auto"):
         _check_some_file_fits(
             folders, listings, store.read_settings(ReadSettings(format=flags.format))
         )
-    if "clean_source" not in flags.options:
-        check_cleaning_is_known(store, folders)
+    confirms_cleaning = "clean_source" in flags.options
+    check_cleaning(folders, confirms_cleaning=confirms_cleaning)
     if redis_url is not None:
         check_redis(redis_url)
 
     with Supervisor(state, note) as supervisor:
         store = tables.save(store, flags, is_new=is_new)
-        folders = [LandingFolder(store, folder) for folder in given]
-        for folder in folders:
-            folder.record()
+        folders = LandingFolder.of(store, given)
+        note_moves(folders)
+        attach(folders, confirms_cleaning=confirms_cleaning)
         watch = Watch(folders, listings)
         watch.report_too_old()
         name = store.storage.location.rpartition("/")[2]

@@ -11,7 +11,7 @@ def print_subscriptions(by_table: Mapping[str, Sequence[Mapping[str, Any]]]) -> 
         [
             found["name"],
             table,
-            f"{found['lag_versions']:,}",
+            "ahead of the table" if found.get("is_ahead") else f"{found['lag_versions']:,}",
             "expired" if found["lag_seconds"] is None else describe_seconds(found["lag_seconds"]),
             f"{describe_size(found['quota_used_bytes'])} of {describe_size(found['quota_bytes'])}",
             describe_seconds(found["window_seconds"]),

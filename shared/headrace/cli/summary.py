@@ -1,11 +1,15 @@
 """How a load ends: its rejects, its summary and its exit status."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from headrace.cli.output import DONE, DONE_WITH_REJECTS, describe_load, note, say, say_json
 from headrace.inputs.batch import Reject
 from headrace.table.result import COUNTS
 from headrace.table.store import TableStore
+
+if TYPE_CHECKING:
+    from headrace.landing.folder import LandingFolder
 
 REJECTS_SHOWN = 5
 FILE_COUNTS = ("files_loaded", "files_skipped", "files_rejected")
@@ -16,6 +20,12 @@ def note_rejects(first: Sequence[Reject], count: int) -> None:
         note(str(reject))
     if count > REJECTS_SHOWN:
         note(f"... and {count - REJECTS_SHOWN:,} more; 'headrace rejects TABLE' lists them all.")
+
+
+def note_moves(folders: Sequence["LandingFolder"]) -> None:
+    for folder in folders:
+        if earlier := folder.moved_from:
+            note(f"{folder.storage.location} was at {earlier}; its files do not load again.")
 
 
 def note_nulled(columns: Collection[str]) -> None:

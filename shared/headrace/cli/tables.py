@@ -7,12 +7,12 @@ from typing import Any
 from headrace.cli.config import nearby_config
 from headrace.cli.flags import TableFlags
 from headrace.delta.log_listing import LOG
-from headrace.delta.protocol import CHANGE_DATA_FEED
 from headrace.delta.schema import type_name, type_to_json
 from headrace.delta.storage import Storage, resolve
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
 from headrace.inputs.inference import parse_type
-from headrace.options import LANDING_OPTIONS, Options, parse_options
+from headrace.options import LANDING_OPTIONS, parse_options
+from headrace.table.altering import set_options
 from headrace.table.definition import Definition, column_names
 from headrace.table.store import TableStore
 
@@ -56,15 +56,16 @@ def open_or_define(
         return TableStore(Storage(location), definition), True
     store.catch_up()
     _check_agreement(store, flags, types, {} if sets_any_option else options)
-    store.options = Options.parse(store.definition.options | options)
+    store.propose_options(options)
     return store, False
 
 
 def save(store: TableStore, flags: TableFlags, *, is_new: bool) -> TableStore:
     """Store changed options, or a new table, unless another command has just created it."""
     if not is_new:
-        if store.options != Options.parse(store.definition.options):
+        if store.options != store.definition.parsed_options:
             set_options(store, parse_options(flags.options))
+        store.propose_options({})
         return store
     try:
         store.definition.create(store.storage)
@@ -74,12 +75,6 @@ def save(store: TableStore, flags: TableFlags, *, is_new: bool) -> TableStore:
             raise
         return save(store, flags, is_new=False)
     return store
-
-
-def set_options(store: TableStore, options: dict[str, Any]) -> None:
-    if "change_data_feed" in options:
-        store.switch("changeDataFeed", CHANGE_DATA_FEED, on=options["change_data_feed"])
-    store.definition = store.definition.with_changes(store.storage, options)
 
 
 def _check_agreement(

@@ -6,19 +6,19 @@ from pathlib import Path
 
 from headrace.cli import tables
 from headrace.cli.config import Config, TableConfig, blaming, read_config
-from headrace.cli.folders import check_apart, is_within
 from headrace.cli.output import DONE, note
 from headrace.cli.parts import flower_environment, keep_running, part_for, sink_part
 from headrace.cli.running import required_url
 from headrace.cli.service import Service, serving, start_registrar
 from headrace.cli.stopping import StopRequest
+from headrace.cli.summary import note_moves
 from headrace.cli.supervisor import Supervisor
 from headrace.cluster import settings
 from headrace.cluster.connection import check_redis, reporting_outages
 from headrace.cluster.registrar import Declared
-from headrace.delta.storage import Storage
+from headrace.delta.storage import Storage, is_within
 from headrace.errors import HeadraceError, InvalidUsage
-from headrace.landing.folder import LandingFolder
+from headrace.landing.folder import LandingFolder, attach, check_apart, check_cleaning
 from headrace.landing.listing import Folder
 from headrace.table.store import TableStore
 
@@ -113,7 +113,10 @@ def _declared(config: Config, state_dir: Path) -> list[Declared]:
                     )
             locations[table.name] = storage.location
             try:
-                tables.open_or_define(table.path, table.flags, sets_any_option=True)
+                store, _ = tables.open_or_define(table.path, table.flags, sets_any_option=True)
+                check_cleaning(
+                    LandingFolder.of(store, folders), confirms_cleaning=_confirms_cleaning(table)
+                )
             except InvalidUsage:
                 raise
             except HeadraceError:  # The table's own trouble, which must stop no other.
@@ -127,6 +130,10 @@ def _declared(config: Config, state_dir: Path) -> list[Declared]:
 def _open(table: TableConfig, folders: list[Folder]) -> TableStore:
     store, is_new = tables.open_or_define(table.path, table.flags, sets_any_option=True)
     store = tables.save(store, table.flags, is_new=is_new)
-    for folder in folders:
-        LandingFolder(store, folder).record()
+    note_moves(landing := LandingFolder.of(store, folders))
+    attach(landing, confirms_cleaning=_confirms_cleaning(table))
     return store
+
+
+def _confirms_cleaning(table: TableConfig) -> bool:
+    return "clean_source" in table.flags.options

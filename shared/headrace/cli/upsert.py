@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from headrace.cli import tables
 from headrace.cli.flags import TableFlags
-from headrace.cli.folders import is_within
 from headrace.cli.output import describe_load, show_status
 from headrace.cli.summary import (
     REJECTS_SHOWN,
@@ -19,7 +18,7 @@ from headrace.cli.summary import (
     note_unused_flags,
     summarise,
 )
-from headrace.delta.storage import Storage, is_addressable
+from headrace.delta.storage import Storage, is_addressable, is_within
 from headrace.errors import InvalidInput, InvalidUsage, UnreadableFile
 from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.conform import check_batch

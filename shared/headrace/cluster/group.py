@@ -195,10 +195,9 @@ class Group:
 
     def _serve(self, registration: Registration, store: TableStore) -> _Served:
         name, local_dir = registration.name, self._cache_dir
-        folders = [
-            LandingFolder(store, Folder(Storage(location), glob))
-            for location, glob in registration.landing.items()
-        ]
+        folders = LandingFolder.of(
+            store, [Folder(Storage(at), glob) for at, glob in registration.landing.items()]
+        )
 
         def start_refresh(place: Place) -> None:
             with suppress(RedisError):  # Beat sends what is still requested.

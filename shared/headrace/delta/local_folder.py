@@ -41,8 +41,13 @@ class LocalFolder:
 
     def begin_write(self, path: str, content: Bytes, *, is_exclusive: bool) -> Callable[[], None]:
         self._make_folder(os.path.dirname(path))
-        with open(f"{self._root}/{path}", "xb" if is_exclusive else "wb") as file:
-            file.write(content)
+        try:
+            with open(f"{self._root}/{path}", "xb" if is_exclusive else "wb") as file:
+                file.write(content)
+        except BaseException as error:
+            if not isinstance(error, FileExistsError):
+                self.delete([path])  # On a full disk, the part would keep it full.
+            raise
         return partial(_fsync, f"{self._root}/{path}")
 
     def publish(self, path: str, content: Bytes, *, overwrite: bool) -> str:

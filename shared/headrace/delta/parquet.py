@@ -18,6 +18,7 @@ from headrace.delta.partitions import folder_of, value_from_text
 from headrace.delta.remote_file import RemoteFile, column_spans, fetching_ahead
 from headrace.delta.schema import nested_types
 from headrace.delta.storage import Storage, Uploads
+from headrace.forking import POLARS
 
 # Small enough that fetching one row decodes little else.
 ROW_GROUP_ROWS = 65_536
@@ -193,6 +194,7 @@ def _pick_with_polars(
     path: str, columns: Sequence[str], span: tuple[int, int], positions: npt.NDArray[Any]
 ) -> pa.Table | None:
     """It decodes only the wanted cells, in under half of Arrow's time. Errors are left to Arrow."""
+    POLARS.check()
     import polars
 
     number, wanted = "\0row", polars.Series(positions, dtype=polars.UInt32).implode()

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -30,8 +30,14 @@ _UNADDRESSABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|#\d+$")
 _REQUESTS_AT_ONCE = 16
 _WHOLE_BYTES_MAX = 1 << 20
 
-# It only waits for disks and networks, and no job of it waits for another.
-_waiting_pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE, thread_name_prefix="headrace-storage")
+
+@cache
+def _waiting_pool(process: int) -> ThreadPoolExecutor:
+    """It only waits for disks and networks, and no job of it waits for another.
+
+    Each process has its own, because a fork leaves the threads behind.
+    """
+    return ThreadPoolExecutor(_REQUESTS_AT_ONCE, thread_name_prefix="headrace-storage")
 
 
 def is_addressable(path: str) -> bool:
@@ -61,17 +67,26 @@ def resolve(location: Location) -> str:
     return text.rstrip("/")
 
 
+def is_within(inner: str, outer: str) -> bool:
+    """Compare resolved locations, which may be URLs. Each is within itself."""
+    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
+
+
 class Storage:
     """Files under one root, named by relative paths with forward slashes."""
 
     def __init__(self, location: Location, options: Mapping[str, Any] | None = None) -> None:
         self.location = resolve(location)
+        self._options = dict(options or {})
         self._root = None if _URL.match(self.location) else Path(self.location)
         self._backend: Backend = LocalFolder(self.location)
         if self._root is None:
             from headrace.delta.object_store import ObjectPrefix
 
-            self._backend = ObjectPrefix(self.location, dict(options or {}))
+            self._backend = ObjectPrefix(self.location, self._options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self.location, self._options)
 
     @property
     def is_local(self) -> bool:
@@ -152,6 +167,8 @@ class Storage:
         """Write a file that nothing refers to yet. It is durable once any `uploads` finish."""
         with self._failing_to_write(path):
             rest = self._backend.begin_write(path, content, is_exclusive=is_exclusive)
+        written = set() if uploads is None else uploads.paths
+        written.add(path)
 
         def finish() -> None:
             with self._failing_to_write(path):
@@ -160,6 +177,7 @@ class Storage:
                 except FileExistsError:
                     # The request was repeated, or another writer chose the name.
                     if self.read(path) != content:
+                        written.discard(path)
                         raise
 
         if uploads is None:
@@ -235,11 +253,12 @@ class Uploads:
         self._storage = storage
         self._running: list[Future[None]] = []
         self._in_each_folder: dict[str, str] = {}
+        self.paths: set[str] = set()
 
     def add(self, path: str, finish: Callable[[], None]) -> None:
         self._in_each_folder[os.path.dirname(path)] = path
         try:
-            self._running.append(_waiting_pool.submit(finish))
+            self._running.append(_waiting_pool(os.getpid()).submit(finish))
         except RuntimeError:  # The interpreter is exiting, and this is a last write.
             finish()
 
@@ -250,3 +269,11 @@ class Uploads:
         wait(running)
         for upload in running:
             upload.result()
+
+    def discard(self) -> None:
+        """Delete the files, which no commit refers to. Vacuum finds any that are left."""
+        with suppress(StorageError):
+            self.finish()
+        with suppress(StorageError):
+            self._storage.delete(sorted(self.paths))
+        self.paths.clear()

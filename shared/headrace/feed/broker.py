@@ -240,6 +240,7 @@ class Broker:
             quota_bytes=self.quota.size,
             quota_used_bytes=0 if self._is_closed else self.quota.used,
             window_seconds=self.window.interval,
+            last_read=dispatcher.last_read,
         )
 
     @contextmanager

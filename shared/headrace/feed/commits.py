@@ -15,7 +15,7 @@ from headrace.delta.snapshot import Snapshot
 from headrace.errors import HistoryExpired, StorageError, VersionNotFound
 from headrace.table import definition
 from headrace.table.store import TableStore
-from headrace.table.subscriptions import FeedPosition
+from headrace.table.subscriptions import FeedPosition, commit_digest
 from headrace.table.vacuum import oldest_kept_version
 
 _ONE_BY_ONE = 64  # Only a long backlog is worth requests for commits that may not be there.
@@ -53,6 +53,8 @@ class CommitReader:
         self._storage, self._clock = store.storage, clock
         self._time = 0.0
         self._snapshot = Snapshot()
+        # The version and digest of the last entry that it has read, which a backup may lack.
+        self.last_read: tuple[int, int] | None = None
         if start.base_version < (oldest := oldest_kept_version(store)) and oldest > 0:
             raise self.expired(start.version)
         if start.version > store.snapshot.version + 1:
@@ -69,6 +71,7 @@ class CommitReader:
         self._anchor: tuple[bytes, str] | None = None
         with suppress(FileNotFoundError):
             self._anchor = self._storage.read_tagged(commit_path(self.version))
+            self.last_read = self.version, commit_digest(self._anchor[0])
 
     @property
     def version(self) -> int:
@@ -107,7 +110,9 @@ class CommitReader:
         decoded = [
             decode_stored(storage, commit_path(n), c) for n, (c, _) in enumerate(found, first)
         ]
-        self._anchor = found[-1] if found else self._anchor
+        if found:
+            self._anchor = found[-1]
+            self.last_read = first + len(found) - 1, commit_digest(found[-1][0])
         return list(map(self._apply, decoded))
 
     def expired(self, version: int) -> HistoryExpired | StorageError:
@@ -115,10 +120,22 @@ class CommitReader:
             return StorageError(
                 f"The table {self._storage.location} is gone; mount it, or put it back."
             )
+        if self._is_ahead():
+            return ahead_of_table(self._storage.location)
         return HistoryExpired(
             f"The changes of version {version} of {self._storage.location} have expired; start "
             "again from a snapshot, first dropping the subscription if it has a name."
         )
+
+    def _is_ahead(self) -> bool:
+        """Cleanup takes the log's oldest entries, and a restored backup lacks its newest."""
+        if self.last_read is None:
+            return False
+        version, digest = self.last_read
+        with suppress(FileNotFoundError):
+            return commit_digest(self._storage.read(commit_path(version))) != digest
+        latest = LogListing.read(self._storage).latest
+        return latest is None or latest < version
 
     def _apply(self, actions: Sequence[Action]) -> Commit:
         snapshot, schema = self._snapshot, self._snapshot.schema
@@ -144,6 +161,13 @@ class CommitReader:
             schema=snapshot.schema,
             earlier_schema=schema,
         )
+
+
+def ahead_of_table(location: str) -> HistoryExpired:
+    return HistoryExpired(
+        f"The subscription is ahead of {location}, which has been put back to an earlier version; "
+        "start again from a snapshot, first dropping the subscription if it has a name."
+    )
 
 
 def _live_rows(file: DataFile | None) -> int:

@@ -53,6 +53,10 @@ class Dispatcher:
         return not self.pending and self._reader.version >= self._last
 
     @property
+    def last_read(self) -> tuple[int, int] | None:
+        return self._reader.last_read
+
+    @property
     def is_stalled(self) -> bool:
         return self._failures > 0
 

@@ -13,6 +13,7 @@ from headrace.delta.storage import Location, Storage, resolve
 from headrace.errors import InvalidUsage, StorageError
 from headrace.feed.batch import ChangeBatch
 from headrace.feed.broker import Broker
+from headrace.feed.commits import ahead_of_table
 from headrace.feed.dispatcher import Dispatcher
 from headrace.feed.quota import Quota
 from headrace.options import duration, parse_argument, size
@@ -97,6 +98,8 @@ def open_broker(
         store.catch_up()
         position = _first_position(starts[table], store.snapshot.version)
         stored = read_subscription(store.storage, name) if name else None
+        if stored and stored.is_ahead_of(store):
+            raise ahead_of_table(store.storage.location)
         start = stored or Subscribed(position=position, reached=-1)
         dispatchers.append(
             Dispatcher(table, store, name, start, clock, follow=follow, before_images=before_images)

@@ -11,6 +11,7 @@ from headrace.errors import InvalidInput
 from headrace.landing.outcomes import Fate, Logged, to_records
 from headrace.landing.pieces import Piece
 from headrace.landing.seen_log import FilePosition, SeenLog
+from headrace.options import Options
 from headrace.table.preparing import Prepared
 from headrace.table.tenure import Overtaken, Tenure
 from headrace.table.write import Progress, Report, SourceJournal, Write
@@ -25,6 +26,7 @@ class Committer:
     log: SeenLog
     shards: frozenset[int]
     tenure: Tenure | None
+    options: Options  # Those that the pieces are read with. After a change they are read again.
 
     def commit(self, pieces: Sequence[Piece], prepared: Prepared | None = None) -> bool:
         """Return False if it set a file aside part-way, so that the later pieces are no use."""
@@ -42,8 +44,11 @@ class Committer:
     def _commit(self, pieces: Sequence[Piece], prepared: Prepared | None) -> None:
         log, start = self.log, pieces[0].start
         log.catch_up()
-        if start.batch < log.compacted.through:  # Another loader is far ahead.
-            raise Overtaken(f"Batch {start.batch} is loaded already.")
+        # Another loader may be far ahead, or the table may have been replaced by its backup.
+        if not all(log.holds(piece.start, piece.file) for piece in pieces):
+            raise Overtaken(f"Batch {start.batch} is no longer in the seen log.")
+        store = self.writer.store
+        snapshot = store.snapshot
         pieces = _without_abandoned(pieces, start)
         # Every group reads every file, so the one that has shard 0 keeps the files' accounts.
         counted = pieces if 0 in self.shards else []
@@ -56,6 +61,7 @@ class Committer:
             tenure=self.tenure,
             counts=Counter(f"files_{piece.fate}" for piece in counted if piece.next is None),
             journals=[SourceJournal(log.journal, outcomes, log.compacted.through - 1)],
+            is_current=lambda: store.snapshot is snapshot and store.options == self.options,
         )
         batches = [piece.to_write() for piece in pieces]
         self.writer.write(

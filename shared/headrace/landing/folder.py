@@ -1,17 +1,16 @@
 """A landing folder as one table's source: which of its files are new, too old, or done with."""
 
-import hashlib
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from headrace.delta.backend import Entry
-from headrace.delta.storage import Storage
-from headrace.landing.listing import Folder, arrival_order
+from headrace.delta.storage import Storage, is_within
+from headrace.errors import InvalidUsage
+from headrace.landing.listing import Folder, arrival_order, is_ignored
 from headrace.landing.outcomes import Fate, Logged
-from headrace.landing.seen_log import SOURCES, SeenLog
-from headrace.table.documents import STATE_ROOT, decode_document, encode_document
+from headrace.landing.seen_log import SeenLog
+from headrace.landing.sources import SourceRecord, find_sources, new_source_name, read_sources
 from headrace.table.store import TableStore
 
 PURGED = (
@@ -30,27 +29,53 @@ class Listing:
 
 
 class LandingFolder:
-    def __init__(self, store: TableStore, folder: Folder) -> None:
+    def __init__(self, store: TableStore, folder: Folder, record: SourceRecord | None) -> None:
+        """Get one from `of` or `all_of`."""
         self.store, self.folder, self.storage = store, folder, folder.storage
-        # A folder that moves is a new source.
-        name = hashlib.sha256(os.fsencode(self.storage.location)).hexdigest()[:16]
-        self.log = SeenLog(store, f"{SOURCES}/{name}")
+        self._record = record
+        name = record.name if record else new_source_name(store, self.storage.location)
+        self.log = SeenLog(store, name)
         self._first_seen: dict[Entry, float] = {}
+
+    @classmethod
+    def of(cls, store: TableStore, folders: Sequence[Folder]) -> list["LandingFolder"]:
+        """Return the folders that a table is about to be run with. Nothing is written."""
+        check_apart([folder.storage for folder in folders], store.storage)
+        records = find_sources(store, folders)
+        return [cls(store, folder, record) for folder, record in zip(folders, records, strict=True)]
 
     @classmethod
     def all_of(cls, store: TableStore) -> list["LandingFolder"]:
         """Return the folders that a table has been run with."""
-        folders = []
-        for name in store.storage.names(f"{STATE_ROOT}/{SOURCES}"):
-            path = f"{STATE_ROOT}/{SOURCES}/{name}/folder.json"
-            with suppress(FileNotFoundError):
-                fields = decode_document(store.storage, path, store.storage.read(path))
-                folders.append(cls(store, Folder(Storage(fields["location"]), fields["glob"])))
-        return folders
+        return [
+            cls(store, Folder(Storage(record.location), record.glob), record)
+            for record in read_sources(store.storage)
+        ]
+
+    @property
+    def moved_from(self) -> str | None:
+        earlier = self._record.location if self._record else self.storage.location
+        return None if earlier == self.storage.location else earlier
+
+    @property
+    def is_known(self) -> bool:
+        """Only a folder that the table has been run with may be cleaned."""
+        table, location = self.store.storage.location, self.storage.location
+        record = self._record
+        return bool(record and (record.location == location or record.is_beside(table, location)))
 
     def record(self) -> None:
-        content = encode_document({"location": self.storage.location, "glob": self.folder.glob})
-        self.store.storage.replace(f"{STATE_ROOT}/{self.log.source}/folder.json", content)
+        """Note where it is. Commands go through `attach`, which checks first."""
+        record = SourceRecord(
+            name=self.log.source,
+            location=self.storage.location,
+            glob=self.folder.glob,
+            table=self.store.storage.location,
+        )
+        if record != self._record:
+            self.store.leave_format_1()
+            record.write(self.store.storage)
+            self._record = record
 
     def list_files(self) -> Listing:
         # The log first: a listing older than the log could bring back a file's earlier content.
@@ -84,7 +109,8 @@ class LandingFolder:
 
     def _is_done_with(self, file: Logged) -> bool:
         """A file that gave only rejects is kept, and so is one that a link leads out to."""
-        if self.store.options.clean_source == "off" or self.log.fate_of(file) is not Fate.LOADED:
+        is_cleaned = self.store.options.clean_source != "off" and self.is_known
+        if not is_cleaned or self.log.fate_of(file) is not Fate.LOADED:
             return False
         return bool(file.rows or not file.rejected) and not self.storage.is_behind_link(
             file.entry.path
@@ -105,3 +131,41 @@ class LandingFolder:
                 (oldest_ns, "It is older than the newest file by more than max_file_age.")
             )
         return limits
+
+
+def attach(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None:
+    """Make folders their table's sources."""
+    check_cleaning(folders, confirms_cleaning=confirms_cleaning)
+    for folder in folders:
+        folder.record()
+
+
+def check_cleaning(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None:
+    """A stored clean_source must not reach a folder that was only meant for a backfill."""
+    for folder in folders if not confirms_cleaning else ():
+        how = folder.store.options.clean_source
+        if how != "off" and not folder.is_known and read_sources(folder.store.storage):
+            raise InvalidUsage(
+                f"This table has clean_source={how}, and {folder.storage.location} is new to it; "
+                "confirm or change that with --set."
+            )
+
+
+def check_apart(folders: Sequence[Storage], table: Storage, state: Storage | None = None) -> None:
+    """Headrace's own files must not be taken for input, nor input for a table's leftovers."""
+    if len({folder.location for folder in folders}) < len(folders):
+        raise InvalidUsage("A landing folder is named twice; name it once, with one pattern.")
+    states = [] if state is None else [("--state-dir", state)]
+    for folder in folders:
+        if os.path.isfile(folder.location):
+            raise InvalidUsage(
+                f"{folder.location} is a file; name its folder, or quote the pattern."
+            )
+        others = [("other landing folder", other) for other in folders if other is not folder]
+        for name, other in [("table", table), *states, *others]:
+            steps = other.location.removeprefix(folder.location).split("/")
+            if is_within(other.location, folder.location) and not any(map(is_ignored, steps)):
+                raise InvalidUsage(f"The {name} is inside the landing folder; put it elsewhere.")
+    for name, other in [*states, *(("landing folder", f) for f in folders)]:
+        if is_within(other.location, table.location):
+            raise InvalidUsage(f"The {name} is inside the table's folder; put it elsewhere.")

@@ -19,6 +19,7 @@ from headrace.landing.listing import arrival_order
 from headrace.landing.pieces import Piece, read_pieces
 from headrace.landing.seen_log import FilePosition
 from headrace.landing.suspects import STRIKES_MAX, Suspects
+from headrace.options import Options
 from headrace.parallel import one_ahead
 from headrace.table.preparing import Prepared, prepare_ahead
 from headrace.table.tenure import Overtaken, Tenure
@@ -56,10 +57,14 @@ class Loader:
         self._folders, self._writer, self._settings = folders, writer, settings
         self._tenure, store = tenure, writer.store
         self._suspects = Suspects(local_dir / "loading" / f"{store.definition.id}.json")
-        queue: HandoverQueue[Fetched[Piece]]
-        queue = HandoverQueue(_QUEUED_BATCHES_MAX, store.options.fetch_buffer)
-        self.fetchers = FetcherPool(store.options.max_fetchers, queue)
         self._commits = 0
+        self._size_fetchers(store.options)
+
+    def _size_fetchers(self, options: Options) -> None:
+        queue: HandoverQueue[Fetched[Piece]] = HandoverQueue(
+            _QUEUED_BATCHES_MAX, options.fetch_buffer
+        )
+        self.fetchers, self._sized_by = FetcherPool(options.max_fetchers, queue), options
 
     def shards_behind(self) -> set[int]:
         """Return the shards, of any group, that have files to load."""
@@ -115,7 +120,9 @@ class Loader:
     ) -> None:
         store, folder = self._writer.store, turn.folder
         settings = store.read_settings(self._settings)
-        committer = Committer(self._writer, folder.log, turn.shards, self._tenure)
+        if settings.options != self._sized_by:
+            self._size_fetchers(settings.options)
+        committer = Committer(self._writer, folder.log, turn.shards, self._tenure, settings.options)
 
         def has_joined(piece: Piece) -> bool:
             return turn.joins_at is not None and piece.end >= turn.joins_at

@@ -7,14 +7,17 @@ Committed batches are folded into a compaction, which may purge the files that a
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from headrace.delta.backend import Entry
+from headrace.errors import CorruptTable
 from headrace.landing.outcomes import Fate, Logged, from_records, to_records
+from headrace.stored import Members, refuse_unknown
 from headrace.table.documents import (
     STATE_ROOT,
-    decode_document,
+    document,
     encode_document,
     encode_records,
     read_annotated_records,
@@ -25,6 +28,8 @@ from headrace.table.store import TableStore
 SOURCES = "landing"
 _BATCH = re.compile(r"(\d{20})\.json")
 _COMPACTION = re.compile(r"compaction-(\d{20})\.parquet")
+_ENTRY_MEMBERS = Members("path", "size", "modified_ns", "etag")  # Stored as a list, in this order.
+_COMPACTED_MEMBERS = Members("through", "floor_ns", "newest_ns")
 
 
 class FilePosition(NamedTuple):
@@ -48,7 +53,9 @@ class SeenLog:
     def __init__(self, store: TableStore, source: str) -> None:
         self._store, self.source = store, source
         self._folder = f"{STATE_ROOT}/{source}"
+        self._subject = f"{store.storage.location}/{self._folder}"
         self.journal = f"{source}/outcomes"
+        self._followed = store.snapshot
         self.position = FilePosition()  # Of the shard that is furthest behind.
         self._applied: set[str] = set()  # The segments of outcomes that have been read.
         self._start_from(0, Compacted(), [])
@@ -59,7 +66,10 @@ class SeenLog:
 
     def fate_of(self, file: Logged) -> Fate:
         """A file waits until every shard is past it."""
-        return file.fate if (file.batch, file.number) < self.position[:2] else Fate.WAITING
+        if (file.batch, file.number) >= self.position[:2]:
+            return Fate.WAITING
+        # Format 1 could log a file behind the position of a table that had been restored.
+        return Fate.SKIPPED if file.fate is Fate.WAITING else file.fate
 
     def latest_fate(self, entry: Entry) -> Fate:
         """A file that is not in the log counts as skipped: either way, it is still to be logged."""
@@ -79,14 +89,33 @@ class SeenLog:
 
     def append(self, files: Sequence[Entry]) -> bool:
         """Log the next batch. Return False if another process logged it first."""
-        fields = {"logged_ms": self._store.now_ms(), "files": [astuple(file) for file in files]}
-        if self._store.storage.create(self._batch_path(self.end), encode_document(fields)) is None:
+        self._store.leave_format_1()
+        stored = [list(_ENTRY_MEMBERS.dump(file).values()) for file in files]
+        content = encode_document({"logged_ms": self._store.now_ms(), "files": stored})
+        if (
+            not self.stands()
+            or self._store.storage.create(self._batch_path(self.end), content) is None
+        ):
             return False
         # A compaction frees the names of its batches, so this one may have gone to a dead name.
         if self._list()[0] != self._generation:
             return False
         self._remember(list(files), self._store.now_ms())
         return True
+
+    def holds(self, position: FilePosition, entry: Entry) -> bool:
+        files = self.batches.get(position.batch, [])
+        return position.file < len(files) and files[position.file].entry == entry
+
+    def stands(self) -> bool:
+        """Say whether the stored log still has what was read. A restored backup has less."""
+        storage = self._store.storage
+        if self.batches:
+            return storage.etag(self._batch_path(self.end - 1)) is not None
+        return (
+            not self._generation
+            or storage.etag(self._compaction_path(self._generation)) is not None
+        )
 
     def is_compaction_due(self) -> bool:
         """It reads no batch, so that beat can ask often."""
@@ -112,7 +141,7 @@ class SeenLog:
                     max(entry.modified_ns for entry in files if entry.modified_ns < oldest_ns) + 1
                 )
                 floor_ns = above if floor_ns is None else max(above, floor_ns)
-        notes = vars(
+        notes = _COMPACTED_MEMBERS.dump(
             Compacted(
                 through=max(through, self.compacted.through),
                 floor_ns=floor_ns,
@@ -120,6 +149,7 @@ class SeenLog:
             )
         )
         path = self._compaction_path(self._generation + 1)
+        store.leave_format_1()
         if store.storage.create(path, encode_records(to_records(kept), notes)) is None:
             return 0
         names = store.storage.names(self._folder)
@@ -132,32 +162,75 @@ class SeenLog:
 
     def _catch_up(self) -> None:
         # The table is read before the log, so the log has every batch that the table mentions.
+        if self._followed is not self._store.snapshot:
+            # The table was loaded afresh, so it may have been replaced by its backup.
+            self._followed = self._store.snapshot
+            self._start_from(0, Compacted(), [])
         position = self._stored_position()
         while not self._read_log():
             pass
+        if position.batch < self.compacted.through:
+            self._store.catch_up()  # A compaction has come since the table was read.
+            if self._stored_position().batch < self.compacted.through:
+                raise self._mismatch("is newer than the table")
+            return self._catch_up()
+        self._log_lost_batches()
         segments = self._store.state.segments(self.journal)
         for segment in segments:
             if segment.path not in self._applied and segment.newest >= self.compacted.through:
                 for outcome in from_records(read_records(self._store.storage, segment.path)):
                     self._apply(outcome)
         self._applied = {segment.path for segment in segments}
-        self.position = max(position, FilePosition(self.compacted.through))
+        self.position = position
+        return None
+
+    def _log_lost_batches(self) -> None:
+        """Log again, from their outcomes, the batches that the table is past and the log lacks."""
+        store = self._store
+        furthest = max(map(self.position_of, range(store.definition.shards)))
+        if furthest <= FilePosition(self.end):
+            return
+        segments = store.state.segments(self.journal)
+        outcomes = (from_records(read_records(store.storage, each.path)) for each in segments)
+        entries = {(file.batch, file.number): file.entry for file in chain.from_iterable(outcomes)}
+        while furthest > FilePosition(self.end):
+            files = [entries[at] for at in sorted(entries) if at[0] == self.end]
+            if not files or (self.end == furthest.batch and len(files) <= furthest.file):
+                raise self._mismatch("is older than the table")
+            if not self.append(files):
+                self._read_log()
+
+    def _mismatch(self, how: str) -> CorruptTable:
+        return CorruptTable(
+            f"The seen log in {self._subject} {how}. Restore the table's whole folder from one "
+            "backup, or delete that seen log and restart, to load every landed file again."
+        )
 
     def _read_log(self) -> bool:
         """Return False if a compaction came between, so that what was read cannot be trusted."""
         storage = self._store.storage
         generation, stored = self._list()
+        if generation < self._generation or (
+            generation == self._generation and self.batches and self.end - 1 not in stored
+        ):
+            self._start_from(0, Compacted(), [])
         if generation == self._generation and self.end not in stored:
             return True
         with suppress(FileNotFoundError):
             if generation != self._generation:
                 records, notes = read_annotated_records(storage, self._compaction_path(generation))
-                self._start_from(generation, Compacted(**notes), list(from_records(records)))
+                compacted = Compacted(**_COMPACTED_MEMBERS.load(notes, self._subject))
+                self._start_from(generation, compacted, list(from_records(records)))
             while self.end in stored:
-                path = self._batch_path(self.end)
-                fields = decode_document(storage, path, storage.read(path))
-                self._remember([Entry(*file) for file in fields["files"]], fields["logged_ms"])
+                self._remember(*self._read_batch(self.end))
         return self._list()[0] == generation
+
+    def _read_batch(self, batch: int) -> tuple[list[Entry], int]:
+        with document(self._store.storage, self._batch_path(batch)) as stored:
+            refuse_unknown("member", stored, ("files", "logged_ms"), self._subject)
+            files = (dict(zip(_ENTRY_MEMBERS.names, file, strict=True)) for file in stored["files"])
+            entries = [Entry(**_ENTRY_MEMBERS.load(file, self._subject)) for file in files]
+            return entries, int(stored["logged_ms"])
 
     def _start_from(self, generation: int, compacted: Compacted, files: list[Logged]) -> None:
         self._generation, self.compacted, self._compacted_files = generation, compacted, files
@@ -176,7 +249,10 @@ class SeenLog:
         )
 
     def _apply(self, outcome: Logged) -> None:
-        if files := self.batches.get(outcome.batch):
+        if not self.holds(FilePosition(outcome.batch, outcome.number), outcome.entry):
+            if outcome.batch >= self.compacted.through:  # Its batch was lost, and another logged.
+                self.latest.setdefault(outcome.entry, outcome)
+        elif files := self.batches[outcome.batch]:
             outcome = files[outcome.number].followed_by(outcome)
             if self.latest[outcome.entry] is files[outcome.number]:
                 self.latest[outcome.entry] = outcome

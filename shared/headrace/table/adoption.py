@@ -1,5 +1,6 @@
 """Taking over another program's Delta table, in place."""
 
+import secrets
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ from headrace.errors import (
 )
 from headrace.inputs.json_values import to_json, to_records
 from headrace.inputs.roles import Roles, check_columns, check_role_types
-from headrace.table.definition import PATH, Definition
+from headrace.table.definition import MARK_LENGTH, PATH, Definition
+from headrace.table.pointers import DEFINITION, STATE
 from headrace.table.repair import Faults, RepairResult, find_faults, repair
 from headrace.table.store import TableStore
 
@@ -59,6 +61,8 @@ def adopt(
         shards=shards,
         deletion_vectors=deletion_vectors is not False,
         is_adopted=True,
+        mark=secrets.token_hex(MARK_LENGTH // 2),
+        void_pointers=[n for each in (STATE, DEFINITION) if (n := each.number_in(log.snapshot))],
         # They count as declared, so that no write widens one.
         types={
             column.name: type_to_json(column.type) for column in schema if column.type != pa.null()

@@ -26,7 +26,7 @@ class Bookkeeper:
 
     def additions(self, write: Write, prepared: Prepared, plan: Plan | None) -> dict[str, pa.Table]:
         """Return the records that make a write worth a commit even if it changes no row."""
-        changes, first, now_ms = prepared.changes, self._store.state.misfits, self._store.now_ms()
+        changes, first, now_ms = prepared.changes, self._store.state.misfits, self._store.stamp_ms()
         additions = {}
         if plan is not None and plan.tombstones is not None:
             additions[tombstones.JOURNAL] = plan.tombstones
@@ -51,11 +51,15 @@ class Bookkeeper:
     ) -> State:
         """Store the journals' new segments, and return the state that refers to them."""
         store, result = self._store, report.result
-        expiries = {name: store.expired_ms(store.journal_retention(name)) for name in JOURNALS}
+        expiries = {
+            name: store.surely_expired_ms(store.journal_retention(name)) for name in JOURNALS
+        }
         if (key := write.idempotency_key) is not None:
             shards = prepared.shards or frozenset(range(store.definition.shards))
             done = Done(shards=shards, result=result, content=write.fingerprint)
-            additions = additions | {idempotency.JOURNAL: done_records({key: done}, store.now_ms())}
+            additions = additions | {
+                idempotency.JOURNAL: done_records({key: done}, store.stamp_ms())
+            }
         if progress := write.progress:
             additions = additions | {own.name: own.records_for(report) for own in progress.journals}
             expiries |= {own.name: own.expired for own in progress.journals}
@@ -91,5 +95,5 @@ class Bookkeeper:
         )
         fates = [(which[self.fates.of(state, which) < fate], fate) for which, fate in overtaken]
         fates += [(write.replay.numbers, Fate.REPLAYED)] if write.replay else []
-        records = [fate_records(numbers, fate, store.now_ms()) for numbers, fate in fates]
+        records = [fate_records(numbers, fate, store.stamp_ms()) for numbers, fate in fates]
         return pa.concat_tables(records) if records else None

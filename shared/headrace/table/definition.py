@@ -1,21 +1,37 @@
-"""What a table is created with: its key, sequence, partitions, shards and options."""
+"""What a table is: its key, sequence, partitions, shards, types, options and features.
 
+`table.json` marks the folder as a table, and holds the definition until a commit points to one.
+"""
+
+import hashlib
 import time
 import uuid
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
 from headrace.delta.log_listing import LOG
 from headrace.delta.schema import type_from_json
+from headrace.delta.snapshot import Snapshot
 from headrace.delta.storage import Storage
-from headrace.errors import InvalidUsage, TableExists, TableNotFound
+from headrace.errors import InvalidUsage, TableExists, TableNotFound, UnsupportedTable
 from headrace.inputs.roles import Roles, is_among
-from headrace.table.documents import STATE_ROOT, decode_document, encode_document
+from headrace.options import Options
+from headrace.stored import Members, refuse_unknown
+from headrace.table.documents import STATE_ROOT, document, encode_document
+from headrace.table.layout import has_bucket_name
 
 PATH = f"{STATE_ROOT}/table.json"
 SHARDS_MAX = 1024
+MARK_LENGTH = 8
+
+# Every table that this release writes needs these. A table of format 1 has none.
+FEATURES = ("checksums", "committed_definition", "trusted_time")
+_MEMBERS = Members(
+    *("key", "sequence", "partition_by", "shards", "deletion_vectors", "is_adopted", "types"),
+    *("options", "id", "created_ns", "features", "mark", "void_pointers"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +46,11 @@ class Definition:
     options: dict[str, Any] = field(default_factory=dict)  # Only those that the user gave.
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     created_ns: int = field(default_factory=time.time_ns)  # A cluster numbers shards by it.
+    features: list[str] = field(default_factory=lambda: list(FEATURES))
+    # What is adopted may be a Headrace table's copy, without `_headrace/`. These tell this table's
+    # files from that one's (see `Layout`), and list the pointers which that one left in the log.
+    mark: str = ""
+    void_pointers: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not self.key:
@@ -50,10 +71,15 @@ class Definition:
             takes_new_columns=self.options.get("new_columns") != "refuse",
         )
 
+    @cached_property
+    def parsed_options(self) -> Options:
+        return Options.parse(self.options)
+
     @classmethod
     def read(cls, storage: Storage) -> Self:
+        """Return what `table.json` has. Only the types, options and features can be out of date."""
         try:
-            content = storage.read(PATH)
+            return cls.read_from(storage, PATH)
         except FileNotFoundError:
             if storage.names(LOG):
                 raise TableNotFound(
@@ -63,19 +89,44 @@ class Definition:
             raise TableNotFound(
                 f"There is no table at {storage.location}; check the path, or create it."
             ) from None
-        return cls(**decode_document(storage, PATH, content))
 
-    def with_changes(
-        self,
-        storage: Storage,
-        options: dict[str, Any] | None = None,
-        types: dict[str, Any] | None = None,
-    ) -> Self:
-        """Store changed options and declared types. A process with the table open keeps the old."""
-        kept = {name: kind for name, kind in self.types.items() if not is_among(name, types or {})}
-        changed = replace(self, options=self.options | (options or {}), types=kept | (types or {}))
-        storage.replace(PATH, encode_document(asdict(changed)))
+    @classmethod
+    def read_from(cls, storage: Storage, path: str) -> Self:
+        subject = f"{storage.location}/{path}"
+        with document(storage, path) as stored:
+            refuse_unknown("feature", stored.setdefault("features", []), FEATURES, subject)
+            known = (option.name for option in fields(Options))
+            refuse_unknown("option", stored.get("options", ()), known, subject)
+            try:
+                found = cls(**_MEMBERS.load(stored, subject))
+                Options.parse(found.options)
+            except InvalidUsage as error:
+                raise UnsupportedTable(
+                    f"{subject} has a value that this release does not know ({error}); upgrade "
+                    "Headrace."
+                ) from None
+        return found
+
+    def to_json(self) -> dict[str, Any]:
+        return _MEMBERS.dump(self)
+
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        changed = replace(self, options={**self.options, **options})
+        Options.parse(changed.options)
         return changed
+
+    def with_type(self, column: str, kind: Any) -> Self:
+        kept = {name: old for name, old in self.types.items() if not is_among(name, [column])}
+        return replace(self, types=kept | {column: kind})
+
+    def migrated(self, snapshot: Snapshot) -> Self:
+        """Bring one of format 1 up to date. Its adoption took any file's name at its word."""
+        has_earlier_names = self.is_adopted and any(
+            file.modified_ms < self.created_ns // 10**6 and has_bucket_name(file.path)
+            for file in snapshot.files.values()
+        )
+        mark = hashlib.sha256(b"%d" % self.created_ns).hexdigest()[:MARK_LENGTH]
+        return replace(self, features=list(FEATURES), mark=mark if has_earlier_names else "")
 
     def create(self, storage: Storage) -> None:
         names = set(storage.names())
@@ -89,7 +140,7 @@ class Definition:
             raise InvalidUsage(
                 f"{storage.location} holds other files; give the table its own folder."
             )
-        content = encode_document(asdict(self))
+        content = encode_document(self.to_json())
         # A request that was repeated finds its own file.
         if storage.create(PATH, content) is None and storage.read(PATH) != content:
             raise TableExists(f"There is already a table at {storage.location}; open it instead.")

@@ -1,42 +1,70 @@
-"""The files under `_headrace/`: JSON and Parquet, each with a format version."""
+"""The files under `_headrace/`: JSON and Parquet, each with a format version and a checksum."""
 
 import json
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace.delta.arrow_reading import open_parquet, read_columns
+from headrace.delta.checksums import BLANK, FOOTER_KEY, FOOTER_SEAL, ChecksumMismatch
+from headrace.delta.damage import RESTORE, damaged, decoding
 from headrace.delta.storage import Storage
 from headrace.errors import CorruptTable, UnsupportedTable
 
 STATE_ROOT = "_headrace"
-FORMAT = 1
+FORMAT = 2
+_UNCHECKED_FORMAT = 1  # It is the same, without checksums.
 _FORMAT_KEY = b"headrace.format"
 _NOTES_KEY = b"headrace.notes"
 
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class _DamagedOrLater(CorruptTable, UnsupportedTable):
+    """A file that fails its checksum, and that a later release may also have written."""
+
 
 def encode_document(fields: Mapping[str, Any]) -> bytes:
-    return json.dumps({"format": FORMAT, **fields}, separators=(",", ":")).encode()
+    text = _to_json({"format": FORMAT, **fields})
+    return f'{text[:-1]},"checksum":"{_checksum(text)}"}}'.encode()
 
 
-def decode_document(storage: Storage, path: str, content: bytes) -> dict[str, Any]:
-    try:
+@contextmanager
+def document(storage: Storage, path: str, way_back: str = RESTORE) -> Iterator[dict[str, Any]]:
+    """Yield a JSON file's members, to be decoded in the block, which refuses unknown ones.
+
+    The checksum is judged last, so that a member which was added by hand is refused by its name.
+    """
+    content = storage.read(path)
+    with decoding(storage, path, way_back):
         fields: dict[str, Any] = json.loads(content)
-        found = fields.pop("format")
-    except (ValueError, KeyError, AttributeError, TypeError) as error:
-        raise _damaged(storage, path) from error
-    _check_format(storage, path, found)
-    return fields
+        checksum = fields.pop("checksum", None)
+        is_unchecked = checksum is None and fields["format"] == _UNCHECKED_FORMAT
+        is_sound = is_unchecked or checksum == _checksum(_to_json(fields))
+        with _unless_damaged(is_sound, way_back):
+            _check_format(storage, path, fields.pop("format"))
+            yield fields
+
+
+def check_document(storage: Storage, path: str) -> None:
+    with document(storage, path):
+        pass
 
 
 def encode_records(records: pa.Table, notes: Mapping[str, Any] | None = None) -> bytes:
     sink = pa.BufferOutputStream()
     metadata = {_FORMAT_KEY: str(FORMAT)} | ({_NOTES_KEY: json.dumps(notes)} if notes else {})
     stamped = records.replace_schema_metadata(metadata)
-    pq.write_table(stamped, sink, compression="zstd", use_dictionary=False, write_statistics=False)
-    return bytes(sink.getvalue())
+    with pq.ParquetWriter(
+        sink, stamped.schema, compression="zstd", use_dictionary=False, write_statistics=False
+    ) as writer:
+        writer.write_table(stamped)
+        writer.add_key_value_metadata({FOOTER_KEY: BLANK})
+    return FOOTER_SEAL.fill_in(bytes(sink.getvalue()))
 
 
 def read_records(storage: Storage, path: str) -> pa.Table:
@@ -45,23 +73,40 @@ def read_records(storage: Storage, path: str) -> pa.Table:
 
 def read_annotated_records(storage: Storage, path: str) -> tuple[pa.Table, dict[str, Any]]:
     content = storage.read(path)
-    try:
+    with decoding(storage, path):
+        is_sealed = FOOTER_SEAL.check(content)
         records = read_columns(open_parquet(content))
-        found = int(records.schema.metadata[_FORMAT_KEY])
+        _check_format(storage, path, found := int(records.schema.metadata[_FORMAT_KEY]))
+        if not is_sealed and found != _UNCHECKED_FORMAT:
+            raise damaged(storage, path, ChecksumMismatch())
         notes = json.loads(records.schema.metadata.get(_NOTES_KEY, "{}"))
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
-        raise _damaged(storage, path) from error
-    _check_format(storage, path, found)
     return records.replace_schema_metadata(None), notes
 
 
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+@contextmanager
+def _unless_damaged(is_sound: bool, way_back: str) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedTable as error:
+        if is_sound:
+            raise
+        raise _DamagedOrLater(
+            f"{error} It also fails its checksum, so if no later release wrote it, {way_back}."
+        ) from None
+    except Exception:
+        if is_sound:
+            raise
+    if not is_sound:
+        raise ChecksumMismatch
+
+
 def _check_format(storage: Storage, path: str, found: object) -> None:
-    if found != FORMAT:
+    if found not in (_UNCHECKED_FORMAT, FORMAT):
         raise UnsupportedTable(
-            f"{storage.location}/{path} has format {found}, and this release reads only format "
+            f"{storage.location}/{path} has format {found}, and this release reads formats up to "
             f"{FORMAT}; upgrade Headrace."
         )
-
-
-def _damaged(storage: Storage, path: str) -> CorruptTable:
-    return CorruptTable(f"{storage.location}/{path} is damaged; restore it from a backup.")

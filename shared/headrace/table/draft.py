@@ -1,7 +1,6 @@
 """The files of one write. They outlive a lost commit, so a retry rewrites only what changed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +11,6 @@ from headrace.delta.actions import Action, DataFile
 from headrace.delta.parquet import count_rows, read_data_file
 from headrace.delta.storage import Uploads
 from headrace.delta.vectors import unmasked
-from headrace.errors import StorageError
 from headrace.parallel import CORES, THREADS_MAX, map_in_threads
 from headrace.table.layout import BucketId
 from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
@@ -73,14 +71,12 @@ class Draft:
 
     def discard(self, committed: Written | None) -> None:
         """Delete what no commit uses. Call it only when the outcome is known."""
-        with suppress(StorageError):
-            self.uploads.finish()
-        if committed is not None:
-            self._paths -= {
-                action["add"]["path"] for action in committed.actions if "add" in action
-            }
-            vectors = (file.vector for file, _ in committed.masks)
-            self._paths -= {vector.path for vector in vectors if vector and not vector.is_inline}
+        if committed is None:
+            self.uploads.discard()
+            return
+        self._paths -= {action["add"]["path"] for action in committed.actions if "add" in action}
+        vectors = (file.vector for file, _ in committed.masks)
+        self._paths -= {vector.path for vector in vectors if vector and not vector.is_inline}
         self._store.storage.delete(list(self._paths))
 
     def _write_bucket(self, bucket: BucketId, rows: pa.Table) -> DataFile:

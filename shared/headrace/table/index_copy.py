@@ -11,7 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from headrace.delta.storage import Storage
-from headrace.table.documents import STATE_ROOT, decode_document, encode_document
+from headrace.errors import CorruptTable
+from headrace.table.documents import STATE_ROOT, document, encode_document
 
 FOLDER = f"{STATE_ROOT}/moves"
 PART_BYTES = 8 << 20
@@ -50,8 +51,9 @@ def receive(
 ) -> int | None:
     """Return the bytes of the runs that are now in the folder, or None if it paused first."""
     try:
-        runs = decode_document(storage, _manifest(move), storage.read(_manifest(move)))["runs"]
-    except FileNotFoundError:
+        with document(storage, _manifest(move)) as manifest:
+            runs = manifest["runs"]
+    except (FileNotFoundError, CorruptTable):
         return 0
     folder.mkdir(0o700, parents=True, exist_ok=True)
     for name, checksums in runs.items():

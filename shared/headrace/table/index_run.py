@@ -72,6 +72,7 @@ class Run:
     slices: list[Entries]  # Ascending ranges of hashes, none of them empty.
     version: int  # The table version at which it was made.
     path: Path | None = None  # Small runs are quicker to make again than to store.
+    content: pa.Buffer | None = None  # Its file, if the slices are mapped from that.
 
     def __len__(self) -> int:
         return sum(map(len, self.slices))

@@ -17,6 +17,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.forking import POLARS
 from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
 from headrace.parallel import CORES, map_in_threads
 
@@ -126,6 +127,7 @@ def _search(words: Words, probes: Words) -> Integers:
 
 def hash_keys(keys: pa.Table) -> Hashes:
     """Hash key columns that have the table's types and no nulls."""
+    POLARS.check()
     starts = range(0, len(keys), _SLICE_ROWS)
     return Hashes.concatenate(
         map_in_threads(lambda start: _hash_slice(keys.slice(start, _SLICE_ROWS)), starts, CORES)

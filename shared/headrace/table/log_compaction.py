@@ -1,5 +1,6 @@
 """Log compaction: a Delta checkpoint, with Headrace's own journals folded and expired alongside."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -22,8 +23,10 @@ class _Fold:
 def is_log_compaction_due(store: TableStore) -> bool:
     if store.version is None:
         return False
-    return _has_expired_records(store) or store.log.has_outgrown_checkpoint(
-        store.options.checkpoint_interval
+    return (
+        _has_expired_records(store, store.surely_expired_ms)
+        or _has_unnoted_leap(store)
+        or store.log.has_outgrown_checkpoint(store.options.checkpoint_interval)
     )
 
 
@@ -39,17 +42,25 @@ def compact_log(store: TableStore) -> int | None:
         return store.version
 
     started = store.clock()
+    if store.at_latest(lambda: _has_unnoted_leap(store)):
+        store.until_committed(lambda: store.commit("COMPACT STATE") or None)
     if folds := store.at_latest(lambda: _fold_journals(store)):
         store.until_committed(lambda: _splice(store, folds, started) or None)
     return store.at_latest(checkpoint)
 
 
-def _has_expired_records(store: TableStore) -> bool:
+def _has_unnoted_leap(store: TableStore) -> bool:
+    """Until a commit notes the time, a table without writes never comes to believe it."""
+    is_new = store.trusted_time().leap_ms not in (None, store.stored_time.leap_ms)
+    return is_new and _has_expired_records(store, store.expired_ms)
+
+
+def _has_expired_records(store: TableStore, expired_ms: Callable[[float], int]) -> bool:
     """Records stop counting on time. Their removal may lag a little, so that it is not constant."""
     for name in JOURNALS:
         segments = store.state.segments(name)
         retention = store.journal_retention(name)
-        overdue_ms = store.expired_ms(retention + min(HOUR, max(1, retention / 10)))
+        overdue_ms = expired_ms(retention + min(HOUR, max(1, retention / 10)))
         if any(segment.oldest <= overdue_ms for segment in segments):
             return True
     return False
@@ -59,7 +70,7 @@ def _fold_journals(store: TableStore) -> list[_Fold]:
     store.check_writable()
     folds = []
     for name in JOURNALS.keys() & store.state.journals.keys():
-        expired_ms = store.expired_ms(store.journal_retention(name))
+        expired_ms = store.surely_expired_ms(store.journal_retention(name))
         for is_small, neighbours in groupby(store.state.journals[name], lambda s: s.tier == 0):
             alike = list(neighbours)
             for group in [alike] if is_small else [[segment] for segment in alike]:

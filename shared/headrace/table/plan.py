@@ -60,7 +60,7 @@ def plan_write(
         gone = changes.deletes[record]
         if sequence and gone.any():
             last_sequence = [one_chunk(column).take(record[gone]) for column in sequence]
-            tombstones = tombstone_records(grouped.keys[key[gone]], last_sequence, store.now_ms())
+            tombstones = tombstone_records(grouped.keys[key[gone]], last_sequence, store.stamp_ms())
         surviving, key, record = surviving[~gone], key[~gone], record[~gone]
     keys = grouped.keys if len(key) == len(grouped.keys) else grouped.keys[key]
 

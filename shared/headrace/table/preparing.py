@@ -24,14 +24,16 @@ Shards = frozenset[int] | None
 class Prepared:
     batches: Sequence[Batch]
     schema: pa.Schema  # The table's at the time.
+    definition: Definition
     shards: Shards
     changes: Changes
     grouped: Grouped | None
     all_rejects: Sequence[Reject]  # Those of other shards too.
 
-    def is_for(self, batches: Sequence[Batch], schema: pa.Schema, shards: Shards) -> bool:
+    def is_for(self, batches: Sequence[Batch], store: TableStore, shards: Shards) -> bool:
         is_same = list(map(id, batches)) == list(map(id, self.batches))
-        return is_same and (schema, shards) == (self.schema, self.shards)
+        table = store.snapshot.schema, store.definition
+        return is_same and table == (self.schema, self.definition) and shards == self.shards
 
 
 def prepare(store: TableStore, batches: Sequence[Batch], shards: Shards = None) -> Prepared:
@@ -45,7 +47,8 @@ def prepare(store: TableStore, batches: Sequence[Batch], shards: Shards = None) 
         with suppress(WouldLoseValues):
             files = store.snapshot.files.values()
             if sum(file.rows or 0 for file in files) <= store.options.widen_max_rows:
-                retype(store, narrow[0], pa.float64())
+                retype(store, narrow[0], pa.float64(), is_widening=True)
+                roles = store.roles  # The column may have been declared meanwhile.
                 continue
         roles = replace(roles, may_widen=False)
 
@@ -54,11 +57,12 @@ def prepare_ahead(
     store: TableStore, batches: Sequence[Batch], shards: Shards = None
 ) -> Prepared | None:
     """For another thread than the writer's. It leaves whatever is unusual to the writer."""
+    definition = store.definition  # Before its roles, which the writer's thread may change.
     if schema := store.snapshot.schema:
         with suppress(InvalidInput):
             changes = conform(batches, schema, store.roles)
             if not _too_narrow(schema, changes):
-                return _hashed(store.definition, batches, schema, shards, changes)
+                return _hashed(definition, batches, schema, shards, changes)
     return None
 
 
@@ -80,4 +84,4 @@ def _hashed(
     if shards is not None and len(shards) < definition.shards:
         changes, hashes = only_shards(batches, changes, hashes, keys.schema, definition, shards)
     grouped = Grouped.by_key(hashes) if len(hashes) else None
-    return Prepared(batches, schema, shards, changes, grouped, all_rejects)
+    return Prepared(batches, schema, definition, shards, changes, grouped, all_rejects)

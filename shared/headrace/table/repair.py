@@ -98,7 +98,9 @@ def repair(store: TableStore) -> RepairResult:
                 draft.write_file(None, rows.take(kept[members]), partition).add()
             )
         lost = np.delete(np.arange(len(rows)), kept)
-        records = rejects.reject_records(list(_as_rejects(faults, rows, lost)), {}, store.now_ms())
+        records = rejects.reject_records(
+            list(_as_rejects(faults, rows, lost)), {}, store.stamp_ms()
+        )
         segments = store.state.segments(rejects.JOURNAL)
         segments = journal.append(
             store.storage, rejects.JOURNAL, segments, records, 0, draft.uploads

@@ -2,18 +2,20 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
 from headrace.delta.actions import DataFile
 from headrace.delta.constraints import TEXT_TYPE
 from headrace.delta.parquet import read_data_file
-from headrace.delta.schema import type_name, without_metadata
+from headrace.delta.schema import type_name, type_to_json, without_metadata
 from headrace.delta.vectors import unmasked
-from headrace.errors import HeadraceError, InvalidInput, InvalidUsage
+from headrace.errors import CommitUnknown, HeadraceError, InvalidInput, InvalidUsage
 from headrace.inputs.batch import Notation
 from headrace.inputs.casting import cast_column
 from headrace.inputs.json_values import to_json, to_python
+from headrace.inputs.roles import is_among
 from headrace.table.definition import stored_names
 from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
 
@@ -22,8 +24,11 @@ class WouldLoseValues(InvalidInput):
     """A stored value does not fit the new type."""
 
 
-def retype(store: TableStore, name: str, kind: pa.DataType) -> None:
-    """Give a column a type, adding the column if need be, in one commit."""
+def retype(store: TableStore, name: str, kind: pa.DataType, *, is_widening: bool = False) -> None:
+    """Give a column a type, adding the column if need be, in one commit.
+
+    The type is declared, unless this is a write's widening, which leaves a declared column alone.
+    """
     # Masked rows are kept, so a file's vector fits its copy, and a lost race redoes only new files.
     copies: dict[tuple[str, str], tuple[DataFile, float]] = {}
 
@@ -39,13 +44,17 @@ def retype(store: TableStore, name: str, kind: pa.DataType) -> None:
 
     def attempt() -> bool | None:
         store.check_writable()
-        schema = store.snapshot.schema
-        (stored,) = stored_names([name], schema.names)
-        if stored not in schema.names:
-            return store.commit("ADD COLUMNS", schema=schema.append(pa.field(name, kind))) or None
-        old = schema.field(stored)
-        if old.type == kind:
+        schema, definition = store.snapshot.schema, store.definition
+        if not is_widening:
+            definition = definition.with_type(name, type_to_json(kind))
+        elif is_among(name, definition.types):
             return True
+        commit = partial(store.commit, definition=definition)
+        (stored,) = stored_names([name], schema.names)
+        if schema and stored not in schema.names:
+            return commit("ADD COLUMNS", schema=schema.append(pa.field(name, kind))) or None
+        if not schema or (old := schema.field(stored)).type == kind:
+            return definition == store.definition or commit("CHANGE COLUMN") or None
         is_typed = not pa.types.is_null(old.type)
         if is_typed and store.definition.roles.is_fixed(name):
             raise InvalidUsage(
@@ -61,13 +70,14 @@ def retype(store: TableStore, name: str, kind: pa.DataType) -> None:
         actions = [copy_of(file, schema, old.with_type(kind)).add() for file in files]
         actions += [file.remove(store.now_ms()) for file in files]
         changed = schema.set(schema.get_field_index(stored), old.with_type(kind))
-        return store.commit("CHANGE COLUMN", actions, schema=changed) or None
+        return commit("CHANGE COLUMN", actions, schema=changed) or None
 
     try:
         store.until_committed(attempt)
-    except WouldLoseValues:
+    except HeadraceError as error:
         with suppress(HeadraceError):
-            store.storage.delete([file.path for file, _ in copies.values()])
+            if not isinstance(error, CommitUnknown):
+                store.storage.delete([file.path for file, _ in copies.values()])
         raise
 
 

@@ -12,7 +12,6 @@ from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
 from headrace.delta.vectors import to_bitmap, to_rows
-from headrace.errors import CorruptTable
 from headrace.inputs.arrays import Integers, Mask, groups_of
 from headrace.parallel import CORES, map_in_threads
 from headrace.table.index_build import (
@@ -81,14 +80,17 @@ class ShardIndex:
 
     def catch_up(self, should_pause: Callable[[], bool] = lambda: False) -> bool:
         """Return False if it paused first."""
+        self._let_go(list(filter(self._folder.has_changed, self._runs)))
         if self._unindexed or self._is_new:
             self._adopt_stored_runs()
-        while self._unindexed:
-            self._index_some_files()
-            if should_pause():
-                return False
-        while runs := self._runs_to_merge():
-            self._merge(runs)
+        while self._unindexed or (runs := self._runs_to_merge()):
+            if self._unindexed:
+                self._index_some_files()
+            # A merge would give a damaged run's entries a sound checksum.
+            elif damaged := list(filter(self._folder.is_damaged, runs)):
+                self._let_go(damaged)
+            else:
+                self._merge(runs)
             if should_pause():
                 return False
         return True
@@ -110,8 +112,6 @@ class ShardIndex:
             if matched is None:
                 continue
             found, entries = matched
-            if entries.file.max() >= len(run.files):
-                raise CorruptTable(f"{run.path} is damaged; run 'headrace verify --repair'.")
             numbers = np.full(len(found), -1)
             files: list[DataFile] = []
             for number, members in groups_of(entries.file):
@@ -149,6 +149,13 @@ class ShardIndex:
             self._served_by[covered.path] = run, number
             self._runs[run].entries += covered.entries
         return True
+
+    def _let_go(self, runs: list[Run]) -> None:
+        for run in runs:
+            for number in np.flatnonzero(self._runs.pop(run).serves).tolist():
+                del self._served_by[run.files[number].path]
+                self._unindexed.add(run.files[number].path)
+            self._folder.forget(run)
 
     def _adopt_stored_runs(self) -> None:
         snapshot = self._store.snapshot

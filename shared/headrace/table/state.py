@@ -1,22 +1,21 @@
-"""What must agree with a commit, beyond its rows.
+"""What must agree with a commit, beyond its rows. It is one small document, behind a pointer."""
 
-The state is one small document. It is written first, under a new number, and the commit points to
-it with a `txn` action, which every program's checkpoints keep.
-"""
-
-import secrets
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from headrace.delta.snapshot import Snapshot
-from headrace.delta.storage import Storage, Uploads
-from headrace.table.documents import STATE_ROOT, decode_document, encode_document
+from headrace.delta.storage import Storage
+from headrace.stored import Members
+from headrace.table.documents import document
 from headrace.table.journal import Segment
+from headrace.table.pointers import STATE
+from headrace.table.trusted_time import TrustedTime
 
-APPLICATION = "headrace.state"
-_RANDOM_BITS = 24
+_MEMBERS = Members("shards", "journals", "totals", "misfits", "time")
+_SHARD_MEMBERS = Members("epoch", "owner", "positions")
+_SEGMENT_MEMBERS = Members("path", "rows", "size", "oldest", "newest")
+_TIME_MEMBERS = Members("at_ms", "leap_ms")
 
 # How far a source has been applied. Only the source knows what the numbers mean.
 Position = tuple[int, ...]
@@ -38,6 +37,7 @@ class State:
     journals: Mapping[str, list[Segment]] = field(default_factory=dict)
     totals: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # By source.
     misfits: int = 0  # The number that the next rejected row takes.
+    time: TrustedTime | None = None
 
     def shard(self, number: int) -> ShardState:
         return self.shards.get(number, _UNWRITTEN)
@@ -72,43 +72,34 @@ class State:
     def read(cls, storage: Storage, number: int | None) -> Self:
         if number is None:
             return cls()
-        fields = decode_document(storage, state_path(number), storage.read(state_path(number)))
-        shards: dict[int, ShardState] = {}
-        for alike in fields["shards"]:
-            positions = {source: tuple(at) for source, at in alike["positions"].items()}
-            found = ShardState(epoch=alike["epoch"], owner=alike["owner"], positions=positions)
-            shards |= dict.fromkeys(alike["numbers"], found)
-        journals = {
-            name: [Segment(**segment) for segment in segments]
-            for name, segments in fields["journals"].items()
-        }
-        return cls(
-            shards=shards, journals=journals, totals=fields["totals"], misfits=fields["misfits"]
-        )
+        subject = f"{storage.location}/{STATE.path(number)}"
+        with document(storage, STATE.path(number)) as stored:
+            found = _MEMBERS.load(stored, subject)
+            shards: dict[int, ShardState] = {}
+            found["shards"] = shards
+            for alike in stored["shards"]:
+                numbers = alike.pop("numbers")
+                alike["positions"] = {name: tuple(at) for name, at in alike["positions"].items()}
+                shards |= dict.fromkeys(numbers, ShardState(**_SHARD_MEMBERS.load(alike, subject)))
+            found["journals"] = {
+                name: [Segment(**_SEGMENT_MEMBERS.load(segment, subject)) for segment in segments]
+                for name, segments in stored["journals"].items()
+            }
+            if time := stored.get("time"):
+                found["time"] = TrustedTime(**_TIME_MEMBERS.load(time, subject))
+            return cls(**found)
 
-    def write(self, storage: Storage, after: int | None, uploads: Uploads | None) -> int:
-        """Store the state under a number above `after` that no other writer has, and return it."""
-        generation = ((after or 0) >> _RANDOM_BITS) + 1
+    def to_json(self) -> dict[str, Any]:
         alike: dict[object, dict[str, Any]] = {}
         for shard, found in self.shards.items():
             likeness = found.epoch, found.owner, *found.positions.items()
-            alike.setdefault(likeness, {"numbers": [], **vars(found)})["numbers"].append(shard)
-        journals = {
-            name: [segment._asdict() for segment in segments]
-            for name, segments in self.journals.items()
+            stored = alike.setdefault(likeness, {"numbers": [], **_SHARD_MEMBERS.dump(found)})
+            stored["numbers"].append(shard)
+        return _MEMBERS.dump(self) | {
+            "shards": list(alike.values()),
+            "journals": {
+                name: list(map(_SEGMENT_MEMBERS.dump, segments))
+                for name, segments in self.journals.items()
+            },
+            "time": self.time and _TIME_MEMBERS.dump(self.time),
         }
-        content = encode_document(
-            vars(self) | {"shards": list(alike.values()), "journals": journals}
-        )
-        number = generation << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS)
-        storage.write(state_path(number), content, uploads, is_exclusive=True)
-        return number
-
-
-def state_number(snapshot: Snapshot) -> int | None:
-    number: int | None = snapshot.transactions.get(APPLICATION, {}).get("version")
-    return number
-
-
-def state_path(number: int) -> str:
-    return f"{STATE_ROOT}/state/{number:020}.json"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from pyroaring import BitMap
@@ -31,15 +31,23 @@ from headrace.delta.schema import TIMESTAMP_NTZ, delta_metadata, nested_types, s
 from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.delta.storage import Storage, Uploads
 from headrace.delta.vectors import Vector, VectorPack, read_vector
-from headrace.errors import CorruptTable, InvalidInput, StorageError, UnsupportedTable
+from headrace.errors import (
+    CommitUnknown,
+    CorruptTable,
+    InvalidInput,
+    StorageError,
+    UnsupportedTable,
+)
 from headrace.inputs.arrays import one_chunk
 from headrace.inputs.roles import Roles, is_among
 from headrace.inputs.source import ReadSettings
-from headrace.options import Options
 from headrace.table import idempotency, misfits, rejects, tombstones
-from headrace.table.definition import Definition, stored_names
+from headrace.table.definition import PATH, Definition, stored_names
+from headrace.table.documents import encode_document
 from headrace.table.layout import BucketId, Layout
-from headrace.table.state import APPLICATION, State, state_number
+from headrace.table.pointers import DEFINITION, STATE, Pointer
+from headrace.table.state import State
+from headrace.table.trusted_time import TrustedTime
 
 Result = TypeVar("Result")
 Clock = Callable[[], float]
@@ -57,19 +65,25 @@ JOURNALS = {
 UNCOMMITTED_SECONDS_MAX = 1800
 _CONTENTION_SECONDS_MAX = 600
 _PAUSE_SECONDS_MAX = 0.05
+_SKEW_MS = 60_000  # Sound clocks may differ by this much.
 
 
 class TableStore:
     """Not safe to share between threads: give each its own, from `reopen`."""
 
     def __init__(self, storage: Storage, definition: Definition, clock: Clock = time.time) -> None:
+        """The definition is that of `table.json`. `catch_up` follows its changes."""
         self.storage = storage
         self.definition = definition
-        self.options = Options.parse(definition.options)
+        self.definition_number: int | None = None
+        self.options = definition.parsed_options
+        self._proposed_options: Mapping[str, Any] = {}
+        self._is_format_1 = not definition.features
         self.clock = clock
         self.log = Log(storage)
         self._state: tuple[int | None, State] = None, State()
         self._followed: Snapshot | None = None
+        self._layout: Layout
         self._checked_metadata: object = None
         self._masks: dict[str, tuple[Vector, BitMap]] = {}
 
@@ -78,7 +92,14 @@ class TableStore:
         return cls(storage, Definition.read(storage))
 
     def reopen(self) -> "TableStore":
-        return TableStore(self.storage, self.definition, self.clock)
+        store = TableStore(self.storage, self.definition, self.clock)
+        store.definition_number, store._is_format_1 = self.definition_number, self._is_format_1
+        return store
+
+    def propose_options(self, options: Mapping[str, Any]) -> None:
+        """Work as if these were set, for a command that checks its input before it sets them."""
+        self._proposed_options = options
+        self._take_definition(self.definition, self.definition_number)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -95,10 +116,14 @@ class TableStore:
 
     @property
     def state(self) -> State:
-        number = state_number(self.snapshot)
+        number = self.number_of(STATE)
         if number != self._state[0]:
             self._state = number, State.read(self.storage, number)
         return self._state[1]
+
+    def number_of(self, pointer: Pointer) -> int | None:
+        number = pointer.number_in(self.snapshot)
+        return None if number in self.definition.void_pointers else number
 
     def read_settings(self, given: ReadSettings) -> ReadSettings:
         return given.for_table(self.snapshot.schema, self.definition.roles, self.options)
@@ -122,6 +147,24 @@ class TableStore:
     def expired_ms(self, retention_seconds: float) -> int:
         """Return the time at and before which records of this retention have expired."""
         return self.now_ms() - int(retention_seconds * 1000)
+
+    @property
+    def stored_time(self) -> TrustedTime:
+        """Format 1 has none, and then the time at which its state was stored stands in."""
+        pointer = self.snapshot.transactions.get(STATE.application, {})
+        stored_ms = pointer.get("lastUpdated") if self.number_of(STATE) else None
+        return self.state.time or TrustedTime(stored_ms or self.definition.created_ns // 10**6)
+
+    def trusted_time(self) -> TrustedTime:
+        return self.stored_time.after(self.now_ms())
+
+    def stamp_ms(self) -> int:
+        """Return the time for a journal's new records. A clock that is behind cannot age them."""
+        return max(self.now_ms(), self.trusted_time().at_ms - _SKEW_MS)
+
+    def surely_expired_ms(self, retention_seconds: float) -> int:
+        """As `expired_ms`, for what cannot be undone when a clock that is ahead comes back."""
+        return min(self.now_ms(), self.trusted_time().at_ms) - int(retention_seconds * 1000)
 
     def columns(self, names: Sequence[str]) -> pa.Schema:
         schema = self.snapshot.schema
@@ -167,6 +210,15 @@ class TableStore:
         check_readable(self.snapshot, self.storage.location)
         if self.snapshot.metadata and self.snapshot.metadata["id"] != self.definition.id:
             raise CorruptTable(f"{self.storage.location} now holds another table; open it again.")
+        while True:
+            try:
+                self._follow_definition()
+                break
+            except FileNotFoundError as error:
+                version = self.snapshot.version
+                self.log.catch_up()  # Vacuum takes a definition only once there is a later one.
+                if self.snapshot.version == version:
+                    raise self.lost_file(error) from error
         self._follow_snapshot()
         uncounted = []
         while self._changed:
@@ -245,31 +297,70 @@ class TableStore:
         schema: pa.Schema | None = None,
         settings: Mapping[str, str] | None = None,
         state: State | None = None,
+        definition: Definition | None = None,
         uploads: Uploads | None = None,
     ) -> bool:
-        """Commit the next version. Return False if another writer did so first."""
-        now_ms = self.now_ms()
+        """Commit the next version. Return False if another writer did so first.
+
+        After any error but `CommitUnknown`, nothing was committed, and the `uploads` are deleted.
+        """
+        now_ms, uploads = self.now_ms(), uploads or Uploads(self.storage)
         self.check_writable()
         header = [commit_info(operation, now_ms, self.log.next_in_commit_ms(now_ms))]
-        if settings or self.snapshot.has_stale_marks or (schema and schema != self.snapshot.schema):
-            header += self._metadata_actions(schema or self.snapshot.schema, settings or {}, now_ms)
-        if state is not None and state != self.state:
-            number = state.write(self.storage, state_number(self.snapshot), uploads)
-            self._state = number, state
-            header.append(transaction(APPLICATION, number, now_ms))
-        if uploads is not None:
+        definition, snapshot = definition or self.definition, self.snapshot
+        if settings or snapshot.has_stale_marks or (schema and schema != snapshot.schema):
+            header += self._metadata_actions(
+                definition, schema or snapshot.schema, settings or {}, now_ms
+            )
+        self.leave_format_1()
+        try:
+            header += self._point_to(definition, state or self.state, uploads, now_ms)
             uploads.finish()
-        return self.log.commit([*header, *actions])
+            has_won = self.log.commit([*header, *actions])
+        except StorageError as error:
+            if not isinstance(error, CommitUnknown):
+                uploads.discard()
+            raise
+        if has_won:
+            for txn in (action["txn"] for action in header if "txn" in action):
+                if txn["appId"] == DEFINITION.application:
+                    self._take_definition(definition, txn["version"])
+        return has_won
+
+    def leave_format_1(self) -> None:
+        """Have the releases that know only that format refuse to open the table."""
+        if self._is_format_1:
+            self.storage.replace(PATH, encode_document(self.definition.to_json()))
+            self._is_format_1 = False
+
+    def _point_to(
+        self, definition: Definition, state: State, uploads: Uploads, now_ms: int
+    ) -> list[Action]:
+        """Store what has changed of the two, and return the actions that point to it."""
+        actions, time = [], self.trusted_time()
+        is_first = self.definition_number is None
+        if is_first or definition != self.definition:
+            number = DEFINITION.write_next(
+                self.storage, self.snapshot, definition.to_json(), uploads
+            )
+            actions.append(transaction(DEFINITION.application, number, now_ms))
+        # The first state also stops a writer of format 1 that has the table open.
+        if is_first or state != self.state or time.is_worth_storing_over(self.stored_time):
+            state = replace(state, time=time)
+            number = STATE.write_next(self.storage, self.snapshot, state.to_json(), uploads)
+            self._state = number, state
+            actions.append(transaction(STATE.application, number, now_ms))
+        return actions
 
     def _metadata_actions(
-        self, schema: pa.Schema, settings: Mapping[str, str], now_ms: int
+        self, definition: Definition, schema: pa.Schema, settings: Mapping[str, str], now_ms: int
     ) -> list[Action]:
-        definition, current = self.definition, self.snapshot.protocol
+        current = self.snapshot.protocol
         metadata = self.snapshot.metadata
         if metadata is None:
             wanted = {
                 DELETION_VECTORS: definition.deletion_vectors,
-                CHANGE_DATA_FEED: self.options.change_data_feed,
+                CHANGE_DATA_FEED: definition.parsed_options.change_data_feed,
             }
             metadata = {
                 "id": definition.id,
@@ -285,7 +376,7 @@ class TableStore:
             check_change_columns(schema)
         protocol = protocol_for(schema, settings if current else configuration, current)
         if definition.is_adopted and protocol != current and not settings:
-            self._check_is_asked_for(schema)
+            _check_is_asked_for(definition, schema)
         changed = {
             "configuration": configuration,
             "schemaString": schema_to_json(schema, metadata.get("schemaString")),
@@ -294,18 +385,6 @@ class TableStore:
             *([] if protocol == current else [{"protocol": protocol}]),
             {"metaData": metadata | changed},
         ]
-
-    def _check_is_asked_for(self, schema: pa.Schema) -> None:
-        for column in schema:
-            if TIMESTAMP_NTZ in nested_types(column.type) and not is_among(
-                column.name, self.definition.types
-            ):
-                flag = shlex.quote(f"{column.name}=timestamp")
-                raise InvalidInput(
-                    f"Column {column.name!r} has times without a zone, which would raise the "
-                    f"table's protocol. Take them as UTC with 'headrace alter TABLE --type "
-                    f"{flag}', or allow it with timestamp_ntz there."
-                )
 
     def switch(self, feature: str, setting: str, *, on: bool) -> None:
         """Commit a Delta setting. A table that has no log yet takes it from its definition."""
@@ -317,10 +396,42 @@ class TableStore:
 
         self.until_committed(attempt)
 
+    def _follow_definition(self) -> None:
+        number = self.number_of(DEFINITION)
+        if number is not None:
+            if number != self.definition_number:
+                found = Definition.read_from(self.storage, DEFINITION.path(number))
+                self._take_definition(found, number)
+                self._is_format_1 = False
+        # Format 1 changed the definition in place, and a backup may be of that format.
+        elif self._is_format_1 or self.definition_number is not None:
+            found = Definition.read(self.storage)
+            self._is_format_1 = not found.features
+            self._take_definition(found if found.features else found.migrated(self.snapshot), None)
+
+    def _take_definition(self, definition: Definition, number: int | None) -> None:
+        proposed = self._proposed_options
+        self.options = (
+            definition.with_options(proposed) if proposed else definition
+        ).parsed_options
+        self.definition, self.definition_number = definition, number
+
     def _follow_snapshot(self) -> None:
         """Start afresh whenever the log has been reloaded into a new snapshot."""
-        if self._followed is not self.snapshot:
+        if self._followed is not self.snapshot or self._layout.mark != self.definition.mark:
             self._followed = self.snapshot
-            self._layout = Layout(self.snapshot, "")
+            self._layout = Layout(self.snapshot, self.definition.mark)
             self._changed = self.snapshot.watch()
             self._changed.update(self._masks)
+
+
+def _check_is_asked_for(definition: Definition, schema: pa.Schema) -> None:
+    for column in schema:
+        is_declared = is_among(column.name, definition.types)
+        if TIMESTAMP_NTZ in nested_types(column.type) and not is_declared:
+            flag = shlex.quote(f"{column.name}=timestamp")
+            raise InvalidInput(
+                f"Column {column.name!r} has times without a zone, which would raise the "
+                f"table's protocol. Take them as UTC with 'headrace alter TABLE --type "
+                f"{flag}', or allow it with timestamp_ntz there."
+            )

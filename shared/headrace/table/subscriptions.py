@@ -1,18 +1,24 @@
 """The positions of named subscriptions, a file each in the table. Vacuum spares what they need."""
 
 import re
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from headrace.delta.log_listing import commit_path
 from headrace.delta.storage import Storage
-from headrace.errors import CorruptTable, InvalidUsage
-from headrace.table.documents import STATE_ROOT, decode_document, encode_document
+from headrace.errors import InvalidUsage
+from headrace.stored import Members
+from headrace.table.documents import STATE_ROOT, document, encode_document
 from headrace.table.store import TableStore
 
 FOLDER = f"{STATE_ROOT}/subscriptions"
+WAY_BACK = "drop that subscription, and start it again from a snapshot"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
+_POSITION_MEMBERS = Members("version", "is_snapshot", "has_schema", "keys_done")
+_FIGURES = "quota_bytes", "quota_used_bytes", "window_seconds"
+_MEMBERS = Members("position", "reached", *_FIGURES, "last_read")
 
 
 class FeedPosition(NamedTuple):
@@ -37,6 +43,20 @@ class Subscribed:
     quota_bytes: int = 0
     quota_used_bytes: int = 0
     window_seconds: float = 0.0
+    last_read: tuple[int, int] | None = None  # A commit's version and `commit_digest`.
+
+    def is_ahead_of(self, store: TableStore) -> bool:
+        """Say whether it has read commits that the table, having been restored, no longer has."""
+        version, digest = self.last_read or (self.position.base_version, None)
+        with suppress(FileNotFoundError):
+            found = commit_digest(store.storage.read(commit_path(version)))
+            return digest not in (None, found)
+        store.catch_up()
+        return version > store.snapshot.version
+
+
+def commit_digest(content: bytes) -> int:
+    return zlib.crc32(content)
 
 
 def check_name(name: object) -> None:
@@ -47,14 +67,11 @@ def check_name(name: object) -> None:
 
 
 def read_subscription(storage: Storage, name: str) -> Subscribed | None:
-    with suppress(FileNotFoundError):
-        fields = decode_document(storage, _path(name), storage.read(_path(name)))
-        try:
-            return Subscribed(position=FeedPosition(**fields.pop("position")), **fields)
-        except (KeyError, TypeError):
-            raise CorruptTable(
-                f"{storage.location}/{_path(name)} is damaged; drop that subscription."
-            ) from None
+    subject = f"{storage.location}/{_path(name)}"
+    with suppress(FileNotFoundError), document(storage, _path(name), WAY_BACK) as stored:
+        stored["position"] = FeedPosition(**_POSITION_MEMBERS.load(stored["position"], subject))
+        stored["last_read"] = tuple(stored.get("last_read") or ()) or None
+        return Subscribed(**_MEMBERS.load(stored, subject))
     return None
 
 
@@ -65,7 +82,7 @@ def read_subscriptions(storage: Storage) -> dict[str, Subscribed]:
 
 
 def write_subscription(storage: Storage, name: str, subscribed: Subscribed) -> None:
-    fields = vars(subscribed) | {"position": subscribed.position._asdict()}
+    fields = _MEMBERS.dump(subscribed) | {"position": _POSITION_MEMBERS.dump(subscribed.position)}
     storage.replace(_path(name), encode_document(fields))
 
 
@@ -92,7 +109,8 @@ def subscription_figures(store: TableStore) -> list[dict[str, Any]]:
                     store.storage.stat(commit_path(found.position.version)).modified_ns / 1e9
                 )
                 seconds = round(max(0.0, store.clock() - committed), 3)
-        own = {n: getattr(found, n) for n in ("quota_bytes", "quota_used_bytes", "window_seconds")}
+        own = {name: value for name, value in _MEMBERS.dump(found).items() if name in _FIGURES}
+        own["is_ahead"] = found.is_ahead_of(store)
         figures.append({"name": name, "lag_versions": behind, "lag_seconds": seconds, **own})
     return figures
 

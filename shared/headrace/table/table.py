@@ -1,6 +1,8 @@
 """`Table`: the library's way into a table. It needs neither Redis nor Celery."""
 
+import os
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -57,6 +59,11 @@ class Table:
         self._store = _store
         self._lone = LoneWriter(_store)
         self._lock = threading.RLock()
+        _open_tables.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the path and the `storage_options`, and opens the table again."""
+        return _reopened, (self._store.storage,)
 
     @classmethod
     def create(
@@ -250,6 +257,21 @@ class Table:
         write = Write(batches=[batch], idempotency_key=idempotency_key)
         with self._lock:
             return self._lone.write(write)
+
+
+def _reopened(storage: Storage) -> Table:
+    return Table(TableStore.open(storage))
+
+
+def _start_afresh_after_fork() -> None:
+    """Another thread of the parent may have held a table's lock, halfway through a change."""
+    for table in list(_open_tables):
+        Table.__init__(table, table._store.reopen())
+
+
+_open_tables: weakref.WeakSet[Table] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh_after_fork)
 
 
 def _storable_schema(schema: Any) -> pa.Schema:

@@ -60,7 +60,8 @@ class Upkeep:
     def vacuum(self) -> str:
         if not self.owed().vacuum:
             return "not due"
-        return f"{len(vacuum(self.store, seconds_max=_VACUUM_SECONDS_MAX).paths):,} files"
+        done = vacuum(self.store, is_routine=True, seconds_max=_VACUUM_SECONDS_MAX)
+        return f"{len(done.paths):,} files"
 
     def run_after_write(self, seconds: float) -> None:
         """Do what is due, starting no compaction after the given time."""

@@ -21,11 +21,12 @@ from headrace.delta.protocol import FILE_RETENTION, interval_seconds
 from headrace.delta.storage import Storage
 from headrace.errors import CorruptTable, InvalidUsage, VersionNotFound
 from headrace.options import DAY, HOUR, SAFE_RETENTION
-from headrace.table.documents import STATE_ROOT, decode_document, encode_document
+from headrace.table.documents import STATE_ROOT, document, encode_document
 from headrace.table.journal import FOLDED
-from headrace.table.state import state_number, state_path
+from headrace.table.pointers import DEFINITION, STATE
 from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
 from headrace.table.subscriptions import read_subscriptions
+from headrace.table.trusted_time import TrustedTime
 
 MARKER = f"{STATE_ROOT}/vacuum.json"
 _ORPHAN_SECONDS_MIN = 2 * UNCOMMITTED_SECONDS_MAX
@@ -33,9 +34,10 @@ _ORPHAN_SECONDS_MIN = 2 * UNCOMMITTED_SECONDS_MAX
 _LOG_VERSIONS_MIN = 50
 _DELTAS_LOG_SECONDS = 30 * DAY
 _LOG_ENTRIES_MIN = 200  # So many are deleted whatever the time. Their order allows no bulk delete.
-# The state and its journals. A folded segment outlives a lost race, unlike the rest.
+# The definition, the state and its journals. Only a folded segment outlives a lost race.
 _STATE = re.compile(
-    rf"{STATE_ROOT}/(state/[^/]*|.*/(?P<folded>{FOLDED})?[0-9a-f]{{32}}\.parquet(#\d+)?)"
+    rf"{STATE_ROOT}/((state|definitions)/[^/]*"
+    rf"|.*/(?P<folded>{FOLDED})?[0-9a-f]{{32}}\.parquet(#\d+)?)"
 )
 # What a writer that crashed can leave. `#1` marks obstore's unfinished files.
 _MAY_BE_ORPHAN = re.compile(
@@ -88,9 +90,14 @@ def vacuum(
     *,
     dry_run: bool = False,
     force: bool = False,
+    is_routine: bool = False,
     seconds_max: float = math.inf,
 ) -> VacuumResult:
-    """`retention` stands in for the table's own. Past `seconds_max`, the rest is left for later."""
+    """`retention` stands in for the table's own. Past `seconds_max`, the rest is left for later.
+
+    Nobody has asked for a routine vacuum, so it waits to believe a clock that has leapt.
+    """
+    store.catch_up()
     is_dangerous = retention is not None and retention < min(
         SAFE_RETENTION, store.options.history_retention
     )
@@ -99,26 +106,33 @@ def vacuum(
             "A retention of under an hour can delete files that a running query is reading; "
             "give a longer one, or use --force."
         )
-    store.catch_up()
     theirs = interval_seconds(store.snapshot.configuration, FILE_RETENTION)
     if retention is not None and retention < theirs and not (force or dry_run):
         raise InvalidUsage(
             f"The table's {FILE_RETENTION} is longer; give as long a one, or use --force."
         )
-    find = partial(store.at_latest, partial(_find_beside_others, store, retention, seconds_max))
+    trusted = store.at_latest(partial(_trusted_time, store))
+    now = min(store.clock(), trusted.at_ms / 1000 if is_routine and trusted.leap_ms else math.inf)
+    find = partial(
+        store.at_latest, partial(_find_beside_others, store, retention, now, seconds_max)
+    )
     garbage = find()
     if garbage is None:
         return VacuumResult()
+    freed = [] if dry_run else garbage.superseded
+    # First, because on a full disk nothing can be written until something has been deleted.
+    store.storage.delete([entry.path for entry in freed])
     if garbage.orphans and not dry_run:
         # Their writer may only be stalled. A commit makes it lose, and it then writes them again.
         store.until_committed(lambda: store.commit("VACUUM START") or None)
         fenced, garbage = set(garbage.orphans), find() or garbage
         garbage.orphans[:] = [entry for entry in garbage.orphans if entry in fenced]
-    files = [*garbage.superseded, *garbage.orphans]
+    rest = {*garbage.superseded, *garbage.orphans}.difference(freed)
+    files = [*freed, *rest]
     oldest = max(garbage.oldest_version, oldest_kept_version(store))
     if not dry_run:
         # The log goes last: it is how a vacuum that is cut off would know these files again.
-        store.storage.delete([entry.path for entry in files])
+        store.storage.delete([entry.path for entry in rest])
         deadline, stays_due = (
             time.monotonic() + seconds_max,
             garbage.log_entries and not garbage.is_all,
@@ -128,7 +142,10 @@ def vacuum(
                 stays_due, garbage.log_entries[deleted:] = True, []
                 break
             store.storage.delete([path])
+        marker: dict[str, Any]
         marker = {"at_ms": 0 if stays_due else store.now_ms(), "oldest_version": oldest}
+        marker["time"] = {"at_ms": trusted.at_ms, "leap_ms": trusted.leap_ms}
+        store.leave_format_1()
         store.storage.replace(MARKER, encode_document(marker | garbage.notes))
     return VacuumResult(
         paths=(*sorted(entry.path for entry in files), *garbage.log_entries),
@@ -141,25 +158,37 @@ def oldest_kept_version(store: TableStore) -> int:
     return int(_read_marker(store).get("oldest_version", 0))
 
 
+def _trusted_time(store: TableStore) -> TrustedTime:
+    """A table without writes has only its vacuums to show that time goes by."""
+    of_commits, stored = store.trusted_time(), _read_marker(store).get("time")
+    if stored is None:
+        return of_commits
+    of_vacuums = TrustedTime(stored["at_ms"], stored["leap_ms"]).after(store.now_ms())
+    return max(of_commits, of_vacuums, key=lambda trusted: (trusted.at_ms, -(trusted.leap_ms or 0)))
+
+
 def _read_marker(store: TableStore) -> dict[str, Any]:
-    with suppress(FileNotFoundError, CorruptTable):  # Without it, a vacuum only comes early.
-        return decode_document(store.storage, MARKER, store.storage.read(MARKER))
+    # Without it, a vacuum only comes early.
+    with suppress(FileNotFoundError, CorruptTable), document(store.storage, MARKER) as marker:
+        return marker
     return {}
 
 
 def _find_beside_others(
-    store: TableStore, retention: float | None, seconds_max: float
+    store: TableStore, retention: float | None, now: float, seconds_max: float
 ) -> _Garbage | None:
     if store.version is None:
         return None
     try:
-        return _find_garbage(store, retention, time.monotonic() + seconds_max)
+        return _find_garbage(store, retention, now, time.monotonic() + seconds_max)
     except VersionNotFound as error:  # Another vacuum is cleaning the log, so look again.
         raise FileNotFoundError(str(error)) from error
 
 
-def _find_garbage(store: TableStore, retention: float | None, deadline: float) -> _Garbage:
-    storage, now = store.storage, store.clock()
+def _find_garbage(
+    store: TableStore, retention: float | None, now: float, deadline: float
+) -> _Garbage:
+    storage = store.storage
     # Files are listed before the log is read, so the log accounts for every committed one.
     present = storage.walk(skip=_is_left_alone, follow_links=False)
     store.catch_up()
@@ -242,8 +271,7 @@ def _find_garbage(store: TableStore, retention: float | None, deadline: float) -
 def _paths_in_use(store: TableStore) -> set[str]:
     paths = set(_paths_of(store.snapshot.files.values()))
     paths.update(segment.path for journal in store.state.journals.values() for segment in journal)
-    number = state_number(store.snapshot)
-    return paths if number is None else paths | {state_path(number)}
+    return paths | {each.path(n) for each in (STATE, DEFINITION) if (n := store.number_of(each))}
 
 
 def _added_in(storage: Storage, version: int) -> set[str]:

@@ -1,25 +1,32 @@
 """Checking a table's files, vectors, keys, index and fill counts against each other."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from headrace.delta.actions import DataFile
-from headrace.delta.log_listing import LAST_CHECKPOINT
+from headrace.delta.checkpoint import read_checkpoint
+from headrace.delta.log import read_commit
+from headrace.delta.log_listing import LAST_CHECKPOINT, LogListing
 from headrace.delta.parquet import read_data_file
 from headrace.delta.vectors import read_vector
 from headrace.errors import CorruptTable
-from headrace.table.documents import read_records
+from headrace.table.definition import PATH
+from headrace.table.documents import STATE_ROOT, check_document, read_records
 from headrace.table.fill_counts import FillStore
 from headrace.table.index import KeyIndex
 from headrace.table.index_build import file_entries
-from headrace.table.index_folder import discard_index, has_index
+from headrace.table.index_folder import damaged_runs, discard_index, has_index
 from headrace.table.index_run import Entries
 from headrace.table.keys import Hashes
 from headrace.table.refresh import Refresher
 from headrace.table.store import TableStore
+from headrace.table.subscriptions import FOLDER as SUBSCRIPTIONS
+from headrace.table.subscriptions import read_subscription
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,12 +52,12 @@ def verify(
     store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | None, *, repair: bool
 ) -> VerifyResult:
     """Read every live file in full. Only the indexes that these caches hold are checked."""
-    cache_dirs = [cache_dir for cache_dir in cache_dirs if has_index(cache_dir, store)]
     found = _check(store, cache_dirs, fills)
-    if not repair:
+    if not repair or (found.version is None and found.problems):
         return found
     for cache_dir in cache_dirs:
-        discard_index(cache_dir, store)
+        if has_index(cache_dir, store):
+            discard_index(cache_dir, store)
     if fills is not None:
         Refresher(store, fills).run_all_now()
     after = _check(store, cache_dirs, fills)
@@ -59,9 +66,14 @@ def verify(
 
 
 def _check(store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | None) -> VerifyResult:
-    store.catch_up()
-    problems = list(_state_problems(store))
-    indexes = {cache_dir: KeyIndex(store, cache_dir) for cache_dir in cache_dirs}
+    try:
+        store.catch_up()
+    except CorruptTable as error:
+        return VerifyResult(version=None, files=0, rows=0, problems=(str(error),))
+    problems = [*_log_problems(store), *_state_problems(store)]
+    cache_dirs = [cache_dir for cache_dir in cache_dirs if has_index(cache_dir, store)]
+    runs = {cache_dir: list(damaged_runs(cache_dir, store)) for cache_dir in cache_dirs}
+    indexes = {cache_dir: KeyIndex(store, cache_dir) for cache_dir in runs if not runs[cache_dir]}
     wrong_indexes: set[Path] = set()
     keys: list[Hashes] = []
     for file in list(store.snapshot.files.values()):
@@ -86,6 +98,11 @@ def _check(store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | Non
             f"The key index in {cache_dir} disagrees with the table; repair rebuilds it."
             for cache_dir in sorted(wrong_indexes)
         ]
+    problems += [
+        f"{run}, of the key index, fails its checksum; repair, or the next write, rebuilds it."
+        for damaged in runs.values()
+        for run in damaged
+    ]
     if fills is not None:
         problems += _fill_problems(store, fills)
     files = len(store.snapshot.files)
@@ -132,18 +149,54 @@ def _index_agrees(index: KeyIndex, file: DataFile, entries: Entries) -> bool:
         return False
 
 
-def _state_problems(store: TableStore) -> Iterator[str]:
-    if store.storage.etag(LAST_CHECKPOINT) is not None and store.log.last_checkpoint() < 0:
+def _log_problems(store: TableStore) -> Iterator[str]:
+    storage, listing = store.storage, LogListing.read(store.storage)
+    if storage.etag(LAST_CHECKPOINT) is not None and store.log.last_checkpoint() < 0:
         yield "_last_checkpoint names no checkpoint that is there; run 'headrace compact'."
+    yield from _failures(
+        store,
+        [partial(read_commit, storage, version) for version in listing.commits]
+        + [partial(read_checkpoint, storage, parts) for parts in listing.checkpoints.values()],
+    )
+
+
+def _state_problems(store: TableStore) -> Iterator[str]:
+    storage = store.storage
     try:
-        for segments in store.state.journals.values():
-            for segment in segments:
-                if len(read_records(store.storage, segment.path)) != segment.rows:
+        segments = [segment for journal in store.state.journals.values() for segment in journal]
+        for segment in segments:
+            try:
+                if len(read_records(storage, segment.path)) != segment.rows:
                     yield f"{segment.path} has lost records; restore it from a backup."
-    except FileNotFoundError:
-        yield "A file of the state under _headrace/ is missing; restore it from a backup."
+            except CorruptTable as error:
+                yield str(error)
+    except FileNotFoundError as error:
+        name = error.filename or str(error).partition("\n")[0]
+        yield f"A file of the state under _headrace/ is missing ({name}); restore it from a backup."
     except CorruptTable as error:
         yield str(error)
+    # These appear whole or not at all, unlike the files of a commit that is in flight.
+    reads: list[Callable[[], object]] = [partial(check_document, storage, PATH)]
+    for source in storage.names(sources := f"{STATE_ROOT}/landing"):
+        for name in storage.names(f"{sources}/{source}"):
+            if name.endswith((".json", ".parquet")):
+                read = check_document if name.endswith(".json") else read_records
+                reads.append(partial(read, storage, f"{sources}/{source}/{name}"))
+    for name in storage.names(SUBSCRIPTIONS):
+        reads.append(partial(read_subscription, storage, name.removesuffix(".json")))
+    yield from _failures(store, reads)
+
+
+def _failures(store: TableStore, reads: Sequence[Callable[[], object]]) -> Iterator[str]:
+    def failure(read: Callable[[], object]) -> str | None:
+        try:
+            with suppress(FileNotFoundError):  # It has been cleaned up meanwhile.
+                read()
+        except CorruptTable as error:
+            return str(error)
+        return None
+
+    return filter(None, store.storage.map(failure, reads))
 
 
 def _fill_problems(store: TableStore, fills: FillStore) -> Iterator[str]:

@@ -73,9 +73,7 @@ class Writer:
             if not (shards := idempotency.not_done(range(store.definition.shards), earlier)):
                 return replace(combined([done.result for done in earlier]), repeated=True)
         state, version = self._checked_state(write), store.snapshot.version
-        if not (
-            work.prepared and work.prepared.is_for(write.batches, store.snapshot.schema, shards)
-        ):
+        if not (work.prepared and work.prepared.is_for(write.batches, store, shards)):
             work.prepared = prepare(store, write.batches, shards)
         if store.snapshot.version != version:  # A column was widened, so the checks above are old.
             return None
@@ -135,7 +133,7 @@ class Writer:
         store = self.store
         found = self.index.find(grouped.keys)
         if store.definition.sequence and (segments := store.state.segments(tombstones.JOURNAL)):
-            expired_ms = store.expired_ms(store.options.tombstone_retention)
+            expired_ms = store.surely_expired_ms(store.options.tombstone_retention)
             rowless = np.flatnonzero(found.file < 0)
             found.sequences.extend(
                 self._tombstones.find(segments, grouped.keys, rowless, expired_ms)

@@ -1,0 +1,117 @@
+"""Which of a table's sources a landing folder is. One that has moved keeps its seen log."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from headrace.delta.backend import Entry
+from headrace.delta.storage import Storage
+from headrace.errors import InvalidUsage
+from headrace.landing.listing import Folder
+from headrace.landing.seen_log import SOURCES, SeenLog
+from headrace.stored import Members
+from headrace.table.documents import STATE_ROOT, document, encode_document
+from headrace.table.store import TableStore
+
+_MEMBERS = Members("location", "glob", "table")
+_COMPARED_FILES_MAX = 16
+_COMPARED_BYTES_MAX = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceRecord:
+    """Where a source's folder was when the table was last run with it."""
+
+    name: str
+    location: str
+    glob: str | None
+    table: str | None = None  # Where the table was then. Format 1 does not say.
+
+    def write(self, storage: Storage) -> None:
+        storage.replace(_path(self.name), encode_document(_MEMBERS.dump(self)))
+
+    def is_beside(self, table: str, location: str) -> bool:
+        """Say whether a folder is where this one would be, had it moved with the table."""
+        if self.table is None or self.table == table:
+            return False
+        return os.path.relpath(self.location, self.table) == os.path.relpath(location, table)
+
+
+def read_sources(storage: Storage) -> list[SourceRecord]:
+    records = []
+    for name in (f"{SOURCES}/{name}" for name in storage.names(f"{STATE_ROOT}/{SOURCES}")):
+        with suppress(FileNotFoundError), document(storage, _path(name)) as stored:
+            subject = f"{storage.location}/{_path(name)}"
+            records.append(SourceRecord(name=name, **_MEMBERS.load(stored, subject)))
+    return records
+
+
+def find_sources(store: TableStore, folders: Sequence[Folder]) -> list[SourceRecord | None]:
+    """Return the record of each folder, at this location or an earlier one. Nothing is written."""
+    unclaimed = {record.location: record for record in read_sources(store.storage)}
+    found = [unclaimed.pop(folder.storage.location, None) for folder in folders]
+    for number, folder in enumerate(folders):
+        if found[number] is None and (record := _moved_here(store, folder, unclaimed.values())):
+            found[number] = unclaimed.pop(record.location)
+    return found
+
+
+def new_source_name(store: TableStore, location: str) -> str:
+    """The hash of the location may be taken, by a folder that was there and has moved."""
+    taken = {record.name for record in read_sources(store.storage)}
+    taken |= store.at_latest(lambda: store.state.totals.keys())
+    seeds = (os.fsencode(location) + b"\0" * tries for tries in itertools.count())
+    names = (f"{SOURCES}/{hashlib.sha256(seed).hexdigest()[:16]}" for seed in seeds)
+    return next(name for name in names if name not in taken)
+
+
+def _moved_here(
+    store: TableStore, folder: Folder, records: Collection[SourceRecord]
+) -> SourceRecord | None:
+    table, location = store.storage.location, folder.storage.location
+    for record in sorted(records, key=lambda record: not record.is_beside(table, location)):
+        is_beside, old = record.is_beside(table, location), Storage(record.location)
+        is_gone = old.is_local and not os.path.isdir(old.location)
+        if not (is_beside or is_gone or record.table != table):
+            continue
+        (log := SeenLog(store, record.name)).catch_up()
+        logged = {(entry.path, entry.size): entry for entry in log.latest}
+        alike = [entry for entry in folder.list_files() if (entry.path, entry.size) in logged]
+        same = [entry for entry in alike if entry in log.latest]
+        if not is_beside:
+            # Archives and some copies keep a file's time only to the second.
+            alike = same or [
+                e for e in alike if _in_seconds(e) == _in_seconds(logged[e.path, e.size])
+            ]
+            if not alike or not (is_gone or _have_same_content(old, folder.storage, alike)):
+                continue
+        if alike and not same:
+            raise InvalidUsage(
+                f"{location} is a copy of the landing folder {record.location}, but its files, "
+                f"such as {alike[0].path}, have other times, so they would load again over newer "
+                "rows. Copy them with their times (cp -a), or take the loaded ones out."
+            )
+        return record
+    return None
+
+
+def _in_seconds(entry: Entry) -> Entry:
+    return replace(entry, modified_ns=entry.modified_ns // 10**9)
+
+
+def _have_same_content(old: Storage, new: Storage, files: Sequence[Entry]) -> bool:
+    """Two folders out of one archive can have files of one name, size and time."""
+    with suppress(FileNotFoundError):
+        for file in files[-_COMPARED_FILES_MAX:]:
+            length = min(file.size, _COMPARED_BYTES_MAX)
+            if old.read_range(file.path, 0, length) != new.read_range(file.path, 0, length):
+                return False
+        return True
+    return False
+
+
+def _path(name: str) -> str:
+    return f"{STATE_ROOT}/{name}/folder.json"
