@@ -7,6 +7,7 @@ import pytest
 from deltalake import DeltaTable
 
 from headrace import Table
+from headrace.delta import decoded_size
 from headrace.table import compaction, compaction_policy
 from support.files import actions, data_files, live_files
 from support.readers import READERS, by_key, values
@@ -155,7 +156,8 @@ def test_a_file_too_large_for_one_step_is_moved_in_parts(path, monkeypatch):
     table.upsert(pa.table({"id": keys, "v": keys}))
     table.delete(rows(range(20_000)))
     (first,) = data_files(path)
-    monkeypatch.setattr(compaction_policy, "STEP_BYTES", first.stat().st_size // 5)
+    monkeypatch.setattr(compaction_policy, "STEP_BYTES", 1 << 20)
+    monkeypatch.setattr(decoded_size, "BATCH_BYTES_MAX", 1 << 14)
 
     done = table.compact(full=True)
 

@@ -1,5 +1,6 @@
 """Writing and reading the table's data files."""
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -8,8 +9,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyroaring import BitMap
 
-from headrace.delta import statistics
+from headrace.delta import decoded_size, statistics
 from headrace.delta.actions import DataFile
 from headrace.delta.arrow_reading import open_parquet, read_columns
 from headrace.delta.checksums import BlockChecker, with_block_checksums
@@ -18,6 +20,7 @@ from headrace.delta.partitions import folder_of, value_from_text
 from headrace.delta.remote_file import RemoteFile, column_spans, fetching_ahead
 from headrace.delta.schema import nested_types
 from headrace.delta.storage import Storage, Uploads
+from headrace.delta.vectors import unmasked
 from headrace.forking import POLARS
 
 # Small enough that fetching one row decodes little else.
@@ -26,7 +29,8 @@ _ROW_GROUP_BYTES = 16 << 20
 _DECODED_BYTES = "headrace.bytes"  # A tag: what the rows take in memory.
 _CHECKSUMS = "headrace.checksums"  # A tag: the summary of the file's block checksums.
 _FOOTER_READ_BYTES = 64 << 10  # Arrow begins with so much of a file's end.
-_PROBED_ROWS = 16
+_READ_BYTES = 256 << 10  # Of each column at a time, where a row group is read in batches.
+_JOINED_BATCHES_MAX = 64
 _SAMPLE_ROWS = 512
 _DICTIONARY_ROWS_MIN = 4096  # Most smaller files are soon compacted, so time counts for more.
 _VIEWS = pa.string_view(), pa.binary_view()
@@ -63,12 +67,13 @@ def write_data_file(
 
 def _encode(rows: pa.Table, group_rows: int) -> tuple[memoryview, pq.FileMetaData | None]:
     """Return the footer too, if it has statistics. Readers skip a lone row group by the log's."""
-    sink, has_groups = pa.BufferOutputStream(), len(rows) > group_rows
+    has_groups = len(rows) > group_rows
+    # Arrow's own buffer is quicker for small writes, but grows by copying, and keeps the old copy.
+    sink = io.BytesIO() if has_groups else pa.BufferOutputStream()
     footers: list[pq.FileMetaData] = []
-    pq.write_table(
-        rows,
+    with pq.ParquetWriter(
         sink,
-        row_group_size=group_rows,
+        rows.schema,
         compression="snappy",
         use_dictionary=_repetitive_columns(rows),
         write_batch_size=16_384,
@@ -76,8 +81,21 @@ def _encode(rows: pa.Table, group_rows: int) -> tuple[memoryview, pq.FileMetaDat
         write_statistics=has_groups,
         write_page_checksum=True,
         metadata_collector=footers if has_groups else None,
-    )
-    return memoryview(sink.getvalue()).cast("B"), footers[0] if footers else None
+    ) as writer:
+        for group in _row_groups(rows, group_rows) if has_groups else [rows]:
+            writer.write_table(group)
+    content = sink.getbuffer() if has_groups else memoryview(sink.getvalue()).cast("B")
+    return content, footers[0] if footers else None
+
+
+def _row_groups(rows: pa.Table, group_rows: int) -> Iterator[pa.Table]:
+    """Halve a group in which long rows crowd, as a reader may have to hold all of it."""
+    for start in range(0, len(rows), group_rows):
+        group = rows.slice(start, group_rows)
+        if len(group) > 1 and group.nbytes > 2 * _ROW_GROUP_BYTES:
+            yield from _row_groups(group, -(-len(group) // 2))
+        else:
+            yield group
 
 
 def read_data_file(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Table:
@@ -128,17 +146,56 @@ def read_rows(
         return pa.concat_tables(pieces or [schema.empty_table()])
 
 
+def stream_rows(
+    storage: Storage, file: DataFile, schema: pa.Schema, wanted: BitMap
+) -> Iterator[tuple[BitMap, pa.Table]]:
+    """Yield the wanted rows in order, with their positions, in pieces of a bounded decoded size."""
+    with _open(storage, file, buffer_size=_READ_BYTES) as opened:
+        metadata = opened.parquet.metadata
+        columns = _stored_columns(opened.parquet, file, schema)
+        sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
+        starts = np.cumsum([0, *sizes]).tolist()
+        groups = [n for n in range(len(sizes)) if wanted.range_cardinality(*starts[n : n + 2])]
+        for group in opened.ready(groups, columns):
+            start, held, held_bytes = starts[group], [], 0
+            positions = BitMap()
+            for batch in opened.batches(group, columns, schema):
+                own = wanted & BitMap(range(start, start + len(batch)))
+                if own:
+                    rows = _align(batch, len(batch), file, schema)
+                    if len(own) < len(rows):
+                        rows = rows.filter(~unmasked(own.shift(-start), len(rows)))
+                    held.append(rows)
+                    held_bytes += rows.get_total_buffer_size()
+                    positions |= own
+                start += len(batch)
+                is_last = not wanted.range_cardinality(start, starts[group + 1])
+                # One long text makes batches short, and each costs more than its few rows.
+                is_enough = 16 * held_bytes >= decoded_size.BATCH_BYTES_MAX
+                if is_last or is_enough or len(held) >= _JOINED_BATCHES_MAX:
+                    yield positions, pa.concat_tables(held).combine_chunks()
+                    held, held_bytes, positions = [], 0, BitMap()
+                if is_last:
+                    break
+
+
+def decoded_bytes(file: DataFile) -> int | None:
+    """Return what all of a file's rows took in memory, if Headrace wrote it."""
+    tag = (file.tags or {}).get(_DECODED_BYTES) or ""
+    return int(tag) if tag.isdecimal() else None
+
+
 def row_bytes(storage: Storage, file: DataFile) -> float:
     """Return about what a row takes in memory, which its stored size does not tell."""
-    if file.rows and (decoded := (file.tags or {}).get(_DECODED_BYTES, "")).isdecimal():
-        return int(decoded) / file.rows
+    if file.rows and (decoded := decoded_bytes(file)) is not None:
+        return decoded / file.rows
     with _open(storage, file) as opened:
         parquet = opened.parquet
         if not (groups := list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))):
             return 0
         stored = sum(group.total_byte_size for group in groups) / max(parquet.metadata.num_rows, 1)
         opened.check([0], None)
-        first = next(parquet.iter_batches(_PROBED_ROWS, [0], use_threads=False), None)
+        first = next(parquet.iter_batches(decoded_size.PROBED_ROWS, [0], use_threads=False), None)
         return float(max(stored, first.nbytes / len(first) if first else 0))
 
 
@@ -152,7 +209,8 @@ def count_rows(storage: Storage, file: DataFile) -> int:
 class _OpenFile:
     """A data file. Decode only the row groups and columns that `ready` or `check` has passed."""
 
-    def __init__(self, storage: Storage, file: DataFile) -> None:
+    def __init__(self, storage: Storage, file: DataFile, buffer_size: int) -> None:
+        self._file = file
         self._source = source = storage.open(file.storage_path, file.size)
         self._checker = None
         if summary := (file.tags or {}).get(_CHECKSUMS):
@@ -160,7 +218,9 @@ class _OpenFile:
                 start = min(BlockChecker.tail_start(summary), file.size - _FOOTER_READ_BYTES)
                 source.reader.fetch([(start, file.size)])
             self._checker = BlockChecker(source, summary, file.size)
-        self.parquet = open_parquet(source, page_checksum_verification=not summary)
+        self._options = {"page_checksum_verification": not summary, "buffer_size": buffer_size}
+        self.parquet = open_parquet(source, **self._options)
+        self._with_dictionaries: pq.ParquetFile | None = None
 
     def ready(self, groups: Sequence[int], columns: Sequence[str]) -> Iterator[int]:
         """Yield row groups whose columns are fetched and checked."""
@@ -174,11 +234,31 @@ class _OpenFile:
             metadata = map(self.parquet.metadata.row_group, groups)
             self._checker.check(span for group in metadata for span in column_spans(group, columns))
 
+    def batches(self, group: int, columns: Sequence[str], schema: pa.Schema) -> Iterator[pa.Table]:
+        """Decode a row group in batches that stay small when they are given this schema."""
+        file, bytes_max = self._file, decoded_size.BATCH_BYTES_MAX
+        size: float = decoded_size.null_row_bytes(schema) + 1
+        size += sum(len(text or "") for text in file.partition_values.values())
+        if (decoded := decoded_bytes(file)) is None or decoded > bytes_max:
+            size += decoded_size.row_bytes_max(self.parquet, self._as_dictionaries, group, columns)
+        rows = max(1, min(ROW_GROUP_ROWS, int(bytes_max / size)))
+        for batch in self.parquet.iter_batches(rows, [group], columns, use_threads=False):
+            yield pa.Table.from_batches([batch])
+
+    def _as_dictionaries(self) -> pq.ParquetFile:
+        if self._with_dictionaries is None:
+            metadata = self.parquet.metadata
+            leaves = range(metadata.num_columns)
+            self._with_dictionaries = open_parquet(
+                self._source, metadata=metadata, read_dictionary=leaves, **self._options
+            )
+        return self._with_dictionaries
+
 
 @contextmanager
-def _open(storage: Storage, file: DataFile) -> Iterator[_OpenFile]:
+def _open(storage: Storage, file: DataFile, buffer_size: int = 0) -> Iterator[_OpenFile]:
     with decoding(storage, file.storage_path):
-        yield _OpenFile(storage, file)
+        yield _OpenFile(storage, file, buffer_size)
 
 
 def _suits_polars(parquet: pq.ParquetFile) -> bool:

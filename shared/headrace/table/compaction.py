@@ -1,10 +1,14 @@
 """Compaction: some files of a bucket become one, sorted by key, while writes go on."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
+from threading import Lock
+from traceback import clear_frames
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +16,21 @@ import pyarrow.compute as pc
 from pyroaring import BitMap
 
 from headrace.delta.actions import Action, DataFile
-from headrace.delta.parquet import count_rows, read_rows
-from headrace.delta.vectors import VectorPack, to_bitmap, unmasked
-from headrace.errors import HeadraceError
+from headrace.delta.parquet import count_rows, stream_rows
+from headrace.delta.vectors import VectorPack, to_bitmap, to_rows
+from headrace.errors import CommitUnknown, HeadraceError
 from headrace.inputs.arrays import Integers, groups_of, one_chunk
-from headrace.parallel import CORES, map_in_threads
+from headrace.parallel import CORES, THREADS_MAX, map_in_threads
 from headrace.table import compaction_policy
 from headrace.table.buckets import share_out
-from headrace.table.compaction_policy import Effort, choose_files, live_bytes
+from headrace.table.compaction_policy import (
+    Effort,
+    choose_files,
+    counted_bytes,
+    full_bytes,
+    live_bytes,
+    live_bytes_max,
+)
 from headrace.table.definition import stored_names
 from headrace.table.index_build import offer_run
 from headrace.table.keys import hashes_of
@@ -28,7 +39,10 @@ from headrace.table.store import UNCOMMITTED_SECONDS_MAX, TableStore
 
 _BUCKETS_PER_COMMIT_MAX = 256
 _PIECE_ROWS_MIN = 250_000  # A longer file is read by several threads.
-_WIDE = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
+_LARGE_BYTES = 32 << 20  # From here on, freed memory is given back at once.
+
+_Job = tuple[BucketId, list[DataFile]]
+_Piece = tuple[str, BitMap, pa.Table]  # Rows of an old file, after its path and their positions.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +60,7 @@ class _Moved:
     """Rows of an old file, and where each is in the new ones."""
 
     path: str
-    old_rows: Integers
+    old_rows: BitMap
     new_rows: Integers
 
 
@@ -78,18 +92,18 @@ def compact_step(
     store.check_writable()
     jobs = _choose_jobs(store, buckets, effort)
     store.layout.buckets()  # It follows the snapshot now, and not in the threads.
-
-    def rewrite(job: tuple[BucketId, list[DataFile]]) -> _Rewrite | Exception:
-        try:
-            return _rewrite(
-                store, job[0], [(file, store.mask(file)) for file in job[1]], cache_dirs
-            )
-        except (HeadraceError, FileNotFoundError, pa.ArrowException) as error:
-            return error  # One bucket's trouble must not hold up the others.
-
-    outcomes = map_in_threads(rewrite, jobs)
-    rewrites = [outcome for outcome in outcomes if isinstance(outcome, _Rewrite)]
-    result = store.until_committed(partial(_attempt_commit, store, rewrites, started))
+    uncommitted: list[str] = []
+    try:
+        outcomes = _rewrite_all(store, jobs, cache_dirs, uncommitted)
+        rewrites = [outcome for outcome in outcomes if isinstance(outcome, _Rewrite)]
+        result = store.until_committed(
+            partial(_attempt_commit, store, rewrites, started, uncommitted)
+        )
+    except MemoryError as error:
+        raise _out_of_memory(store) from error
+    finally:
+        with suppress(HeadraceError):  # Vacuum finds what is left.
+            store.storage.delete(uncommitted)
     for (_, files), outcome in zip(jobs, outcomes, strict=True):
         if isinstance(outcome, FileNotFoundError):
             # Vacuum may have taken it, but only if the bucket has changed since.
@@ -100,14 +114,19 @@ def compact_step(
     return result
 
 
-def _choose_jobs(
-    store: TableStore, buckets: Sequence[BucketId], effort: Effort
-) -> list[tuple[BucketId, list[DataFile]]]:
-    jobs: list[tuple[BucketId, list[DataFile]]] = []
+def _out_of_memory(store: TableStore) -> HeadraceError:
+    return HeadraceError(
+        f"Compaction of {store.storage.location} ran out of memory, and no row has changed; "
+        "it needs up to 1 GB, so free that much and run it again."
+    )
+
+
+def _choose_jobs(store: TableStore, buckets: Sequence[BucketId], effort: Effort) -> list[_Job]:
+    jobs: list[_Job] = []
     size = 0
     for bucket in buckets:
         if files := choose_files(store, bucket, effort):
-            size += sum(map(live_bytes, files))
+            size += sum(live_bytes(store, files))
             if jobs and (
                 size > compaction_policy.STEP_BYTES or len(jobs) >= _BUCKETS_PER_COMMIT_MAX
             ):
@@ -116,58 +135,131 @@ def _choose_jobs(
     return jobs
 
 
+def _rewrite_all(
+    store: TableStore, jobs: Sequence[_Job], cache_dirs: Sequence[Path], uncommitted: list[str]
+) -> list[_Rewrite | Exception | None]:
+    """Return each job's outcome, which is None if the step was used up before its turn."""
+    spent: list[int] = []
+
+    def rewrite(job: _Job) -> _Rewrite | Exception | None:
+        if sum(spent) > full_bytes():
+            return None
+        try:
+            done = _rewrite(store, *job, cache_dirs, uncommitted)
+        except MemoryError:
+            return _out_of_memory(store)  # The error itself would keep the rows alive.
+        except (HeadraceError, FileNotFoundError, pa.ArrowException) as error:
+            clear_frames(error.__traceback__)
+            return error  # One bucket's trouble must not hold up the others.
+        spent.append(sum(live_bytes(store, done.outputs)))
+        return done
+
+    largest = max((live_bytes_max(store, files) for _, files in jobs), default=1)
+    return map_in_threads(rewrite, jobs, min(THREADS_MAX, _times_in_a_step(largest)))
+
+
+def _times_in_a_step(size: float) -> int:
+    return int(compaction_policy.STEP_BYTES / max(size, 1))
+
+
 def _rewrite(
     store: TableStore,
     bucket: BucketId,
-    inputs: Sequence[tuple[DataFile, BitMap]],
+    files: Sequence[DataFile],
     cache_dirs: Sequence[Path],
+    uncommitted: list[str],
 ) -> _Rewrite:
-    # A bucket's text can pass the 2 GiB that Arrow's plain offsets reach.
-    schema = pa.schema([f.with_type(_WIDE.get(f.type, f.type)) for f in store.snapshot.schema])
-    positions = []
-    for file, mask in inputs:
-        live = np.flatnonzero(unmasked(mask, count_rows(store.storage, file)))
-        # Of a file too large for one step, move a part and mask it there. The rest stays due.
-        steps = live_bytes(file) // compaction_policy.STEP_BYTES + 1 if store.may_mask else 1
-        positions.append(live[: -(-len(live) // steps)])
-    pieces = [
-        (file, piece)
-        for (file, _), live in zip(inputs, positions, strict=True)
-        for piece in np.array_split(live, min(CORES, len(live) // _PIECE_ROWS_MIN + 1))
-    ]
-    rows = pa.concat_tables(
-        map_in_threads(lambda it: read_rows(store.storage, it[0], schema, it[1]), pieces, CORES)
-    )
-    keys = rows.select(stored_names(store.definition.key, schema.names)).combine_chunks()
+    """Move a step's worth of rows. The commit masks them in a file of which some rows stay.
+
+    Without vectors every row must move, so each step's worth becomes an output of its own.
+    """
+    done = _Rewrite([], [])
+    streams = list(_streams(store, files))
+    # Each reader holds a batch and a page of every column, beside the rows that are counted.
+    threads = min(CORES, max(2, _times_in_a_step(live_bytes_max(store, files))))
+    while pieces := _read_step(streams, threads):
+        origins = [(path, positions) for path, positions, _ in pieces]
+        start = sum(output.live_rows for output in done.outputs)
+        rows, shares = _sorted_rows(store, bucket, pieces)
+        order, at = np.concatenate([members for _, members in shares]), 0
+        new_rows = np.empty(len(order), np.uint32)
+        new_rows[order] = np.arange(start, start + len(order))
+        for path, positions in origins:
+            done.moved.append(_Moved(path, positions, new_rows[at : (at := at + len(positions))]))
+        for target, members in shares:
+            part, rows = rows.slice(0, len(members)), rows.slice(len(members))
+            output = store.write_file(target, part, dict(bucket.place.partition))
+            uncommitted.append(output.path)
+            done.outputs.append(output)
+            offer_run(store, cache_dirs, target.place.shard, output, part)
+        del rows, part
+        if sum(live_bytes(store, done.outputs)) > _LARGE_BYTES:
+            pa.default_memory_pool().release_unused()
+        if store.may_mask:
+            break
+    # A file that has no row left is removed too.
+    empty = [file for file in files if len(store.mask(file)) == count_rows(store.storage, file)]
+    done.moved.extend(_Moved(file.path, BitMap(), np.empty(0, np.uint32)) for file in empty)
+    return done
+
+
+def _streams(store: TableStore, files: Sequence[DataFile]) -> Iterator[Iterator[_Piece]]:
+    def stream(file: DataFile, wanted: BitMap) -> Iterator[_Piece]:
+        for positions, rows in stream_rows(store.storage, file, store.snapshot.schema, wanted):
+            yield file.path, positions, rows
+
+    for file, size in zip(files, live_bytes(store, files), strict=True):
+        live = store.mask(file).flip(0, count_rows(store.storage, file))
+        # A file that is moved in parts is read from its start, so that their keys do not overlap.
+        parts = min(CORES, len(live) // _PIECE_ROWS_MIN + 1) if size <= full_bytes() else 1
+        cuts = [live[len(live) * part // parts] for part in range(parts)] if live else []
+        for start, stop in pairwise([*cuts, count_rows(store.storage, file)]):
+            yield stream(file, live & BitMap(range(start, stop)))
+
+
+def _read_step(streams: Sequence[Iterator[_Piece]], threads: int) -> list[_Piece]:
+    """Read on until the rows fill a step. They are measured, as an estimate can be far out."""
+    lock, size, count = Lock(), 0, 0
+
+    def read(stream: Iterator[_Piece]) -> list[_Piece]:
+        nonlocal size, count
+        pieces = []
+        while counted_bytes(size, count) < full_bytes() and (piece := next(stream, None)):
+            pieces.append(piece)
+            with lock:
+                size, count = size + piece[2].nbytes, count + len(piece[2])
+        return pieces
+
+    return list(chain.from_iterable(map_in_threads(read, streams, threads)))
+
+
+def _sorted_rows(
+    store: TableStore, bucket: BucketId, pieces: list[_Piece]
+) -> tuple[pa.Table, list[tuple[BucketId, Integers]]]:
+    """Return the rows in the order of the outputs, and which of the pieces' rows each output has.
+
+    It empties the list, and copies a column at a time, so that memory never holds the rows twice.
+    """
+    rows = pa.concat_tables(rows for _, _, rows in pieces)
+    pieces.clear()
+    schema, is_large = rows.schema, rows.get_total_buffer_size() > _LARGE_BYTES
+    columns = rows.columns
+    del rows
+
+    def replace_each(copy: Callable[[pa.Array], pa.Array]) -> pa.Table:
+        for number in range(len(columns)):
+            columns[number] = copy(columns[number])
+            if is_large:
+                pa.default_memory_pool().release_unused()
+        return pa.table(columns, schema=schema)
+
+    keys = replace_each(one_chunk).select(stored_names(store.definition.key, schema.names))
     numbered = [str(number) for number in range(keys.num_columns)]  # A name is no field path.
     order = pc.sort_indices(keys.rename_columns(numbered), [(n, "ascending") for n in numbered])
     shares = list(_share_out(store, bucket, keys, order.to_numpy().astype(np.int64)))
-    order = np.concatenate([positions[0][:0], *(members for _, members in shares)])
-    columns = rows.columns
-    del rows, keys
-    rows = pa.table(_reordered(columns, order), schema=schema)
-    outputs, start = [], 0
-    for target, members in shares:
-        part, start = rows.slice(start, len(members)), start + len(members)
-        outputs.append(store.write_file(target, part, dict(bucket.place.partition)))
-        offer_run(store, cache_dirs, target.place.shard, outputs[-1], part)
-    new_rows = np.empty(len(rows), np.uint32)
-    new_rows[order] = np.arange(len(rows))
-    parts = np.split(new_rows, np.cumsum([len(live) for live in positions])[:-1])
-    moved = zip(inputs, positions, parts, strict=True)
-    return _Rewrite(outputs, [_Moved(file.path, old, new) for (file, _), old, new in moved])
-
-
-def _reordered(columns: list[pa.ChunkedArray], order: Integers) -> list[pa.Array]:
-    """Empty the list while copying it, so that memory never holds the rows twice."""
-    copies = []
-    is_large = len(order) > _PIECE_ROWS_MIN
-    while columns:
-        column = one_chunk(columns.pop(0))
-        if is_large:
-            pa.default_memory_pool().release_unused()
-        copies.append(column.take(order))
-    return copies
+    del keys
+    order = np.concatenate([members for _, members in shares])
+    return replace_each(lambda column: column.take(order)), shares
 
 
 def _share_out(
@@ -175,7 +267,7 @@ def _share_out(
 ) -> Iterator[tuple[BucketId, Integers]]:
     """Yield each output's bucket and rows. Other programs' rows join buckets as new keys do."""
     if bucket.place.shard != FOREIGN:
-        yield from [(bucket, order)] if len(order) else []
+        yield bucket, order
         return
     has_key, hashes = hashes_of(keys.cast(store.columns(store.definition.key)))
     shard = np.zeros(len(keys), np.int64)
@@ -189,33 +281,40 @@ def _share_out(
 
 
 def _attempt_commit(
-    store: TableStore, rewrites: Sequence[_Rewrite], started: float
+    store: TableStore, rewrites: Sequence[_Rewrite], started: float, uncommitted: list[str]
 ) -> CompactionResult | None:
+    """Leave in `uncommitted` the files that no commit can have used."""
     store.check_writable()
     pack = store.new_vectors()
     actions: list[Action] = []
     result = CompactionResult()
-    unused: list[str] = []
     is_fresh = store.clock() - started < UNCOMMITTED_SECONDS_MAX
     for rewrite in rewrites:
         if is_fresh and (swap := _swap_actions(store, rewrite, pack)):
             actions += swap
             outputs = {output.path for output in rewrite.outputs}
             added = [action["add"]["path"] for action in swap if "add" in action]
-            unused += outputs.difference(added)
             result += CompactionResult(
                 files_removed=sum("remove" in action for action in swap)
                 - len(set(added) - outputs),
                 files_added=len(outputs.intersection(added)),
                 rows_rewritten=sum(output.live_rows for output in rewrite.outputs),
             )
-        else:
-            unused += [output.path for output in rewrite.outputs]
+    if not actions:
+        return result
+    uncommitted += [pack.path] if pack.path else []
     pack.write(store.storage)
-    won = not actions or store.commit("OPTIMIZE", actions)
-    with suppress(HeadraceError):  # Vacuum finds what is left.
-        store.storage.delete(unused if won else [pack.path] if pack.path else [])
-    return result if won else None
+    used = {pack.path, *(action["add"]["path"] for action in actions if "add" in action)}
+    may_have_landed = True
+    try:
+        may_have_landed = store.commit("OPTIMIZE", actions)
+    except (HeadraceError, FileNotFoundError) as error:
+        may_have_landed = isinstance(error, CommitUnknown)
+        raise
+    finally:
+        if may_have_landed:  # Also after an interruption, which can come at any point.
+            uncommitted[:] = [path for path in uncommitted if path not in used]
+    return result if may_have_landed else None
 
 
 def _swap_actions(store: TableStore, rewrite: _Rewrite, pack: VectorPack) -> list[Action]:
@@ -225,16 +324,19 @@ def _swap_actions(store: TableStore, rewrite: _Rewrite, pack: VectorPack) -> lis
     is revived or doubled, and losing a race never costs a second rewrite.
     """
     snapshot, now_ms = store.snapshot, store.now_ms()
-    gone, remaining = BitMap(), []
+    gone, taken = BitMap(), defaultdict[str, BitMap](BitMap)
     for moved in rewrite.moved:
         if (file := snapshot.files.get(moved.path)) is None:
             gone |= to_bitmap(moved.new_rows)
             continue
-        mask, total = store.mask(file), count_rows(store.storage, file)
-        is_live = unmasked(mask, total)[moved.old_rows]
-        gone |= to_bitmap(moved.new_rows[~is_live])
-        is_emptied = len(mask) + np.count_nonzero(is_live) == total
-        remaining.append((file, None if is_emptied else mask | to_bitmap(moved.old_rows), total))
+        taken[moved.path] |= moved.old_rows
+        if left := moved.old_rows & store.mask(file):
+            gone |= to_bitmap(moved.new_rows[to_rows(moved.old_rows).searchsorted(to_rows(left))])
+    remaining = []
+    for path, old_rows in taken.items():
+        file = snapshot.files[path]
+        mask, total = store.mask(file) | old_rows, count_rows(store.storage, file)
+        remaining.append((file, None if len(mask) == total else mask, total))
     needs_vectors = bool(gone) or any(mask is not None for _, mask, _ in remaining)
     if needs_vectors and not store.may_mask:
         return []
