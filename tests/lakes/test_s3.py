@@ -2,6 +2,7 @@
 
 import io
 import os
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,7 @@ from headrace.delta.storage import Storage
 from headrace.landing.listing import is_ignored
 from support import s3
 from support.cluster import Cluster, Producer
+from support.landing import AT_ONCE, Landing
 from support.readers import by_key, read_deltalake, values
 from support.replica import Replica
 from support.tables import counts, rows
@@ -164,11 +166,14 @@ def test_credentials_may_come_as_deltalakes_storage_options_and_a_table_is_adopt
         Table.open(root, storage_options=options | {"regoin": "x"})
 
 
-def test_a_listing_is_paged_and_a_missing_bucket_is_explained(root, cli):
+def test_a_listing_is_paged_and_a_missing_bucket_is_explained(root, cli, proxy):
     folder = Storage(root)
     list(folder.map(lambda number: folder.write(f"{number}.csv", b"x"), range(1100)))
 
     assert len(folder.walk(lambda _: False, follow_links=False)) == len(folder.names()) == 1100
+    for name in ("0.csv", "999.csv"):  # On the first page, and on the last.
+        proxy.aliases = {name: "odd//key"}
+        assert len(folder.walk(lambda _: False, follow_links=False)) == 1100
     assert "no-such-bucket" in cli.error("cat", "s3://no-such-bucket/table")
 
 
@@ -204,3 +209,148 @@ def test_a_mistake_in_a_url_or_a_setting_is_explained_without_its_secret(url, op
         Table.open(url, storage_options=options)
 
     assert "hunter2" not in str(raised.value)
+
+
+def land(root, *names):
+    """Land files whose one row has the file's number as its key."""
+    for number, name in enumerate(names):
+        Storage(f"{root}/in").write(name, f"id,v\n{number},a\n".encode())
+
+
+@pytest.fixture
+def worker(root, path, proxy):
+    Table.create(path, key="id", options=AT_ONCE)
+    return Landing(f"{root}/in", path)
+
+
+def test_folder_markers_at_any_depth_are_ignored_but_an_empty_file_is_not(root, server, worker):
+    markers = ["", "incoming/", "a/b/v1.2/", "done/", "done/_SUCCESS", "day=1_$folder$"]
+    for key in [*markers, "empty.csv"]:
+        assert s3.status_of(server, "PUT", f"{root.removeprefix('s3:/')}/in/{key}") == 200
+    land(root, "1.csv")
+
+    worker.run()
+
+    assert (set(worker.fates), worker.run()) == ({"1.csv", "empty.csv"}, 0)
+
+
+def test_an_object_that_is_listed_but_not_served_is_rejected_once(root, proxy, worker, path):
+    land(root, "a.csv", "b/é.csv", "c.csv")
+    proxy.fault = lambda method, path: "deny that it exists" if "/in/b/" in path else None
+
+    worker.run()
+
+    assert worker.fates == {"a.csv": "loaded", "b/é.csv": "rejected", "c.csv": "loaded"}
+    assert (worker.run(), values(path)) == (0, {0: "a", 2: "a"})
+
+
+def test_an_object_that_is_removed_before_it_loads_is_only_skipped(root, worker):
+    land(root, "a.csv", "b.csv")
+    worker.poll()
+    Storage(f"{root}/in").delete(["a.csv"])
+
+    worker.run()
+
+    assert worker.fates == {"a.csv": "skipped", "b.csv": "loaded"}
+
+
+@pytest.mark.parametrize("key", ["m//x.csv", "/a.csv", "m/./x.csv", "m/../a.csv", "m\x01.csv"])
+def test_a_key_that_cannot_be_opened_is_rejected_and_the_rest_load(root, proxy, worker, path, key):
+    land(root, "a.csv", "m.csv", "z +é.csv")
+    proxy.aliases = {"m.csv": key}
+
+    worker.run()
+
+    assert worker.fates == {"a.csv": "loaded", key: "rejected", "z +é.csv": "loaded"}
+    assert ["rename it" in reject.reason for reject in worker.rejects] == [True]
+    assert (worker.run(), values(path)) == (0, {0: "a", 2: "a"})
+
+
+def test_deleting_an_odd_key_never_deletes_its_tidy_twin(root):
+    land(root, "a.csv")
+
+    Storage(f"{root}/in").delete(["/a.csv"])
+
+    assert Storage(root).names("in") == ["a.csv"]
+
+
+def test_a_forbidden_object_is_rejected_and_can_be_reloaded(cli, root, proxy, path):
+    land(root, "a.csv", "b.csv")
+    proxy.fault = lambda method, path: "forbid" if path.endswith("/a.csv") else None
+    command = ["run", f"{root}/in", path, "--once", "--key", "id", "--set", "settle_time=0"]
+
+    assert "a.csv may not be read" in cli(*command, status=3).stderr
+    assert values(path) == {1: "a"}
+
+    proxy.fault = lambda method, path: None
+    cli("files", path, "a.csv", "--reload")
+    Landing(f"{root}/in", path).run()
+    assert values(path) == {0: "a", 1: "a"}
+
+
+@pytest.mark.parametrize("forbidden", ["", ".csv"], ids=["every request", "every object"])
+def test_credentials_that_fail_for_the_whole_folder_reject_nothing(root, proxy, worker, forbidden):
+    land(root, "a.csv", "b.csv")
+    worker.poll()
+    proxy.fault = lambda method, path: "forbid" if forbidden in path else None
+
+    with pytest.raises(headrace.StorageError, match="403"):
+        worker.loader.load()
+    proxy.fault = lambda method, path: None
+    worker.run()
+
+    assert (worker.fates, worker.rejects) == ({"a.csv": "loaded", "b.csv": "loaded"}, [])
+
+
+@pytest.mark.parametrize("part", ["_delta_log/0", "/state/", "/0000", "conditional-put"])
+def test_a_conditional_put_that_meets_another_in_flight_is_retried_with_pauses(
+    root, proxy, monkeypatch, part
+):
+    Table.create(f"{root}/t", key="id", options=AT_ONCE).upsert(rows([9], v="a"))
+    land(root, "a.csv")
+    worker, pauses, sleep = Landing(f"{root}/in", f"{root}/t"), [], time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    # The conflict lasts for a second of the writer's pauses.
+    proxy.fault = lambda method, path: (
+        "conflict" if method == "PUT" and part in path and sum(pauses) < 1 else None
+    )
+
+    worker.run()
+
+    assert (sum(pauses) >= 1, values(f"{root}/t")) == (True, {0: "a", 9: "a"})
+
+
+IMPATIENT = {"timeout": "1s", "retry_config": {"max_retries": 0}}
+
+
+@pytest.mark.parametrize("write", [Storage.write, Storage.create])
+def test_a_slow_transfer_outlives_the_timeout(root, proxy, write):
+    storage, content = Storage(root, IMPATIENT), os.urandom(2_000_000)
+    proxy.bytes_a_second = 1_500_000
+
+    write(storage, "file", content)
+
+    assert storage.read("file") == content
+
+
+def test_a_server_that_falls_silent_still_times_out(root, proxy, monkeypatch):
+    monkeypatch.setenv("AWS_TIMEOUT", "1s")
+    storage = Storage(root, {"retry_config": {"max_retries": 0}})
+    proxy.fault = lambda method, path: "hang"
+
+    for request in (lambda: storage.write("file", bytes(300_000)), lambda: storage.read("file")):
+        with pytest.raises(headrace.StorageError) as raised:
+            request()
+        assert isinstance(raised.value.__cause__, TimeoutError)
+
+
+def test_a_large_upload_goes_in_parts_and_is_aborted_if_one_fails(root, proxy):
+    storage, content = Storage(root, {"retry_config": {"max_retries": 1}}), os.urandom(9 << 20)
+    planned(proxy, "PUT", "partNumber=2", ["throttle", "throttle", "throttle"])
+
+    with pytest.raises(headrace.StorageError, match="SlowDown"):
+        storage.write("file", content)
+    assert [method for method, path in proxy.requests if "uploadId" in path].count("DELETE") == 1
+    storage.write("file", content)
+
+    assert storage.read("file") == content

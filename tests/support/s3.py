@@ -6,14 +6,22 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import quote_plus
 
 from support.processes import wait_until
 
 BUCKET = "lake"
+REFUSALS = {
+    "throttle": (503, "SlowDown"),
+    "forbid": (403, "AccessDenied"),
+    "conflict": (409, "ConditionalRequestConflict"),
+    "deny that it exists": (404, "NoSuchKey"),
+}
 HAS_SERVER = shutil.which("weed") is not None
 
 
@@ -66,7 +74,10 @@ def seaweedfs(folder):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(method, path)` may say: throttle, hang, lose the reply, ignore the condition."""
+    """`fault(method, path)` may name a refusal, or say: hang, lose the reply, ignore the condition.
+
+    SeaweedFS tidies odd keys, so `aliases` holds the names by which to list some of its objects.
+    """
 
     daemon_threads = True
     request_queue_size = 128
@@ -75,6 +86,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Forwarder)
         self.upstream, self.fault = upstream, lambda method, path: None
         self.requests, self.bytes = [], Counter()
+        self.aliases, self.bytes_a_second = {}, None
         self.has_ended = threading.Event()
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}",
@@ -104,7 +116,8 @@ class _Forwarder(BaseHTTPRequestHandler):
         self._upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
 
     def _forward(self):
-        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        length = int(self.headers.get("content-length", 0))
+        body = b"".join(self.rfile.read(size) for _, size in self._paced(length))
         self.server.requests.append((self.command, self.path))
         fault = self.server.fault(self.command, self.path)
         # The signature covers the condition, so both go.
@@ -112,11 +125,15 @@ class _Forwarder(BaseHTTPRequestHandler):
         headers = {
             name: value for name, value in self.headers.items() if name.lower() not in dropped
         }
-        if fault == "throttle":
-            return self._reply(503, [], b"<Error><Code>SlowDown</Code></Error>")
+        if fault in REFUSALS:
+            status, code = REFUSALS[fault]
+            return self._reply(status, [], f"<Error><Code>{code}</Code></Error>".encode())
         self._upstream.request(self.command, self.path, body, headers)
         reply = self._upstream.getresponse()
         content = reply.read()
+        for name, alias in self.server.aliases.items() if "list-type" in self.path else ():
+            spelt = quote_plus(alias, "/") if "encoding-type=url" in self.path else alias
+            content = content.replace(f"/{name}</Key>".encode(), f"/{spelt}</Key>".encode())
         self.server.bytes.update(sent=len(body), received=len(content))
         if fault in ("hang", "lose the reply"):
             self.close_connection = True
@@ -132,6 +149,15 @@ class _Forwarder(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else content)
+        for start, size in self._paced(0 if self.command == "HEAD" else len(content)):
+            self.wfile.write(content[start : start + size])
+
+    def _paced(self, length):
+        """Yield the starts and sizes of a body's pieces, as quickly as the link carries them."""
+        rate = self.server.bytes_a_second
+        step = rate // 20 if rate else length or 1
+        for start in range(0, length, step):
+            yield start, (size := min(step, length - start))
+            time.sleep(size / rate if rate else 0)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _forward

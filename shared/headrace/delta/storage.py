@@ -44,6 +44,11 @@ def is_addressable(path: str) -> bool:
     return not _UNADDRESSABLE.search(path)
 
 
+def is_addressable_file(path: str) -> bool:
+    """An object's key, unlike a path in a folder, may have `//`, `.` or `..` in it."""
+    return is_addressable(path) and {"", ".", ".."}.isdisjoint(path.split("/"))
+
+
 def resolve(location: Location) -> str:
     """Return the one spelling of a location: an absolute path, or a URL."""
     if not isinstance(location, str | os.PathLike):
@@ -80,10 +85,11 @@ class Storage:
         self._options = dict(options or {})
         self._root = None if _URL.match(self.location) else Path(self.location)
         self._backend: Backend = LocalFolder(self.location)
+        self._objects = None
         if self._root is None:
             from headrace.delta.object_store import ObjectPrefix
 
-            self._backend = ObjectPrefix(self.location, self._options)
+            self._backend = self._objects = ObjectPrefix(self.location, self._options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self.location, self._options)
@@ -134,6 +140,11 @@ class Storage:
     def stat(self, path: str) -> Entry:
         with self._translating("read", path):
             return self._backend.stat(path)
+
+    def is_listed(self, entry: Entry) -> bool:
+        """Say whether an object store lists a file so, whatever it answers when asked for it."""
+        with self._translating("list", ""):
+            return self._objects is not None and self._objects.is_listed(entry)
 
     def last_touched(self, entry: Entry) -> float:
         """Return when a file last changed. A copy may set its modification time to anything."""
@@ -207,7 +218,8 @@ class Storage:
             self._backend.move(path, to)
 
     def delete(self, paths: Sequence[str]) -> None:
-        if paths:
+        # obstore would take `/a` for `a`, which is another object.
+        if paths := [path for path in paths if self.is_local or is_addressable_file(path)]:
             with self._translating("delete", paths[0]):
                 self._backend.delete(list(paths))
 

@@ -13,7 +13,7 @@ from headrace.delta.storage import Storage
 from headrace.errors import StorageError
 
 _IGNORED_PREFIXES = (".", "_", "~$", "lost+found")
-_IGNORED_SUFFIXES = (".tmp", ".part", ".crdownload", "._copying_")
+_IGNORED_SUFFIXES = (".tmp", ".part", ".crdownload", "._copying_", "_$folder$")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Folder:
 
 
 def is_ignored(name: str) -> bool:
+    if name in (".", ".."):  # In an object's key these hide nothing, so the file gets its reject.
+        return False
     return name.startswith(_IGNORED_PREFIXES) or name.lower().endswith(_IGNORED_SUFFIXES)
 
 
