@@ -1,16 +1,74 @@
 """A Redis of our own: persistent, on loopback, behind a password that only this user can read."""
 
 import os
+import re
 import secrets
 import shutil
 import socket
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from headrace.cli.supervisor import Part
-from headrace.cluster.settings import URL_FILE, embedded_url
+from redis import BusyLoadingError, RedisError
+
+from headrace.cli.redis_damage import find_damage, set_aside
+from headrace.cli.supervisor import Part, Supervisor
+from headrace.cluster.connection import connect
+from headrace.cluster.settings import URL_FILE
 from headrace.errors import ServiceError
+
+_START_SECONDS = 60
+_URL = re.compile(r"redis://:(\w+)@127\.0\.0\.1:(\d{1,5})/0", re.ASCII)
+
+
+def start(supervisor: Supervisor, state_dir: Path, report: Callable[[str], None]) -> str:
+    """Return the URL of the server, once it answers."""
+    data = state_dir / "redis" / "appendonlydir"
+    try:
+        server, url = prepare(state_dir)
+        # Each round leaves less data, so this ends.
+        while cause := _try_to_start(supervisor, server, url):
+            # A power cut can damage the files, and the tables can do without them.
+            if (damage := find_damage(data)) is None:
+                raise ServiceError(
+                    f"Redis did not start: {cause} Its data is kept in {data}; mend the cause, "
+                    f"or see {supervisor.log_of(server)}."
+                )
+            aside = set_aside(damage)
+            left = "empty" if damage.sound_bytes is None else "with what came before the damage"
+            report(
+                f"Redis's {damage.file.name} is damaged, so accepted pushes that were not yet "
+                f"committed may be lost; send them again. The files are kept in {aside}, and "
+                f"Redis starts {left}."
+            )
+    except OSError as error:
+        raise ServiceError(f"Redis did not start: {error}. Its data is kept in {data}.") from error
+    return url
+
+
+def _try_to_start(supervisor: Supervisor, server: Part, url: str) -> str | None:
+    """Return why the server ended, or None once it answers."""
+    supervisor.start(server)
+    redis, deadline = connect(url), time.monotonic() + _START_SECONDS
+    while server.process and (status := server.process.poll()) is None:
+        try:
+            redis.ping()
+        except BusyLoadingError:
+            deadline = time.monotonic() + _START_SECONDS
+        except RedisError as error:
+            if time.monotonic() > deadline:
+                raise ServiceError(
+                    f"Redis did not start ({error}); see {supervisor.log_of(server)}."
+                ) from None
+        else:
+            return None
+        time.sleep(0.01)
+    supervisor.stop([server])
+    # Warnings about the kernel's settings come at every start.
+    logged = re.findall(r"^\d+:[A-Z] [^#\n]* # (?!WARNING)(.*)", supervisor.output_of(server), re.M)
+    said = logged[-3:] or supervisor.output_of(server).splitlines()[-1:]
+    return " ".join(f"{line.rstrip('. ')}." for line in said) or f"It ended with status {status}."
 
 
 def prepare(state_dir: Path) -> tuple[Part, str]:
@@ -18,9 +76,8 @@ def prepare(state_dir: Path) -> tuple[Part, str]:
     folder = state_dir / "redis"
     folder.mkdir(0o700, exist_ok=True)
     # Producers can keep the address that they were given, unless something else has taken it.
-    earlier = urlsplit(embedded_url(state_dir) or "")
-    port, password = earlier.port, earlier.password
-    if not (port and password and is_free("127.0.0.1", port)):
+    port, password = _earlier_address(state_dir)
+    if not (0 < port < 1 << 16 and is_free("127.0.0.1", port)):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port, password = probe.getsockname()[1], secrets.token_hex(24)
     escaped_folder = "".join(f"\\x{byte:02x}" for byte in os.fsencode(folder))
@@ -42,10 +99,12 @@ def prepare(state_dir: Path) -> tuple[Part, str]:
     return Part("redis", [find_server(), str(folder / "redis.conf")]), url
 
 
-def set_data_aside(state_dir: Path) -> Path | None:
-    """A power cut can damage Redis's files, and the tables can do without them."""
-    data = state_dir / "redis" / "appendonlydir"
-    return data.rename(data.with_name(f"damaged-{secrets.token_hex(4)}")) if data.exists() else None
+def _earlier_address(state_dir: Path) -> tuple[int, str]:
+    """Return the port and the password; port 0 if the file is missing or damaged."""
+    with suppress(OSError):
+        if url := _URL.fullmatch((state_dir / URL_FILE).read_text(errors="replace").strip()):
+            return int(url[2]), url[1]
+    return 0, ""
 
 
 def find_server() -> str:

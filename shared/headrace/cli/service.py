@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from redis import Redis, RedisError
+from redis import RedisError
 
 from headrace.cli import embedded_redis
 from headrace.cli.output import note
@@ -16,9 +16,7 @@ from headrace.cluster.inbox import Inbox
 from headrace.cluster.registrar import Declared, Registrar
 from headrace.cluster.registry import Failure, Registry
 from headrace.cluster.sinks import Sink
-from headrace.errors import ServiceError
 
-_REDIS_START_SECONDS = 60
 _RENEW_SECONDS = 1
 
 
@@ -123,35 +121,10 @@ def start_registrar(
 
 
 def _start_embedded_redis(supervisor: Supervisor, state_dir: Path, config: str | None) -> str:
-    server, url = embedded_redis.prepare(state_dir)
-    supervisor.start(server)
-    redis = connect(url)
-    try:
-        _wait_for(redis, supervisor)
-    except ServiceError:
-        if (aside := embedded_redis.set_data_aside(state_dir)) is None:
-            raise
-        note(f"Redis cannot load its data, which is now in {aside}; starting it empty.")
-        supervisor.stop([server])
-        supervisor.start(server)
-        _wait_for(redis, supervisor)
-    registry = Registry(redis)
+    url = embedded_redis.start(supervisor, state_dir, note)
+    registry = Registry(connect(url))
     for earlier in registry.tables():
         # Only this state folder's earlier service can have left them.
         if config is None or earlier.config != config:
             registry.unregister(earlier.name)
     return url
-
-
-def _wait_for(redis: Redis, supervisor: Supervisor) -> None:
-    deadline = time.monotonic() + _REDIS_START_SECONDS
-    while True:
-        try:
-            redis.ping()
-        except RedisError as error:
-            if time.monotonic() > deadline:
-                raise ServiceError(f"Redis did not start ({error}); see its log.") from None
-            supervisor.restart_dead_parts()
-            time.sleep(0.01)
-        else:
-            return

@@ -29,6 +29,7 @@ class Part:
     process: subprocess.Popen[bytes] | None = None
     started: float = 0.0
     failed_starts: int = 0
+    log_start: int = 0  # The byte of its log at which the latest process began.
 
 
 class Supervisor:
@@ -41,7 +42,7 @@ class Supervisor:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        with ExitStack() as cleanup:
+        with _explaining_failure("supervising"), ExitStack() as cleanup:
             if self._dir is not None:
                 cleanup.enter_context(_claim_folder(self._dir))
             self._reaper = cleanup.enter_context(
@@ -74,8 +75,9 @@ class Supervisor:
             failed = status > 0 and time.monotonic() - part.started < _HEALTHY_AFTER_SECONDS
             part.failed_starts = part.failed_starts + 1 if failed else 0
             if part.failed_starts >= _FAILED_STARTS_MAX:
-                log = _log_of(self._dir, part) if self._dir else "its output above"
-                raise ServiceError(f"The {part.name} process cannot start; see {log}.")
+                raise ServiceError(
+                    f"The {part.name} process cannot start; see {self.log_of(part)}."
+                )
             self._report(f"The {part.name} process ended with status {status}; restarting it.")
             self._spawn(part)
 
@@ -94,9 +96,19 @@ class Supervisor:
                     part.process.wait(max(0, deadline - time.monotonic()))
                 self._end_group(part)
 
+    def log_of(self, part: Part) -> str:
+        return str(_log_of(self._dir, part)) if self._dir else "its output above"
+
+    def output_of(self, part: Part) -> str:
+        """Return what the part's latest process has logged."""
+        if self._dir is None:
+            return ""
+        return _log_of(self._dir, part).read_bytes()[part.log_start :].decode(errors="replace")
+
     def _spawn(self, part: Part) -> None:
-        with ExitStack() as files:
+        with _explaining_failure(part.name), ExitStack() as files:
             marker, log = _open_files(files, self._dir, part) if self._dir else (None, None)
+            part.log_start = log.tell() if log else 0
             part.process = subprocess.Popen(
                 part.command,
                 env={**os.environ, **part.environment},
@@ -123,6 +135,14 @@ class Supervisor:
         if self._reaper.stdin is not None:
             with suppress(BrokenPipeError):
                 self._reaper.stdin.write(f"{line}\n".encode())
+
+
+@contextmanager
+def _explaining_failure(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ServiceError(f"The {name} process cannot start: {error}.") from error
 
 
 @contextmanager
