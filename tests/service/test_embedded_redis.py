@@ -93,7 +93,7 @@ def test_a_newer_servers_data_is_left(state):
     state.change("*/*.rdb", from_the_future)
     before = state.files()
 
-    assert "RDB format version 999" in state.run(status=1)
+    assert "another kind or version of server" in state.run(status=1)
     assert state.files() == before
 
 

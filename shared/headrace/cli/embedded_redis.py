@@ -31,10 +31,7 @@ def start(supervisor: Supervisor, state_dir: Path, report: Callable[[str], None]
         while cause := _try_to_start(supervisor, server, url):
             # A power cut can damage the files, and the tables can do without them.
             if (damage := find_damage(data)) is None:
-                raise ServiceError(
-                    f"Redis did not start: {cause} Its data is kept in {data}; mend the cause, "
-                    f"or see {supervisor.log_of(server)}."
-                )
+                raise _failed_start(cause, data, supervisor.log_of(server))
             aside = set_aside(damage)
             left = "empty" if damage.sound_bytes is None else "with what came before the damage"
             report(
@@ -45,6 +42,19 @@ def start(supervisor: Supervisor, state_dir: Path, report: Callable[[str], None]
     except OSError as error:
         raise ServiceError(f"Redis did not start: {error}. Its data is kept in {data}.") from error
     return url
+
+
+def _failed_start(cause: str, data: Path, log: str) -> ServiceError:
+    # The server's own advice for such data is a repair, which would empty it.
+    if re.search("Bad file format|RDB format version|Unknown command", cause):
+        return ServiceError(
+            f"Redis did not start: another kind or version of server seems to have written {data} "
+            f"(see {log}). Put that server on PATH; or move the folder away, which loses accepted "
+            "pushes that were not yet committed."
+        )
+    return ServiceError(
+        f"Redis did not start: {cause} Its data is kept in {data}; mend the cause, or see {log}."
+    )
 
 
 def _try_to_start(supervisor: Supervisor, server: Part, url: str) -> str | None:

@@ -256,10 +256,10 @@ def _sign_query(store: S3Store, query: str) -> str:
     with _as_os_errors():
         of_object = obstore.sign(store, "GET", "x", lifetime).partition("?")[0]
         bucket = of_object.rsplit("/", len(f"{store.prefix or ''}/x".strip("/").split("/")))[0]
-        config: Any = {k: v for k, v in store.config.items() if "endpoint_url_s3" not in k}
-        config |= dict.fromkeys(["endpoint", "aws_endpoint_url_s3"], f"{bucket}?{query}#")
+        endpoints = dict.fromkeys(["endpoint", "aws_endpoint_url_s3"], f"{bucket}?{query}#")
+        config: Any = {**store.config, **endpoints, "virtual_hosted_style_request": True}
         signer = S3Store(
-            config=config | {"virtual_hosted_style_request": True},
+            config=config,
             client_options=store.client_options,
             credential_provider=store.credential_provider,
         )
