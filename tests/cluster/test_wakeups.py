@@ -66,7 +66,7 @@ def test_what_a_killed_run_leaves_in_redis_expires(redis, orders):
 
 def test_a_second_table_cannot_take_a_name_that_is_in_use(redis, orders):
     with pytest.raises(InvalidUsage, match="already serves a table named 'orders'"):
-        Registry(redis).check_name(replace(orders, location="elsewhere"))
+        Registry(redis).claim_name(replace(orders, location="elsewhere"), lambda *_: False)
     assert Registry(redis).tables() == [orders]
 
 

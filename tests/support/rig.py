@@ -8,6 +8,7 @@ from headrace.cluster import names
 from headrace.cluster.group import Group
 from headrace.cluster.registrar import Declared, Registrar
 from headrace.delta.storage import Storage
+from headrace.landing.folder import LandingFolder, attach
 from headrace.landing.listing import Folder
 from headrace.table.rejects import read_rejects
 from support.tables import open_store
@@ -18,6 +19,7 @@ class Rig:
         self.server, self.path, self._starts = server, path, itertools.count()
         self.table = Table.create(path, key="id", **{"shards": 2 * groups} | definition)
         folders = [Folder(Storage(folder)) for folder in landing]
+        attach(LandingFolder.of(open_store(path), folders), confirms_cleaning=True)
         declared = Declared("t", lambda: open_store(path), folders, "auto")
         self.registrar = Registrar(server.client, [declared], groups, "a.toml")
         self.registrar.start()
