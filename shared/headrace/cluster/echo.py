@@ -45,6 +45,7 @@ class Echo:
             self._fills.clear()
         follow_routing(self._redis, table, stored_routing(table, store), routing)
         figures: dict[str, object] = {
+            "definition": store.definition_number,
             "subscriptions": subscription_figures(store),
             "rows": sum(file.live_rows for file in store.snapshot.files.values()),
             "rejects": self._rejects.count(

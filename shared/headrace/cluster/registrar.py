@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -35,6 +36,7 @@ class Registrar:
         self._declared, self._groups, self._config = tables, groups, config
         self._open: dict[str, tuple[Registration, TableStore]] = {}
         self._unopened: dict[str, Failure] = {}
+        self._definitions: dict[str, object] = {}  # Their numbers, as Redis last gave them.
         self._reopen_at = 0.0
         self._first_groups: set[int] = set()
 
@@ -76,7 +78,8 @@ class Registrar:
                 self._unopened[name] = _failure(error)
             else:
                 self._unopened.pop(name, None)
-                self._registry.register(table)
+                self._follow_definition(name, store)
+                self._registry.register(replace(table, options=store.definition.options))
 
     def failures(self) -> list[tuple[str, Failure]]:
         running = (
@@ -91,6 +94,14 @@ class Registrar:
     def stop(self) -> None:
         for name in self._open if self._config is None else ():
             self._registry.unregister(name)
+
+    def _follow_definition(self, name: str, store: TableStore) -> None:
+        """Beat reads the table anyway, so storage is asked only once it has seen a change."""
+        number = self._redis.hget(names.figures_key(name), "definition")
+        if number != self._definitions.get(name):
+            with suppress(HeadraceError):  # Beat reports it, and the next renewal tries again.
+                store.at_latest(partial(getattr, store, "state"))
+                self._definitions[name] = number
 
     def _claim_name(self, table: Registration, store: TableStore) -> None:
         def has_left(location: str, table_id: str | None) -> bool:
@@ -133,7 +144,6 @@ class Registrar:
             first_owners=[0] * store.definition.shards,
             landing={folder.storage.location: folder.glob for folder in declared.landing},
             format=declared.format,
-            options=store.definition.options,
             config=self._config,
         )
 

@@ -42,7 +42,8 @@ class Registration:
     first_owners: list[int] = field(default_factory=lambda: [0])  # By shard, until it is written.
     landing: dict[str, str | None] = field(default_factory=dict)  # Each folder, with its glob.
     format: str = "auto"
-    options: dict[str, Any] = field(default_factory=dict)  # So that workers notice a change.
+    # For producers. Workers read them from the table, so a change does not make them reopen it.
+    options: dict[str, Any] = field(default_factory=dict, compare=False)
     # The file that declares it. Such a table stays, and takes pushes, while its cluster is down.
     config: str | None = None
 
@@ -197,7 +198,8 @@ class Registry:
     def _note_id(self, table: Registration) -> None:
         """Pushes name only a location, and can outlast the registration that says whose it was."""
         notes = names.inbox_keys(table.name)[2]
-        self._redis.hset(notes, f"id at {table.location}", table.table_id)
+        if self._redis.exists(notes):  # They never lapse, so only a push may begin them.
+            self._redis.hset(notes, f"id at {table.location}", table.table_id)
 
 
 def _derived_keys(name: str) -> list[str]:
