@@ -155,3 +155,16 @@ def test_an_empty_file_has_no_rows(tmp_path, name):
 def test_an_unreadable_file_is_named_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(UnreadableFile, match=f"{name} .*{message}"):
         chunks_of(drop(tmp_path, name, content), chunk_bytes=100)
+
+
+def test_names_and_types_that_appear_late_in_a_large_json_file_are_read(tmp_path):
+    early = '{"id": 1, "n": 1, "t": "2026-03-04", "s": {"a": 1}, "u": null}\n' * 50_000
+    late = '{"id": 2, "n": 0.5, "t": "soon", "s": {"b": [1]}, "u": "x", "new": true}\n'
+    (tmp_path / "a.jsonl").write_text(early + late + early)
+
+    (chunk,) = chunks_of(tmp_path / "a.jsonl")
+
+    assert chunk.batch.rows.slice(49_999, 2).to_pylist() == [
+        {"id": 1, "n": 1, "t": "2026-03-04", "s": {"a": 1, "b": None}, "u": None, "new": None},
+        {"id": 2, "n": 0.5, "t": "soon", "s": {"a": None, "b": [1]}, "u": "x", "new": True},
+    ]

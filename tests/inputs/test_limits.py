@@ -1,6 +1,7 @@
 """Input past a limit is refused, and input just short of one loads, in little memory."""
 
 import gzip
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+
+from headrace import InvalidInput, Table
 
 MEMORY_BYTES_MAX = 1 << 30
 CAPPED = f"""
@@ -41,6 +44,24 @@ def many_fields(file):
     file.write_text("".join(f'{{"id": {n}, "c{n}": 1}}\n' for n in range(100_000)))
 
 
+def sparse_fields(file):
+    file.write_text("".join(f'{{"id": {n}, "c{n % 1000}": 1}}\n' for n in range(200_000)))
+
+
+def late_fields(file):
+    last = json.dumps({"id": 0} | {f"c{n}": 1 for n in range(1000)})
+    file.write_text("".join(f'{{"id": {n}}}\n' for n in range(300_000)) + last)
+
+
+def sparse_nested_fields(file):
+    lines = (f'{{"id": {n}, "s{n % 40}": {{"c{n // 40 % 40}": 1}}}}\n' for n in range(150_000))
+    file.write_text("".join(lines))
+
+
+def sparse_list(file):
+    file.write_text(json.dumps({"id": 1, "v": [{f"c{n % 1000}": 1} for n in range(300_000)]}))
+
+
 def deep_json(file):
     file.write_text('{"id": 1, "v": ' + "[" * 1_000_000 + "]" * 1_000_000 + "}\n")
 
@@ -62,6 +83,10 @@ def gzip_bomb(file):
         ("a.csv", long_row, "has a record of over"),
         ("a.csv", many_columns, "the limit is 5,000"),
         ("a.jsonl", many_fields, "the limit is 5,000"),
+        ("a.jsonl", sparse_fields, "the limit is 100 cells a value"),
+        ("a.jsonl", late_fields, "the limit is 100 cells a value"),
+        ("a.jsonl", sparse_nested_fields, "the limit is 100 cells a value"),
+        ("a.jsonl", sparse_list, "the limit is 100 cells a value"),
         ("a.jsonl", deep_json, "holds no JSON object"),
         ("a.parquet", deep_parquet, "nests deeper than 64 levels"),
         ("a.csv.gz", gzip_bomb, "expands over 250 times"),
@@ -74,6 +99,26 @@ def test_a_file_past_a_limit_is_refused_under_a_memory_cap(tmp_path, name, make,
 
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1), done.stderr
     assert message in done.stderr
+
+
+def test_sparse_json_within_the_limit_loads_under_a_memory_cap(tmp_path):
+    records = ({"id": n} | {f"c{(n + 30 * k) % 300}": k for k in range(4)} for n in range(50_000))
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+
+    done = upsert_capped(tmp_path / "a.jsonl")
+
+    assert "50,000 inserted" in done.stdout, done.stderr
+
+
+def test_dicts_that_share_too_few_names_are_refused_unless_the_names_are_a_maps(path):
+    schema = pa.schema({"id": pa.int64(), "map": pa.map_(pa.string(), pa.int64())})
+    table = Table.create(path, key="id", schema=schema)
+
+    with pytest.raises(InvalidInput, match="the limit is 100 cells a value"):
+        table.upsert([{"id": n, "struct": {f"c{n % 1000}": 1}} for n in range(11_000)])
+    written = table.upsert([{"id": n, "map": {f"c{n % 1000}": 1}} for n in range(11_000)])
+
+    assert written.inserted == 11_000
 
 
 def test_a_parquet_dictionary_of_large_values_is_decoded_a_few_rows_at_a_time(tmp_path):

@@ -30,6 +30,14 @@ def one_chunk(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
+def children_of(values: pa.StructArray) -> list[pa.Array]:
+    """Return a struct's fields, null where it is. Arrow's `flatten` aborts on a union."""
+    if not any(pa.types.is_union(field.type) for field in values.type):
+        return list(values.flatten())
+    rows = pa.array(np.arange(len(values)), mask=to_mask(values.is_null()))
+    return [values.field(position).take(rows) for position in range(values.type.num_fields)]
+
+
 def groups_of(labels: Integers) -> Iterator[tuple[int, Integers]]:
     """Yield each label, ascending, with the ascending positions that have it. None is negative."""
     if len(labels) == 0:

@@ -69,6 +69,8 @@ class Batch:
     origin: str = ""
     # Finding line numbers can be slow, so it is done only for rows that are rejected.
     locate: Callable[[Integers], Located] = count_from_one
+    # For records that are still at hand: the table that some of them would make by themselves.
+    remake: Callable[[Integers], pa.Table] | None = None
     text_bytes: int = 0  # What `locate` keeps alive.
     unparsed: Sequence[Reject] = ()
     is_ours_alone: bool = False  # No other group will keep its unparsed records.

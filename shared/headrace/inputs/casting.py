@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
+from headrace.inputs.arrays import Integers, Mask, children_of, one_chunk, to_mask
 from headrace.inputs.batch import Notation
 from headrace.inputs.plain_cells import cast_if_plain
 from headrace.inputs.python_values import UNCONVERTIBLE
@@ -212,7 +212,7 @@ def _cast_moment(values: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def _cast_struct(values: pa.StructArray, target: pa.DataType, declared: bool) -> pa.Array:
-    given = dict(zip((field.name.lower() for field in values.type), values.flatten(), strict=True))
+    given = dict(zip((f.name.lower() for f in values.type), children_of(values), strict=True))
     nulls = to_mask(values.is_null())
     children = []
     for field in target:

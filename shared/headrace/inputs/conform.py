@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from headrace.errors import BadRows, InvalidInput
 from headrace.inputs.batch import Batch, Misfits, Operation, Reject, count_from_one
+from headrace.inputs.feed_rows import with_feed_changes
 from headrace.inputs.fitting import THREADED_ROWS_MIN, Changes, MustWiden, Share, fit_batch
 from headrace.inputs.roles import Roles, check_columns
 
@@ -19,6 +20,7 @@ _MOSTLY_BAD_ROWS_MIN = 101
 
 def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Changes:
     """The result's schema is the given one, with what the good records add to it or widen."""
+    batches = [with_feed_changes(batch, schema, roles) for batch in batches]
     widened: frozenset[str] = frozenset()
     while True:
         try:
@@ -115,6 +117,7 @@ def _fit_alike(
                     first,
                     rows=rows,
                     locate=count_from_one,
+                    remake=None,
                     locale=replace(first.locale, may_guess=False),
                 ),
                 schema,

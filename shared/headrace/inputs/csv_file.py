@@ -14,10 +14,10 @@ from headrace.inputs.arrays import Integers, one_chunk, to_mask
 from headrace.inputs.batch import Batch, Located, Notation, Reject
 from headrace.inputs.csv_header import Header, read_header
 from headrace.inputs.csv_quotes import find_quoting
-from headrace.inputs.fitting import only_rows
 from headrace.inputs.roles import is_among
 from headrace.inputs.source import HEAD_BYTES, Chunk, InputFile, Offset
 from headrace.inputs.spellings import Locale
+from headrace.inputs.subsets import only_rows
 from headrace.inputs.text_stream import BYTE_ORDER_MARK, TextStream
 
 _NOT_SPACE = re.compile(rb"\S")

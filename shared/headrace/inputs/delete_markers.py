@@ -10,19 +10,20 @@ from headrace.inputs.arrays import to_mask
 from headrace.inputs.batch import Batch, Notation
 from headrace.inputs.casting import cast_column
 from headrace.inputs.faults import rejects_for
-from headrace.inputs.fitting import only_rows
+from headrace.inputs.source import ReadSettings
 from headrace.inputs.spellings import TRUTHS
+from headrace.inputs.subsets import rows_alone
 
 _BOOLEANS = {words[0]: [*words, digit] for *words, digit in zip(*TRUTHS, "10", strict=True)}
 
 
-def with_dms_operations(batch: Batch) -> Batch:
+def with_dms_operations(batch: Batch, settings: ReadSettings) -> Batch:
     """A full load has no `Op` column, unless DMS is told to write one."""
     names = batch.rows.column_names
-    if (position := names.index("Op") if "Op" in names else _position_of("op", batch)) is None:
+    if (position := names.index("Op") if "Op" in names else position_of("op", batch)) is None:
         return batch
     operations = batch.rows.column(position)
-    letters = _as_text(operations).fill_null("i")
+    letters = as_text(operations).fill_null("i")
     unknown = np.flatnonzero(~to_mask(pc.is_in(letters, pa.array(["i", "u", "d"]))))
     complaint = "is not one of DMS's operations I, U and D."
     rejects = rejects_for(batch, unknown, operations, complaint) if len(unknown) else []
@@ -30,25 +31,26 @@ def with_dms_operations(batch: Batch) -> Batch:
         batch, rows=batch.rows.remove_column(position), deletes=to_mask(pc.equal(letters, "d"))
     )
     if rejects:
-        changes = only_rows(changes, np.delete(np.arange(len(letters)), unknown))
+        known = np.delete(np.arange(len(letters)), unknown)
+        changes = rows_alone(changes, known, settings.schema, settings.roles)
     return replace(changes, unparsed=[*batch.unparsed, *rejects])
 
 
 def with_marked_deletes(batch: Batch, condition: str) -> Batch:
     column, _, value = condition.partition("=")
-    if (position := _position_of(column.strip(), batch)) is None:
+    if (position := position_of(column.strip(), batch)) is None:
         return batch
     spellings = _BOOLEANS.get(value := value.strip().lower(), [value])
-    marked = to_mask(pc.is_in(_as_text(batch.rows.column(position)), pa.array(spellings)))
+    marked = to_mask(pc.is_in(as_text(batch.rows.column(position)), pa.array(spellings)))
     return replace(batch, deletes=marked if batch.deletes is None else marked | batch.deletes)
 
 
-def _position_of(name: str, batch: Batch) -> int | None:
+def position_of(name: str, batch: Batch) -> int | None:
     """A file may repeat a name, and Arrow then refuses to look that name up."""
     names = [column.lower() for column in batch.rows.column_names]
     return names.index(name.lower()) if name.lower() in names else None
 
 
-def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     text, _ = cast_column(column, pa.string(), Notation.TYPED, declared=False)
     return pc.utf8_lower(pc.utf8_trim_whitespace(text))

@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,13 @@ from headrace.inputs.batch import Batch, Misfits, Notation, Operation, Reject
 from headrace.inputs.casting import cast_column, is_moment, is_number, is_text, take_plain
 from headrace.inputs.faults import find_faults, rejects_for
 from headrace.inputs.inference import infer_sequence_type, infer_type, with_new_fields
+from headrace.inputs.names import (
+    check_new_names,
+    column_fault,
+    describe_name,
+    rows_with_value,
+    unreadable_names,
+)
 from headrace.inputs.roles import (
     Roles,
     check_column_count,
@@ -26,6 +35,7 @@ from headrace.inputs.roles import (
     is_among,
 )
 from headrace.inputs.spellings import respell_new_column
+from headrace.inputs.subsets import is_made_of_values, only_rows, rows_alone
 from headrace.inputs.text_values import matches
 from headrace.parallel import Result, map_in_threads
 
@@ -65,6 +75,40 @@ class MustWiden(Exception):
     def __init__(self, column: str) -> None:
         super().__init__(column)
         self.column = column
+
+
+class _Basis(IntEnum):
+    """What a fault rests on. A row that is rejected may have steered a type that is inferred."""
+
+    SETTLED = 0
+    INFERRED_ROLE = 1
+    INFERRED = 2
+
+
+class _Fault(NamedTuple):
+    basis: _Basis
+    source: pa.ChunkedArray  # The cells to quote.
+    rows: Mask
+    complaint: str
+
+
+class _Fitted(NamedTuple):
+    """A column of the table, with a batch's cells for it before and after the cast."""
+
+    column: pa.Field
+    basis: _Basis
+    name: str | None  # As the batch spells it, if it has the column.
+    source: pa.ChunkedArray
+    values: pa.Array | pa.ChunkedArray
+    misfits: Mask | None
+
+
+class _Fractions(NamedTuple):
+    """The rows that an integer column would take as doubles, and those that it then would not."""
+
+    fitted: _Fitted
+    rows: Mask
+    spoiled: Mask
 
 
 def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[str]) -> Changes:
@@ -113,54 +157,51 @@ def _fit(
         else batch.deletes
     )
     check_columns(batch.rows.column_names, roles, batch.origin, first=not (schema or deletes.all()))
-    columns = _usable_columns(batch, roles, deletes)
+    columns = _usable_columns(batch, schema, roles, deletes)
     grown = _grow_schema(schema, columns, batch, roles, widened)
+    grows = grown != schema
 
-    def cast(column: pa.Field) -> Cast:
+    def fit(column: pa.Field) -> _Fitted:
+        basis = _basis(column, schema, roles) if grows else _Basis.SETTLED
         if column.name.lower() not in columns:
-            return pa.nulls(count, column.type), None
+            nulls = pa.nulls(count, column.type)
+            return _Fitted(column, basis, None, nulls, nulls, None)
         name, source = columns[column.name.lower()]
-        return cast_cells(batch, name, source, column.type, roles)
+        return _Fitted(
+            column, basis, name, source, *cast_cells(batch, name, source, column.type, roles)
+        )
 
-    def faults() -> Iterator[tuple[pa.ChunkedArray, Mask, str]]:
-        for column, (values, misfits) in zip(grown, converted, strict=True):
-            if column.name.lower() not in columns:
-                continue
-            _, source = columns[column.name.lower()]
-            if misfits is not None and _is_widenable(column, roles):
-                yield (
-                    source,
-                    *_fractions(column, misfits, cast(column.with_type(pa.float64())), roles),
-                )
-            for faulty, complaint in find_faults(column, values, misfits, roles):
-                yield source, faulty, complaint
-        for column, (values, _) in zip(grown, converted, strict=True):
-            if rules := roles.constraints.get(column.name):
-                name, source = columns.get(column.name.lower(), (None, values))
-                is_set = np.full(count, name is not None or batch.operation is Operation.UPSERT)
-                for faulty, complaint in violations(rules, one_chunk(values)):
-                    yield source, faulty & ~deletes & batch.given.get(name or "", is_set), complaint
-        for name, source in columns.values():
-            if not is_among(name, grown.names):
-                complaint = f"is in the new column {name!r}; add it with 'headrace alter'."
-                yield source, to_mask(pc.is_valid(source)), complaint
+    fitted = _for_each_column(fit, list(grown), count)
+    fractions = {f.column.name: _fractions(batch, f, roles) for f in fitted if _may_widen(f, roles)}
+    faults = [*_name_faults(batch, fitted, grown, schema, roles)] if grows else []
+    for each in fitted:
+        # Whether a fraction fits is decided last, by the rows that have no other fault.
+        waiting = fractions[each.column.name].rows if each.column.name in fractions else None
+        for fault in _cell_faults(batch, each, deletes, roles):
+            faults.append(fault if waiting is None else fault._replace(rows=fault.rows & ~waiting))
+    faults += _unknown_columns(columns, grown)
+    faults += _kept_narrow(list(fractions.values()), _union(faults, count), roles)
 
-    converted = _for_each_column(cast, list(grown), count)
+    # Those that rest on less go first, and the types are inferred again without their rows.
+    basis = min((fault.basis for fault in faults if fault.rows.any()), default=_Basis.SETTLED)
     bad = np.zeros(count, np.bool_)
     rejects: dict[int, Reject] = {}
-    for source, faulty, complaint in faults():
-        if (rows := np.flatnonzero(faulty & ~bad)).size:
+    for fault in faults:
+        if fault.basis == basis and (rows := np.flatnonzero(fault.rows & ~bad)).size:
             bad[rows] = True
-            rejects.update(
-                zip(rows.tolist(), rejects_for(batch, rows, source, complaint), strict=True)
-            )
-    if rejects and grown != schema and not bad.all():
-        # A row that is not written has no say in the types.
+            found = rejects_for(batch, rows, fault.source, fault.complaint)
+            rejects.update(zip(rows.tolist(), found, strict=True))
+    if grows and rejects and not bad.all():
         kept = np.flatnonzero(~bad)
-        good, more = _fit(only_rows(batch, kept), schema, roles, widened)
+        good, more = _fit(rows_alone(batch, kept, schema, roles), schema, roles, widened)
         return good, rejects | {int(kept[row]): reject for row, reject in more.items()}
+    if grows and not rejects:
+        check_new_names(grown, schema, roles.partition_by)
+    for name, wanted in fractions.items():
+        if (wanted.rows & ~bad).any():
+            raise MustWiden(name)
 
-    table = pa.Table.from_arrays([values for values, _ in converted], schema=grown)
+    table = pa.Table.from_arrays([each.values for each in fitted], schema=grown)
     given = {}
     for column in grown:
         name, _ = columns.get(column.name.lower(), (None, None))
@@ -176,24 +217,75 @@ def _fit(
     ), rejects
 
 
-def _is_widenable(column: pa.Field, roles: Roles) -> bool:
-    is_inferred = not is_among(column.name, roles.types)
-    return is_inferred and pa.types.is_integer(column.type) and not roles.is_fixed(column.name)
+def _basis(column: pa.Field, schema: pa.Schema, roles: Roles) -> _Basis:
+    position = schema.get_field_index(column.name)
+    if (position >= 0 and schema[position] == column) or is_among(column.name, roles.types):
+        return _Basis.SETTLED
+    return _Basis.INFERRED_ROLE if roles.is_fixed(column.name) else _Basis.INFERRED
 
 
-def _fractions(column: pa.Field, misfits: Mask, as_doubles: Cast, roles: Roles) -> tuple[Mask, str]:
-    """Ask for the column to be widened, or else return the rows that would need it."""
-    doubles, spoiled = as_doubles
-    fractions = misfits & to_mask(
-        pc.and_(pc.is_finite(doubles), pc.not_equal(pc.floor(doubles), doubles))
-    )
-    if fractions.any() and roles.may_widen and (spoiled is None or not (spoiled & ~misfits).any()):
-        raise MustWiden(column.name)
-    flag = shlex.quote(f"{column.name}=double")
-    return fractions, (
-        f"does not fit column {column.name!r}, of whole numbers; widen it with "
-        f"'headrace alter TABLE --type {flag}'."
-    )
+def _union(faults: Sequence[_Fault], count: int) -> Mask:
+    return reduce(np.logical_or, (fault.rows for fault in faults), np.zeros(count, np.bool_))
+
+
+def _name_faults(
+    batch: Batch, fitted: Sequence[_Fitted], grown: pa.Schema, schema: pa.Schema, roles: Roles
+) -> Iterator[_Fault]:
+    """A name in a header or a schema is no row's fault, so that refuses the batch instead."""
+    for path, why in unreadable_names(grown, schema, roles.partition_by):
+        each = fitted[grown.get_field_index(path[0])]
+        if any(f.name == each.name and is_made_of_values(batch, f) for f in batch.rows.schema):
+            rows = rows_with_value(one_chunk(each.values), path[1:])
+            yield _Fault(_Basis.SETTLED, each.source, rows, f"needs {describe_name(path, why)}")
+
+
+def _cell_faults(batch: Batch, fitted: _Fitted, deletes: Mask, roles: Roles) -> Iterator[_Fault]:
+    column, basis, name, source, values, misfits = fitted
+    if name is not None:
+        is_needed = is_among(name, [*roles.key, *roles.sequence])
+        for rows, complaint in find_faults(column, values, misfits, roles):
+            if is_needed and basis is not _Basis.SETTLED:  # A null is no key, of whatever type.
+                yield _Fault(_Basis.SETTLED, source, rows & to_mask(pc.is_null(source)), complaint)
+            yield _Fault(basis, source, rows, complaint)
+    if rules := roles.constraints.get(column.name):
+        is_set = np.full(len(values), name is not None or batch.operation is Operation.UPSERT)
+        is_written = ~deletes & batch.given.get(name or "", is_set)
+        for rows, complaint in violations(rules, one_chunk(values)):
+            yield _Fault(basis, source, rows & is_written, complaint)
+
+
+def _unknown_columns(
+    columns: Mapping[str, tuple[str, pa.ChunkedArray]], schema: pa.Schema
+) -> Iterator[_Fault]:
+    known = {name.lower() for name in schema.names}
+    for name, source in (found for lower, found in columns.items() if lower not in known):
+        complaint = f"is in the new column {name!r}; add it with 'headrace alter'."
+        yield _Fault(_Basis.SETTLED, source, to_mask(pc.is_valid(source)), complaint)
+
+
+def _may_widen(fitted: _Fitted, roles: Roles) -> bool:
+    name = fitted.column.name
+    has_misfits = fitted.misfits is not None and pa.types.is_integer(fitted.column.type)
+    return has_misfits and not (is_among(name, roles.types) or roles.is_fixed(name))
+
+
+def _fractions(batch: Batch, fitted: _Fitted, roles: Roles) -> _Fractions:
+    doubles, spoiled = cast_cells(batch, fitted.name or "", fitted.source, pa.float64(), roles)
+    fits = to_mask(fitted.values.is_valid())
+    is_fraction = pc.and_(pc.is_finite(doubles), pc.not_equal(pc.floor(doubles), doubles))
+    lost = fits & (False if spoiled is None else spoiled)
+    return _Fractions(fitted, ~fits & to_mask(is_fraction), lost)
+
+
+def _kept_narrow(fractions: Sequence[_Fractions], bad: Mask, roles: Roles) -> Iterator[_Fault]:
+    """Yield the fractions of the columns that cannot be widened for them."""
+    for fitted, rows, spoiled in fractions:
+        if (name := fitted.column.name) in roles.kept_narrow or (spoiled & ~bad).any():
+            complaint = (
+                f"does not fit column {name!r}, of whole numbers; widen it with "
+                f"'headrace alter TABLE --type {shlex.quote(f'{name}=double')}'."
+            )
+            yield _Fault(fitted.basis, fitted.source, rows, complaint)
 
 
 def _for_each_column(work: Callable[[Any], Result], columns: list[Any], rows: int) -> list[Result]:
@@ -201,16 +293,13 @@ def _for_each_column(work: Callable[[Any], Result], columns: list[Any], rows: in
 
 
 def _usable_columns(
-    batch: Batch, roles: Roles, deletes: Mask
+    batch: Batch, schema: pa.Schema, roles: Roles, deletes: Mask
 ) -> dict[str, tuple[str, pa.ChunkedArray]]:
     """Return the name and values of each column that matters, by its name in lower case."""
     columns = {}
     deleted = int(np.count_nonzero(deletes))
-    for name, values in zip(batch.rows.column_names, batch.rows.columns, strict=True):
-        if not name and values.null_count == len(values):
-            continue  # A separator at the end of each line makes such a column.
-        if not name:
-            raise InvalidInput(f"{batch.origin or 'The batch'} has a column with no name; name it.")
+    for field, values in zip(batch.rows.schema, batch.rows.columns, strict=True):
+        name = field.name
         if not pa.types.is_primitive(values.type) and values.nbytes > COLUMN_BYTES_MAX:
             raise InvalidInput(f"Column {name!r} holds over 2 GiB; write it in smaller batches.")
         if deleted and not is_among(name, [*roles.key, *roles.sequence]):
@@ -218,6 +307,12 @@ def _usable_columns(
                 continue
             kept = to_indices(np.where(deletes, -1, np.arange(len(deletes))))
             values = pa.chunked_array([take_plain(values, kept)])
+        if column_fault(name) and not is_among(name, schema.names):
+            if not pc.any(pc.is_valid(values)).as_py():
+                continue  # A separator at the end of each line makes such a column.
+            if not name and not is_made_of_values(batch, field):
+                subject = batch.origin or "The batch"
+                raise InvalidInput(f"{subject} has a column with no name; name it.")
         columns[name.lower()] = name, values
     return columns
 
@@ -276,14 +371,3 @@ def _infer(name: str, column: pa.ChunkedArray, batch: Batch, roles: Roles) -> pa
         pa.types.is_null(kind) and is_text(values.type) and values.null_count < len(values)
     )
     return pa.string() if says_only_null and roles.is_fixed(name) else kind
-
-
-def only_rows(batch: Batch, rows: Integers) -> Batch:
-    columns = [take_plain(column, rows) for column in batch.rows.columns]
-    return replace(
-        batch,
-        rows=pa.table(columns, names=batch.rows.column_names),
-        given={name: sets[rows] for name, sets in batch.given.items()},
-        deletes=None if batch.deletes is None else batch.deletes[rows],
-        locate=lambda positions: batch.locate(rows[positions]),
-    )

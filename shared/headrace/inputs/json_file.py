@@ -1,7 +1,10 @@
 """JSON files: one object a line, an array of objects, or objects that span lines."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,17 +16,21 @@ import pyarrow.json as arrow_json
 from headrace.delta.arrow_reading import reader_of_copy
 from headrace.delta.schema import nested_types
 from headrace.inputs import json_records
-from headrace.inputs.arrays import Integers, positions_of
+from headrace.inputs.arrays import Integers, count_of, positions_of
 from headrace.inputs.batch import Batch, Located, Notation, Reject
 from headrace.inputs.debezium import batch_of_events
 from headrace.inputs.json_records import DEPTH_MAX, Parsed, batch_of_records, spelled_alike
+from headrace.inputs.names import paths_in
 from headrace.inputs.roles import COLUMNS_MAX
 from headrace.inputs.source import Chunk, InputFile, Offset
+from headrace.inputs.sparseness import is_too_sparse
 from headrace.inputs.text_stream import TextStream
 
 _SPANS_LINES = re.compile(rb"\s*(\[|\{\s*\n)")
-_NAME = re.compile(rb'"[^"]{0,200}"\s?:')
-_NAMES_SAMPLE_BYTES = 1 << 16
+_PIECE_BYTES = 2 << 20
+# Whatever its names, a slice of this size takes little memory as columns.
+_SLICE_BYTES = 1 << 16
+_SLICE_OBJECTS_MAX = _SLICE_BYTES // 3
 
 
 def read_json(text: TextStream, start: Offset) -> Iterator[Chunk]:
@@ -36,7 +43,23 @@ def read_json(text: TextStream, start: Offset) -> Iterator[Chunk]:
 def _parse(
     text: TextStream, spans_lines: bool, block: bytes, lines_before: int, is_last: bool
 ) -> tuple[Batch, int]:
-    file = text.file
+    batch, used = _parse_block(text.file, spans_lines, block, lines_before, is_last)
+    if text.file.settings.format == "debezium":
+        return batch, used
+    return replace(batch, remake=partial(_parse_again, text.file, batch.locate)), used
+
+
+def _parse_again(
+    file: InputFile, locate: Callable[[Integers], Located], rows: Integers
+) -> pa.Table:
+    lines = "\n".join((text or "").replace("\n", " ") for _, text in locate(rows))
+    table = _parse_block(file, False, lines.encode(), 0, True)[0].rows
+    return table.rename_columns([name.strip() for name in table.column_names])
+
+
+def _parse_block(
+    file: InputFile, spans_lines: bool, block: bytes, lines_before: int, is_last: bool
+) -> tuple[Batch, int]:
     is_debezium = file.settings.format == "debezium"
     is_exact = is_debezium or file.settings.has_decimals
     digits_max = json_records.DIGITS_KEPT if is_exact else json_records.DIGITS_PRINTED
@@ -88,17 +111,9 @@ def _parse_with_arrow(block: bytes, digits_max: int) -> pa.Table | None:
     unusual = rf'(^|\n)[^{{]|(?:[\[{{](?:\s*"[^"]*"\s*:)?\s*){{{DEPTH_MAX // 4}}}'
     if pc.match_substring_regex(content, unusual)[0].as_py():
         return None
-    # Arrow makes a column of each name, as long as the block, however few lines have it.
-    names = set(_NAME.findall(block, 0, _NAMES_SAMPLE_BYTES))
-    if len(names) > COLUMNS_MAX // 10:
-        return None
     try:
-        rows = arrow_json.read_json(reader_of_copy(block))
-        # Arrow takes some text for timestamps, and drops its zone.
-        schema = pa.schema(list(_with_text_for_times(pa.struct(list(rows.schema)))))
-        if schema != rows.schema:
-            options = arrow_json.ParseOptions(explicit_schema=schema)
-            rows = arrow_json.read_json(reader_of_copy(block), parse_options=options)
+        if (rows := _read_unless_sparse(block)) is None:
+            return None
         rows.validate(full=True)
     except (pa.ArrowException, UnicodeDecodeError):
         return None
@@ -113,6 +128,55 @@ def _parse_with_arrow(block: bytes, digits_max: int) -> pa.Table | None:
         if pc.match_substring_regex(content, long_number)[0].as_py():
             return None
     return rows
+
+
+def _read_unless_sparse(block: bytes) -> pa.Table | None:
+    """Arrow makes a column of each name, as long as what it reads, however few lines have it.
+
+    So it reads much at once only with a known schema, and finds new names in small slices.
+    """
+    objects, values = count_of(block, ord("{")), count_of(block, ord(":"))  # At most.
+    schema, tables = pa.schema([]), []
+    waiting = deque(_slices(block, _PIECE_BYTES))
+    while waiting:
+        piece = waiting.popleft()
+        with suppress(pa.ArrowInvalid):  # A line has another name, or another type.
+            if schema:
+                tables.append(_read_as(piece, schema))
+                continue
+        if len(slices := list(_slices(piece, _SLICE_BYTES))) > 1:
+            if not schema:
+                slices = [slices[0], piece[len(slices[0]) :]]
+            waiting.extendleft(reversed(slices))
+            continue
+        if count_of(piece, ord("{")) > _SLICE_OBJECTS_MAX:
+            return None
+        rows = arrow_json.read_json(reader_of_copy(piece))
+        found = _schema_of(rows)
+        tables.append(rows if found == rows.schema else _read_as(piece, found))
+        schema = pa.unify_schemas([schema, found], promote_options="permissive")
+        names = sum(1 for _ in paths_in(pa.struct(schema)))
+        if names > COLUMNS_MAX or is_too_sparse(objects * names, values):
+            return None
+    return pa.concat_tables(tables, promote_options="permissive") if tables else None
+
+
+def _slices(lines: bytes, size: int) -> Iterator[bytes]:
+    start = 0
+    while start < len(lines):
+        end = lines.find(b"\n", start + size) + 1 or len(lines)
+        yield lines[start:end]
+        start = end
+
+
+def _read_as(block: bytes, schema: pa.Schema) -> pa.Table:
+    options = arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error")
+    return arrow_json.read_json(reader_of_copy(block), parse_options=options)
+
+
+def _schema_of(rows: pa.Table) -> pa.Schema:
+    """Arrow takes some text for timestamps, and drops its zone."""
+    return pa.schema(list(_with_text_for_times(pa.struct(rows.schema))))
 
 
 def _with_text_for_times(kind: pa.DataType) -> pa.DataType:

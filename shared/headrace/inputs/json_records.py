@@ -97,8 +97,11 @@ def batch_of_records(
 
 def spelled_alike(record: dict[str, Any], spellings: dict[str, str]) -> dict[str, Any]:
     """Delta ignores the case of names, so `v` on one line and `V` on another are one column."""
+    known = len(spellings)
     respelled = {spellings.setdefault(n.strip().lower(), n.strip()): v for n, v in record.items()}
     if len(respelled) < len(record):
+        while len(spellings) > known:  # A reject has no say in how a column is spelled.
+            spellings.popitem()
         raise ValueError("Two of its names differ only in case.")
     return respelled
 

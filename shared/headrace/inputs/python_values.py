@@ -2,10 +2,13 @@
 
 import datetime as dt
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from enum import Enum
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,10 @@ import pyarrow as pa
 
 from headrace.delta.schema import TIMESTAMP
 from headrace.errors import InvalidInput
+from headrace.inputs.arrays import Integers
+from headrace.inputs.names import arrow_name
 from headrace.inputs.roles import check_column_count
+from headrace.inputs.sparseness import check_sparseness
 
 # Stands in a union for the values that Arrow cannot hold. It fits no column.
 UNCONVERTIBLE = pa.struct([("unconvertible value", pa.string())])
@@ -22,25 +28,48 @@ _KINDS_MAX = 100  # A union has at most 127 members.
 _NULL_TYPES = {"NoneType", "NaTType", "NAType"}  # pandas has two more Nones.
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError, RecursionError)
 # Python's decimals have no stored size, so leave room for values longer than the first ones.
-_DECIMAL_SCALE_MIN = 9
+DECIMAL_SCALE_MIN = 9
+_NAMED_BY = b"headrace.named_by"
+
+
+class NamedBy(Enum):
+    """Marks a column that was made of Python values, and says which of the records name it.
+
+    It is kept in the field's metadata, so that it travels with a push and a stored reject.
+    """
+
+    ALL = b"all"
+    SOME = b"some"
+
+    def field(self, name: str, kind: pa.DataType) -> pa.Field:
+        return pa.field(arrow_name(name), kind, metadata={_NAMED_BY: self.value})
+
+
+def named_by(column: pa.Field) -> NamedBy | None:
+    mark = (column.metadata or {}).get(_NAMED_BY)
+    return next((member for member in NamedBy if member.value == mark), None)
 
 
 def table_from_records(records: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
     """`schema` only tells maps from structs, which look alike in Python."""
-    names = list(dict.fromkeys(name for record in records for name in record))
-    check_column_count(len(names), "The batch")
-    for name in names:
+    counts = Counter(chain.from_iterable(records))
+    check_column_count(len(counts), "The batch")
+    for name in counts:
         if not isinstance(name, str):
             raise InvalidInput(f"Column names must be text, but one is {name!r}.")
+    if not counts:  # A table without columns would forget how many records there were.
+        return pa.table({"": pa.nulls(len(records))} if records else {})
+    check_sparseness(records, counts, schema)
     known = {field.name: field.type for field in schema}
-    columns = [
-        column_from_values([record.get(name) for record in records], known.get(name))
-        for name in names
-    ]
-    if not records:
-        return pa.table({})
-    # A table without columns would forget how many records there were.
-    return pa.table(columns or [pa.nulls(len(records))], names=names or [""])
+    fields, columns = [], []
+    for name, count in counts.items():
+        if count == len(records):
+            mark, values = NamedBy.ALL, list(map(itemgetter(name), records))
+        else:
+            mark, values = NamedBy.SOME, [record.get(name) for record in records]
+        columns.append(column_from_values(values, known.get(name)))
+        fields.append(mark.field(name, columns[-1].type))
+    return pa.Table.from_arrays(columns, schema=pa.schema(fields))
 
 
 def column_from_values(values: Sequence[Any], stored: pa.DataType | None = None) -> pa.Array:
@@ -51,11 +80,11 @@ def column_from_values(values: Sequence[Any], stored: pa.DataType | None = None)
 
     by_kind: dict[object, list[int]] = defaultdict(list)
     for position, value in enumerate(values):
-        by_kind[_kind(value)].append(position)
+        by_kind[None if value is None else _kind(value)].append(position)
     members = [
         member for rows in by_kind.values() for member in _convert_group(values, rows, stored)
     ]
-    return _unite(members, len(values))
+    return unite(members, len(values))
 
 
 def _kind(value: object) -> object:
@@ -89,7 +118,7 @@ def _convert(values: list[Any], stored: pa.DataType | None) -> pa.Array:
     if isinstance(first, Decimal):
         kind = converted.type
         # Arrow wraps around past 128 bits without an error, so it is never asked to.
-        if kind.precision - kind.scale + (scale := max(kind.scale, _DECIMAL_SCALE_MIN)) <= 38:
+        if kind.precision - kind.scale + (scale := max(kind.scale, DECIMAL_SCALE_MIN)) <= 38:
             return converted.cast(pa.decimal128(38, scale))
     return converted
 
@@ -111,7 +140,7 @@ def _convert_nested(values: list[Any], stored: pa.DataType | None) -> pa.Array:
         elements = [element for value in values for element in value]
         element_type = known.value_type if pa.types.is_list(known) else None
         return pa.ListArray.from_arrays(offsets, column_from_values(elements, element_type))
-    names = list(dict.fromkeys(name for value in values for name in value))
+    names = list(dict.fromkeys(chain.from_iterable(values)))
     check_column_count(len(names), "A nested object")
     if not names:
         return pa.array(values, pa.struct([]))
@@ -119,7 +148,7 @@ def _convert_nested(values: list[Any], stored: pa.DataType | None) -> pa.Array:
     children = [
         column_from_values([value.get(n) for value in values], fields.get(n)) for n in names
     ]
-    return pa.StructArray.from_arrays(children, names)
+    return pa.StructArray.from_arrays(children, list(map(arrow_name, names)))
 
 
 def _convert_group(
@@ -142,7 +171,8 @@ def _convert_group(
     ]
 
 
-def _unite(members: list[tuple[list[int], pa.Array]], length: int) -> pa.Array:
+def unite(members: Sequence[tuple[list[int] | Integers, pa.Array]], length: int) -> pa.Array:
+    """Make one column of arrays of different types, each given with its rows."""
     if len(members) > _KINDS_MAX:
         raise InvalidInput(f"A column mixes over {_KINDS_MAX} types of value; give it one type.")
     if len(members) == 1 and members[0][1].type != UNCONVERTIBLE:

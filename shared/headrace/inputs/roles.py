@@ -23,7 +23,7 @@ class Roles:
     types: Mapping[str, pa.DataType] = field(default_factory=dict)  # Those that the user declared.
     constraints: Constraints = field(default_factory=dict)
     takes_new_columns: bool = True
-    may_widen: bool = True  # Whether the table is small enough to be rewritten on the way.
+    kept_narrow: frozenset[str] = frozenset()  # Widening these would cost or lose too much.
 
     def is_fixed(self, name: str) -> bool:
         """Hashes, the index and the log depend on these columns' types."""

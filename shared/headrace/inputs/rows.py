@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from headrace.errors import InvalidInput, InvalidUsage
 from headrace.inputs.batch import Batch, Operation
-from headrace.inputs.python_values import column_from_values, table_from_records
+from headrace.inputs.names import Path, arrow_name, describe_name
+from headrace.inputs.python_values import NamedBy, column_from_values, table_from_records
 
 _ACCEPTED = "a list of dicts, a pandas or Polars DataFrame, or an Arrow table or stream"
 
@@ -28,13 +29,13 @@ def batch_from_rows(rows: Any, operation: Operation, read_schema: Callable[[], p
     pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
     if polars is not None and isinstance(rows, polars.LazyFrame):
         rows = rows.collect()
+    if polars is not None and isinstance(rows, polars.DataFrame):
+        _check_polars_names(rows.schema.items())
     if pandas is not None and isinstance(rows, pandas.DataFrame):
         return Batch(rows=_from_pandas(rows, read_schema()), operation=operation)
     if hasattr(rows, "__arrow_c_stream__") or hasattr(rows, "__arrow_c_array__"):
         try:
-            return Batch(
-                rows=rows if isinstance(rows, pa.Table) else pa.table(rows), operation=operation
-            )
+            return Batch(rows=_from_arrow(rows), operation=operation)
         except (pa.ArrowException, TypeError) as error:
             raise InvalidInput(f"The rows cannot be read as an Arrow table: {error}.") from error
     if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
@@ -44,14 +45,42 @@ def batch_from_rows(rows: Any, operation: Operation, read_schema: Callable[[], p
     for kind in set(map(type, records)):
         if not issubclass(kind, Mapping):
             raise InvalidInput(f"Rows must be {_ACCEPTED}, but one is a {kind.__name__}.")
-    table = table_from_records(records, read_schema())
+    schema = read_schema()
+    table = table_from_records(records, schema)
     given = {}
     if operation is Operation.PATCH:
         given = {
             name: np.fromiter((name in record for record in records), np.bool_, len(records))
             for name in table.column_names
         }
-    return Batch(rows=table, operation=operation, given=given)
+    return Batch(
+        rows=table,
+        operation=operation,
+        given=given,
+        remake=lambda some: table_from_records([records[row] for row in some.tolist()], schema),
+    )
+
+
+def _check_polars_names(fields: Iterable[tuple[str, Any]], above: Path = ()) -> None:
+    """Polars panics if it has to hand over a name with a NUL."""
+    for name, kind in fields:
+        if "\0" in name:
+            path = (*above, name)
+            raise InvalidInput(f"A table cannot have {describe_name(path, 'holds a NUL')}")
+        while hasattr(kind, "inner"):
+            kind = kind.inner
+        _check_polars_names(
+            ((f.name, f.dtype) for f in getattr(kind, "fields", ())), (*above, name)
+        )
+
+
+def _from_arrow(rows: Any) -> pa.Table:
+    """Arrow's C interface cuts a name short at a NUL, so pyarrow's own objects go round it."""
+    if isinstance(rows, pa.RecordBatchReader):
+        return rows.read_all()
+    if isinstance(rows, pa.RecordBatch):
+        return pa.Table.from_batches([rows])
+    return rows if isinstance(rows, pa.Table) else pa.table(rows)
 
 
 def _from_pandas(frame: Any, schema: pa.Schema) -> pa.Table:
@@ -59,14 +88,16 @@ def _from_pandas(frame: Any, schema: pa.Schema) -> pa.Table:
     if levels := [name for name in frame.index.names if name is not None and name not in frame]:
         frame = frame.reset_index(levels)
     known = {field.name: field.type for field in schema}
-    columns = []
+    fields, columns = [], []
     for name, series in frame.items():
         if series.dtype == object:
             values = series.where(series.notna(), None).tolist()
             columns.append(column_from_values(values, known.get(name)))
+            fields.append(NamedBy.ALL.field(str(name), columns[-1].type))
             continue
         try:
             columns.append(pa.array(series, from_pandas=True))
         except pa.ArrowException as error:
             raise InvalidInput(f"Column {name!r} has no Arrow type ({error}); cast it.") from error
-    return pa.table(columns, names=[str(name) for name in frame.columns])
+        fields.append(pa.field(arrow_name(str(name)), columns[-1].type))
+    return pa.table(columns, schema=pa.schema(fields))

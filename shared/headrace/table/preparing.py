@@ -6,8 +6,12 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from headrace.delta.actions import DataFile
+from headrace.delta.parquet import read_data_file
+from headrace.delta.vectors import unmasked
 from headrace.errors import InvalidInput
-from headrace.inputs.batch import Batch, Reject
+from headrace.inputs.batch import Batch, Notation, Reject
+from headrace.inputs.casting import cast_column
 from headrace.inputs.conform import conform
 from headrace.inputs.fitting import Changes
 from headrace.table.definition import Definition, stored_names
@@ -44,13 +48,14 @@ def prepare(store: TableStore, batches: Sequence[Batch], shards: Shards = None) 
         changes = conform(batches, schema, roles)
         if not (narrow := _too_narrow(schema, changes)):
             return _hashed(store.definition, batches, schema, shards, changes)
-        with suppress(WouldLoseValues):
-            files = store.snapshot.files.values()
-            if sum(file.rows or 0 for file in files) <= store.options.widen_max_rows:
+        # A row that needs two columns widened must widen neither, if one of them cannot be.
+        if not (refused := _cannot_widen(store, narrow)):
+            with suppress(WouldLoseValues):
                 retype(store, narrow[0], pa.float64(), is_widening=True)
-                roles = store.roles  # The column may have been declared meanwhile.
+                # The column may have been declared meanwhile.
+                roles = replace(store.roles, kept_narrow=roles.kept_narrow)
                 continue
-        roles = replace(roles, may_widen=False)
+        roles = replace(roles, kept_narrow=roles.kept_narrow.union(refused or narrow[:1]))
 
 
 def prepare_ahead(
@@ -69,6 +74,20 @@ def prepare_ahead(
 def _too_narrow(schema: pa.Schema, changes: Changes) -> list[str]:
     integers = (column for column in schema if pa.types.is_integer(column.type))
     return [column.name for column in integers if changes.rows.schema.field(column.name) != column]
+
+
+def _cannot_widen(store: TableStore, names: list[str]) -> list[str]:
+    """The first column's values are not read, since widening it checks them."""
+    files = store.snapshot.files.values()
+    if sum(file.rows or 0 for file in files) > store.options.widen_max_rows:
+        return names
+
+    def loses_values(file: DataFile, name: str) -> bool:
+        values = read_data_file(store.storage, file, store.columns([name]))[name]
+        _, lost = cast_column(values, pa.float64(), Notation.TYPED, declared=True)
+        return lost is not None and bool((lost & unmasked(store.mask(file), len(values))).any())
+
+    return [name for name in names[1:] if any(loses_values(file, name) for file in files)]
 
 
 def _hashed(

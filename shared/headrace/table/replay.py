@@ -11,14 +11,15 @@ import numpy as np
 from headrace.errors import BadRows, InvalidInput
 from headrace.inputs.arrays import Integers, Mask
 from headrace.inputs.batch import Batch, Located, Operation
-from headrace.inputs.fitting import only_rows
 from headrace.inputs.spellings import Locale
+from headrace.inputs.subsets import rows_alone
 from headrace.table import journal, misfits
 from headrace.table.lone import LoneWriter
 from headrace.table.merge import EFFECTS
 from headrace.table.misfits import Fate, Fates, Replay
 from headrace.table.preparing import prepare
 from headrace.table.result import counts_of
+from headrace.table.store import TableStore
 from headrace.table.tenure import Overtaken
 from headrace.table.write import Write
 
@@ -39,8 +40,7 @@ def replay_rejects(lone: LoneWriter) -> tuple[Counter[str], dict[int, str]]:
         with suppress(Overtaken, BadRows):
             # For each key, the overtaken rows are the earlier ones.
             for fate in (Fate.OVERTAKEN, Fate.WAITING):
-                due = store.at_latest(partial(_due, lone, fates, group, fate, reasons))
-                if due:
+                while due := store.at_latest(partial(_due, lone, fates, group, fate, reasons)):
                     replay = Replay(np.concatenate([numbers for numbers, _ in due]), fate)
                     write = Write(
                         batches=[replace(b, is_strict=True) for _, b in due], replay=replay
@@ -77,21 +77,25 @@ def _due(
     for numbers, _ in group:
         patched = numbers[fates.of(store.state, numbers) == Fate.PATCHED]
         reasons.update(dict.fromkeys(patched.tolist(), _PATCHED))
-    for numbers, batch in _only(group, lambda n: fates.of(store.state, n) == fate):
+    for numbers, batch in _only(store, group, lambda n: fates.of(store.state, n) == fate):
         locale = batch.locale.or_else(Locale.from_options(store.options))
         batch = replace(batch, locale=locale, locate=partial(_numbered, numbers))
         if fate is Fate.OVERTAKEN:
             stale = _stale(lone, numbers, batch)
-            due += _only([(numbers, _as_deletes(batch))], _among(stale))
-            if not (rest := _only([(numbers, batch)], _among(stale, invert=True))):
+            due += _only(store, [(numbers, _as_deletes(batch))], _among(stale))
+            if not (rest := _only(store, [(numbers, batch)], _among(stale, invert=True))):
                 continue
             numbers, batch = rest[0]
         try:
-            bad = {r.line or 0: r.reason for r in prepare(store, [batch]).changes.rejects}
+            changes = prepare(store, [batch]).changes
         except InvalidInput as error:
-            bad = dict.fromkeys(numbers.tolist(), str(error))
+            reasons.update(dict.fromkeys(numbers.tolist(), str(error)))
+            continue
+        bad = {reject.line or 0: reject.reason for reject in changes.rejects}
         reasons.update(bad)
-        due += _only([(numbers, batch)], _among(list(bad), invert=True))
+        due += _only(store, [(numbers, batch)], _among(list(bad), invert=True))
+        if len(changes.rows) and changes.rows.schema != store.snapshot.schema:
+            break  # The later rows must be judged by the columns that these bring.
     return due
 
 
@@ -115,9 +119,13 @@ def _among(wanted: list[int], *, invert: bool = False) -> Callable[[Integers], M
     return lambda numbers: np.isin(numbers, wanted, invert=invert)
 
 
-def _only(group: Numbered, is_kept: Callable[[Integers], Mask]) -> Numbered:
+def _only(store: TableStore, group: Numbered, is_kept: Callable[[Integers], Mask]) -> Numbered:
     kept = ((np.flatnonzero(is_kept(numbers)), numbers, batch) for numbers, batch in group)
-    return [(numbers[rows], only_rows(batch, rows)) for rows, numbers, batch in kept if len(rows)]
+    return [
+        (numbers[rows], rows_alone(batch, rows, store.snapshot.schema, store.roles))
+        for rows, numbers, batch in kept
+        if len(rows)
+    ]
 
 
 def _numbered(numbers: Integers, rows: Integers) -> Located:

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.inputs.batch import Batch, Misfits
-from headrace.inputs.fitting import Changes, Share, only_rows
+from headrace.inputs.fitting import Changes, Share
+from headrace.inputs.subsets import only_rows
 from headrace.table.definition import Definition
 from headrace.table.keys import Hashes, hash_keys
 from headrace.table.misfits import whole_keys

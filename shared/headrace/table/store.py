@@ -39,6 +39,7 @@ from headrace.errors import (
     UnsupportedTable,
 )
 from headrace.inputs.arrays import one_chunk
+from headrace.inputs.names import check_new_names
 from headrace.inputs.roles import Roles, is_among
 from headrace.inputs.source import ReadSettings
 from headrace.table import idempotency, misfits, rejects, tombstones
@@ -371,6 +372,7 @@ class TableStore:
                 },
                 "createdTime": now_ms,
             }
+        check_new_names(schema, self.snapshot.schema, definition.partition_by)
         configuration = {**(metadata.get("configuration") or {}), **settings}
         if is_on(configuration, CHANGE_DATA_FEED):
             check_change_columns(schema)
