@@ -182,6 +182,6 @@ def test_damage_to_the_embedded_redis_stops_no_run_and_missing_columns_are_named
 
     done = cli("run", landing, path, "--once")
 
-    assert "starting it empty" in done.stderr
+    assert "may be lost" in done.stderr
     assert "the rows written have null there: v." in done.stderr
     assert values(path, "vv") == {1: "b"}

@@ -129,7 +129,7 @@ class Drainer:
                 for p in pushes
                 if p.owed
             }
-            return done_records(answers, store.now_ms())
+            return done_records(answers, store.stamp_ms())
 
         def keys(report: Report) -> pa.Table:
             found = results(report) if keyed else {}
@@ -139,7 +139,7 @@ class Drainer:
                 )
                 for key, p in keyed.items()
             }
-            return done_records(done, store.now_ms())
+            return done_records(done, store.stamp_ms())
 
         def is_current() -> bool:
             earlier = self._writer.done_before(list(keyed))
@@ -158,7 +158,7 @@ class Drainer:
             end={shard: ends[at] for shard, at in start.items()},
             tenure=self._tenure,
             journals=[
-                SourceJournal(name, records, store.expired_ms(store.journal_retention(name)))
+                SourceJournal(name, records, store.surely_expired_ms(store.journal_retention(name)))
                 for name, records in [(idempotency.RECEIPTS, receipts), (idempotency.JOURNAL, keys)]
             ],
             is_current=is_current,

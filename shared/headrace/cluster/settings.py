@@ -47,7 +47,7 @@ def group_cache_dirs(state_dir: Path) -> list[Path]:
 
 def embedded_url(state_dir: Path) -> str | None:
     with suppress(OSError):
-        return (state_dir / URL_FILE).read_text().strip()
+        return (state_dir / URL_FILE).read_text(errors="replace").strip()
     return None
 
 

@@ -4,6 +4,7 @@ Parquet's own checksums cover the pages' contents. A flipped bit in a page's hea
 also gives wrong rows, so these cover every byte.
 """
 
+import io
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -63,17 +64,20 @@ FOOTER_KEY = "headrace.checksum"  # In a Parquet file's metadata.
 FOOTER_SEAL = Seal(FOOTER_KEY.encode() + b"\x18\x08")  # Thrift's header for a text of 8 bytes.
 
 
-def with_block_checksums(parquet: memoryview) -> tuple[memoryview, str]:
+def add_block_checksums(file: io.BytesIO) -> str:
     """Put a checksum of each block before the footer, where Parquet allows any bytes.
 
-    Return the file, and a summary for the log: where those checksums begin, and a checksum of all
-    from there on.
+    Return a summary for the log: where those checksums begin, and a checksum of all from there on.
+    The file is changed in place, as a copy would raise compaction's peak of memory by half.
     """
-    if len(parquet) <= _UNBLOCKED_BYTES_MAX:
-        return parquet, f"0:{zlib.crc32(parquet):08x}"
-    body = parquet[: -8 - int.from_bytes(parquet[-8:-4], "little")]
-    tail = _checksums_of_blocks(body).tobytes() + parquet[len(body) :]
-    return memoryview(b"".join([body, tail])), f"{len(body)}:{zlib.crc32(tail):08x}"
+    with file.getbuffer() as parquet:
+        if len(parquet) <= _UNBLOCKED_BYTES_MAX:
+            return f"0:{zlib.crc32(parquet):08x}"
+        start = len(parquet) - 8 - int.from_bytes(parquet[-8:-4], "little")
+        tail = _checksums_of_blocks(parquet[:start]).tobytes() + parquet[start:]
+    file.seek(start)
+    file.write(tail)
+    return f"{start}:{zlib.crc32(tail):08x}"
 
 
 class BlockChecker:

@@ -174,12 +174,16 @@ class Log:
             except StorageError as error:
                 failure = error
             # A request whose reply was lost may have landed: only the file itself can say.
-            with suppress(FileNotFoundError, StorageError):
+            try:
                 found, etag = self.storage.read_tagged(path)
                 if found != content:
                     return None
                 self.storage.make_durable(path)
                 return etag or ""
+            except (FileNotFoundError, StorageError) as error:
+                is_absent = isinstance(error, FileNotFoundError)
+        if failure and is_absent and self.storage.is_local:
+            raise failure  # On a disk, no request is still on its way.
         raise CommitUnknown(
             f"{failure or f'Cannot read back {path}.'} The commit may or may not have landed; "
             "check the table and repeat the write."

@@ -19,6 +19,7 @@ from obstore.store import ObjectStore, S3Store, from_url
 from headrace.delta.backend import Bytes, Entry
 from headrace.delta.s3_listing import list_keys
 from headrace.errors import InvalidUsage, UnsupportedTable
+from headrace.forking import OBSTORE
 from headrace.options import duration, parse_argument
 from headrace.parallel import map_in_threads
 
@@ -64,6 +65,7 @@ class ObjectPrefix:
 
         So an upload has more time for more bytes. Linux cuts off one that stalls for 30 seconds.
         """
+        OBSTORE.check()
         timeouts = 1 << (max(size - 1, 0) // _UPLOAD_BYTES_A_TIMEOUT).bit_length()
         if timeouts not in self._stores:
             options, client = self._settings

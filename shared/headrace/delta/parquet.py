@@ -14,7 +14,7 @@ from pyroaring import BitMap
 from headrace.delta import decoded_size, statistics
 from headrace.delta.actions import DataFile
 from headrace.delta.arrow_reading import open_parquet, read_columns
-from headrace.delta.checksums import BlockChecker, with_block_checksums
+from headrace.delta.checksums import BlockChecker, add_block_checksums
 from headrace.delta.damage import decoding
 from headrace.delta.partitions import folder_of, value_from_text
 from headrace.delta.remote_file import RemoteFile, column_spans, fetching_ahead
@@ -49,8 +49,9 @@ def write_data_file(
     decoded = int(rows.nbytes)
     group_rows = min(ROW_GROUP_ROWS, max(1, len(rows) * _ROW_GROUP_BYTES // max(decoded, 1)))
     # Parquet cannot count rows without a column.
-    content, footer = _encode(rows.select(unpartitioned or typed), group_rows)
-    content, checksums = with_block_checksums(content)
+    encoded, footer = _encode(rows.select(unpartitioned or typed), group_rows)
+    checksums = add_block_checksums(encoded)
+    content = encoded.getbuffer()
     path = folder_of(partition_values) + name
     storage.write(path, content, uploads)
     stats = statistics.collect(rows.select(unpartitioned), footer)
@@ -65,7 +66,7 @@ def write_data_file(
     )
 
 
-def _encode(rows: pa.Table, group_rows: int) -> tuple[memoryview, pq.FileMetaData | None]:
+def _encode(rows: pa.Table, group_rows: int) -> tuple[io.BytesIO, pq.FileMetaData | None]:
     """Return the footer too, if it has statistics. Readers skip a lone row group by the log's."""
     has_groups = len(rows) > group_rows
     # Arrow's own buffer is quicker for small writes, but grows by copying, and keeps the old copy.
@@ -84,8 +85,7 @@ def _encode(rows: pa.Table, group_rows: int) -> tuple[memoryview, pq.FileMetaDat
     ) as writer:
         for group in _row_groups(rows, group_rows) if has_groups else [rows]:
             writer.write_table(group)
-    content = sink.getbuffer() if has_groups else memoryview(sink.getvalue()).cast("B")
-    return content, footers[0] if footers else None
+    return sink if has_groups else io.BytesIO(sink.getvalue()), footers[0] if footers else None
 
 
 def _row_groups(rows: pa.Table, group_rows: int) -> Iterator[pa.Table]:
@@ -197,6 +197,12 @@ def row_bytes(storage: Storage, file: DataFile) -> float:
         opened.check([0], None)
         first = next(parquet.iter_batches(decoded_size.PROBED_ROWS, [0], use_threads=False), None)
         return float(max(stored, first.nbytes / len(first) if first else 0))
+
+
+def check_data_file(storage: Storage, file: DataFile) -> None:
+    """Raise if a file fails the checksums that Headrace gave it. Nothing is decoded."""
+    with _open(storage, file) as opened:
+        opened.check(range(opened.parquet.num_row_groups), None)
 
 
 def count_rows(storage: Storage, file: DataFile) -> int:

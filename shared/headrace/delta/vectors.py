@@ -15,8 +15,10 @@ import numpy.typing as npt
 from pyroaring import BitMap
 
 from headrace.delta import z85
+from headrace.delta.checksums import ChecksumMismatch
+from headrace.delta.damage import damaged
 from headrace.delta.storage import Storage, Uploads
-from headrace.errors import CorruptTable, UnsupportedTable
+from headrace.errors import UnsupportedTable
 
 # Older tables have their vectors under this prefix. Trino refuses it, so new ones have none.
 FOLDER = "_dv"
@@ -104,7 +106,7 @@ def read_vector(storage: Storage, vector: Vector | None) -> BitMap:
     framed = bytes(storage.read_range(vector.path, vector.offset or 1, vector.size + 8))
     content = framed[4:-4]
     if framed != _frame(content):
-        raise CorruptTable(f"{storage.location}/{vector.path} fails its checksum; restore it.")
+        raise damaged(storage, vector.path, ChecksumMismatch())
     return _deserialize(content)
 
 

@@ -227,7 +227,8 @@ class SeenLog:
 
     def _read_batch(self, batch: int) -> tuple[list[Entry], int]:
         with document(self._store.storage, self._batch_path(batch)) as stored:
-            refuse_unknown("member", stored, ("files", "logged_ms"), self._subject)
+            subject = f"{self._store.storage.location}/{self._batch_path(batch)}"
+            refuse_unknown("member", stored, ("files", "logged_ms"), subject)
             files = (dict(zip(_ENTRY_MEMBERS.names, file, strict=True)) for file in stored["files"])
             entries = [Entry(**_ENTRY_MEMBERS.load(file, self._subject)) for file in files]
             return entries, int(stored["logged_ms"])

@@ -12,7 +12,7 @@ from headrace.delta.actions import DataFile
 from headrace.delta.checkpoint import read_checkpoint
 from headrace.delta.log import read_commit
 from headrace.delta.log_listing import LAST_CHECKPOINT, LogListing
-from headrace.delta.parquet import read_data_file
+from headrace.delta.parquet import check_data_file, read_data_file
 from headrace.delta.vectors import read_vector
 from headrace.errors import CorruptTable
 from headrace.table.definition import PATH
@@ -26,7 +26,7 @@ from headrace.table.keys import Hashes
 from headrace.table.refresh import Refresher
 from headrace.table.store import TableStore
 from headrace.table.subscriptions import FOLDER as SUBSCRIPTIONS
-from headrace.table.subscriptions import read_subscription
+from headrace.table.subscriptions import read_subscription, read_subscriptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class VerifyResult:
 def verify(
     store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | None, *, repair: bool
 ) -> VerifyResult:
-    """Read every live file in full. Only the indexes that these caches hold are checked."""
+    """Read every file that the latest version needs, and the indexes that these caches hold."""
     found = _check(store, cache_dirs, fills)
     if not repair or (found.version is None and found.problems):
         return found
@@ -70,7 +70,7 @@ def _check(store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | Non
         store.catch_up()
     except CorruptTable as error:
         return VerifyResult(version=None, files=0, rows=0, problems=(str(error),))
-    problems = [*_log_problems(store), *_state_problems(store)]
+    problems = [*_log_problems(store), *_state_problems(store), *_feed_problems(store)]
     cache_dirs = [cache_dir for cache_dir in cache_dirs if has_index(cache_dir, store)]
     runs = {cache_dir: list(damaged_runs(cache_dir, store)) for cache_dir in cache_dirs}
     indexes = {cache_dir: KeyIndex(store, cache_dir) for cache_dir in runs if not runs[cache_dir]}
@@ -185,6 +185,24 @@ def _state_problems(store: TableStore) -> Iterator[str]:
     for name in storage.names(SUBSCRIPTIONS):
         reads.append(partial(read_subscription, storage, name.removesuffix(".json")))
     yield from _failures(store, reads)
+
+
+def _feed_problems(store: TableStore) -> Iterator[str]:
+    """Check the files and vectors of earlier versions that named subscriptions have yet to read."""
+    storage, snapshot = store.storage, store.snapshot
+    removed: dict[object, DataFile] = {}
+    with suppress(CorruptTable, FileNotFoundError):  # It is told elsewhere, or has expired.
+        bases = (found.position.base_version for found in read_subscriptions(storage).values())
+        for version in range(min(bases, default=snapshot.version) + 1, snapshot.version + 1):
+            for gone in (a["remove"] for a in read_commit(storage, version) if "remove" in a):
+                if gone.get("size"):
+                    file = DataFile.from_json(gone | {"modificationTime": 0})
+                    removed[file.path, file.vector] = file
+    files = {file.path: file for file in removed.values() if file.path not in snapshot.files}
+    vectors = {file.vector for file in removed.values()}
+    reads: list[Callable[[], object]] = [partial(read_vector, storage, each) for each in vectors]
+    reads += [partial(check_data_file, storage, file) for file in files.values()]
+    yield from sorted(set(_failures(store, reads)))
 
 
 def _failures(store: TableStore, reads: Sequence[Callable[[], object]]) -> Iterator[str]:

@@ -1,0 +1,172 @@
+"""Folders that move or are copied, and tables that are replaced by their backups."""
+
+import os
+import shutil
+
+import pytest
+
+import headrace
+from headrace import Table
+from support.cluster import write_config
+from support.files import drop
+from support.landing import Landing, load
+from support.processes import wait_until
+from support.readers import values
+from support.tables import rows
+
+RUN = "--key", "id", "--set", "settle_time=0", "--once"
+
+
+@pytest.fixture
+def home(tmp_path):
+    """A loaded file, whose row has been replaced since."""
+    load(tmp_path / "old/in", tmp_path / "old/t", {"a.csv": "id,v\n1,file\n"})
+    Table.open(tmp_path / "old/t").upsert(rows([1], v="newer"))
+    return tmp_path / "old"
+
+
+def test_nothing_loads_twice_after_the_whole_folder_is_moved(cli, tmp_path):
+    drop(tmp_path / "old/in", "a.csv", "id,v\n1,file\n")
+    cli("run", "old/in", "old/t", *RUN)
+    Table.open(tmp_path / "old/t").upsert(rows([1], v="newer"))
+    (tmp_path / "old").rename(tmp_path / "new")
+    drop(tmp_path / "new/in", "b.csv", "id,v\n2,file\n")
+
+    assert "do not load again" in cli("run", "new/in", "new/t", *RUN).stderr
+
+    assert values(tmp_path / "new/t") == {1: "newer", 2: "file"}
+    assert cli("files", "new/t").stdout.count("loaded") == 2
+
+
+def test_a_landing_folder_that_moves_alone_keeps_its_log_and_frees_its_path(home):
+    (home / "in").rename(home / "renamed")
+
+    assert Landing(home / "renamed", home / "t").run() == 0
+    load(home / "in", home / "t", {"a.csv": "id,v\n2,file\n"})
+    assert Landing(home / "renamed", home / "t").run() == 0
+    assert values(home / "t") == {1: "newer", 2: "file"}
+
+
+def test_a_table_that_moves_alone_keeps_its_folder(home, tmp_path):
+    assert Landing(home / "in", (home / "t").rename(tmp_path / "elsewhere")).run() == 0
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_nothing_loads_twice_in_a_copy_of_the_whole(tmp_path, cli, released_cli, is_released):
+    drop(tmp_path / "old/in", "a.csv", "id,v\n1,file\n")
+    (released_cli if is_released else cli)("run", "old/in", "old/t", *RUN)
+    copy = shutil.copytree(tmp_path / "old", tmp_path / "copy")
+
+    assert Landing(copy / "in", copy / "t").run() == 0
+
+
+def test_a_copy_that_lost_its_files_times_is_refused(home, tmp_path):
+    copy = shutil.copytree(home, tmp_path / "copy", copy_function=shutil.copy)
+
+    with pytest.raises(headrace.InvalidUsage, match=r"a\.csv, have other times.*cp -a"):
+        Landing(copy / "in", copy / "t")
+
+
+def test_another_folder_with_a_file_of_the_same_name_size_and_time_loads(home, tmp_path):
+    table, first = (home / "t").rename(tmp_path / "moved"), (home / "in/a.csv").stat()
+    twin = drop(tmp_path / "twin", "a.csv", "id,v\n2,twin\n")
+    os.utime(twin, ns=(first.st_atime_ns, first.st_mtime_ns))
+
+    Landing(twin.parent, table).run()
+
+    assert values(table) == {1: "newer", 2: "twin"}
+
+
+def test_a_stored_clean_source_reaches_no_new_folder_by_any_command(cli, tmp_path):
+    load(tmp_path / "in", tmp_path / "lake/t", {"a.csv": "id\n1\n"}, clean_source="delete")
+    backfill = drop(tmp_path / "backfill", "b.csv", "id\n2\n")
+    write_config(tmp_path, {"t": {"landing": "backfill"}})
+
+    for command in (["up"], ["beat"], ["run", "backfill", "lake/t", "--once"]):
+        assert "clean_source=delete, and" in cli.error(*command, status=2)
+    assert backfill.exists()
+
+
+def restore(path, backup):
+    gone = path.rename(path.with_name("gone"))
+    backup.rename(path)
+    shutil.rmtree(gone)
+
+
+def test_every_file_loads_after_a_restore_under_the_running_service(cli, tmp_path, landing, path):
+    def land(*keys):
+        for key in keys:
+            drop(landing, f"{key}.csv", f"id,v\n{key},x\n")
+
+    land(0)
+    cli("run", landing, path, *RUN, "--set", "max_files_per_batch=1")
+    backup = shutil.copytree(path, tmp_path / "backup")
+    service = cli.start("run", landing, path)
+    land(1, 2, 3)
+    wait_until(lambda: len(values(path)) == 4)
+
+    restore(path, backup)
+    wait_until(lambda: len(values(path)) == 4)
+    service.terminate()
+    service.wait()
+    land(4, 5, 6, 7)
+
+    assert cli.json("run", landing, path, "--once")["files_loaded"] == 4
+    assert sorted(values(path)) == list(range(8))
+
+
+def test_a_restore_just_before_a_commit_loses_no_file(tmp_path, landing, path, monkeypatch):
+    worker = load(landing, path, {"0.csv": "id,v\n0,x\n"})
+    backups = [shutil.copytree(path, tmp_path / "backup")]
+    drop(landing, "1.csv", "id,v\n1,x\n")
+    writer = worker.loader._writer
+
+    def write(batch, real=writer.write):
+        if backups:
+            restore(path, backups.pop())
+        return real(batch)
+
+    monkeypatch.setattr(writer, "write", write)
+    worker.run()
+
+    assert load(landing, path, {"2.csv": "id,v\n2,x\n"}).totals["files_loaded"] == 3
+
+
+def test_a_seen_log_from_another_time_than_the_table_is_an_error(tmp_path, landing, path):
+    load(landing, path, {"0.csv": "id,v\n0,x\n"})
+    backup = shutil.copytree(path / "_delta_log", tmp_path / "backup")
+    load(landing, path, {"1.csv": "id,v\n1,x\n"}).log.compact()
+    restore(path / "_delta_log", backup)
+
+    with pytest.raises(headrace.CorruptTable, match=r"seen log.*newer.*delete that seen log"):
+        Landing(landing, path).run()
+
+    shutil.rmtree(path / "_headrace/landing")
+    Landing(landing, path).run()
+    assert sorted(values(path)) == [0, 1]
+
+
+@pytest.mark.parametrize("later_writes", [0, 2, 5])
+def test_a_subscription_that_is_ahead_of_a_restored_table_says_so(
+    cli, tmp_path, path, later_writes
+):
+    table = Table.create(path, key="id")
+    table.upsert(rows([0]))
+    batches = headrace.subscribe(path, name="search", follow=True)
+    backup = shutil.copytree(path, tmp_path / "backup")
+    table.upsert(rows([1]))
+    table.upsert(rows([2]))
+    for batch in batches:
+        batch.ack()
+        if batch.version == 2:
+            break
+    for key in range(later_writes):
+        Table.open(backup).upsert(rows([10 + key]))
+
+    restore(path, backup)
+
+    with pytest.raises(headrace.HistoryExpired, match="is ahead of"):
+        list(batches)
+    with pytest.raises(headrace.HistoryExpired, match="is ahead of"):
+        headrace.subscribe(path, name="search")
+    assert "ahead of the table" in cli("status", path).stdout
