@@ -28,12 +28,12 @@ def test_statistics_give_bounds_and_null_counts():
         }
     )
 
-    price = Decimal("12345678901234567890.12")
+    below, above = 12345678901234500000, 12345678901234600000
     assert json.loads(collect(rows), parse_float=Decimal) == {
         "numRecords": 3,
         "tightBounds": False,
-        "minValues": {"n": -1, "at": "2026-03-01T23:59:59.999Z", "price": price},
-        "maxValues": {"n": 3, "at": "2026-03-02T00:00:00.000Z", "price": price},
+        "minValues": {"n": -1, "at": "2026-03-01T23:59:59.999Z", "price": below},
+        "maxValues": {"n": 3, "at": "2026-03-02T00:00:00.000Z", "price": above},
         "nullCount": {"n": 1, "at": 2, "price": 2, "nan": 1},
     }
 
@@ -45,6 +45,20 @@ def test_shortened_text_bounds_still_hold(texts):
     assert stats["minValues"].get("t", "") <= min(texts)
     assert stats["maxValues"].get("t", max(texts)) >= max(texts)
     assert len(stats["maxValues"].get("t", "")) <= 32
+
+
+@given(st.integers(1 - 10**38, 10**38 - 1), st.integers(0, 38))
+def test_decimal_bounds_hold_and_fit_their_type_when_read_as_doubles(digits, scale):
+    value = Decimal(f"{digits}e-{scale}")
+
+    stats = json.loads(collect(pa.table({"d": pa.array([value], pa.decimal128(38, scale))})))
+
+    if stats["minValues"]:
+        bounds = [Decimal(repr(stats[side]["d"])) for side in ("minValues", "maxValues")]
+        least, greatest = pa.array(bounds, pa.decimal128(38, scale)).to_pylist()
+        assert least <= value <= greatest
+    else:
+        assert str(abs(digits)).startswith("9" * 15)
 
 
 @pytest.mark.parametrize(

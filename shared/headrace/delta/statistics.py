@@ -4,7 +4,7 @@ import datetime as dt
 import json
 import math
 import re
-from decimal import Decimal
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 COLUMNS_MAX = 32  # Delta's own default.
 _TEXT_LENGTH_MAX = 32
+_DOUBLE_DIGITS = 15
 _OUR_PREFIX = re.compile(r'\{"numRecords":(\d+),"tightBounds":false[,}]')
 
 
@@ -84,6 +85,12 @@ def _bounds(column: pa.ChunkedArray) -> tuple[Any, Any] | None:
     if isinstance(least, str):
         above = _short_upper_bound(greatest)
         return None if above is None else (least[:_TEXT_LENGTH_MAX], above)
+    if isinstance(least, Decimal):
+        # Trino reads a bound as a double, so round outwards to the digits that a double keeps.
+        least = Context(_DOUBLE_DIGITS, ROUND_FLOOR).plus(least)
+        greatest = Context(_DOUBLE_DIGITS, ROUND_CEILING).plus(greatest)
+        limit = 10 ** (kind.precision - kind.scale)
+        return (least, greatest) if -limit < least and greatest < limit else None
     if isinstance(least, float) and not (math.isfinite(least) and math.isfinite(greatest)):
         return None
     return least, greatest
