@@ -1,5 +1,8 @@
 """Readers that are not ours."""
 
+import subprocess
+import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -7,6 +10,7 @@ import duckdb
 import duckdb_extension_delta
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 from deltalake import DeltaTable
 
 
@@ -24,6 +28,24 @@ def read_duckdb(path, where="true"):
 
 
 READERS = [read_deltalake, read_polars, read_duckdb]
+
+_NO_CRASH_REPORTS = (
+    "<clickhouse><send_crash_reports><enabled>false</enabled></send_crash_reports></clickhouse>"
+)
+_CLICKHOUSE = """
+import sys, chdb
+connection = chdb.connect(f":memory:?config-file={sys.argv[1]}")
+sys.stdout.buffer.write(connection.query(sys.argv[2], "Parquet").bytes())
+"""
+
+
+def read_clickhouse(path, suffix=""):
+    """It reads only below its working directory, so it gets a process of its own."""
+    query = f"SELECT * FROM deltaLakeLocal('{path}') {suffix}"
+    with tempfile.TemporaryDirectory() as folder:
+        (config := Path(folder, "config.xml")).write_text(_NO_CRASH_REPORTS)
+        command = [sys.executable, "-c", _CLICKHOUSE, config, query]
+        return pq.read_table(pa.BufferReader(subprocess.check_output(command, cwd=path)))
 
 
 def by_key(table, key="id"):

@@ -1,0 +1,30 @@
+<project xmlns="http://maven.apache.org/POM/4.0.0">
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>headrace</groupId>
+  <artifactId>trino-server</artifactId>
+  <version>0</version>
+  <properties>
+    <trino.version>449</trino.version>
+  </properties>
+  <dependencies>
+    <dependency>
+      <groupId>io.trino</groupId>
+      <artifactId>trino-main</artifactId>
+      <version>${trino.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>io.trino</groupId>
+      <artifactId>trino-delta-lake</artifactId>
+      <version>${trino.version}</version>
+      <!-- Local files need none of these, which are half of the download. -->
+      <exclusions>
+        <exclusion><groupId>com.azure</groupId><artifactId>*</artifactId></exclusion>
+        <exclusion><groupId>com.google.api</groupId><artifactId>*</artifactId></exclusion>
+        <exclusion><groupId>com.google.auth</groupId><artifactId>*</artifactId></exclusion>
+        <exclusion><groupId>com.google.cloud</groupId><artifactId>*</artifactId></exclusion>
+        <exclusion><groupId>org.alluxio</groupId><artifactId>*</artifactId></exclusion>
+        <exclusion><groupId>software.amazon.awssdk</groupId><artifactId>*</artifactId></exclusion>
+      </exclusions>
+    </dependency>
+  </dependencies>
+</project>
