@@ -109,6 +109,8 @@ def test_every_file_loads_after_a_restore_under_the_running_service(cli, tmp_pat
     wait_until(lambda: len(values(path)) == 4)
     service.terminate()
     service.wait()
+    for loaded in landing.iterdir():
+        loaded.unlink()
     land(4, 5, 6, 7)
 
     assert cli.json("run", landing, path, "--once")["files_loaded"] == 4
