@@ -79,8 +79,11 @@ def column_from_values(values: Sequence[Any], stored: pa.DataType | None = None)
             return pa.array(values)
 
     by_kind: dict[object, list[int]] = defaultdict(list)
+    is_one_kind = len(types) == 1 and types <= {dict, list}
     for position, value in enumerate(values):
-        by_kind[None if value is None else _kind(value)].append(position)
+        by_kind[None if value is None else type(value) if is_one_kind else _kind(value)].append(
+            position
+        )
     members = [
         member for rows in by_kind.values() for member in _convert_group(values, rows, stored)
     ]
