@@ -115,10 +115,18 @@ def test_dicts_that_share_too_few_names_are_refused_unless_the_names_are_a_maps(
     table = Table.create(path, key="id", schema=schema)
 
     with pytest.raises(InvalidInput, match="the limit is 100 cells a value"):
-        table.upsert([{"id": n, "struct": {f"c{n % 1000}": 1}} for n in range(11_000)])
+        table.upsert([{"id": n, "struct": {f"c{n % 1000}": 1}} for n in range(21_000)])
     written = table.upsert([{"id": n, "map": {f"c{n % 1000}": 1}} for n in range(11_000)])
 
     assert written.inserted == 11_000
+
+
+def test_a_tables_own_columns_do_not_count_as_sparse(path, monkeypatch):
+    monkeypatch.setattr("headrace.inputs.sparseness._CELLS_FREE", 1000)
+    table = Table.create(path, key="id")
+    table.upsert([{"id": 0} | {f"c{n}": 0 for n in range(300)}])
+
+    assert table.patch([{"id": n, f"c{n % 300}": n} for n in range(1, 601)]).inserted == 600
 
 
 def test_a_parquet_dictionary_of_large_values_is_decoded_a_few_rows_at_a_time(tmp_path):

@@ -79,6 +79,7 @@ def test_some_names_are_unreadable_only_in_a_partition_column(path, name):
 def test_a_declared_column_may_not_have_an_unreadable_name(tmp_path, path):
     with pytest.raises(headrace.InvalidInput, match="reserved by Spark"):
         create(tmp_path / "other", schema=pa.schema({"id": pa.int64(), "_metadata": pa.int64()}))
+    assert not (tmp_path / "other").exists()
     create(path).upsert([{"id": 1}])
 
     with pytest.raises(headrace.InvalidInput, match="reserved by Spark"):

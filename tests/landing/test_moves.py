@@ -67,6 +67,44 @@ def test_a_copy_that_lost_its_files_times_is_refused(home, tmp_path):
         Landing(copy / "in", copy / "t")
 
 
+def test_a_folder_that_is_moved_by_a_copy_without_times_is_refused(home):
+    shutil.copytree(home / "in", home / "copy", copy_function=shutil.copy)
+    shutil.rmtree(home / "in")
+
+    with pytest.raises(headrace.InvalidUsage, match="have other times"):
+        Landing(home / "copy", home / "t")
+
+
+def test_the_releases_folders_are_refused_after_a_copy_without_times(tmp_path, released_cli):
+    drop(tmp_path / "old/in", "a.csv", "id,v\n1,file\n")
+    released_cli("run", "old/in", "old/t", *RUN)
+    copy = shutil.copytree(tmp_path / "old", tmp_path / "copy", copy_function=shutil.copy)
+
+    with pytest.raises(headrace.InvalidUsage, match="have other times"):
+        Landing(copy / "in", copy / "t")
+
+
+def test_a_moved_folder_keeps_its_log_though_a_producer_makes_the_old_one_again(home):
+    (home / "in").rename(home / "renamed")
+    (home / "in").mkdir()
+
+    assert Landing(home / "renamed", home / "t").run() == 0
+
+
+def test_the_next_days_folder_loads_though_its_export_is_the_same(home):
+    load(home / "next", home / "t", {"a.csv": "id,v\n1,file\n"})
+
+    assert values(home / "t") == {1: "file"}
+
+
+def test_a_table_is_sound_after_a_seen_log_is_deleted(cli, home):
+    shutil.rmtree(home / "t/_headrace/landing")
+
+    cli("run", home / "in", home / "t", *RUN)
+
+    assert not Table.open(home / "t").verify().problems
+
+
 def test_another_folder_with_a_file_of_the_same_name_size_and_time_loads(home, tmp_path):
     table, first = (home / "t").rename(tmp_path / "moved"), (home / "in/a.csv").stat()
     twin = drop(tmp_path / "twin", "a.csv", "id,v\n2,twin\n")

@@ -1,9 +1,11 @@
 """Clocks that leap, disks that fill up, and processes that fork."""
 
 import multiprocessing
+import os
 import pickle
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -35,6 +37,32 @@ def test_what_a_table_remembers_outlasts_a_clock_that_leaps_and_comes_back(path,
     assert table.delete(rows([2], n=5), idempotency_key="during").repeated
     assert len(open_store(path).state.segments("rejects")) == 1
     assert len(table.to_arrow(0)) == 2
+
+
+def test_commits_that_a_slow_clock_has_dated_cost_no_history(path):
+    table = headrace.Table.create(path, key="id")
+    for version in range(6):
+        table.upsert(rows([1], v=version))
+    for version in (3, 4, 5):
+        os.utime(path / f"_delta_log/{version:020}.json", (time.time() - 30 * DAY,) * 2)
+
+    Upkeep(open_store(path)).vacuum()
+
+    assert [table.to_arrow(n)["v"].to_pylist() for n in range(6)] == [[n] for n in range(6)]
+
+
+def test_a_clock_that_steps_back_after_a_quiet_time_costs_no_record(path, clock):
+    table = table_with_clock(path, clock, key="id", sequence="n")
+    table.upsert(rows([1, 2], n=1))
+    clock.now += 10 * DAY
+    table.upsert(rows([2], n=2))
+
+    clock.now -= 30 * DAY
+    table.delete(rows([1], n=5), idempotency_key="during")
+    clock.now += 32 * DAY
+
+    assert table.delete(rows([1], n=5), idempotency_key="during").repeated
+    assert counts(table.upsert(rows([1], n=2))) == {"stale": 1}
 
 
 def test_records_still_expire_after_a_clock_was_far_ahead(path, clock):

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from headrace.errors import InvalidInput
 
-_CELLS_FREE = 10_000_000
+_CELLS_FREE = 20_000_000
 _CELLS_PER_VALUE_MAX = 100
 _NESTED = (Mapping, list, tuple)
 _LEVELS_MAX = 100  # A value may hold itself.
@@ -23,7 +23,10 @@ def is_too_sparse(cells: int, values: int) -> bool:
 def check_sparseness(
     records: Sequence[Mapping[str, Any]], names: Collection[str], schema: pa.Schema
 ) -> None:
-    cells, values = _spread(records, len(names) * len(records), len(records), pa.struct(schema), 0)
+    # The table's own columns take their cells whether or not a record names them.
+    stored = {name.lower() for name in schema.names}
+    own = len(records) * sum(name.lower() not in stored for name in names)
+    cells, values = _spread(records, own, len(records), pa.struct(schema), 0)
     if is_too_sparse(cells, values):
         raise InvalidInput(
             f"The records share too few names: {len(records):,} of them would take {cells:,} "

@@ -10,7 +10,13 @@ from headrace.errors import InvalidUsage
 from headrace.landing.listing import Folder, arrival_order, is_ignored
 from headrace.landing.outcomes import Fate, Logged
 from headrace.landing.seen_log import SeenLog
-from headrace.landing.sources import SourceRecord, find_sources, new_source_name, read_sources
+from headrace.landing.sources import (
+    SourceRecord,
+    find_sources,
+    forget_deleted_sources,
+    new_source_name,
+    read_sources,
+)
 from headrace.table.store import TableStore
 
 PURGED = (
@@ -138,6 +144,8 @@ def attach(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None
     check_cleaning(folders, confirms_cleaning=confirms_cleaning)
     for folder in folders:
         folder.record()
+    for store in {folder.store for folder in folders}:
+        forget_deleted_sources(store)
 
 
 def check_cleaning(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None:

@@ -68,31 +68,51 @@ def new_source_name(store: TableStore, location: str) -> str:
     return next(name for name in names if name not in taken)
 
 
+def forget_deleted_sources(store: TableStore) -> None:
+    """A seen log that was deleted by hand leaves a journal whose files are gone."""
+
+    def attempt() -> bool | None:
+        journals = store.state.journals
+        kept = {
+            name: segments
+            for name, segments in journals.items()
+            if not name.startswith(f"{SOURCES}/")
+            or store.storage.names(f"{STATE_ROOT}/{name.rpartition('/')[0]}")
+        }
+        if kept == journals:
+            return True
+        return store.commit("FORGET SOURCE", state=replace(store.state, journals=kept)) or None
+
+    store.until_committed(attempt)
+
+
 def _moved_here(
     store: TableStore, folder: Folder, records: Collection[SourceRecord]
 ) -> SourceRecord | None:
     table, location = store.storage.location, folder.storage.location
+    listed = folder.list_files() if records else []
     for record in sorted(records, key=lambda record: not record.is_beside(table, location)):
-        is_beside, old = record.is_beside(table, location), Storage(record.location)
-        is_gone = old.is_local and not os.path.isdir(old.location)
-        if not (is_beside or is_gone or record.table != table):
-            continue
         (log := SeenLog(store, record.name)).catch_up()
         logged = {(entry.path, entry.size): entry for entry in log.latest}
-        alike = [entry for entry in folder.list_files() if (entry.path, entry.size) in logged]
+        alike = [entry for entry in listed if entry.size and (entry.path, entry.size) in logged]
         same = [entry for entry in alike if entry in log.latest]
-        if not is_beside:
+        if not record.is_beside(table, location):
             # Archives and some copies keep a file's time only to the second.
-            alike = same or [
-                e for e in alike if _in_seconds(e) == _in_seconds(logged[e.path, e.size])
-            ]
-            if not alike or not (is_gone or _have_same_content(old, folder.storage, alike)):
+            timed = [e for e in alike if _in_seconds(e) == _in_seconds(logged[e.path, e.size])]
+            old = Storage(record.location)
+            is_gone = old.is_local and not os.path.isdir(old.location)
+            has_table_moved = record.table != table
+            # Beside its old folder, a file with a new time is more likely the next day's export.
+            alike = same or timed or (alike if is_gone or has_table_moved else [])
+            is_same = _compare_content(old, folder.storage, alike)
+            if not alike or is_same is False or (is_same and not has_table_moved):
                 continue
         if alike and not same:
             raise InvalidUsage(
-                f"{location} is a copy of the landing folder {record.location}, but its files, "
-                f"such as {alike[0].path}, have other times, so they would load again over newer "
-                "rows. Copy them with their times (cp -a), or take the loaded ones out."
+                f"{location} looks like a copy of the landing folder {record.location}, but its "
+                f"files, such as {alike[0].path}, have other times, so they would load again over "
+                "newer rows. Copy them with their times (cp -a), or take the loaded ones out. If "
+                "they are new files, rename them."
             )
         return record
     return None
@@ -102,15 +122,19 @@ def _in_seconds(entry: Entry) -> Entry:
     return replace(entry, modified_ns=entry.modified_ns // 10**9)
 
 
-def _have_same_content(old: Storage, new: Storage, files: Sequence[Entry]) -> bool:
-    """Two folders out of one archive can have files of one name, size and time."""
-    with suppress(FileNotFoundError):
-        for file in files[-_COMPARED_FILES_MAX:]:
-            length = min(file.size, _COMPARED_BYTES_MAX)
+def _compare_content(old: Storage, new: Storage, files: Sequence[Entry]) -> bool | None:
+    """Say whether the old folder's files are the same, or None if it no longer has them.
+
+    Two folders out of one archive can have files of one name, size and time.
+    """
+    is_same = None
+    for file in files[-_COMPARED_FILES_MAX:]:
+        length = min(file.size, _COMPARED_BYTES_MAX)
+        with suppress(FileNotFoundError):
             if old.read_range(file.path, 0, length) != new.read_range(file.path, 0, length):
                 return False
-        return True
-    return False
+            is_same = True
+    return is_same
 
 
 def _path(name: str) -> str:

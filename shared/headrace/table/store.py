@@ -161,7 +161,8 @@ class TableStore:
 
     def stamp_ms(self) -> int:
         """Return the time for a journal's new records. A clock that is behind cannot age them."""
-        return max(self.now_ms(), self.trusted_time().at_ms - _SKEW_MS)
+        trusted = self.trusted_time()
+        return max(self.now_ms(), max(trusted.at_ms, trusted.leap_ms or 0) - _SKEW_MS)
 
     def surely_expired_ms(self, retention_seconds: float) -> int:
         """As `expired_ms`, for what cannot be undone when a clock that is ahead comes back."""

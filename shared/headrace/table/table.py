@@ -17,6 +17,7 @@ from headrace.errors import InvalidUsage
 from headrace.inputs.batch import Operation
 from headrace.inputs.inference import storable_type
 from headrace.inputs.json_values import to_python
+from headrace.inputs.names import check_new_names
 from headrace.inputs.roles import check_columns, check_role_types
 from headrace.inputs.rows import OnBadRows, batch_from_rows, is_strict
 from headrace.options import parse_options, parse_retention
@@ -93,6 +94,7 @@ class Table:
         if schema is not None:
             check_columns(columns.names, definition.roles, "The schema", first=True)
             check_role_types(columns, definition.roles)
+            check_new_names(columns, partition_by=definition.partition_by)
         store = TableStore(Storage(path, storage_options), definition)
         definition.create(store.storage)
         if schema is not None:

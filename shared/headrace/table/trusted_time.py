@@ -22,6 +22,8 @@ class TrustedTime:
         if abs(reading_ms - self.at_ms) <= LEAP_MS:
             return TrustedTime(max(self.at_ms, reading_ms))
         leap_ms = self.leap_ms
+        if leap_ms is not None and reading_ms < self.at_ms < leap_ms:
+            return self  # The leap forward may have been a quiet time, and records must outlast it.
         if leap_ms is None or reading_ms < leap_ms or leap_ms < self.at_ms < reading_ms:
             return TrustedTime(self.at_ms, reading_ms)
         if reading_ms < leap_ms + LEAP_MS:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from headrace.delta import vectors
@@ -202,6 +203,12 @@ def _find_garbage(
         later = range(listing.oldest + 1, latest + 1)
         return listing.oldest + bisect_right(later, time, key=committed_at)
 
+    def surely_at(time: float) -> int:
+        """A commit that was made while the clock was behind is no older than those before it."""
+        times = storage.map(committed_at, range(listing.oldest + 1, version_at(time) + 1))
+        old = takewhile(lambda committed: not time < committed <= now + DAY, times)
+        return listing.oldest + sum(1 for _ in old)
+
     settled = version_at(now - SAFE_RETENTION)
     settings = store.snapshot.configuration
     capped = 0
@@ -211,9 +218,9 @@ def _find_garbage(
         capped = min(
             latest + 1 - store.options.history_max_versions, settled, version_at(now - theirs)
         )
-    wanted = max(version_at(now - retention), capped)
+    wanted = max(surely_at(now - retention), capped)
     if bases := [found.position.base_version for found in read_subscriptions(storage).values()]:
-        spared_from = version_at(now - store.options.subscription_retention)
+        spared_from = surely_at(now - store.options.subscription_retention)
         wanted = min([wanted, *(max(base, 0) for base in bases if max(base, 0) >= spared_from)])
     expired: set[str] = set()
     oldest = listing.oldest
