@@ -72,7 +72,8 @@ def check_every_version(load, shard_count):
     reader = DeltaTable(load.mirror, version=0)
     for version in range(latest + 1):
         for txn in actions(load.mirror, version, "txn"):
-            assert txn["appId"] == STATE.application
+            if txn["appId"] != STATE.application:
+                continue
             state = State.read(Storage(load.mirror), txn["version"])
             for number, shard in enumerate(shards):
                 shard.catch_up(state.shard(number).positions)

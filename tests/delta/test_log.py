@@ -76,6 +76,7 @@ def test_a_commit_in_doubt_keeps_its_files(path, monkeypatch):
 
     with monkeypatch.context() as patched:
         patched.setattr(Storage, "create", timing_out)
+        patched.setattr(Storage, "is_local", False)  # A disk has no late requests.
         with pytest.raises(headrace.CommitUnknown):
             table.upsert(rows([2], v="b"))
     Storage(path).create(*in_flight[0])

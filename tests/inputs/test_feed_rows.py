@@ -109,6 +109,14 @@ def test_a_column_of_that_name_that_names_no_change_is_data(path):
     assert values(path, "_change_type") == {1: "modified"}
 
 
+def test_nulls_alone_do_not_add_the_column(path):
+    table = create(path)
+
+    table.upsert(events((None, 1, "a")))
+
+    assert "_change_type" not in table.schema.names
+
+
 def test_a_file_whose_deletes_are_marked_twice_is_refused_if_the_marks_differ(path):
     create(path, options={"delete_when": "gone=true"})
 

@@ -91,6 +91,35 @@ def test_a_moved_folder_keeps_its_log_though_a_producer_makes_the_old_one_again(
     assert Landing(home / "renamed", home / "t").run() == 0
 
 
+def test_a_folder_that_is_replaced_by_a_link_to_it_keeps_its_log(home):
+    (home / "in").symlink_to((home / "in").rename(home / "big"))
+
+    assert Landing(home / "in", home / "t").run() == 0
+
+
+def test_files_that_come_back_with_whole_seconds_do_not_load_again(home):
+    os.utime(home / "in/a.csv", ((home / "in/a.csv").stat().st_mtime_ns // 10**9,) * 2)
+
+    assert Landing(home / "in", home / "t").run() == 0
+
+
+def test_a_lost_record_of_a_folder_is_an_error(home):
+    next(home.glob("t/_headrace/landing/*/folder.json")).unlink()
+
+    with pytest.raises(headrace.CorruptTable, match=r"folder\.json is missing"):
+        Landing(home / "in", home / "t")
+    assert "folder.json is missing" in Table.open(home / "t").verify().problems[0]
+
+
+def test_a_copied_tables_clean_source_does_not_reach_its_new_neighbour(cli, tmp_path):
+    load(tmp_path / "old/in", tmp_path / "old/t", {"a.csv": "id\n1\n"}, clean_source="delete")
+    shutil.copytree(tmp_path / "old/t", tmp_path / "copy/t")
+    precious = drop(tmp_path / "copy/in", "b.csv", "id\n2\n")
+
+    assert "clean_source=delete, and" in cli.error("run", "copy/in", "copy/t", "--once", status=2)
+    assert precious.exists()
+
+
 def test_the_next_days_folder_loads_though_its_export_is_the_same(home):
     load(home / "next", home / "t", {"a.csv": "id,v\n1,file\n"})
 

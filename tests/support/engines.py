@@ -29,6 +29,7 @@ def spark(tmp_path_factory):
 
     settings = {
         "spark.jars.packages": DELTA,
+        "spark.jars.ivySettings": Path(__file__).with_name("ivy_settings.xml"),
         "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
         "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
         "spark.sql.warehouse.dir": tmp_path_factory.mktemp("warehouse"),

@@ -14,7 +14,7 @@ from headrace.delta.actions import Action, decode_commit
 from headrace.delta.arrow_reading import open_parquet, read_columns
 from headrace.delta.checksums import BLANK, FOOTER_KEY, FOOTER_SEAL
 from headrace.delta.damage import RESTORE, decoding
-from headrace.delta.log_listing import LOG
+from headrace.delta.log_listing import LOG, checkpoint_path
 from headrace.delta.partitions import value_from_text
 from headrace.delta.protocol import is_on
 from headrace.delta.schema import untyped_as_text
@@ -53,6 +53,7 @@ _ACTIONS = {
 }
 _SCHEMA = pa.schema({kind: pa.struct(fields) for kind, fields in _ACTIONS.items()})
 _REMOVE = _SCHEMA.field("remove").type
+_VERSION_KEY = b"headrace.version"
 
 
 def decoding_checkpoint(storage: Storage, path: str) -> AbstractContextManager[None]:
@@ -134,7 +135,7 @@ def encode_checkpoint(
     with pq.ParquetWriter(
         sink, schema, compression="zstd", store_schema=False, write_page_checksum=True
     ) as writer:
-        writer.add_key_value_metadata({FOOTER_KEY: BLANK})
+        writer.add_key_value_metadata({_VERSION_KEY: str(snapshot.version), FOOTER_KEY: BLANK})
         writer.write_table(live)
         if len(removes):  # In a row group of their own, which readers can skip.
             writer.write_table(pa.Table.from_arrays(columns, schema=schema))
@@ -173,7 +174,10 @@ def _open_part(storage: Storage, part: str) -> Iterator[pq.ParquetFile | list[Ac
         sidecars = [action["sidecar"] for action in actions if "sidecar" in action]
     else:
         FOOTER_SEAL.check(content)
-        yield (file := open_parquet(content))
+        written_for = ((file := open_parquet(content)).metadata.metadata or {}).get(_VERSION_KEY)
+        if written_for and checkpoint_path(int(written_for)) != part:
+            raise ValueError(f"it is the checkpoint of version {int(written_for)}")
+        yield file
         sidecars = _read_kind(file, "sidecar", ["path"]).to_pylist()
     for sidecar in sidecars:
         yield open_parquet(

@@ -6,6 +6,7 @@ the same form, whose last entry is version 0 itself. Whoever finds that entry co
 """
 
 import json
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -20,6 +21,7 @@ from headrace.errors import CommitUnknown, CorruptTable, StorageError, VersionNo
 
 PRELUDE = "_headrace/prelude"
 _ATTEMPTS_MAX = 3
+_BUSY_SECONDS = 60
 _CHECKPOINT_ACTIONS_A_COMMIT = 200
 
 
@@ -32,6 +34,7 @@ class Log:
         self._checkpoint_version = NO_VERSION
         self._checkpoint_actions = 0
         self._prelude_length = 0
+        self._tried_at = time.monotonic()
         # The path and ETag of the log file that the snapshot ends with. Cleanup deletes the oldest
         # files first, so while this one stands, no later version's name has been freed.
         self._anchor: tuple[str, str | None] | None = None
@@ -55,6 +58,8 @@ class Log:
             return self._commit_to_prelude(actions)
         anchor, version = self._anchor, self.snapshot.version + 1
         if anchor is None:
+            return False
+        if self._has_later_versions():
             return False
         path = commit_path(version)
         etag = self._create(path, encode_commit(actions))
@@ -111,6 +116,20 @@ class Log:
         info = read_commit(self.storage, self.snapshot.version)[0].get("commitInfo", {})
         return max(now_ms, int(info.get("inCommitTimestamp", 0)) + 1)
 
+    def _has_later_versions(self) -> bool:
+        """A lost commit leaves a free name behind the latest version, which must not be filled.
+
+        A request costs time, so on an object store a writer that committed just now is spared it.
+        """
+        started, self._tried_at = self._tried_at, time.monotonic()
+        if not self.storage.is_local and self._tried_at - started < _BUSY_SECONDS:
+            return False
+        if self.storage.etag(commit_path(self.snapshot.version + 2)) is None:
+            return False
+        if self.storage.etag(commit_path(self.snapshot.version + 1)) is None:
+            self._anchor = None
+        return True
+
     def _stands(self, anchor: tuple[str, str | None]) -> bool:
         return self.storage.etag(anchor[0]) == (anchor[1] or "")
 
@@ -127,8 +146,10 @@ class Log:
                 if snapshot.version == listing.latest:
                     self.snapshot, self._anchor = snapshot, anchor
                     return
+        lost = max({*range(listing.latest or 0)}.difference(listing.commits), default=0)
         raise CorruptTable(
-            f"The log of {self.storage.location} has a gap; restore _delta_log from a backup."
+            f"The log of {self.storage.location} has a gap: {commit_path(lost)} is missing; "
+            "restore it from a backup."
         )
 
     def _follow_prelude(self) -> bool:

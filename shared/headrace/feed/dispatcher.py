@@ -11,6 +11,7 @@ from headrace.errors import StorageError
 from headrace.feed.commits import Commit, CommitReader
 from headrace.feed.ledger import Ledger
 from headrace.feed.scanning import Scanned, Scanner
+from headrace.table.reading import check_is_not_live
 from headrace.table.store import TableStore
 from headrace.table.subscriptions import FeedPosition, Subscribed
 
@@ -35,6 +36,7 @@ class Dispatcher:
     ) -> None:
         self.table, self._clock = table, clock
         self.position, latest = start.position, store.snapshot.version  # What is scanned next.
+        self._storage = store.storage
         self.ledger = Ledger(store.storage, name, start.position)
         self.scanner = Scanner(store.storage, store.definition.roles, before_images=before_images)
         self._reader = CommitReader(store, start.position, clock)
@@ -129,6 +131,7 @@ class Dispatcher:
         try:
             yield
         except FileNotFoundError as error:
+            check_is_not_live(self._storage, error)
             raise self._reader.expired(self.position.version) from error
 
     def note_scanned(self, scanned: Scanned) -> FeedPosition:

@@ -31,7 +31,7 @@ def with_feed_changes(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
             "store the events themselves."
         )
     if (changes := _changes_in(batch, _CHANGE_TYPE, schema, roles)) is None:
-        return batch
+        return _without_empty_marks(batch, schema, roles)
     deletes, before, after = (
         to_mask(pc.equal(changes, change))
         for change in ("delete", "update_preimage", "update_postimage")
@@ -49,6 +49,15 @@ def with_feed_changes(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
     rows = batch.rows.remove_column(position_of(_CHANGE_TYPE, batch))
     marked = replace(batch, rows=rows, deletes=deletes)
     return only_rows(marked, np.flatnonzero(~before)) if before.any() else marked
+
+
+def _without_empty_marks(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
+    """A column of that name stops the table's own feed, so nulls alone do not add one."""
+    position = position_of(_CHANGE_TYPE, batch)
+    is_own = roles.is_fixed(_CHANGE_TYPE) or is_among(_CHANGE_TYPE, [*schema.names, *roles.types])
+    if position is None or is_own or batch.rows[position].null_count < len(batch.rows):
+        return batch
+    return replace(batch, rows=batch.rows.remove_column(position))
 
 
 def _changes_in(batch: Batch, name: str, schema: pa.Schema, roles: Roles) -> pa.ChunkedArray | None:

@@ -14,6 +14,7 @@ from headrace.landing.sources import (
     SourceRecord,
     find_sources,
     forget_deleted_sources,
+    in_seconds,
     new_source_name,
     read_sources,
 )
@@ -67,8 +68,10 @@ class LandingFolder:
     def is_known(self) -> bool:
         """Only a folder that the table has been run with may be cleaned."""
         table, location = self.store.storage.location, self.storage.location
-        record = self._record
-        return bool(record and (record.location == location or record.is_beside(table, location)))
+        if (record := self._record) is None:
+            return False
+        is_here = location in (record.location, Storage(record.location).location)
+        return is_here or (record.is_beside(table, location) and record.is_gone)
 
     def record(self) -> None:
         """Note where it is. Commands go through `attach`, which checks first."""
@@ -88,7 +91,8 @@ class LandingFolder:
         self.log.catch_up()
         entries = sorted(self.folder.list_files(), key=arrival_order)
         listing, limits = Listing(), self._limits()
-        for entry in entries:
+        restored = self._restored(entries)
+        for entry in (entry for entry in entries if entry not in restored):
             logged = self.log.latest.get(entry)
             # One that was skipped had gone, or changed, and is now back as it was.
             if logged is None or self.log.fate_of(logged) is Fate.SKIPPED:
@@ -99,6 +103,13 @@ class LandingFolder:
             elif self._is_done_with(logged):
                 listing.loaded.append(entry)
         return listing
+
+    def _restored(self, entries: Sequence[Entry]) -> set[Entry]:
+        """Return the loaded files that are back from an archive, which keeps whole seconds."""
+        log = self.log
+        cut = {e for e in entries if e.modified_ns % 10**9 == 0 and e not in log.latest}
+        loaded = (e for e in log.latest if log.latest_fate(e) is Fate.LOADED)
+        return cut and cut.intersection(map(in_seconds, loaded))
 
     def first_unsettled(self, new: Sequence[Entry]) -> Entry | None:
         now = self.store.clock()

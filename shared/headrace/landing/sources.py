@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from headrace.delta.backend import Entry
 from headrace.delta.storage import Storage
-from headrace.errors import InvalidUsage
+from headrace.errors import CorruptTable, InvalidUsage
 from headrace.landing.listing import Folder
 from headrace.landing.seen_log import SOURCES, SeenLog
 from headrace.stored import Members
@@ -33,6 +33,11 @@ class SourceRecord:
     def write(self, storage: Storage) -> None:
         storage.replace(_path(self.name), encode_document(_MEMBERS.dump(self)))
 
+    @property
+    def is_gone(self) -> bool:
+        old = Storage(self.location)
+        return old.is_local and not os.path.isdir(old.location)
+
     def is_beside(self, table: str, location: str) -> bool:
         """Say whether a folder is where this one would be, had it moved with the table."""
         if self.table is None or self.table == table:
@@ -43,9 +48,19 @@ class SourceRecord:
 def read_sources(storage: Storage) -> list[SourceRecord]:
     records = []
     for name in (f"{SOURCES}/{name}" for name in storage.names(f"{STATE_ROOT}/{SOURCES}")):
-        with suppress(FileNotFoundError), document(storage, _path(name)) as stored:
-            subject = f"{storage.location}/{_path(name)}"
-            records.append(SourceRecord(name=name, **_MEMBERS.load(stored, subject)))
+        subject = f"{storage.location}/{_path(name)}"
+        has_log = any(
+            file.endswith((".json", ".parquet")) for file in storage.names(f"{STATE_ROOT}/{name}")
+        )
+        try:
+            with document(storage, _path(name)) as stored:
+                records.append(SourceRecord(name=name, **_MEMBERS.load(stored, subject)))
+        except FileNotFoundError:
+            if has_log:
+                raise CorruptTable(
+                    f"{subject} is missing. Restore it from a backup, or delete its folder to "
+                    "load every landed file again."
+                ) from None
     return records
 
 
@@ -96,14 +111,14 @@ def _moved_here(
         logged = {(entry.path, entry.size): entry for entry in log.latest}
         alike = [entry for entry in listed if entry.size and (entry.path, entry.size) in logged]
         same = [entry for entry in alike if entry in log.latest]
+        if (old := Storage(record.location)).location == location:  # A link leads here.
+            return record
         if not record.is_beside(table, location):
             # Archives and some copies keep a file's time only to the second.
-            timed = [e for e in alike if _in_seconds(e) == _in_seconds(logged[e.path, e.size])]
-            old = Storage(record.location)
-            is_gone = old.is_local and not os.path.isdir(old.location)
+            timed = [e for e in alike if in_seconds(e) == in_seconds(logged[e.path, e.size])]
             has_table_moved = record.table != table
             # Beside its old folder, a file with a new time is more likely the next day's export.
-            alike = same or timed or (alike if is_gone or has_table_moved else [])
+            alike = same or timed or (alike if record.is_gone or has_table_moved else [])
             is_same = _compare_content(old, folder.storage, alike)
             if not alike or is_same is False or (is_same and not has_table_moved):
                 continue
@@ -118,8 +133,8 @@ def _moved_here(
     return None
 
 
-def _in_seconds(entry: Entry) -> Entry:
-    return replace(entry, modified_ns=entry.modified_ns // 10**9)
+def in_seconds(entry: Entry) -> Entry:
+    return replace(entry, modified_ns=entry.modified_ns // 10**9 * 10**9)
 
 
 def _compare_content(old: Storage, new: Storage, files: Sequence[Entry]) -> bool | None:

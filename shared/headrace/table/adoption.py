@@ -24,7 +24,7 @@ from headrace.errors import (
 )
 from headrace.inputs.json_values import to_json, to_records
 from headrace.inputs.roles import Roles, check_columns, check_role_types
-from headrace.table.definition import MARK_LENGTH, PATH, Definition
+from headrace.table.definition import MARK_LENGTH, PATH, Definition, check_is_not_lost
 from headrace.table.pointers import DEFINITION, STATE
 from headrace.table.repair import Faults, RepairResult, find_faults, repair
 from headrace.table.store import TableStore
@@ -47,6 +47,7 @@ def adopt(
         raise InvalidUsage("deletion_vectors and repair must be True or False.")
     if storage.etag(PATH) is not None:
         raise TableExists(f"{storage.location} is a Headrace table already; open it instead.")
+    check_is_not_lost(storage)
     log = Log(storage)
     log.catch_up()
     if (metadata := log.snapshot.metadata) is None:

@@ -15,7 +15,7 @@ from headrace.delta.log_listing import LOG
 from headrace.delta.schema import type_from_json
 from headrace.delta.snapshot import Snapshot
 from headrace.delta.storage import Storage
-from headrace.errors import InvalidUsage, TableExists, TableNotFound, UnsupportedTable
+from headrace.errors import CorruptTable, InvalidUsage, TableExists, TableNotFound, UnsupportedTable
 from headrace.inputs.roles import Roles, is_among
 from headrace.options import Options
 from headrace.stored import Members, refuse_unknown
@@ -81,6 +81,7 @@ class Definition:
         try:
             return cls.read_from(storage, PATH)
         except FileNotFoundError:
+            check_is_not_lost(storage)
             if storage.names(LOG):
                 raise TableNotFound(
                     f"{storage.location} is a Delta table that Headrace did not create, so its key "
@@ -144,6 +145,15 @@ class Definition:
         # A request that was repeated finds its own file.
         if storage.create(PATH, content) is None and storage.read(PATH) != content:
             raise TableExists(f"There is already a table at {storage.location}; open it instead.")
+
+
+def check_is_not_lost(storage: Storage) -> None:
+    """Adopting a table that has lost only `table.json` would throw away the rest of its state."""
+    if storage.names(f"{STATE_ROOT}/state") and storage.etag(PATH) is None:
+        raise CorruptTable(
+            f"{storage.location}/{PATH} is missing. Restore it from a backup, or copy the newest "
+            f"file of {STATE_ROOT}/definitions to that name."
+        )
 
 
 def column_names(role: str, given: str | Sequence[str] | None) -> list[str]:

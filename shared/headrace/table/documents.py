@@ -50,8 +50,8 @@ def document(storage: Storage, path: str, way_back: str = RESTORE) -> Iterator[d
             yield fields
 
 
-def check_document(storage: Storage, path: str) -> None:
-    with document(storage, path):
+def check_document(storage: Storage, path: str, way_back: str = RESTORE) -> None:
+    with document(storage, path, way_back):
         pass
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.delta.actions import DataFile
+from headrace.delta.log import Log
 from headrace.delta.parquet import read_data_file, read_rows
 from headrace.delta.protocol import check_readable
 from headrace.delta.snapshot import Snapshot
 from headrace.delta.storage import Storage
 from headrace.delta.vectors import read_vector, unmasked
-from headrace.errors import InvalidUsage, VersionNotFound
+from headrace.errors import CorruptTable, InvalidUsage, VersionNotFound
 from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.conform import conform
 from headrace.inputs.python_values import table_from_records
@@ -43,10 +44,24 @@ def scan(storage: Storage, snapshot: Snapshot) -> Iterator[pa.Table]:
         try:
             yield from map_in_threads(lambda file: read_live_rows(storage, file, schema), some)
         except FileNotFoundError as error:
+            check_is_not_live(storage, error)
             raise VersionNotFound(
                 f"A file of version {snapshot.version} of {storage.location} is gone, vacuumed or "
                 "deleted; read a later version."
             ) from error
+
+
+def check_is_not_live(storage: Storage, missing: FileNotFoundError) -> None:
+    """Vacuum explains a missing file only if the latest version does not need it."""
+    log = Log(storage)
+    log.catch_up()
+    for file in log.snapshot.files.values():
+        vector = file.vector.path if file.vector and not file.vector.is_inline else None
+        for path in filter(None, (file.storage_path, vector)):
+            if path.rpartition("/")[2] in str(missing):
+                raise CorruptTable(
+                    f"Table {storage.location} has lost the file {path}; restore it from a backup."
+                ) from missing
 
 
 def read_live_rows(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Table:

@@ -27,6 +27,7 @@ from headrace.table.refresh import Refresher
 from headrace.table.store import TableStore
 from headrace.table.subscriptions import FOLDER as SUBSCRIPTIONS
 from headrace.table.subscriptions import read_subscription, read_subscriptions
+from headrace.table.vacuum import MARKER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,8 +178,12 @@ def _state_problems(store: TableStore) -> Iterator[str]:
         yield str(error)
     # These appear whole or not at all, unlike the files of a commit that is in flight.
     reads: list[Callable[[], object]] = [partial(check_document, storage, PATH)]
+    reads.append(partial(check_document, storage, MARKER, "delete it"))
     for source in storage.names(sources := f"{STATE_ROOT}/landing"):
-        for name in storage.names(f"{sources}/{source}"):
+        names = storage.names(f"{sources}/{source}")
+        if "folder.json" not in names and any(n.endswith((".json", ".parquet")) for n in names):
+            yield f"{sources}/{source}/folder.json is missing; restore it from a backup."
+        for name in names:
             if name.endswith((".json", ".parquet")):
                 read = check_document if name.endswith(".json") else read_records
                 reads.append(partial(read, storage, f"{sources}/{source}/{name}"))
