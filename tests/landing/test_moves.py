@@ -84,11 +84,22 @@ def test_the_releases_folders_are_refused_after_a_copy_without_times(tmp_path, r
         Landing(copy / "in", copy / "t")
 
 
-def test_a_moved_folder_keeps_its_log_though_a_producer_makes_the_old_one_again(home):
+def test_a_move_is_refused_while_the_old_path_is_a_folder_again(home):
     (home / "in").rename(home / "renamed")
     (home / "in").mkdir()
 
+    with pytest.raises(headrace.InvalidUsage, match="remove what is at its old path"):
+        Landing(home / "renamed", home / "t")
+    (home / "in").rmdir()
     assert Landing(home / "renamed", home / "t").run() == 0
+
+
+def test_a_sibling_of_a_cleaned_folder_loads_though_its_file_looks_alike(cli, tmp_path, path):
+    for key, name in enumerate(["eu", "us"]):
+        drop(tmp_path / name, "a.csv", f"id,v\n{key},x\n", modified=1_700_000_000)
+        cli("run", name, path, *RUN, "--set", "clean_source=delete")
+
+    assert sorted(values(path)) == [0, 1]
 
 
 def test_a_folder_that_is_replaced_by_a_link_to_it_keeps_its_log(home):

@@ -14,11 +14,12 @@ def test_an_idle_writer_does_not_fill_a_gap_in_the_log(path):
     idle.upsert(rows([0]))
     for key in (1, 2, 3):
         Table.open(path).upsert(rows([key]))
-    (lost := path / f"_delta_log/{1:020}.json").unlink()
+    (path / f"_delta_log/{1:020}.json").unlink()
+    (lost := path / f"_delta_log/{2:020}.json").unlink()
 
     with pytest.raises(CorruptTable, match=lost.name):
         idle.upsert(rows([2]))
-    assert not lost.exists()
+    assert len(list(path.glob("_delta_log/*.json"))) == 2
 
 
 def test_a_table_without_its_marker_is_not_adopted_but_mended(path):

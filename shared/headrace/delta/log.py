@@ -21,7 +21,8 @@ from headrace.errors import CommitUnknown, CorruptTable, StorageError, VersionNo
 
 PRELUDE = "_headrace/prelude"
 _ATTEMPTS_MAX = 3
-_BUSY_SECONDS = 60
+_IDLE_SECONDS = 60
+_PROBED_VERSIONS = 8
 _CHECKPOINT_ACTIONS_A_COMMIT = 200
 
 
@@ -119,16 +120,18 @@ class Log:
     def _has_later_versions(self) -> bool:
         """A lost commit leaves a free name behind the latest version, which must not be filled.
 
-        A request costs time, so on an object store a writer that committed just now is spared it.
+        A writer that has been idle lists the log. A busy one cannot be far behind, and on a disk,
+        where that is cheap, it looks at the next few names.
         """
-        started, self._tried_at = self._tried_at, time.monotonic()
-        if not self.storage.is_local and self._tried_at - started < _BUSY_SECONDS:
-            return False
-        if self.storage.etag(commit_path(self.snapshot.version + 2)) is None:
-            return False
-        if self.storage.etag(commit_path(self.snapshot.version + 1)) is None:
+        version, before, self._tried_at = self.snapshot.version, self._tried_at, time.monotonic()
+        if self._tried_at - before > _IDLE_SECONDS:
+            has_later = (LogListing.read(self.storage).latest or 0) > version
+        else:
+            later = range(version + 2, version + 2 + _PROBED_VERSIONS * self.storage.is_local)
+            has_later = any(self.storage.etag(commit_path(n)) is not None for n in later)
+        if has_later and self.storage.etag(commit_path(version + 1)) is None:
             self._anchor = None
-        return True
+        return has_later
 
     def _stands(self, anchor: tuple[str, str | None]) -> bool:
         return self.storage.etag(anchor[0]) == (anchor[1] or "")

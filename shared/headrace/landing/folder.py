@@ -106,7 +106,7 @@ class LandingFolder:
 
     def _restored(self, entries: Sequence[Entry]) -> set[Entry]:
         """Return the loaded files that are back from an archive, which keeps whole seconds."""
-        log = self.log
+        log, entries = self.log, entries if self.storage.is_local else []
         cut = {e for e in entries if e.modified_ns % 10**9 == 0 and e not in log.latest}
         loaded = (e for e in log.latest if log.latest_fate(e) is Fate.LOADED)
         return cut and cut.intersection(map(in_seconds, loaded))

@@ -122,6 +122,14 @@ def _moved_here(
             is_same = _compare_content(old, folder.storage, alike)
             if not alike or is_same is False or (is_same and not has_table_moved):
                 continue
+            if not (is_same or record.is_gone or has_table_moved):
+                if store.options.clean_source != "off":  # That is why the old folder lacks them.
+                    continue
+                raise InvalidUsage(
+                    f"{location} has files, such as {alike[0].path}, with the names, sizes and "
+                    f"times of some that were loaded from {record.location}. If that folder has "
+                    "moved here, remove what is at its old path. If they are new, rename them."
+                )
         if alike and not same:
             raise InvalidUsage(
                 f"{location} looks like a copy of the landing folder {record.location}, but its "

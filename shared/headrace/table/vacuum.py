@@ -205,9 +205,10 @@ def _find_garbage(
 
     def surely_at(time: float) -> int:
         """A commit that was made while the clock was behind is no older than those before it."""
-        times = storage.map(committed_at, range(listing.oldest + 1, version_at(time) + 1))
+        first = listing.oldest + (listing.oldest not in listing.commits)
+        times = storage.map(committed_at, range(first, version_at(time) + 1))
         old = takewhile(lambda committed: not time < committed <= now + DAY, times)
-        return listing.oldest + sum(1 for _ in old)
+        return max(listing.oldest, first - 1 + sum(1 for _ in old))
 
     settled = version_at(now - SAFE_RETENTION)
     settings = store.snapshot.configuration
