@@ -70,9 +70,10 @@ def describe_load(totals: Mapping[str, int]) -> str:
         if total(f"files_{fate}"):
             files += f", {fate} {total(f'files_{fate}'):,}"
     deleted = f"{total('deleted'):,} deleted, " if total("deleted") else ""
+    filtered = f"{total('filtered'):,} filtered, " if total("filtered") else ""
     return (
         f"{files}: {total('inserted'):,} inserted, {total('updated'):,} updated, {deleted}"
-        f"{total('stale'):,} skipped as stale, {total('rejected'):,} rejected."
+        f"{total('stale'):,} skipped as stale, {filtered}{total('rejected'):,} rejected."
     )
 
 

@@ -45,6 +45,7 @@ def note_unused_flags(store: TableStore, declared: Collection[str]) -> None:
 def summarise(store: TableStore, totals: Mapping[str, int], *, as_json: bool) -> int:
     if as_json:
         counts = {name: totals.get(name, 0) for name in (*FILE_COUNTS, *COUNTS)}
+        counts |= {"filtered": totals["filtered"]} if totals.get("filtered") else {}
         say_json({"table": store.storage.location, "version": store.version, **counts})
     else:
         state = "has no rows yet" if store.version is None else f"is at version {store.version}"

@@ -100,7 +100,7 @@ def _checked_batches(
     for file in files:
         try:
             for chunk in islice(read_chunks(file), chunks_max):
-                schema = check_batch(chunk.batch, schema, roles)
+                schema, roles = check_batch(chunk.batch, schema, roles)
                 yield chunk.batch
         except InvalidInput as error:
             if file.origin in str(error):

@@ -12,7 +12,7 @@ from headrace.landing.folder import PURGED, LandingFolder, Listing
 from headrace.landing.outcomes import Fate
 from headrace.landing.seen_log import due_seen_logs
 from headrace.table import rejects
-from headrace.table.result import NULLED
+from headrace.table.result import NOTICE, NULLED
 from headrace.table.upkeep import Upkeep
 
 _RELIST_SECONDS = 1
@@ -75,6 +75,9 @@ class Watch:
                 )
                 note_rejects(first, count)
             note_nulled([name.removeprefix(NULLED) for name in news if name.startswith(NULLED)])
+            for name in news:
+                if name.startswith(NOTICE) and name not in self._reported:
+                    note(name.removeprefix(NOTICE))
             note(describe_load(news))
         self._reported = totals
 

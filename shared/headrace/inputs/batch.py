@@ -8,6 +8,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from headrace.inputs.arrays import Integers, Mask
+from headrace.inputs.learned import Learned
 from headrace.inputs.spellings import Locale
 
 
@@ -59,6 +60,8 @@ class Batch:
     notation: Notation = Notation.TYPED
     locale: Locale = field(default_factory=Locale)
     deletes: Mask | None = None  # Where upserts and deletes are mixed.
+    # Rows that a snapshot read. Their sequence is the snapshot's position, or null.
+    snapshots: Mask | None = None
     types: Mapping[str, pa.DataType] = field(default_factory=dict)  # What the source says of them.
     starts_file: bool = False
     is_strict: bool = False  # One bad row fails the write, instead of being rejected.
@@ -74,6 +77,11 @@ class Batch:
     text_bytes: int = 0  # What `locate` keeps alive.
     unparsed: Sequence[Reject] = ()
     is_ours_alone: bool = False  # No other group will keep its unparsed records.
+    filtered: int = 0  # Records that were left out, as the user asked.
+    notices: Sequence[str] = ()  # Sentences about what was assumed or rounded, each said once.
+    # Files are read ahead, so what depends on earlier ones is decided by this, just before fitting.
+    # It is given the table's schema, and returns the batch to fit and what is known after it.
+    settle: "Callable[[Batch, pa.Schema, Learned], tuple[Batch, Learned]] | None" = None
 
     @cached_property
     def size(self) -> int:
@@ -87,6 +95,7 @@ class Batch:
             rows=self.rows.slice(0, min(count, len(self.rows))),
             given={name: sets[:count] for name, sets in self.given.items()},
             deletes=None if self.deletes is None else self.deletes[:count],
+            snapshots=None if self.snapshots is None else self.snapshots[:count],
         )
 
     def notation_of(self, column: str) -> Notation:

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pyarrow as pa
 
 from headrace.delta.schema import type_from_json, type_to_json
@@ -12,6 +13,7 @@ from headrace.stored import refuse_unknown
 
 _NOTES = b"headrace.batch"
 _NOTE_NAMES = ("columns", "given", "operation", "notation", "locale", "types", "from_path")
+_SNAPSHOTS = "snapshots"  # Written only where there are some, as the release knows none.
 
 
 def encode_batch(batch: Batch) -> bytes:
@@ -28,6 +30,8 @@ def encode_batch(batch: Batch) -> bytes:
         "types": {name: type_to_json(kind) for name, kind in batch.types.items()},
         "from_path": sorted(batch.from_path),
     }
+    if batch.snapshots is not None:
+        notes[_SNAPSHOTS] = np.flatnonzero(batch.snapshots).tolist()
     rows = rows.replace_schema_metadata({_NOTES: json.dumps(notes)})
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows.schema) as writer:
@@ -41,6 +45,7 @@ def decode_batch(content: bytes) -> Batch:
     notes = json.loads(rows.schema.metadata[_NOTES])
     masks = [to_mask(column) for column in rows.columns[notes["columns"] :]]
     mark, date_order, may_guess = notes["locale"]
+    snapshots = np.isin(np.arange(len(rows)), notes[_SNAPSHOTS]) if _SNAPSHOTS in notes else None
     batch = Batch(
         rows=rows.select(range(notes["columns"])).replace_schema_metadata(None),
         operation=Operation(notes["operation"]),
@@ -48,9 +53,10 @@ def decode_batch(content: bytes) -> Batch:
         locale=Locale(decimal_separator=mark, date_order=date_order, may_guess=may_guess),
         given=dict(zip(notes["given"], masks, strict=False)),
         deletes=masks[-1] if len(masks) > len(notes["given"]) else None,
+        snapshots=snapshots,
         types={name: type_from_json(kind) for name, kind in notes["types"].items()},
         from_path=frozenset(notes["from_path"]),
     )
     # Last, because a name that has taken a known one's place is damage, not a later release.
-    refuse_unknown("member", notes, _NOTE_NAMES, "A stored batch")
+    refuse_unknown("member", notes, (*_NOTE_NAMES, _SNAPSHOTS), "A stored batch")
     return batch

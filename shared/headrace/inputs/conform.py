@@ -20,6 +20,7 @@ _MOSTLY_BAD_ROWS_MIN = 101
 
 def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Changes:
     """The result's schema is the given one, with what the good records add to it or widen."""
+    batches, roles = _settled(batches, schema, roles)
     batches = [with_feed_changes(batch, schema, roles) for batch in batches]
     widened: frozenset[str] = frozenset()
     while True:
@@ -32,20 +33,33 @@ def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Change
             )
 
 
-def check_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> pa.Schema:
+def check_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[pa.Schema, Roles]:
     """Raise if a table could not take a batch at all, judging by its first rows.
 
-    Return a schema to check the next batch against.
+    Return the schema and roles to check the next batch against.
     """
     check_bare_header(batch, roles)
+    (batch,), roles = _settled([batch], schema, roles)
     sample = replace(batch, locate=count_from_one, starts_file=False, unparsed=())
-    return conform([sample.head(_SAMPLE_ROWS)], schema, roles).rows.schema
+    changes = conform([sample.head(_SAMPLE_ROWS)], schema, roles)
+    return changes.rows.schema, replace(roles, learned=changes.learned)
 
 
 def check_bare_header(batch: Batch, roles: Roles) -> None:
     """A batch without rows is never fitted, so nothing else would notice that it lacks the key."""
     if len(batch.rows) == 0 and batch.rows.num_columns:
         check_columns(batch.rows.column_names, roles, batch.origin, first=False)
+
+
+def _settled(
+    batches: Sequence[Batch], schema: pa.Schema, roles: Roles
+) -> tuple[list[Batch], Roles]:
+    settled, learned = [], roles.learned
+    for batch in batches:
+        if settle := batch.settle:
+            batch, learned = settle(replace(batch, settle=None), schema, learned)
+        settled.append(batch)
+    return settled, replace(roles, learned=learned)
 
 
 def _conform(
@@ -81,6 +95,13 @@ def _conform(
             )
             if not sets.all():
                 given[name] = sets
+    snapshots = None
+    if any(part.snapshots is not None for part, _ in parts):
+        snapshots = np.concatenate(
+            [np.zeros_like(p.deletes) if p.snapshots is None else p.snapshots for p, _ in parts]
+        )
+    notices = [notice for batch in batches for notice in batch.notices]
+    notices += [notice for part, _ in parts for notice in part.notices]
     return Changes(
         rows=pa.concat_tables(
             [_with_schema(p.rows, schema) for p, _ in parts] or [schema.empty_table()]
@@ -91,11 +112,16 @@ def _conform(
         misfits=misfits,
         shares=shares,
         nulled_columns=list(nulled),
+        snapshots=snapshots,
+        filtered=sum(batch.filtered for batch in batches),
+        notices=list(dict.fromkeys(notices)),
+        learned=roles.learned,
     )
 
 
 def _likeness(batch: Batch) -> object:
-    is_plain = not (batch.given or batch.unparsed or batch.types) and batch.deletes is None
+    has_masks = batch.given or batch.deletes is not None or batch.snapshots is not None
+    is_plain = not (has_masks or batch.unparsed or batch.types)
     if not is_plain or not 0 < len(batch.rows) <= THREADED_ROWS_MIN:
         return object()
     return batch.rows.schema, batch.operation, batch.notation, batch.from_path, batch.locale

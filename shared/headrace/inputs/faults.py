@@ -17,7 +17,7 @@ _MICROSECONDS_OF_YEARS_1_TO_9999 = (-62_135_596_800_000_000, 253_402_300_799_999
 
 
 def find_faults(
-    column: pa.Field, values: pa.Array, misfits: Mask | None, roles: Roles
+    column: pa.Field, values: pa.Array, misfits: Mask | None, roles: Roles, snapshots: Mask | None
 ) -> Iterator[tuple[Mask, str]]:
     """Yield rows that cannot be written, each time with words to follow the quoted value."""
     name, kind = column.name, column.type
@@ -26,6 +26,8 @@ def find_faults(
     for role, names in (("key", roles.key), ("sequence", roles.sequence)):
         if is_among(name, names) and (values.null_count or pa.types.is_floating(kind)):
             absent = to_mask(pc.is_null(values, nan_is_null=True))
+            if role == "sequence" and snapshots is not None:
+                absent = absent & ~snapshots
             yield absent, f"is not allowed in the {role} column {name!r}."
     if is_among(name, roles.partition_by):
         if kind == pa.string():

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import reduce
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from headrace.inputs.batch import Batch, Misfits, Notation, Operation, Reject
 from headrace.inputs.casting import cast_column, is_moment, is_number, is_text, take_plain
 from headrace.inputs.faults import find_faults, rejects_for
 from headrace.inputs.inference import infer_sequence_type, infer_type, with_new_fields
+from headrace.inputs.learned import Learned
 from headrace.inputs.names import (
     check_new_names,
     column_fault,
@@ -67,6 +68,10 @@ class Changes:
     misfits: Sequence[Misfits] = ()
     nulled_columns: Sequence[str]
     shares: Sequence[Share] = ()
+    snapshots: Mask | None = None
+    filtered: int = 0
+    notices: Sequence[str] = ()
+    learned: Learned = field(default_factory=Learned)  # The table's, with what these add.
 
 
 class MustWiden(Exception):
@@ -211,6 +216,7 @@ def _fit(
     return Changes(
         rows=table.filter(~bad) if rejects else table,
         deletes=deletes[~bad],
+        snapshots=None if batch.snapshots is None else batch.snapshots[~bad],
         given=given,
         rejects=(),
         nulled_columns=lacking if batch.operation is Operation.UPSERT and not deletes.all() else (),
@@ -243,7 +249,7 @@ def _cell_faults(batch: Batch, fitted: _Fitted, deletes: Mask, roles: Roles) -> 
     column, basis, name, source, values, misfits = fitted
     if name is not None:
         is_needed = is_among(name, [*roles.key, *roles.sequence])
-        for rows, complaint in find_faults(column, values, misfits, roles):
+        for rows, complaint in find_faults(column, values, misfits, roles, batch.snapshots):
             if is_needed and basis is not _Basis.SETTLED:  # A null is no key, of whatever type.
                 yield _Fault(_Basis.SETTLED, source, rows & to_mask(pc.is_null(source)), complaint)
             yield _Fault(basis, source, rows, complaint)
@@ -298,8 +304,8 @@ def _usable_columns(
     """Return the name and values of each column that matters, by its name in lower case."""
     columns = {}
     deleted = int(np.count_nonzero(deletes))
-    for field, values in zip(batch.rows.schema, batch.rows.columns, strict=True):
-        name = field.name
+    for column, values in zip(batch.rows.schema, batch.rows.columns, strict=True):
+        name = column.name
         if not pa.types.is_primitive(values.type) and values.nbytes > COLUMN_BYTES_MAX:
             raise InvalidInput(f"Column {name!r} holds over 2 GiB; write it in smaller batches.")
         if deleted and not is_among(name, [*roles.key, *roles.sequence]):
@@ -310,7 +316,7 @@ def _usable_columns(
         if column_fault(name) and not is_among(name, schema.names):
             if not pc.any(pc.is_valid(values)).as_py():
                 continue  # A separator at the end of each line makes such a column.
-            if not name and not is_made_of_values(batch, field):
+            if not name and not is_made_of_values(batch, column):
                 subject = batch.origin or "The batch"
                 raise InvalidInput(f"{subject} has a column with no name; name it.")
         columns[name.lower()] = name, values

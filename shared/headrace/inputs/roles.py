@@ -9,6 +9,7 @@ from headrace.delta.constraints import Constraints
 from headrace.delta.partitions import can_partition_by
 from headrace.delta.schema import type_name
 from headrace.errors import InvalidInput, MissingColumn, did_you_mean
+from headrace.inputs.learned import Learned
 
 COLUMNS_MAX = 5_000
 
@@ -23,6 +24,7 @@ class Roles:
     types: Mapping[str, pa.DataType] = field(default_factory=dict)  # Those that the user declared.
     constraints: Constraints = field(default_factory=dict)
     takes_new_columns: bool = True
+    learned: Learned = field(default_factory=Learned)
     kept_narrow: frozenset[str] = frozenset()  # Widening these would cost or lose too much.
 
     def is_fixed(self, name: str) -> bool:

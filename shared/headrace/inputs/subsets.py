@@ -28,6 +28,7 @@ def only_rows(batch: Batch, rows: Integers) -> Batch:
         rows=_table(list(zip(batch.rows.schema, columns, strict=True))),
         given={name: sets[rows] for name, sets in batch.given.items()},
         deletes=None if batch.deletes is None else batch.deletes[rows],
+        snapshots=None if batch.snapshots is None else batch.snapshots[rows],
         locate=lambda positions: batch.locate(rows[positions]),
         remake=remake and (lambda positions: remake(rows[positions])),
     )

@@ -12,7 +12,7 @@ from headrace.table.merge import EFFECTS
 from headrace.table.misfits import Fate, Fates, Overtaking, fate_records, misfit_records
 from headrace.table.plan import Plan
 from headrace.table.preparing import Prepared
-from headrace.table.result import NULLED, counts_of
+from headrace.table.result import NOTICE, NULLED, counts_of
 from headrace.table.state import State
 from headrace.table.store import JOURNALS, TableStore
 from headrace.table.write import Report, Write
@@ -64,7 +64,8 @@ class Bookkeeper:
             additions = additions | {own.name: own.records_for(report) for own in progress.journals}
             expiries |= {own.name: own.expired for own in progress.journals}
             nulled = {NULLED + name: 1 for name in result.nulled_columns}
-            counts = {**counts_of(result), **nulled, **progress.counts}
+            notices = {NOTICE + notice: 1 for notice in result.notices}
+            counts = {**counts_of(result), **nulled, **notices, **progress.counts}
             state = state.advanced(progress.source, progress.end, counts)
         journals = {
             name: [s for s in segments if name not in expiries or s.newest > expiries[name]]

@@ -16,6 +16,7 @@ from headrace.delta.schema import type_from_json
 from headrace.delta.snapshot import Snapshot
 from headrace.delta.storage import Storage
 from headrace.errors import CorruptTable, InvalidUsage, TableExists, TableNotFound, UnsupportedTable
+from headrace.inputs.learned import Learned
 from headrace.inputs.roles import Roles, is_among
 from headrace.options import Options
 from headrace.stored import Members, refuse_unknown
@@ -30,7 +31,7 @@ MARK_LENGTH = 8
 FEATURES = ("checksums", "committed_definition", "trusted_time")
 _MEMBERS = Members(
     *("key", "sequence", "partition_by", "shards", "deletion_vectors", "is_adopted", "types"),
-    *("options", "id", "created_ns", "features", "mark", "void_pointers"),
+    *("options", "id", "created_ns", "features", "mark", "void_pointers", "learned"),
 )
 
 
@@ -51,6 +52,7 @@ class Definition:
     # files from that one's (see `Layout`), and list the pointers which that one left in the log.
     mark: str = ""
     void_pointers: list[int] = field(default_factory=list)
+    learned: Learned = field(default_factory=Learned)
 
     def __post_init__(self) -> None:
         if not self.key:
@@ -69,6 +71,7 @@ class Definition:
             partition_by=self.partition_by,
             types={name: type_from_json(kind) for name, kind in self.types.items()},
             takes_new_columns=self.options.get("new_columns") != "refuse",
+            learned=self.learned,
         )
 
     @cached_property
@@ -98,6 +101,7 @@ class Definition:
             refuse_unknown("feature", stored.setdefault("features", []), FEATURES, subject)
             known = (option.name for option in fields(Options))
             refuse_unknown("option", stored.get("options", ()), known, subject)
+            stored["learned"] = Learned.from_json(stored.get("learned", {}), subject)
             try:
                 found = cls(**_MEMBERS.load(stored, subject))
                 Options.parse(found.options)
@@ -109,7 +113,7 @@ class Definition:
         return found
 
     def to_json(self) -> dict[str, Any]:
-        return _MEMBERS.dump(self)
+        return _MEMBERS.dump(self) | {"learned": self.learned.to_json()}
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         changed = replace(self, options={**self.options, **options})

@@ -10,6 +10,7 @@ from headrace.stored import Members
 _STORED_REJECTS_MAX = 20
 COUNTS = ("inserted", "updated", "deleted", "stale", "absent", "rejected")
 NULLED = "nulled:"  # In a source's totals, before a column's name: the commits that lacked it.
+NOTICE = "notice:"  # Likewise, before a notice: the commits that had it.
 REJECT = Members("origin", "line", "reason", "record", "operation")
 _RESULT = Members("version", *COUNTS, "nulled_columns", "rejects", "repeated")
 
@@ -33,10 +34,15 @@ class WriteResult:
     rejects: tuple[Reject, ...] = field(default=(), compare=False, repr=False)
     repeated: bool = field(default=False, compare=False)
     """The idempotency key had been used: nothing was written, and this is the first result."""
+    filtered: int = 0
+    """Records that were left out as asked, such as other source tables' events."""
+    notices: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """What was assumed or rounded, such as times that were cut to microseconds."""
 
 
 def counts_of(result: WriteResult) -> dict[str, int]:
-    return {name: getattr(result, name) for name in COUNTS}
+    counts = {name: getattr(result, name) for name in COUNTS}
+    return counts | ({"filtered": result.filtered} if result.filtered else {})
 
 
 def combined(parts: Sequence[WriteResult]) -> WriteResult:
@@ -46,6 +52,8 @@ def combined(parts: Sequence[WriteResult]) -> WriteResult:
         version=max((part.version for part in parts if part.version is not None), default=None),
         nulled_columns=tuple(dict.fromkeys(name for p in parts for name in p.nulled_columns)),
         rejects=tuple(sorted(rejects, key=lambda reject: reject.line or 0)),
+        filtered=sum(part.filtered for part in parts),
+        notices=tuple(dict.fromkeys(notice for part in parts for notice in part.notices)),
         repeated=all(part.repeated for part in parts),
         **{name: sum(getattr(part, name) for part in parts) for name in COUNTS},
     )

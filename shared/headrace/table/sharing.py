@@ -47,6 +47,8 @@ def only_shards(
         changes,
         rows=changes.rows.filter(kept) if len(kept) else changes.rows,
         deletes=changes.deletes[kept],
+        snapshots=None if changes.snapshots is None else changes.snapshots[kept],
+        filtered=changes.filtered if 0 in shards else 0,
         given={name: sets[kept] for name, sets in changes.given.items() if not sets[kept].all()},
         rejects=[reject for reject in changes.rejects if keeps[id(reject)]],
         misfits=misfits,

@@ -1,5 +1,6 @@
 """The write path: plan a batch against the latest version, commit it, and retry a lost race."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -27,6 +28,8 @@ from headrace.table.store import TableStore
 from headrace.table.tenure import Overtaken
 from headrace.table.write import Report, Write
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class _Work:
@@ -48,15 +51,21 @@ class Writer:
         self._tombstones = tombstones.Tombstones(store.storage)
         self._idempotency_keys = DoneJournal(store.storage)
         self._bookkeeper = Bookkeeper(store)
+        self._said: set[str] = set()
 
     def write(self, write: Write) -> WriteResult:
         work = _Work(Draft(self.store), write.prepared)
         try:
-            return self.store.until_committed(partial(self._attempt, write, work))
+            result = self.store.until_committed(partial(self._attempt, write, work))
         finally:
             if not work.is_in_doubt:
                 with suppress(HeadraceError):  # Vacuum finds what is left.
                     work.draft.discard(work.committed)
+        for notice in result.notices:
+            if notice not in self._said:
+                self._said.add(notice)
+                logger.warning(notice)
+        return result
 
     def done_before(self, keys: Sequence[str]) -> dict[str, list[Done]]:
         store = self.store
@@ -93,10 +102,18 @@ class Writer:
         state = self._bookkeeper.next_state(
             state, write, prepared, additions, report, work.draft.uploads
         )
+        definition = store.definition
+        if schema and changes.learned != definition.learned:
+            definition = replace(definition, learned=changes.learned)
         work.is_in_doubt = True
         try:
             won = store.commit(
-                "MERGE", written.actions, schema=schema, state=state, uploads=work.draft.uploads
+                "MERGE",
+                written.actions,
+                schema=schema,
+                state=state,
+                definition=definition,
+                uploads=work.draft.uploads,
             )
         except StorageError as error:
             work.is_in_doubt = isinstance(error, CommitUnknown)
@@ -169,4 +186,5 @@ def _report(prepared: Prepared, plan: Plan | None, version: int | None) -> Repor
         )
 
     whole = Share(len(changes.rows), changes.rejects, changes.nulled_columns)
-    return Report(result(whole, 0), by_batch, prepared.all_rejects)
+    total = replace(result(whole, 0), filtered=changes.filtered, notices=tuple(changes.notices))
+    return Report(total, by_batch, prepared.all_rejects)

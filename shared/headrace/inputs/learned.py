@@ -1,0 +1,30 @@
+"""What a table has learned from its input, so that later input is read the same way."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from headrace.stored import Members
+
+_MEMBERS = Members("decimal_separator", "date_order", "source_tables", "valueless")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learned:
+    """It commits with the rows that showed it, as a part of the table's definition."""
+
+    decimal_separator: str | None = None  # "." or ","
+    date_order: str | None = None
+    source_tables: tuple[str, ...] = ()  # Those whose Debezium events the table takes.
+    # The paths of the columns, fields and elements that have a type but have had no value.
+    valueless: tuple[tuple[str, ...], ...] = ()
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], subject: str) -> Self:
+        return cls(**{name: _frozen(v) for name, v in _MEMBERS.load(stored, subject).items()})
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in _MEMBERS.dump(self).items() if value}
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
