@@ -142,7 +142,7 @@ class Options:
     inbox_max_bytes: int = _option(256 * MIB, size)
     push_max_bytes: int = _option(32 * MIB, size)
     new_columns: str = _option("add", _one_of("add", "refuse"))
-    widen_max_rows: int = _option(1_000_000, _count(0))
+    widen_max_rows: int | None = _option(None, _optional(_count(0)))
 
     format: str = _option("auto", _one_of("auto", "debezium", "dms"))
     delete_when: str | None = _option(None, _optional(_condition))

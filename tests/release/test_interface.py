@@ -6,6 +6,8 @@ from release.interface import declared, printed, read_listing
 CHANGED = {
     # Trino cannot read inline vectors. The rows are the same either way, and so is the option.
     ("options", "inline_vectors = True"): "inline_vectors = False",
+    # A rewrite now goes in steps, so a large table widens too, unless this is set.
+    ("options", "widen_max_rows = 1000000"): "widen_max_rows = None",
 }
 
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from headrace.cli.output import DONE, DONE_WITH_REJECTS, describe_load, note, say, say_json
 from headrace.inputs.batch import Reject
+from headrace.inputs.leaves import leaves_of
+from headrace.inputs.roles import is_among
 from headrace.table.result import COUNTS
 from headrace.table.store import TableStore
 
@@ -35,11 +37,17 @@ def note_nulled(columns: Collection[str]) -> None:
 
 def note_unused_flags(store: TableStore, declared: Collection[str]) -> None:
     present = {name.lower() for name in store.snapshot.schema.names}
-    if present and (unused := [name for name in declared if name.lower() not in present]):
+    if present and (unused := [name for name in declared if not _has(store, name)]):
         note(f"--type names a column that no file has had yet: {', '.join(unused)}.")
     marker = (store.options.delete_when or "").partition("=")[0].strip()
     if present and marker and marker.lower() not in present:
         note(f"--delete-when names a column that the table's rows do not have: {marker}.")
+
+
+def _has(store: TableStore, name: str) -> bool:
+    schema = store.snapshot.schema
+    leaves = (leaf for column in schema for leaf in leaves_of(column))
+    return is_among(name, schema.names) or any(leaf.is_named_in([name]) for leaf in leaves)
 
 
 def summarise(store: TableStore, totals: Mapping[str, int], *, as_json: bool) -> int:

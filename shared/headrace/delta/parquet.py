@@ -205,6 +205,12 @@ def check_data_file(storage: Storage, file: DataFile) -> None:
         opened.check(range(opened.parquet.num_row_groups), None)
 
 
+def has_columns(storage: Storage, file: DataFile, names: Sequence[str]) -> bool:
+    """Say whether a file holds any of some columns. It may be older than they are."""
+    with _open(storage, file) as opened:
+        return not set(names).isdisjoint(opened.parquet.schema_arrow.names)
+
+
 def count_rows(storage: Storage, file: DataFile) -> int:
     if file.rows is not None:
         return file.rows

@@ -1,6 +1,7 @@
 """Casting without loss: a value that does not fit becomes null, and the caller rejects its row."""
 
 import uuid
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +13,31 @@ from headrace.inputs.plain_cells import cast_if_plain
 from headrace.inputs.python_values import UNCONVERTIBLE
 from headrace.inputs.spellings import Locale, respell
 from headrace.inputs.text_values import (
+    TOO_PRECISE,
     cast_each,
+    cut_to_microseconds,
     keep_where,
     narrow_floats,
     parse_text,
+    without_exponents,
     without_null_spellings,
 )
 
 types = pa.types
+
+CUT_TIMES = "times with more than six decimal places, which are cut to microseconds"
+ROUNDED_NUMBERS = (
+    "numbers with more digits than a double holds, which are rounded; "
+    "declare a decimal to keep them"
+)
+_DOUBLE_DIGITS = 17
+# MongoDB's Extended JSON wraps a plain value in an object with one of these names.
+_WRAPPERS = {"$oid", "$date", "$numberLong", "$numberInt", "$numberDecimal", "$uuid"}
+
+
+class _Rules(NamedTuple):
+    declared: bool
+    rounded: set[str] | None
 
 
 def cast_column(
@@ -29,8 +47,12 @@ def cast_column(
     *,
     declared: bool,
     locale: Locale | None = None,
+    rounded: set[str] | None = None,
 ) -> tuple[pa.Array | pa.ChunkedArray, Mask | None]:
-    """Return the column in the target type, and the rows whose value does not fit, if any."""
+    """Return the column in the target type, and the rows whose value does not fit, if any.
+
+    Given a set, it rounds the times and fractions that are too fine, and adds which it has.
+    """
     if column.type == target:
         return column, None
     if is_text(column.type) and target == pa.string():
@@ -40,14 +62,16 @@ def cast_column(
     locale = locale or Locale()
     # With decimal commas, 1.234 is plain enough to be read, but wrongly.
     is_foreign = is_spelled and locale.decimal_separator == "," and is_number(target)
+    rules = _Rules(declared, rounded)
     if is_spelled and not is_foreign and (plain := cast_if_plain(column, target)) is not None:
+        _note_rounding(column, target, rules)
         return plain, None
     values = simplify(one_chunk(column))
     if is_spelled:
         values = without_null_spellings(values)
-    converted = _cast(respell(values, target, locale) if is_foreign else values, target, declared)
+    converted = _cast(respell(values, target, locale) if is_foreign else values, target, rules)
     if is_spelled and not is_foreign and _misfits(values, converted).any():
-        converted = _cast(respell(values, target, locale), target, declared)
+        converted = _cast(respell(values, target, locale), target, rules)
     misfits = _misfits(values, converted)
     return converted, misfits if misfits.any() else None
 
@@ -94,6 +118,37 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
     return {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(kind, kind)
 
 
+def unwrapped(values: pa.Array) -> pa.Array:
+    kind = values.type
+    if types.is_struct(kind) and kind.num_fields == 1 and kind.field(0).name in _WRAPPERS:
+        return unwrapped(children_of(values)[0])
+    return values
+
+
+def has_value(values: pa.Array) -> bool:
+    """NaN counts as none, since pandas and Python's JSON write it for what is missing."""
+    return not says_nothing(values.type) and bool(_is_given(values).any())
+
+
+def _is_given(values: pa.Array) -> Mask:
+    if not types.is_union(values.type):
+        return ~to_mask(pc.is_null(values, nan_is_null=True))
+    members = (_is_given(values.field(code)) for code in range(values.type.num_fields))
+    given: Mask = np.concatenate([*members])[_union_positions(values)]
+    return given
+
+
+def _union_positions(values: pa.UnionArray) -> Integers:
+    """Return where each value is among the members' values, laid end to end."""
+    starts = np.cumsum([0, *(len(values.field(code)) for code in range(values.type.num_fields))])
+    # Arrow's `type_codes` and `offsets` pay no heed to where a slice begins.
+    codes = np.frombuffer(values.buffers()[1] or b"", np.int8, len(values), values.offset)
+    if values.type.mode != "dense":
+        return np.asarray(starts[codes] + np.arange(len(values)))
+    offsets = np.frombuffer(values.buffers()[2] or b"", np.int32, len(values), 4 * values.offset)
+    return np.asarray(starts[codes] + offsets)
+
+
 def says_nothing(kind: pa.DataType) -> bool:
     """Null, or a struct of only such fields. Parquet cannot hold it, so it counts as null."""
     return bool(
@@ -133,50 +188,88 @@ def _misfits(values: pa.Array, converted: pa.Array) -> Mask:
         types.is_null(converted.type) and _is_empty_object(values.type)
     ):
         return np.zeros(len(values), np.bool_)
-    return to_mask(pc.is_valid(values)) & to_mask(converted.is_null())
+    return _is_given(values) & to_mask(converted.is_null())
 
 
 def _is_empty_object(kind: pa.DataType) -> bool:
     return all(says_nothing(m.type) for m in kind) if types.is_union(kind) else says_nothing(kind)
 
 
-def _cast(values: pa.Array, target: pa.DataType, declared: bool) -> pa.Array:
-    values = simplify(values)
+def _cast(values: pa.Array, target: pa.DataType, rules: _Rules) -> pa.Array:
+    values = simplify(values if types.is_nested(target) else unwrapped(values))
     source = values.type
     if source == target:
         return values
     if types.is_union(source):
-        return _cast_union(values, target, declared)
+        return _cast_union(values, target, rules)
     if source == pa.string():
-        if target == pa.binary():
-            return values.cast(target)
-        return parse_text(values, target, declared=declared)
+        return values.cast(target) if target == pa.binary() else _cast_text(values, target, rules)
     if target == pa.string() and types.is_floating(source):
+        values = keep_where(values, pc.invert(pc.is_nan(values)))
         # JSON's 100000000000 is a double if a neighbour is, and must not become 1e+11 for that.
         return pc.coalesce(_cast_number(values, pa.int64()).cast(target), values.cast(target))
     if target == pa.string() and not (types.is_nested(source) or types.is_duration(source)):
         return cast_each(values, target)
     if is_number(source) and is_number(target):
-        return _cast_number(values, target)
+        converted = _cast_number(values, target)
+        may_round = rules.rounded is not None and types.is_decimal(source)
+        if may_round and target == pa.float64() and converted.null_count > values.null_count:
+            # Through text, so that a decimal and its spelling in CSV have one fate.
+            text = pc.replace_substring_regex(values.cast(pa.string()), r"\.0*$", "")
+            return _cast_text(text, target, rules)
+        return converted
     if is_moment(source) and is_moment(target):
+        if rules.rounded is not None and getattr(source, "unit", None) == "ns":
+            fine, values = values, pc.floor_temporal(values, unit="microsecond")
+            if types.is_timestamp(target) and not values.equals(fine):
+                rules.rounded.add(CUT_TIMES)
         return _cast_moment(values, target)
     if types.is_struct(source) and types.is_struct(target) and source != UNCONVERTIBLE:
-        return _cast_struct(values, target, declared)
+        return _cast_struct(values, target, rules)
     if is_sequence(source) and types.is_list(target):
-        return _cast_list(values, target, declared)
+        return _cast_list(values, target, rules)
     if types.is_map(source) and types.is_map(target):
-        return _cast_map(values, target, declared)
+        return _cast_map(values, target, rules)
     return pa.nulls(len(values), target)
 
 
-def _cast_union(values: pa.UnionArray, target: pa.DataType, declared: bool) -> pa.Array:
-    members = [
-        _cast(values.field(code), target, declared) for code in range(values.type.num_fields)
-    ]
-    starts = np.cumsum([0, *map(len, members)])
-    codes = np.asarray(values.type_codes)
-    offsets = np.asarray(values.offsets) if values.type.mode == "dense" else np.arange(len(values))
-    return pa.concat_arrays(members).take(starts[codes] + offsets)
+def _cast_text(text: pa.Array, target: pa.DataType, rules: _Rules) -> pa.Array:
+    # In a key, 1.23457E+11 is what a spreadsheet has left of a longer number.
+    if (
+        types.is_decimal(target)
+        and not target.scale
+        and rules.rounded is None
+        and not rules.declared
+    ):
+        text = keep_where(text, pc.invert(pc.match_substring_regex(text, "[eE]")))
+    converted = parse_text(text, target, declared=rules.declared)
+    _note_rounding(text, target, rules)
+    if rules.rounded is None or converted.null_count == text.null_count:
+        return converted
+    if types.is_integer(target):
+        return parse_text(without_exponents(text), target, declared=rules.declared)
+    if types.is_timestamp(target):
+        cut = parse_text(cut_to_microseconds(text), target, declared=rules.declared)
+        if cut.null_count < converted.null_count:
+            rules.rounded.add(CUT_TIMES)
+            return cut
+    return converted
+
+
+def _note_rounding(text: pa.Array | pa.ChunkedArray, target: pa.DataType, rules: _Rules) -> None:
+    if rules.rounded is not None and target == pa.float64():
+        # Searching takes longer than parsing, so only long cells are searched.
+        long = pc.greater(pc.binary_length(text), _DOUBLE_DIGITS + 1)
+        if (
+            pc.any(long).as_py()
+            and pc.any(pc.match_substring_regex(text.filter(long), TOO_PRECISE)).as_py()
+        ):
+            rules.rounded.add(ROUNDED_NUMBERS)
+
+
+def _cast_union(values: pa.UnionArray, target: pa.DataType, rules: _Rules) -> pa.Array:
+    members = [_cast(values.field(code), target, rules) for code in range(values.type.num_fields)]
+    return pa.concat_arrays(members).take(_union_positions(values))
 
 
 def _cast_number(values: pa.Array, target: pa.DataType) -> pa.Array:
@@ -211,35 +304,44 @@ def _cast_moment(values: pa.Array, target: pa.DataType) -> pa.Array:
     return keep_where(converted, pc.equal(converted.cast(values.type, safe=False), values))
 
 
-def _cast_struct(values: pa.StructArray, target: pa.DataType, declared: bool) -> pa.Array:
-    given = dict(zip((f.name.lower() for f in values.type), children_of(values), strict=True))
+def _cast_struct(values: pa.StructArray, target: pa.DataType, rules: _Rules) -> pa.Array:
+    given: dict[str, list[pa.Array]] = {}
+    for field, child in zip(values.type, children_of(values), strict=True):
+        given.setdefault(field.name.lower(), []).append(child)
     nulls = to_mask(values.is_null())
     children = []
     for field in target:
-        child = given.pop(field.name.lower(), pa.nulls(len(values)))
-        children.append(_cast(child, field.type, declared))
-        nulls = nulls | _misfits(child, children[-1])
-    for unknown in given.values():
+        merged = pa.nulls(len(values), field.type)
+        # Delta ignores the case of names, so a record may spell one either way, but not both.
+        for number, child in enumerate(given.pop(field.name.lower(), ())):
+            converted = _cast(child, field.type, rules)
+            nulls = nulls | _misfits(child, converted)
+            if number:
+                nulls = nulls | to_mask(pc.and_(merged.is_valid(), converted.is_valid()))
+                converted = pc.if_else(merged.is_valid(), merged, converted)
+            merged = converted
+        children.append(merged)
+    for unknown in (child for spellings in given.values() for child in spellings):
         nulls = nulls | _misfits(unknown, pa.nulls(len(values)))
     return pa.StructArray.from_arrays(children, fields=list(target), mask=pa.array(nulls))
 
 
-def _cast_list(values: pa.Array, target: pa.DataType, declared: bool) -> pa.Array:
+def _cast_list(values: pa.Array, target: pa.DataType, rules: _Rules) -> pa.Array:
     lengths = pc.list_value_length(values).fill_null(0).to_numpy()
     elements = values.flatten()
-    converted = _cast(elements, target.value_type, declared)
+    converted = _cast(elements, target.value_type, rules)
     nulls = to_mask(values.is_null()).copy()
     nulls[np.repeat(np.arange(len(values)), lengths)[_misfits(elements, converted)]] = True
     offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
     return pa.ListArray.from_arrays(offsets, converted, target, mask=pa.array(nulls))
 
 
-def _cast_map(values: pa.MapArray, target: pa.DataType, declared: bool) -> pa.Array:
+def _cast_map(values: pa.MapArray, target: pa.DataType, rules: _Rules) -> pa.Array:
     entries = map_entries(values)
     lengths = pc.list_value_length(entries).fill_null(0).to_numpy()
-    keys, items = entries.flatten().flatten()
-    new_keys = _cast(keys, target.key_type, declared)
-    new_items = _cast(items, target.item_type, declared)
+    keys, items = children_of(entries.flatten())
+    new_keys = _cast(keys, target.key_type, rules)
+    new_items = _cast(items, target.item_type, rules)
     owners = np.repeat(np.arange(len(values)), lengths)
     nulls = to_mask(values.is_null()).copy()
     nulls[owners[_misfits(keys, new_keys) | _misfits(items, new_items)]] = True

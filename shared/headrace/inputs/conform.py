@@ -9,28 +9,34 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import BadRows, InvalidInput
-from headrace.inputs.batch import Batch, Misfits, Operation, Reject, count_from_one
+from headrace.inputs.batch import Batch, Misfits, Notation, Operation, Reject, count_from_one
+from headrace.inputs.casting import cast_column
 from headrace.inputs.feed_rows import with_feed_changes
-from headrace.inputs.fitting import THREADED_ROWS_MIN, Changes, MustWiden, Share, fit_batch
+from headrace.inputs.fitting import Changes, Share, fit_batch
+from headrace.inputs.growth import THREADED_ROWS_MIN
 from headrace.inputs.roles import Roles, check_columns
 
 _SAMPLE_ROWS = 1000
 _MOSTLY_BAD_ROWS_MIN = 101
 
 
+class _SpoilsEarlierRows(Exception):
+    """A later batch has widened a column to a type that does not hold an earlier one's value."""
+
+    def __init__(self, column: str) -> None:
+        super().__init__(column)
+        self.column = column
+
+
 def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Changes:
     """The result's schema is the given one, with what the good records add to it or widen."""
     batches, roles = _settled(batches, schema, roles)
     batches = [with_feed_changes(batch, schema, roles) for batch in batches]
-    widened: frozenset[str] = frozenset()
     while True:
         try:
-            return _conform(batches, schema, roles, widened)
-        except MustWiden as found:
-            widened |= {found.column.lower()}
-            schema = pa.schema(
-                c.with_type(pa.float64()) if c.name == found.column else c for c in schema
-            )
+            return _conform(batches, schema, roles)
+        except _SpoilsEarlierRows as found:
+            roles = replace(roles, kept_narrow=roles.kept_narrow | {found.column})
 
 
 def check_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[pa.Schema, Roles]:
@@ -62,9 +68,7 @@ def _settled(
     return settled, replace(roles, learned=learned)
 
 
-def _conform(
-    batches: Sequence[Batch], schema: pa.Schema, roles: Roles, widened: frozenset[str]
-) -> Changes:
+def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Changes:
     parts = []
     rejects: list[Reject] = []
     misfits: list[Misfits] = []
@@ -72,7 +76,7 @@ def _conform(
     good = 0
     nulled: dict[str, None] = {}
     for _, alike in groupby(batches, _likeness):
-        for part, fitted in _fit_alike(list(alike), schema, roles, widened):
+        for part, fitted in _fit_alike(list(alike), schema, roles):
             shares += [
                 Share(len(b.rows if fitted[1:] else part.rows), part.rejects, part.nulled_columns)
                 for b in fitted
@@ -82,7 +86,7 @@ def _conform(
             good += len(part.rows)
             if len(part.rows):
                 parts.append((part, fitted[0].operation))
-                schema = part.rows.schema
+                schema, roles = part.rows.schema, replace(roles, learned=part.learned)
                 nulled |= dict.fromkeys(part.nulled_columns)
     given = {}
     if any(part.given or operation is Operation.PATCH for part, operation in parts):
@@ -128,16 +132,16 @@ def _likeness(batch: Batch) -> object:
 
 
 def _fit_alike(
-    batches: Sequence[Batch], schema: pa.Schema, roles: Roles, widened: frozenset[str]
+    batches: Sequence[Batch], schema: pa.Schema, roles: Roles
 ) -> Iterator[tuple[Changes, Sequence[Batch]]]:
     """Small files cost by their number, so cast them as one where that makes no difference."""
     first = batches[0]
     if len(batches) == 1:
-        yield _fit_one(first, schema, roles, widened), batches
+        yield _fit_one(first, schema, roles), batches
         return
     if schema:  # Otherwise the first of them must set the types.
         rows = pa.concat_tables(batch.rows for batch in batches)
-        with suppress(InvalidInput, MustWiden):
+        with suppress(InvalidInput):
             part = _fit_one(
                 replace(
                     first,
@@ -148,25 +152,21 @@ def _fit_alike(
                 ),
                 schema,
                 roles,
-                widened,
             )
             if not part.rejects and part.rows.schema == schema:
                 yield part, batches
                 return
     for half in (batches[: len(batches) // 2], batches[len(batches) // 2 :]):
-        for part, fitted in _fit_alike(half, schema, roles, widened):
-            schema = part.rows.schema if len(part.rows) else schema
+        for part, fitted in _fit_alike(half, schema, roles):
+            if len(part.rows):
+                schema, roles = part.rows.schema, replace(roles, learned=part.learned)
             yield part, fitted
 
 
-def _fit_one(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[str]) -> Changes:
+def _fit_one(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
     subject = batch.origin or "The batch"
     try:
-        part = (
-            fit_batch(batch, schema, roles, widened)
-            if len(batch.rows)
-            else conform([], schema, roles)
-        )
+        part = fit_batch(batch, schema, roles) if len(batch.rows) else conform([], schema, roles)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         cause = str(error).partition("\n")[0]
         raise InvalidInput(
@@ -189,14 +189,18 @@ def _fit_one(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[s
 
 
 def _with_schema(rows: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Give earlier rows the columns and fields that later ones added."""
+    """Give earlier rows the columns, fields and types that later ones brought."""
     if rows.schema == schema:
         return rows
     typed = {column.name for column in rows.schema if not pa.types.is_null(column.type)}
-    arrays = [
-        rows[column.name].cast(column.type)
-        if column.name in typed
-        else pa.nulls(len(rows), column.type)
-        for column in schema
-    ]
+    arrays = []
+    for column in schema:
+        values = pa.nulls(len(rows), column.type)
+        if column.name in typed:
+            values, lost = cast_column(
+                rows[column.name], column.type, Notation.TYPED, declared=True
+            )
+            if lost is not None:
+                raise _SpoilsEarlierRows(column.name)
+        arrays.append(values)
     return pa.Table.from_arrays(arrays, schema=schema)

@@ -1,26 +1,27 @@
 """Fitting one batch to a table's columns: what is new is added, and misfits are rejected."""
 
-import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.delta.constraints import violations
+from headrace.delta.schema import type_name
 from headrace.errors import InvalidInput
 from headrace.inputs.arrays import Integers, Mask, one_chunk, to_indices, to_mask
 from headrace.inputs.batch import Batch, Misfits, Notation, Operation, Reject
 from headrace.inputs.casting import cast_column, is_moment, is_number, is_text, take_plain
 from headrace.inputs.faults import find_faults, rejects_for
-from headrace.inputs.inference import infer_sequence_type, infer_type, with_new_fields
+from headrace.inputs.growth import for_each_column, grow_schema
+from headrace.inputs.inference import check_is_plain
 from headrace.inputs.learned import Learned
+from headrace.inputs.leaves import leaves_of
 from headrace.inputs.names import (
     check_new_names,
     column_fault,
@@ -30,20 +31,15 @@ from headrace.inputs.names import (
 )
 from headrace.inputs.roles import (
     Roles,
-    check_column_count,
     check_columns,
-    check_role_types,
     is_among,
 )
-from headrace.inputs.spellings import respell_new_column
 from headrace.inputs.subsets import is_made_of_values, only_rows, rows_alone
 from headrace.inputs.text_values import matches
-from headrace.parallel import Result, map_in_threads
+from headrace.inputs.widening import wider_type, with_valueless
 
 COLUMN_BYTES_MAX = 2**31 - 1  # Arrow's offsets have 32 bits.
-THREADED_ROWS_MIN = 20_000
 _UNMISTAKABLE = r"-?\d+|\d{4}-.*"
-_TOTAL = re.compile(r"\s*(grand )?(totals?|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
 
 Cast = tuple[pa.Array | pa.ChunkedArray, Mask | None]
 
@@ -74,14 +70,6 @@ class Changes:
     learned: Learned = field(default_factory=Learned)  # The table's, with what these add.
 
 
-class MustWiden(Exception):
-    """A fraction has come to a column that was inferred as integers. Start again with doubles."""
-
-    def __init__(self, column: str) -> None:
-        super().__init__(column)
-        self.column = column
-
-
 class _Basis(IntEnum):
     """What a fault rests on. A row that is rejected may have steered a type that is inferred."""
 
@@ -106,18 +94,16 @@ class _Fitted(NamedTuple):
     source: pa.ChunkedArray
     values: pa.Array | pa.ChunkedArray
     misfits: Mask | None
+    rounded: set[str]
+    # The rows that a wider type would take, if the column cannot have it, with that type.
+    held_back: tuple[Mask, pa.DataType] | None = None
 
 
-class _Fractions(NamedTuple):
-    """The rows that an integer column would take as doubles, and those that it then would not."""
-
-    fitted: _Fitted
-    rows: Mask
-    spoiled: Mask
-
-
-def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[str]) -> Changes:
-    changes, by_row = _fit(batch, schema, roles, widened)
+def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
+    """The result's schema is the given one, with what the good records add to it or widen."""
+    changes, by_row = _fit(batch, schema, roles)
+    learned = with_valueless(roles, schema, changes.rows, list(batch.types)).learned
+    changes = replace(changes, learned=learned)
     if not by_row:
         return changes
     rows = np.array(sorted(by_row))
@@ -128,12 +114,24 @@ def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[
 
 
 def cast_cells(
-    batch: Batch, name: str, cells: pa.ChunkedArray, kind: pa.DataType, roles: Roles
+    batch: Batch,
+    name: str,
+    cells: pa.ChunkedArray,
+    kind: pa.DataType,
+    roles: Roles,
+    rounded: set[str] | None = None,
 ) -> Cast:
     """Cast the cells of a batch's column, reading them as their source meant them."""
     # A folder month=01 follows month=12, and means the same kind of thing.
     declared = is_among(name, roles.types) or name in batch.from_path
-    return cast_column(cells, kind, batch.notation_of(name), declared=declared, locale=batch.locale)
+    return cast_column(
+        cells,
+        kind,
+        batch.notation_of(name),
+        declared=declared,
+        locale=batch.locale,
+        rounded=None if is_among(name, roles.key) else rounded,  # Two keys must never become one.
+    )
 
 
 def _as_read(batch: Batch, rows: Integers, schema: pa.Schema, roles: Roles) -> Batch:
@@ -152,9 +150,7 @@ def _as_read(batch: Batch, rows: Integers, schema: pa.Schema, roles: Roles) -> B
     return replace(kept, rows=table)
 
 
-def _fit(
-    batch: Batch, schema: pa.Schema, roles: Roles, widened: frozenset[str]
-) -> tuple[Changes, dict[int, Reject]]:
+def _fit(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[Changes, dict[int, Reject]]:
     count = len(batch.rows)
     deletes = (
         np.full(count, batch.operation is Operation.DELETE)
@@ -163,29 +159,27 @@ def _fit(
     )
     check_columns(batch.rows.column_names, roles, batch.origin, first=not (schema or deletes.all()))
     columns = _usable_columns(batch, schema, roles, deletes)
-    grown = _grow_schema(schema, columns, batch, roles, widened)
+    grown = grow_schema(schema, columns, batch, roles)
     grows = grown != schema
 
     def fit(column: pa.Field) -> _Fitted:
         basis = _basis(column, schema, roles) if grows else _Basis.SETTLED
         if column.name.lower() not in columns:
             nulls = pa.nulls(count, column.type)
-            return _Fitted(column, basis, None, nulls, nulls, None)
+            return _Fitted(column, basis, None, nulls, nulls, None, set())
         name, source = columns[column.name.lower()]
-        return _Fitted(
-            column, basis, name, source, *cast_cells(batch, name, source, column.type, roles)
-        )
+        rounded: set[str] = set()
+        cast = cast_cells(batch, name, source, column.type, roles, rounded)
+        narrow = _Fitted(column, basis, name, source, *cast, rounded)
+        return narrow if narrow.misfits is None else _widened(batch, narrow, roles)
 
-    fitted = _for_each_column(fit, list(grown), count)
-    fractions = {f.column.name: _fractions(batch, f, roles) for f in fitted if _may_widen(f, roles)}
+    fitted = for_each_column(fit, list(grown), count)
+    grows = grows or any(each.basis is not _Basis.SETTLED for each in fitted)
+    grown = pa.schema([each.column for each in fitted]) if grows else grown
     faults = [*_name_faults(batch, fitted, grown, schema, roles)] if grows else []
     for each in fitted:
-        # Whether a fraction fits is decided last, by the rows that have no other fault.
-        waiting = fractions[each.column.name].rows if each.column.name in fractions else None
-        for fault in _cell_faults(batch, each, deletes, roles):
-            faults.append(fault if waiting is None else fault._replace(rows=fault.rows & ~waiting))
+        faults += _cell_faults(batch, each, deletes, roles)
     faults += _unknown_columns(columns, grown)
-    faults += _kept_narrow(list(fractions.values()), _union(faults, count), roles)
 
     # Those that rest on less go first, and the types are inferred again without their rows.
     basis = min((fault.basis for fault in faults if fault.rows.any()), default=_Basis.SETTLED)
@@ -198,13 +192,10 @@ def _fit(
             rejects.update(zip(rows.tolist(), found, strict=True))
     if grows and rejects and not bad.all():
         kept = np.flatnonzero(~bad)
-        good, more = _fit(rows_alone(batch, kept, schema, roles), schema, roles, widened)
+        good, more = _fit(rows_alone(batch, kept, schema, roles), schema, roles)
         return good, rejects | {int(kept[row]): reject for row, reject in more.items()}
     if grows and not rejects:
         check_new_names(grown, schema, roles.partition_by)
-    for name, wanted in fractions.items():
-        if (wanted.rows & ~bad).any():
-            raise MustWiden(name)
 
     table = pa.Table.from_arrays([each.values for each in fitted], schema=grown)
     given = {}
@@ -219,6 +210,11 @@ def _fit(
         snapshots=None if batch.snapshots is None else batch.snapshots[~bad],
         given=given,
         rejects=(),
+        notices=[
+            f"Column {each.column.name!r} has {what}."
+            for each in fitted
+            for what in sorted(each.rounded)
+        ],
         nulled_columns=lacking if batch.operation is Operation.UPSERT and not deletes.all() else (),
     ), rejects
 
@@ -228,10 +224,6 @@ def _basis(column: pa.Field, schema: pa.Schema, roles: Roles) -> _Basis:
     if (position >= 0 and schema[position] == column) or is_among(column.name, roles.types):
         return _Basis.SETTLED
     return _Basis.INFERRED_ROLE if roles.is_fixed(column.name) else _Basis.INFERRED
-
-
-def _union(faults: Sequence[_Fault], count: int) -> Mask:
-    return reduce(np.logical_or, (fault.rows for fault in faults), np.zeros(count, np.bool_))
 
 
 def _name_faults(
@@ -246,7 +238,9 @@ def _name_faults(
 
 
 def _cell_faults(batch: Batch, fitted: _Fitted, deletes: Mask, roles: Roles) -> Iterator[_Fault]:
-    column, basis, name, source, values, misfits = fitted
+    column, basis, name, source, values, misfits, _, held_back = fitted
+    if held_back is not None:
+        yield _Fault(basis, source, held_back[0], _advice(column, held_back[1]))
     if name is not None:
         is_needed = is_among(name, [*roles.key, *roles.sequence])
         for rows, complaint in find_faults(column, values, misfits, roles, batch.snapshots):
@@ -269,33 +263,33 @@ def _unknown_columns(
         yield _Fault(_Basis.SETTLED, source, to_mask(pc.is_valid(source)), complaint)
 
 
-def _may_widen(fitted: _Fitted, roles: Roles) -> bool:
-    name = fitted.column.name
-    has_misfits = fitted.misfits is not None and pa.types.is_integer(fitted.column.type)
-    return has_misfits and not (is_among(name, roles.types) or roles.is_fixed(name))
+def _widened(batch: Batch, narrow: _Fitted, roles: Roles) -> _Fitted:
+    column, name = narrow.column, narrow.name or ""
+    kind = wider_type(batch, name, column, one_chunk(narrow.source), roles)
+    if kind == column.type or narrow.misfits is None:
+        return narrow
+    rounded: set[str] = set()
+    values, misfits = cast_cells(batch, name, narrow.source, kind, roles, rounded)
+    still_bad = np.zeros(len(values), np.bool_) if misfits is None else misfits
+    if not (helped := narrow.misfits & ~still_bad).any():
+        return narrow
+    basis = _Basis.INFERRED_ROLE if roles.is_fixed(name) else _Basis.INFERRED
+    if column.name in roles.kept_narrow:
+        return narrow._replace(held_back=(helped, kind))
+    if (still_bad & ~narrow.misfits).any():  # As a double does not hold every long.
+        return narrow._replace(basis=basis, held_back=(helped, kind))
+    return _Fitted(column.with_type(kind), basis, name, narrow.source, values, misfits, rounded)
 
 
-def _fractions(batch: Batch, fitted: _Fitted, roles: Roles) -> _Fractions:
-    doubles, spoiled = cast_cells(batch, fitted.name or "", fitted.source, pa.float64(), roles)
-    fits = to_mask(fitted.values.is_valid())
-    is_fraction = pc.and_(pc.is_finite(doubles), pc.not_equal(pc.floor(doubles), doubles))
-    lost = fits & (False if spoiled is None else spoiled)
-    return _Fractions(fitted, ~fits & to_mask(is_fraction), lost)
-
-
-def _kept_narrow(fractions: Sequence[_Fractions], bad: Mask, roles: Roles) -> Iterator[_Fault]:
-    """Yield the fractions of the columns that cannot be widened for them."""
-    for fitted, rows, spoiled in fractions:
-        if (name := fitted.column.name) in roles.kept_narrow or (spoiled & ~bad).any():
-            complaint = (
-                f"does not fit column {name!r}, of whole numbers; widen it with "
-                f"'headrace alter TABLE --type {shlex.quote(f'{name}=double')}'."
-            )
-            yield _Fault(fitted.basis, fitted.source, rows, complaint)
-
-
-def _for_each_column(work: Callable[[Any], Result], columns: list[Any], rows: int) -> list[Result]:
-    return map_in_threads(work, columns) if rows > THREADED_ROWS_MIN else list(map(work, columns))
+def _advice(column: pa.Field, wider: pa.DataType) -> str:
+    pairs = zip(leaves_of(column), leaves_of(column.with_type(wider)), strict=True)
+    old, new = next((old, new) for old, new in pairs if old.type != new.type)
+    name = ".".join(old.fields)
+    flag = shlex.quote(f"{name}={type_name(new.type).replace(' ', '')}")
+    return (
+        f"does not fit column {name!r}, of type {type_name(old.type)}; widen it with "
+        f"'headrace alter TABLE --type {flag}'."
+    )
 
 
 def _usable_columns(
@@ -308,6 +302,7 @@ def _usable_columns(
         name = column.name
         if not pa.types.is_primitive(values.type) and values.nbytes > COLUMN_BYTES_MAX:
             raise InvalidInput(f"Column {name!r} holds over 2 GiB; write it in smaller batches.")
+        check_is_plain(column)
         if deleted and not is_among(name, [*roles.key, *roles.sequence]):
             if deleted == len(deletes):
                 continue
@@ -321,59 +316,3 @@ def _usable_columns(
                 raise InvalidInput(f"{subject} has a column with no name; name it.")
         columns[name.lower()] = name, values
     return columns
-
-
-def _grow_schema(
-    schema: pa.Schema,
-    columns: Mapping[str, tuple[str, pa.ChunkedArray]],
-    batch: Batch,
-    roles: Roles,
-    widened: frozenset[str],
-) -> pa.Schema:
-    fields = {column.name.lower(): column for column in schema}
-    declared = {name.lower(): kind for name, kind in (*batch.types.items(), *roles.types.items())}
-    declared |= dict.fromkeys(widened, pa.float64())
-    is_open = roles.takes_new_columns or not schema
-
-    def grow(lower: str) -> pa.Field:
-        name, values = columns[lower]
-        known = fields.get(lower, pa.field(name, pa.null()))
-        if not pa.types.is_null(known.type):
-            kind = with_new_fields(name, known.type, values.type) if is_open else known.type
-        else:
-            kind = declared[lower] if lower in declared else _infer(name, values, batch, roles)
-        return known if kind == known.type else known.with_type(kind)
-
-    wanted = [name for name in columns if is_open or name in fields or is_among(name, roles.types)]
-    fields |= zip(wanted, _for_each_column(grow, wanted, len(batch.rows)), strict=True)
-    for name in roles.partition_by:  # Delta needs them even if the first write is a delete.
-        fields.setdefault(name.lower(), pa.field(name, declared.get(name.lower(), pa.null())))
-    check_column_count(len(fields), "With these rows, the table")
-    grown = pa.schema(fields.values())
-    check_role_types(
-        [c for c in grown if schema.get_field_index(c.name) < 0 or schema.field(c.name) != c]
-        if grown != schema
-        else [],
-        roles,
-    )
-    return grown
-
-
-def _infer(name: str, column: pa.ChunkedArray, batch: Batch, roles: Roles) -> pa.DataType:
-    notation, is_key = batch.notation_of(name), is_among(name, roles.key)
-    if notation is Notation.TYPED and is_text(column.type):
-        return pa.string()
-    values = one_chunk(column)
-    if notation is Notation.CSV and is_text(values.type):
-        # A spreadsheet's last row may add up the others. Without a say in the type, it is rejected.
-        if is_key and len(values) > 1 and _TOTAL.fullmatch(values[-1].as_py() or ""):
-            values = values[:-1]
-        values = respell_new_column(values, batch.locale, is_key=is_key)
-    if is_among(name, roles.sequence):
-        return infer_sequence_type(name, values, notation)
-    kind = infer_type(name, values, notation, is_key=is_key)
-    # A key or a partition value of NA is more likely Namibia than nothing.
-    says_only_null = (
-        pa.types.is_null(kind) and is_text(values.type) and values.null_count < len(values)
-    )
-    return pa.string() if says_only_null and roles.is_fixed(name) else kind

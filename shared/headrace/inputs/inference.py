@@ -1,5 +1,7 @@
 """Choosing a Delta type for a column that is new, or that has had no value yet."""
 
+import shlex
+from contextlib import suppress
 from functools import partial, reduce
 
 import pyarrow as pa
@@ -10,6 +12,7 @@ from headrace.errors import InvalidInput, InvalidUsage
 from headrace.inputs import text_values
 from headrace.inputs.batch import Notation
 from headrace.inputs.casting import (
+    has_value,
     is_bytes,
     is_moment,
     is_number,
@@ -19,14 +22,19 @@ from headrace.inputs.casting import (
     simplify,
 )
 from headrace.inputs.python_values import UNCONVERTIBLE
+from headrace.inputs.spellings import Locale, respell
 from headrace.inputs.text_values import matches, parse_text, without_null_spellings
 
 types = pa.types
 
 _WHOLE_DECIMAL = pa.decimal128(38, 0)
 _SAMPLE_ROWS = 100
-# A double tells apart numbers of up to 17 digits; a longer one was not printed from a double.
-_TOO_PRECISE = r"^-?[0.]*[1-9](\.?\d){16}[\d.]*[1-9]"
+# Text that a reader would take for a time or a position in a log, and that sorts otherwise.
+_MISLEADING = (
+    r"\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?([ T,].*)?|[0-9A-F]{1,8}/[0-9A-F]{1,8}|\d\d?:\d\d.*[AaPp][Mm]"
+    r"|(.*[^A-Za-z])?(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/ .,].*\d\d.*"
+    r"|\d\d?(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\d\d.*|-?\d+\.?\d*[eE][-+]\d+"
+)
 _TIME_SPELLINGS = [
     (text_values.DATE, pa.date32()),
     (text_values.LOCAL_TIME, TIMESTAMP_NTZ),
@@ -61,13 +69,8 @@ def infer_type(name: str, values: pa.Array, notation: Notation, *, is_key: bool)
     kind = values.type
     if types.is_union(kind):
         members = [values.field(code) for code in range(kind.num_fields)]
-        return _common_type(
-            [
-                infer_type(name, member, notation, is_key=is_key)
-                for member in members
-                if member.type != UNCONVERTIBLE and len(member)
-            ]
-        )
+        given = [member for member in members if member.type != UNCONVERTIBLE and has_value(member)]
+        return common_type([infer_type(name, m, notation, is_key=is_key) for m in given])
     if kind == pa.string() and notation is not Notation.TYPED:
         return _infer_from_text(values, notation, is_key=is_key)
     if is_key and types.is_floating(kind):
@@ -79,30 +82,41 @@ def infer_type(name: str, values: pa.Array, notation: Notation, *, is_key: bool)
 
 
 def infer_sequence_type(name: str, values: pa.Array, notation: Notation) -> pa.DataType:
-    """As text, 10 comes before 9. So one bad cell must not make a sequence text."""
+    """One bad cell must not make a sequence text, and text must have an order that is plain."""
     kind = infer_type(name, values, notation, is_key=False)
     values = simplify(values)
-    if kind != pa.string() or (notation is Notation.TYPED and values.type == kind):
+    if kind != pa.string():
         return kind
     if types.is_union(values.type):
         members = [values.field(code) for code in range(values.type.num_fields)]
-        ordered = [m for m in members if is_number(m.type) or is_moment(m.type)]
-        return _common_type([storable_type(name, m.type) for m in ordered]) if ordered else kind
+        ordered = [m for m in members if (is_number(m.type) or is_moment(m.type)) and has_value(m)]
+        return common_type([storable_type(name, m.type) for m in ordered]) if ordered else kind
     cells = without_null_spellings(values).drop_null()
-    if len(cells) == 0 or pc.all(matches(cells, f"{text_values.DATE}.*")).as_py():
-        return kind if len(cells) else pa.null()
+    if len(cells) == 0:
+        return kind if notation is Notation.TYPED else pa.null()
     is_one_width = len(pc.utf8_length(cells).unique()) == 1
-    if not (is_one_width and len(cells[0].as_py()) > 1):
+    is_iso = pc.all(matches(cells, f"{text_values.DATE}.*")).as_py()
+    if not (notation is Notation.TYPED or is_iso or (is_one_width and len(cells[0].as_py()) > 1)):
         for pattern in (text_values.NUMBER, _TIME_SPELLINGS[-1][0]):
             if 2 * len(fitting := cells.filter(matches(cells, pattern))) >= len(cells):
                 return infer_type(name, fitting, Notation.CSV, is_key=False)
-    misleading = r"\d\d?[-/.]\d\d?[-/.]\d\d.*" if is_one_width else r"\d.*"
-    if pc.all(matches(cells, misleading)).as_py():
-        raise InvalidInput(
-            f"The sequence column {name!r} holds values such as {cells[0].as_py()[:40]!r}, which "
-            f"sort wrongly as text; use numbers or ISO times, or declare --type {name}=string."
-        )
+    check_text_order(name, cells)
     return kind
+
+
+def check_text_order(name: str, cells: pa.Array) -> None:
+    """Raise for a sequence's text that looks like a time or a number, but cannot be read as one."""
+    doubtful = cells.filter(matches(cells, _MISLEADING))
+    with suppress(InvalidInput):
+        plain = respell(doubtful, TIMESTAMP, Locale(may_guess=False))
+        times = parse_text(text_values.cut_to_microseconds(plain), TIMESTAMP, declared=False)
+        doubtful = doubtful.filter(times.is_null())
+    if len(doubtful):
+        flag = shlex.quote(f"{name}=string")
+        raise InvalidInput(
+            f"The sequence column {name!r} holds values such as {doubtful[0].as_py()[:40]!r}, "
+            f"which sort wrongly as text; use numbers or ISO times, or declare --type {flag}."
+        )
 
 
 def storable_type(name: str, kind: pa.DataType, *, nested: bool = False) -> pa.DataType:
@@ -111,7 +125,7 @@ def storable_type(name: str, kind: pa.DataType, *, nested: bool = False) -> pa.D
         return pa.string() if nested else pa.null()
     if types.is_union(kind):
         members = [storable_type(name, m.type) for m in kind if m.type != UNCONVERTIBLE]
-        return storable_type(name, _common_type(members), nested=nested)
+        return storable_type(name, common_type(members), nested=nested)
     if isinstance(kind, pa.UuidType) or is_text(kind) or types.is_time(kind):
         return pa.string()
     if isinstance(kind, pa.BaseExtensionType) and kind.extension_name != "pandas.period":
@@ -139,13 +153,26 @@ def storable_type(name: str, kind: pa.DataType, *, nested: bool = False) -> pa.D
     if is_sequence(kind):
         return pa.list_(pa.field("element", storable_type(name, kind.value_type, nested=True)))
     if types.is_struct(kind):
-        if len({field.name.lower() for field in kind}) < kind.num_fields:
-            raise InvalidInput(f"Column {name!r} has fields that differ only in case; rename one.")
         grown = with_new_fields(name, pa.struct([]), kind)
         return grown if grown.num_fields else storable_type(name, pa.null(), nested=nested)
     if kind in PRIMITIVES.values():
         return kind
     raise InvalidInput(f"Delta cannot store column {name!r} of type {kind}; cast it or drop it.")
+
+
+def check_is_plain(column: pa.Field) -> None:
+    """Raise for pandas' periods, whose stored numbers would pass for integers."""
+    kind, marks = column.type, column.metadata or {}
+    name = getattr(kind, "extension_name", None) or marks.get(b"ARROW:extension:name", b"").decode()
+    if name == "pandas.period":
+        raise InvalidInput(
+            f"Delta cannot store the pandas periods in {column.name!r}; convert them with "
+            "astype(str) or to_timestamp()."
+        )
+    if types.is_dictionary(kind):
+        check_is_plain(column.with_type(kind.value_type))
+    for position in range(kind.num_fields):
+        check_is_plain(kind.field(position).with_name(column.name))
 
 
 def with_new_fields(name: str, stored: pa.DataType, given: pa.DataType) -> pa.DataType:
@@ -175,6 +202,10 @@ def _infer_from_text(text: pa.Array, notation: Notation, *, is_key: bool) -> pa.
     cells = (without_null_spellings(text) if notation is Notation.CSV else text).drop_null()
     if len(cells) == 0:  # Only quotes make an empty cell that is not null, and they mean text.
         return pa.string() if pc.max(pc.binary_length(text)).as_py() == 0 else pa.null()
+    # Telephone numbers have a plus too, but no fraction, and no minus beside them.
+    has_plus = not is_key and pc.any(pc.starts_with(cells, "+")).as_py()
+    if has_plus and pc.any(pc.match_substring_regex(cells, r"^-|^\+\d+\.\d{1,6}$")).as_py():
+        cells = pc.replace_substring_regex(cells, r"^\+(\d)", r"\1")
     for pattern, kind in spellings:
         # As keys, 1.1 and 1.10 are two things.
         if kind == pa.float64() and is_key:
@@ -183,14 +214,21 @@ def _infer_from_text(text: pa.Array, notation: Notation, *, is_key: bool) -> pa.
             pc.all(matches(part, pattern)).as_py() for part in (cells[:_SAMPLE_ROWS], cells)
         ):
             continue
-        if kind == pa.float64() and pc.any(pc.match_substring_regex(cells, _TOO_PRECISE)).as_py():
+        if (
+            kind == pa.float64()
+            and pc.any(pc.match_substring_regex(cells, text_values.TOO_PRECISE)).as_py()
+        ):
             continue
         if parse_text(cells, kind, declared=False).null_count == 0:
             return kind
+        if types.is_timestamp(kind) and not is_key:
+            cut = text_values.cut_to_microseconds(cells)
+            if parse_text(cut, kind, declared=False).null_count == 0:
+                return kind
     return pa.string()
 
 
-def _common_type(kinds: list[pa.DataType]) -> pa.DataType:
+def common_type(kinds: list[pa.DataType]) -> pa.DataType:
     """Choose for a column of mixed values. Those that do not fit the choice are rejected."""
     kinds = [kind for kind in dict.fromkeys(kinds) if not types.is_null(kind)]
     if len(kinds) <= 1 or any(map(types.is_nested, kinds)):

@@ -30,7 +30,7 @@ def batch_from_rows(rows: Any, operation: Operation, read_schema: Callable[[], p
     if polars is not None and isinstance(rows, polars.LazyFrame):
         rows = rows.collect()
     if polars is not None and isinstance(rows, polars.DataFrame):
-        _check_polars_names(rows.schema.items())
+        _check_polars_schema(rows.schema.items())
     if pandas is not None and isinstance(rows, pandas.DataFrame):
         return Batch(rows=_from_pandas(rows, read_schema()), operation=operation)
     if hasattr(rows, "__arrow_c_stream__") or hasattr(rows, "__arrow_c_array__"):
@@ -61,7 +61,7 @@ def batch_from_rows(rows: Any, operation: Operation, read_schema: Callable[[], p
     )
 
 
-def _check_polars_names(fields: Iterable[tuple[str, Any]], above: Path = ()) -> None:
+def _check_polars_schema(fields: Iterable[tuple[str, Any]], above: Path = ()) -> None:
     """Polars panics if it has to hand over a name with a NUL."""
     for name, kind in fields:
         if "\0" in name:
@@ -69,7 +69,9 @@ def _check_polars_names(fields: Iterable[tuple[str, Any]], above: Path = ()) -> 
             raise InvalidInput(f"A table cannot have {describe_name(path, 'holds a NUL')}")
         while hasattr(kind, "inner"):
             kind = kind.inner
-        _check_polars_names(
+        if str(kind) == "Object":  # It would hand over the objects' addresses in memory.
+            raise InvalidInput(f"Column {(*above, name)[0]!r} has Polars' type Object; cast it.")
+        _check_polars_schema(
             ((f.name, f.dtype) for f in getattr(kind, "fields", ())), (*above, name)
         )
 
@@ -90,6 +92,8 @@ def _from_pandas(frame: Any, schema: pa.Schema) -> pa.Table:
     known = {field.name: field.type for field in schema}
     fields, columns = [], []
     for name, series in frame.items():
+        if str(series.dtype).startswith("period"):
+            series = series.astype(str).where(series.notna(), None).astype(object)
         if series.dtype == object:
             values = series.where(series.notna(), None).tolist()
             columns.append(column_from_values(values, known.get(name)))

@@ -16,7 +16,9 @@ BOOLEAN = r"(?i:true|false)"
 DATE = r"\d{4}-\d\d-\d\d"
 _TIME = r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
 LOCAL_TIME = rf"{DATE}({_TIME})?"
-ZONED_TIME = rf"{DATE}{_TIME}(Z|[-+]\d\d(:?\d\d)?)"
+ZONED_TIME = rf"{DATE}{_TIME} ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)"
+# A double tells apart numbers of up to 17 digits; a longer one was not printed from a double.
+TOO_PRECISE = r"^[-+]?[0.]*[1-9](\.?\d){16}[\d.]*[1-9]"
 
 
 def matches(text: pa.Array, pattern: str) -> pa.Array:
@@ -33,6 +35,16 @@ def without_null_spellings(text: pa.Array) -> pa.Array:
     """Prepare the cells of a column that is not text: trimmed, and null where they say so."""
     trimmed = pc.ascii_trim_whitespace(text)
     return keep_where(trimmed, pc.invert(pc.is_in(trimmed, _NULL_SPELLINGS)))
+
+
+def cut_to_microseconds(text: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(text, r"(:\d\d\.\d{6})\d+", r"\1")
+
+
+def without_exponents(text: pa.Array) -> pa.Array:
+    has_one = matches(text, r"[-+]?\d+\.?\d*[eE][-+]?\d{1,3}").fill_null(False)
+    plain = [format(Decimal(cell), "f") for cell in text.filter(has_one).to_pylist()]
+    return pc.replace_with_mask(text, has_one, pa.array(plain, pa.string())) if plain else text
 
 
 def parse_text(text: pa.Array, target: pa.DataType, *, declared: bool) -> pa.Array:
@@ -86,7 +98,7 @@ def _parse_integers(text: pa.Array, target: pa.DataType, *, declared: bool) -> p
     # Arrow also reads 007 and 0x1F. Spelling the numbers again is the quickest way to notice.
     if numbers is not None and numbers.cast(pa.string()).equals(text):
         return numbers
-    digits = r"[-+]?\d+" if declared else INTEGER
+    digits = r"[-+]?\d+" if declared else rf"(\+[1-9]\d*|{INTEGER})"
     text = keep_where(text, matches(text, rf"{digits}(\.0*)?"))
     return cast_each(pc.replace_substring_regex(text, r"^\+|\.0*$", ""), target)
 
@@ -94,6 +106,8 @@ def _parse_integers(text: pa.Array, target: pa.DataType, *, declared: bool) -> p
 def _parse_numbers(text: pa.Array, target: pa.DataType, *, declared: bool) -> pa.Array:
     if declared:
         text = pc.replace_substring_regex(text, r"^\+?(-?)0*(\d)", r"\1\2")
+    elif pc.any(pc.starts_with(text, "+")).as_py():
+        text = pc.replace_substring_regex(text, r"^\+([\d.])", r"\1")
     text = keep_where(text, matches(text, NUMBER))
     if pa.types.is_decimal(target):
         return _parse_decimals(text, target)
@@ -137,9 +151,11 @@ def narrow_floats(numbers: pa.Array) -> pa.Array:
 def _parse_times(text: pa.Array, *, zoned: bool) -> pa.Array:
     if (times := try_cast(text, TIMESTAMP if zoned else TIMESTAMP_NTZ)) is not None:
         return times
-    text = pc.replace_substring_regex(text, r"(\.\d{6})0+($|[Z+-])", r"\1\2")
+    text = pc.replace_substring_regex(text, r"(\.\d{6})0+($|\D)", r"\1\2")
     local = cast_each(keep_where(text, matches(text, LOCAL_TIME)), TIMESTAMP_NTZ)
     if not zoned:
         return local
-    with_zone = cast_each(keep_where(text, matches(text, ZONED_TIME)), TIMESTAMP)
+    text = keep_where(text, matches(text, ZONED_TIME))
+    text = pc.replace_substring_regex(text, r" ?(Z|UTC|GMT)$", "Z")
+    with_zone = cast_each(pc.replace_substring_regex(text, " ([-+])", r"\1"), TIMESTAMP)
     return pc.coalesce(with_zone, local.cast(TIMESTAMP))

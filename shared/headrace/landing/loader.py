@@ -22,6 +22,7 @@ from headrace.landing.suspects import STRIKES_MAX, Suspects
 from headrace.options import Options
 from headrace.parallel import one_ahead
 from headrace.table.preparing import Prepared, prepare_ahead
+from headrace.table.retyping import Paused
 from headrace.table.tenure import Overtaken, Tenure
 from headrace.table.writer import Writer
 
@@ -97,8 +98,10 @@ class Loader:
                     continue
                 # Another folder's batch may be next, and then reading ahead would pass it.
                 files = _unread_files(turn, _BATCHES_AHEAD_MAX if len(ready) == 1 else 1)
-                with suppress(Overtaken):
+                try:
                     self._load_batches(turn, files, should_pause, is_careful)
+                except Overtaken as stopped:
+                    self._commits += isinstance(stopped, Paused)
         for failure in unreachable.values():
             raise failure
         return self._commits

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from headrace.delta.storage import Uploads
-from headrace.table import idempotency, journal, misfits, rejects, tombstones
+from headrace.table import copies, idempotency, journal, misfits, rejects, tombstones
 from headrace.table.definition import stored_names
 from headrace.table.idempotency import Done, done_records
 from headrace.table.merge import EFFECTS
@@ -54,6 +54,7 @@ class Bookkeeper:
         expiries = {
             name: store.surely_expired_ms(store.journal_retention(name)) for name in JOURNALS
         }
+        expiries[copies.JOURNAL] = store.surely_expired_ms(copies.RETENTION_SECONDS)
         if (key := write.idempotency_key) is not None:
             shards = prepared.shards or frozenset(range(store.definition.shards))
             done = Done(shards=shards, result=result, content=write.fingerprint)
@@ -88,10 +89,11 @@ class Bookkeeper:
             return None
         names = stored_names(store.definition.key, changes.rows.column_names)
         key_schema = changes.rows.select(names).schema
-        if self._overtaking is None or self._overtaking.key_schema != key_schema:
-            self._overtaking = Overtaking(store.storage, store.definition.roles, key_schema)
+        earlier, hashing = self._overtaking, (key_schema, store.definition.hash_types)
+        if earlier is None or (earlier.key_schema, earlier.definition.hash_types) != hashing:
+            earlier = self._overtaking = Overtaking(store.storage, store.definition, key_schema)
         is_applied = plan.effects != EFFECTS.index("stale")
-        overtaken = self._overtaking.overtaken(
+        overtaken = earlier.overtaken(
             segments, changes, state.misfits, prepared.grouped, is_applied, write.replay
         )
         fates = [(which[self.fates.of(state, which) < fate], fate) for which, fate in overtaken]

@@ -269,7 +269,9 @@ def _share_out(
     if bucket.place.shard != FOREIGN:
         yield bucket, order
         return
-    has_key, hashes = hashes_of(keys.cast(store.columns(store.definition.key)))
+    has_key, hashes = hashes_of(
+        keys.cast(store.columns(store.definition.key)), store.definition.hash_types
+    )
     shard = np.zeros(len(keys), np.int64)
     shard[has_key] = hashes.shards(store.definition.shards)
     for number, members in groups_of(shard[order]):

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
+import pyarrow as pa
+
 from headrace.delta.log_listing import LOG
 from headrace.delta.schema import type_from_json
 from headrace.delta.snapshot import Snapshot
@@ -32,6 +34,7 @@ FEATURES = ("checksums", "committed_definition", "trusted_time")
 _MEMBERS = Members(
     *("key", "sequence", "partition_by", "shards", "deletion_vectors", "is_adopted", "types"),
     *("options", "id", "created_ns", "features", "mark", "void_pointers", "learned"),
+    "hashed_as",
 )
 
 
@@ -52,6 +55,8 @@ class Definition:
     # files from that one's (see `Layout`), and list the pointers which that one left in the log.
     mark: str = ""
     void_pointers: list[int] = field(default_factory=list)
+    # The types that key columns had before they widened, by their names in lower case.
+    hashed_as: dict[str, Any] = field(default_factory=dict)
     learned: Learned = field(default_factory=Learned)
 
     def __post_init__(self) -> None:
@@ -73,6 +78,12 @@ class Definition:
             takes_new_columns=self.options.get("new_columns") != "refuse",
             learned=self.learned,
         )
+
+    @cached_property
+    def hash_types(self) -> list[pa.DataType | None]:
+        """For each key column, the type in which it is hashed, if that is not its own."""
+        stored = (self.hashed_as.get(name.lower()) for name in self.key)
+        return [kind and type_from_json(kind) for kind in stored]
 
     @cached_property
     def parsed_options(self) -> Options:
@@ -123,6 +134,10 @@ class Definition:
     def with_type(self, column: str, kind: Any) -> Self:
         kept = {name: old for name, old in self.types.items() if not is_among(name, [column])}
         return replace(self, types=kept | {column: kind})
+
+    def with_hash_type(self, column: str, kind: Any) -> Self:
+        """Only the first counts, since that is the one in which the stored keys were hashed."""
+        return replace(self, hashed_as={column.lower(): kind} | self.hashed_as)
 
     def migrated(self, snapshot: Snapshot) -> Self:
         """Bring one of format 1 up to date. Its adoption took any file's name at its word."""

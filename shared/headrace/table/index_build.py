@@ -36,7 +36,7 @@ def file_entries(store: TableStore, rows: pa.Table, mask: BitMap, number: int = 
             kept &= to_mask(pc.is_valid(column))
     rows = rows if kept.all() else rows.filter(kept)
     return Entries(
-        hash_keys(rows.select(range(key_count))),
+        hash_keys(rows.select(range(key_count)), definition.hash_types),
         np.full(len(rows), number, np.uint32),
         np.flatnonzero(kept).astype(np.uint32),
         [one_chunk(column) for column in rows.columns[key_count:]],

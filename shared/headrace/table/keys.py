@@ -6,6 +6,10 @@ A key is its columns' encodings, joined in key order, and its hash is XXH3-128 o
 - floats: the 8 bytes of the double, with -0 as 0;
 - decimals: the 16 bytes of the unscaled value;
 - text (UTF-8) and bytes: the length in 8 bytes, then the bytes.
+
+A key column that has widened is still hashed in its first type. A key with a value which that type
+cannot hold is hashed with seed 1, and in a form that no later widening changes: each integer or
+decimal as the 32 bytes of its value in 38 decimal places, and each date as a timestamp.
 """
 
 from collections.abc import Sequence
@@ -17,11 +21,15 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
 from headrace.forking import POLARS
 from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
+from headrace.inputs.batch import Notation
+from headrace.inputs.casting import cast_column, is_moment
 from headrace.parallel import CORES, map_in_threads
 
 Words = npt.NDArray[np.uint64]
+HashTypes = Sequence[pa.DataType | None]
 
 _SLICE_ROWS = 1 << 17  # Keeps the intermediate arrays of a large batch in the cache.
 _GUESSED_PROBES_MIN = 200
@@ -125,22 +133,53 @@ def _search(words: Words, probes: Words) -> Integers:
     return at
 
 
-def hash_keys(keys: pa.Table) -> Hashes:
-    """Hash key columns that have the table's types and no nulls."""
+def hash_type(kind: pa.DataType) -> pa.DataType:
+    """Return the widest type whose values hash as this one's do."""
+    if pa.types.is_decimal(kind):
+        return pa.decimal128(38, kind.scale)
+    if pa.types.is_timestamp(kind):
+        return TIMESTAMP_NTZ
+    return pa.int64() if pa.types.is_integer(kind) else kind
+
+
+def hash_keys(keys: pa.Table, hash_types: HashTypes = ()) -> Hashes:
+    """Hash key columns that have the table's types and no nulls.
+
+    Hashes that are stored, or that choose a shard, need the definition's `hash_types`.
+    """
     POLARS.check()
-    starts = range(0, len(keys), _SLICE_ROWS)
-    return Hashes.concatenate(
-        map_in_threads(lambda start: _hash_slice(keys.slice(start, _SLICE_ROWS)), starts, CORES)
-    )
+    if not len(keys) or all(kind is None for kind in hash_types):
+        return _hash(keys, 0)
+    is_wide, narrow = np.zeros(len(keys), np.bool_), []
+    for column, kind in zip(keys.columns, hash_types, strict=True):
+        if kind is not None:
+            local = column.cast(TIMESTAMP_NTZ) if column.type == TIMESTAMP else column
+            column, misfits = cast_column(local, kind, Notation.TYPED, declared=False)
+            is_wide |= False if misfits is None else misfits
+        narrow.append(column)
+    wide = pa.table(list(map(_widest, keys.filter(is_wide).columns)), keys.column_names)
+    parts = _hash(pa.table(narrow, keys.column_names).filter(~is_wide), 0), _hash(wide, 1)
+    return Hashes.concatenate(parts)[np.argsort(np.argsort(is_wide, kind="stable"))]
 
 
-def hashes_of(keys: pa.Table) -> tuple[Mask, Hashes]:
+def hashes_of(keys: pa.Table, hash_types: HashTypes = ()) -> tuple[Mask, Hashes]:
     """Return which rows have a key, and those keys' hashes. A foreign row may have none."""
     has_key = np.logical_and.reduce([to_mask(column.is_valid()) for column in keys.columns])
-    return has_key, hash_keys(keys if has_key.all() else keys.filter(has_key))
+    return has_key, hash_keys(keys if has_key.all() else keys.filter(has_key), hash_types)
 
 
-def _hash_slice(keys: pa.Table) -> Hashes:
+def _widest(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_integer(column.type) or pa.types.is_decimal(column.type):
+        return column.cast(pa.decimal256(76, 38))
+    return column.cast(TIMESTAMP_NTZ) if is_moment(column.type) else column
+
+
+def _hash(keys: pa.Table, seed: int) -> Hashes:
+    slices = [keys.slice(start, _SLICE_ROWS) for start in range(0, len(keys), _SLICE_ROWS)]
+    return Hashes.concatenate(map_in_threads(lambda some: _hash_slice(some, seed), slices, CORES))
+
+
+def _hash_slice(keys: pa.Table, seed: int) -> Hashes:
     # Imported here because they take a fifth of a second, which reading a table does not need.
     import polars
     import polars_hash
@@ -150,7 +189,7 @@ def _hash_slice(keys: pa.Table) -> Hashes:
     encoded = parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, nothing)
     frame = polars.Series("key", encoded).to_frame()
     digests = frame.select(
-        polars_hash.col("key").nchash.xxh3_128(return_binary=True, byte_order="little")
+        polars_hash.col("key").nchash.xxh3_128(seed=seed, return_binary=True, byte_order="little")
     )
     packed = digests.to_series().to_arrow().cast(pa.binary(16))
     words = np.frombuffer(packed.buffers()[1], "<u8", 2 * len(packed), 16 * packed.offset)
@@ -163,7 +202,7 @@ def _encode(column: pa.Array) -> list[pa.Array]:
         lengths = pc.binary_length(column).to_numpy().astype("<i8")
         return [_as_bytes(lengths), column.cast(pa.large_binary())]
     if pa.types.is_decimal(kind):
-        return [column.view(pa.binary(16)).cast(pa.large_binary())]
+        return [column.view(pa.binary(kind.byte_width)).cast(pa.large_binary())]
     if pa.types.is_floating(kind):
         return [_as_bytes(column.to_numpy().astype("<f8") + 0.0)]
     whole = column.cast(pa.int32()) if pa.types.is_date(kind) else column

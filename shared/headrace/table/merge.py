@@ -13,6 +13,8 @@ from headrace.table.keys import Hashes
 
 EFFECTS = ("inserted", "updated", "absent", "deleted", "stale")
 
+Stored = Sequence[tuple[Integers, Sequence[pa.Array]]]
+
 
 @dataclass(frozen=True)
 class Grouped:
@@ -50,13 +52,15 @@ def resolve(
     deletes: Mask,
     has_row: Mask,
     sequence: Sequence[pa.ChunkedArray],
-    stored: Sequence[tuple[Integers, Sequence[pa.Array]]],
+    stored: Stored,
     *,
     is_late: bool = False,
+    snapshots: Mask | None = None,
 ) -> Outcome:
     """`stored` gives, in groups, the keys that have a row or a tombstone, with its sequence.
 
     Late records arrived before what is stored, so they count only if their sequence is higher.
+    A snapshot's record may be stale itself, but makes no later record stale.
     """
     record, key = grouped.record, grouped.key
     if is_late and not sequence:
@@ -65,7 +69,7 @@ def resolve(
         columns = [one_chunk(column) for column in sequence]
         fresh = ~_is_behind_stored(grouped, columns, stored, is_late)
         if grouped.has_repeats:
-            fresh &= ~_is_behind_earlier(grouped, columns)
+            fresh &= ~_is_behind_earlier(grouped, columns, snapshots)
         record, key = record[fresh], key[fresh]
 
     is_first = np.ones(len(key), np.bool_)
@@ -92,7 +96,7 @@ def last_setters(outcome: Outcome, sets: Mask) -> Integers:
 def _is_behind_stored(
     grouped: Grouped,
     sequence: Sequence[pa.Array],
-    stored: Sequence[tuple[Integers, Sequence[pa.Array]]],
+    stored: Stored,
     is_late: bool,
 ) -> Mask:
     # What overtook a late record and left nothing was a delete, whose tombstone has expired.
@@ -114,14 +118,17 @@ def _is_behind_stored(
     return behind
 
 
-def _is_behind_earlier(grouped: Grouped, sequence: Sequence[pa.Array]) -> Mask:
+def _is_behind_earlier(
+    grouped: Grouped, sequence: Sequence[pa.Array], snapshots: Mask | None
+) -> Mask:
     repeated = np.flatnonzero(np.bincount(grouped.key)[grouped.key] > 1)
     columns = [grouped.key[repeated], *(c.take(grouped.record[repeated]) for c in sequence)]
     names = [str(number) for number in range(len(columns))]
-    # The sort is stable, so of two equal sequences the later arrival ranks higher.
+    # The sort is stable, so of two equal sequences the later arrival ranks higher. Nulls go last.
     order = pc.sort_indices(pa.table(columns, names), [(name, "ascending") for name in names])
     rank = np.empty(len(repeated), np.int64)
     rank[order.to_numpy()] = np.arange(len(repeated))
     behind = np.zeros(len(grouped.record), np.bool_)
-    behind[repeated] = rank < np.maximum.accumulate(rank)
+    counted = rank if snapshots is None else np.where(snapshots[grouped.record[repeated]], -1, rank)
+    behind[repeated] = rank < np.maximum.accumulate(counted)
     return behind

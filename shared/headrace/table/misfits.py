@@ -18,6 +18,7 @@ from headrace.inputs.batch import Batch, Misfits
 from headrace.inputs.batch_bytes import decode_batch, encode_batch
 from headrace.inputs.fitting import Changes, cast_cells
 from headrace.inputs.roles import Roles
+from headrace.table.definition import Definition
 from headrace.table.journal import TIME, Segment, SegmentCache
 from headrace.table.keys import Hashes, hash_keys
 from headrace.table.merge import Grouped
@@ -103,8 +104,8 @@ class _Keyed:
 class Overtaking:
     """The writer's side. Keys are hashed when read, since a table may have no key types before."""
 
-    def __init__(self, storage: Storage, roles: Roles, key_schema: pa.Schema) -> None:
-        self.key_schema, self._roles = key_schema, roles
+    def __init__(self, storage: Storage, definition: Definition, key_schema: pa.Schema) -> None:
+        self.key_schema, self.definition = key_schema, definition
         self._cache = SegmentCache(storage, lambda records: self._keyed(numbered_batches(records)))
 
     def overtaken(
@@ -143,10 +144,10 @@ class Overtaking:
     def _keyed(self, batches: Iterator[tuple[Integers, Batch]]) -> _Keyed:
         all_numbers, all_keys = [_NONE], [self.key_schema.empty_table()]
         for numbers, batch in batches:
-            is_whole, keys = whole_keys(batch, self.key_schema, self._roles)
+            is_whole, keys = whole_keys(batch, self.key_schema, self.definition.roles)
             all_numbers.append(numbers[is_whole])
             all_keys.append(keys)
-        ordered, order = hash_keys(pa.concat_tables(all_keys)).sort()
+        ordered, order = hash_keys(pa.concat_tables(all_keys), self.definition.hash_types).sort()
         return _Keyed(ordered, np.concatenate(all_numbers)[order])
 
 

@@ -1,6 +1,7 @@
 """From good records and what the table holds, to the rows to add and the rows to take out."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +11,17 @@ from headrace.delta.actions import DataFile
 from headrace.delta.constraints import violations
 from headrace.delta.vectors import to_bitmap
 from headrace.errors import BadRows
-from headrace.inputs.arrays import Integers, groups_of, one_chunk
+from headrace.inputs.arrays import Integers, Mask, groups_of, one_chunk, to_indices
 from headrace.inputs.fitting import Changes
+from headrace.inputs.roles import is_among
 from headrace.table.buckets import Assignment, assign_buckets
-from headrace.table.definition import stored_names
+from headrace.table.definition import Definition, stored_names
 from headrace.table.fill_counts import FillCounts
 from headrace.table.index import Found
 from headrace.table.index_run import Entries
 from headrace.table.layout import BucketId
-from headrace.table.merge import Grouped, resolve
+from headrace.table.merge import Grouped, Outcome, Stored, last_setters, resolve
+from headrace.table.ordering import sort_keys
 from headrace.table.patching import patched_rows
 from headrace.table.store import TableStore
 from headrace.table.tombstones import tombstone_records
@@ -46,9 +49,18 @@ def plan_write(
     definition, rows = store.definition, changes.rows
     sequence = rows.select(stored_names(definition.sequence, rows.column_names)).columns
     outcome = resolve(
-        grouped, changes.deletes, found.file >= 0, sequence, found.sequences, is_late=is_late
+        grouped,
+        changes.deletes,
+        found.file >= 0,
+        *_comparable(definition, grouped, sequence, found.sequences),
+        is_late=is_late,
+        snapshots=changes.snapshots,
     )
     key, record = outcome.key[outcome.is_last], outcome.record[outcome.is_last]
+    if changes.snapshots is not None and sequence:
+        changes = _with_earlier_sequences(changes, changes.snapshots, definition, outcome, found)
+        rows = changes.rows
+        sequence = rows.select(stored_names(definition.sequence, rows.column_names)).columns
     replaced = [
         (file, to_bitmap(found.row[own]))
         for file, own in found.rows_by_file(key[found.file[key] >= 0])
@@ -97,6 +109,49 @@ def plan_write(
         assignment=assignment,
         tombstones=tombstones,
     )
+
+
+def _comparable(
+    definition: Definition, grouped: Grouped, sequence: Sequence[pa.ChunkedArray], stored: Stored
+) -> tuple[Sequence[pa.ChunkedArray], Stored]:
+    """Replace each text column that nobody declared with columns that are in its true order."""
+    is_open = [
+        column.type == pa.string() and not is_among(name, definition.types)
+        for name, column in zip(definition.sequence, sequence, strict=True)
+    ]
+    if not any(is_open) or not (stored or grouped.has_repeats):
+        return sequence, stored
+    key = np.empty(len(grouped.record), np.int64)
+    key[grouped.record] = grouped.key
+    stored_keys = np.concatenate([key[:0], *(group for group, _ in stored)])
+    columns = []
+    for number, column in enumerate(sequence):
+        values = pa.concat_arrays([*column.chunks, *(theirs[number] for _, theirs in stored)])
+        columns += sort_keys(values, np.append(key, stored_keys)) if is_open[number] else [values]
+    ours = [pa.chunked_array([column[: len(key)]]) for column in columns]
+    return ours, [(stored_keys, [column[len(key) :] for column in columns])]
+
+
+def _with_earlier_sequences(
+    changes: Changes, snapshots: Mask, definition: Definition, outcome: Outcome, found: Found
+) -> Changes:
+    """Give a snapshot's row the sequence of its key's last change, or null if there was none.
+
+    A transaction that was open during the snapshot streams after it, from a lower position.
+    """
+    rows, last = changes.rows, outcome.record[outcome.is_last]
+    stored_keys = np.concatenate([last[:0], *(group for group, _ in found.sequences)])
+    stored_at = np.full(len(found.file), -1)
+    stored_at[stored_keys] = len(rows) + np.arange(len(stored_keys))
+    streamed = last_setters(outcome, ~snapshots)
+    source = np.arange(len(rows))
+    source[last] = np.where(streamed >= 0, streamed, stored_at[outcome.key[outcome.is_last]])
+    for number, name in enumerate(stored_names(definition.sequence, rows.column_names)):
+        values = [*rows[name].chunks, *(theirs[number] for _, theirs in found.sequences)]
+        position = rows.schema.get_field_index(name)
+        taken = pa.concat_arrays(values).take(to_indices(source))
+        rows = rows.set_column(position, rows.schema[position], taken)
+    return replace(changes, rows=rows)
 
 
 def _by_position(values: Integers, position: Integers, usual: int) -> Integers:

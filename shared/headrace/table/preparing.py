@@ -6,18 +6,15 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from headrace.delta.actions import DataFile
-from headrace.delta.parquet import read_data_file
-from headrace.delta.vectors import unmasked
 from headrace.errors import InvalidInput
-from headrace.inputs.batch import Batch, Notation, Reject
-from headrace.inputs.casting import cast_column
+from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.conform import conform
 from headrace.inputs.fitting import Changes
+from headrace.inputs.widening import changed_columns
 from headrace.table.definition import Definition, stored_names
 from headrace.table.keys import hash_keys
 from headrace.table.merge import Grouped
-from headrace.table.retyping import WouldLoseValues, retype
+from headrace.table.retyping import WouldLoseValues, widen
 from headrace.table.sharing import only_shards
 from headrace.table.store import TableStore
 
@@ -40,22 +37,26 @@ class Prepared:
         return is_same and table == (self.schema, self.definition) and shards == self.shards
 
 
-def prepare(store: TableStore, batches: Sequence[Batch], shards: Shards = None) -> Prepared:
-    """Fit the records to the table, first widening the columns that they need widened."""
-    roles = store.roles
+def prepare(
+    store: TableStore, batches: Sequence[Batch], shards: Shards = None, *, may_pause: bool = False
+) -> Prepared:
+    """Fit the records to the table, first widening the columns that they need widened.
+
+    Where it may pause, it raises `Paused` after each step of a widening but the last.
+    """
+    kept_narrow: frozenset[str] = frozenset()
     while True:
         schema = store.snapshot.schema
-        changes = conform(batches, schema, roles)
-        if not (narrow := _too_narrow(schema, changes)):
+        changes = conform(batches, schema, replace(store.roles, kept_narrow=kept_narrow))
+        if not (wider := changed_columns(schema, changes.rows.schema)):
             return _hashed(store.definition, batches, schema, shards, changes)
-        # A row that needs two columns widened must widen neither, if one of them cannot be.
-        if not (refused := _cannot_widen(store, narrow)):
-            with suppress(WouldLoseValues):
-                retype(store, narrow[0], pa.float64(), is_widening=True)
-                # The column may have been declared meanwhile.
-                roles = replace(store.roles, kept_narrow=roles.kept_narrow)
-                continue
-        roles = replace(roles, kept_narrow=roles.kept_narrow.union(refused or narrow[:1]))
+        if not _may_rewrite(store):
+            kept_narrow |= {column.name for column in wider}
+            continue
+        try:
+            widen(store, schema, wider, may_pause=may_pause)
+        except WouldLoseValues as error:
+            kept_narrow |= {error.column}
 
 
 def prepare_ahead(
@@ -66,28 +67,16 @@ def prepare_ahead(
     if schema := store.snapshot.schema:
         with suppress(InvalidInput):
             changes = conform(batches, schema, store.roles)
-            if not _too_narrow(schema, changes):
+            if not changed_columns(schema, changes.rows.schema):
                 return _hashed(definition, batches, schema, shards, changes)
     return None
 
 
-def _too_narrow(schema: pa.Schema, changes: Changes) -> list[str]:
-    integers = (column for column in schema if pa.types.is_integer(column.type))
-    return [column.name for column in integers if changes.rows.schema.field(column.name) != column]
-
-
-def _cannot_widen(store: TableStore, names: list[str]) -> list[str]:
-    """The first column's values are not read, since widening it checks them."""
-    files = store.snapshot.files.values()
-    if sum(file.rows or 0 for file in files) > store.options.widen_max_rows:
-        return names
-
-    def loses_values(file: DataFile, name: str) -> bool:
-        values = read_data_file(store.storage, file, store.columns([name]))[name]
-        _, lost = cast_column(values, pa.float64(), Notation.TYPED, declared=True)
-        return lost is not None and bool((lost & unmasked(store.mask(file), len(values))).any())
-
-    return [name for name in names[1:] if any(loses_values(file, name) for file in files)]
+def _may_rewrite(store: TableStore) -> bool:
+    files, most = store.snapshot.files.values(), store.options.widen_max_rows
+    if not store.may_mask and any(file.vector for file in files):
+        return False
+    return most is None or sum(file.rows or 0 for file in files) <= most
 
 
 def _hashed(
@@ -99,7 +88,7 @@ def _hashed(
 ) -> Prepared:
     all_rejects, names = changes.rejects, changes.rows.column_names
     keys = changes.rows.select(stored_names(definition.key, names) if names else [])
-    hashes = hash_keys(keys)
+    hashes = hash_keys(keys, definition.hash_types)
     if shards is not None and len(shards) < definition.shards:
         changes, hashes = only_shards(batches, changes, hashes, keys.schema, definition, shards)
     grouped = Grouped.by_key(hashes) if len(hashes) else None

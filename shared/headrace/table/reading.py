@@ -86,7 +86,9 @@ def find_row(store: TableStore, index: KeyIndex, key: Mapping[str, Any]) -> pa.T
     changes = conform([batch], store.columns(definition.key), roles)
     if changes.rejects:
         raise InvalidUsage(f"No row can have that key: {changes.rejects[0].reason}")
-    found = index.find(hash_keys(changes.rows))
+    if changes.rows.schema != store.columns(definition.key):  # No stored key is that wide.
+        return schema.empty_table()
+    found = index.find(hash_keys(changes.rows, definition.hash_types))
     if found.file[0] < 0:
         return schema.empty_table()
     return read_rows(store.storage, found.files[found.file[0]], schema, found.row)

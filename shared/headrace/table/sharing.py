@@ -36,7 +36,7 @@ def only_shards(
         shard = np.zeros(len(found.rejects), np.int64)
         if key_schema:
             is_whole, keys = whole_keys(found.batch, key_schema, definition.roles)
-            shard[is_whole] = hash_keys(keys).shards(definition.shards)
+            shard[is_whole] = hash_keys(keys, definition.hash_types).shards(definition.shards)
         keeps.update(zip(map(id, found.rejects), is_ours[shard].tolist(), strict=True))
         if len(rows := np.flatnonzero(is_ours[shard])):
             rejects = [found.rejects[row] for row in rows.tolist()]

@@ -14,8 +14,12 @@ JOURNAL = "tombstones"
 _FIXED_COLUMNS = [TIME, "hash_high", "hash_low"]
 
 
+def sequence_name(position: int) -> str:
+    return f"sequence_{position}"
+
+
 def tombstone_records(keys: Hashes, sequences: Sequence[pa.Array], now_ms: int) -> pa.Table:
-    names = _FIXED_COLUMNS + [f"sequence_{position}" for position in range(len(sequences))]
+    names = _FIXED_COLUMNS + list(map(sequence_name, range(len(sequences))))
     return pa.table([np.full(len(keys), now_ms), keys.high, keys.low, *sequences], names=names)
 
 

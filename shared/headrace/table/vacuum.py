@@ -22,6 +22,7 @@ from headrace.delta.protocol import FILE_RETENTION, interval_seconds
 from headrace.delta.storage import Storage
 from headrace.errors import CorruptTable, InvalidUsage, VersionNotFound
 from headrace.options import DAY, HOUR, SAFE_RETENTION
+from headrace.table.copies import all_copies
 from headrace.table.documents import STATE_ROOT, document, encode_document
 from headrace.table.journal import FOLDED
 from headrace.table.pointers import DEFINITION, STATE
@@ -278,6 +279,7 @@ def _find_garbage(
 
 def _paths_in_use(store: TableStore) -> set[str]:
     paths = set(_paths_of(store.snapshot.files.values()))
+    paths.update(_paths_of(copy for *_, copy in all_copies(store)))
     paths.update(segment.path for journal in store.state.journals.values() for segment in journal)
     return paths | {each.path(n) for each in (STATE, DEFINITION) if (n := store.number_of(each))}
 

@@ -83,7 +83,7 @@ class Writer:
                 return replace(combined([done.result for done in earlier]), repeated=True)
         state, version = self._checked_state(write), store.snapshot.version
         if not (work.prepared and work.prepared.is_for(write.batches, store, shards)):
-            work.prepared = prepare(store, write.batches, shards)
+            work.prepared = prepare(store, write.batches, shards, may_pause=progress is not None)
         if store.snapshot.version != version:  # A column was widened, so the checks above are old.
             return None
 

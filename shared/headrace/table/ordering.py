@@ -1,0 +1,87 @@
+"""The order of a sequence that is stored as text, although nobody declared it to be text.
+
+As text, 10 comes before 9, and 10:00 in Paris after 09:30 in London. So where all of a key's values
+are numbers, or all are times, they are compared as such. Each key is judged by itself, so that one
+odd value cannot change the order of the others.
+"""
+
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.delta.schema import TIMESTAMP
+from headrace.errors import InvalidInput
+from headrace.inputs.arrays import Integers, Mask, to_mask
+from headrace.inputs.spellings import Locale, respell
+from headrace.inputs.text_values import cut_to_microseconds, keep_where, matches, parse_text
+
+_NUMBER = r"[-+]?\d{1,57}(\.\d{1,18})?"
+_EXACT = pa.decimal256(76, 18)
+_DIGITS_MAX = 64
+
+
+def sort_keys(text: pa.Array, key: Integers) -> list[pa.Array]:
+    """Return columns that put the values of one key in order. `key` numbers each value's key."""
+    text_of_others, left = text, to_mask(text.is_valid())
+    columns = []
+    for read in (_numbers, _times):
+        if left.any() and (values := read(keep_where(text, pa.array(left)))).null_count < len(text):
+            fits = left & _for_whole_key(key, to_mask(values.is_valid()) | ~left)
+            left = left & ~fits
+            zero = pa.scalar(0, values.type)
+            columns.append(
+                pc.if_else(fits, values, keep_where(pa.repeat(zero, len(text)), text.is_valid()))
+            )
+    if left.any() or not columns:
+        text_of_others = _with_padded_digits(text, key)
+        columns.append(pc.if_else(pa.array(left | to_mask(text.is_null())), text_of_others, ""))
+    return columns
+
+
+def _numbers(text: pa.Array) -> pa.Array:
+    if pc.all(pc.ascii_is_decimal(text)).as_py():
+        with suppress(pa.ArrowInvalid):
+            return text.cast(pa.int64())
+    return keep_where(text, matches(text, _NUMBER)).cast(_EXACT)
+
+
+def _times(text: pa.Array) -> pa.Array:
+    def parse(spelled: pa.Array) -> pa.Array:
+        return parse_text(cut_to_microseconds(spelled), TIMESTAMP, declared=False)
+
+    times = parse_text(text, TIMESTAMP, declared=False)
+    if times.null_count > text.null_count:
+        times = parse(text)
+        # With the day and the month in doubt, a value is refused when the column first has it.
+        worded = keep_where(text, pc.and_(times.is_null(), matches(text, r".*\d{4}.*")))
+        with suppress(InvalidInput):
+            times = pc.coalesce(times, parse(respell(worded, TIMESTAMP, Locale(may_guess=False))))
+    return times.cast(pa.int64())
+
+
+def _with_padded_digits(text: pa.Array, key: Integers) -> pa.Array:
+    """Values that differ only in their digits, such as v9 and v10, are in those numbers' order."""
+    lengths = pc.binary_length(text).fill_null(0).to_numpy()
+    # Hex of one width is in order as it is, wherever its letters fall.
+    is_open = ~_is_one_for_key(key, lengths, text) | to_mask(matches(text, "[^A-Za-z]*"))
+    if not is_open.any():
+        return text
+    shapes = pc.replace_substring_regex(text, r"\d+", "0").dictionary_encode().indices
+    rows = pa.array(is_open & _is_one_for_key(key, shapes.fill_null(0).to_numpy(), text))
+    padded = pc.replace_substring_regex(text.filter(rows), r"\d+", "0" * _DIGITS_MAX + r"\0")
+    padded = pc.replace_substring_regex(padded, rf"0*(\d{{{_DIGITS_MAX},}})", r"\1")
+    return pc.replace_with_mask(text, rows, padded)
+
+
+def _is_one_for_key(key: Integers, labels: Integers, text: pa.Array) -> Mask:
+    is_valid = to_mask(text.is_valid())
+    some = np.zeros(int(key.max()) + 1, labels.dtype)
+    some[key[is_valid]] = labels[is_valid]
+    return _for_whole_key(key, (labels == some[key]) | ~is_valid)
+
+
+def _for_whole_key(key: Integers, holds: Mask) -> Mask:
+    fails: Mask = np.bincount(key[~holds], minlength=int(key.max()) + 1)[key] > 0
+    return ~fails
