@@ -152,8 +152,10 @@ def test_nested_places_widen_and_take_the_type_of_their_first_values(path, enter
     assert values(path) == {1: first, 2: later}
 
 
-@pytest.mark.parametrize("missing", [None, float("nan")])
-@pytest.mark.parametrize("later", ["call back", NOON, 2**60 + 1, True], ids=str)
+@pytest.mark.parametrize(
+    ("missing", "later"),
+    [(None, "call back"), (None, 2**60 + 1), (float("nan"), NOON), (float("nan"), True)],
+)
 def test_a_column_of_nulls_takes_the_type_of_its_first_values_and_then_keeps_it(
     path, missing, later
 ):

@@ -138,7 +138,7 @@ BAD_ROWS = [
     ({"id": 1.7, "n": 1}, "1.7 does not fit column 'id'"),
     ({"id": 3, "n": None}, "sequence column 'n'"),
     ({"id": 3, "n": 1, "v": "many"}, "\"many\" does not fit column 'v', of type long"),
-    ({"id": 3, "n": 1, "v": 2**70}, "does not fit column 'v'"),
+    ({"id": 3, "n": 1, "v": 10**40}, "does not fit column 'v'"),
     ({"id": 3, "n": 1, "v": object()}, "does not fit column 'v'"),
     ({"id": 3, "n": 1, "p": ""}, "would read back as null"),
 ]

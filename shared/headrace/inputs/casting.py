@@ -188,7 +188,9 @@ def _misfits(values: pa.Array, converted: pa.Array) -> Mask:
         types.is_null(converted.type) and _is_empty_object(values.type)
     ):
         return np.zeros(len(values), np.bool_)
-    return _is_given(values) & to_mask(converted.is_null())
+    # Among numbers NaN is one too, which only some types hold.
+    is_given = to_mask(pc.is_valid(values)) if is_number(converted.type) else _is_given(values)
+    return is_given & to_mask(converted.is_null())
 
 
 def _is_empty_object(kind: pa.DataType) -> bool:

@@ -69,7 +69,9 @@ def infer_type(name: str, values: pa.Array, notation: Notation, *, is_key: bool)
     kind = values.type
     if types.is_union(kind):
         members = [values.field(code) for code in range(kind.num_fields)]
-        given = [member for member in members if member.type != UNCONVERTIBLE and has_value(member)]
+        members = [member for member in members if member.type != UNCONVERTIBLE and len(member)]
+        given = [member for member in members if has_value(member)]
+        given = members if all(is_number(member.type) for member in given) else given  # With NaN.
         return common_type([infer_type(name, m, notation, is_key=is_key) for m in given])
     if kind == pa.string() and notation is not Notation.TYPED:
         return _infer_from_text(values, notation, is_key=is_key)
