@@ -95,6 +95,13 @@ def _character(value: object) -> str:
     return character
 
 
+def _mark(value: object) -> str:
+    mark = {"backslash": "\\"}.get(str(value).lower(), str(value).lower())
+    if not re.fullmatch(r"""auto|none|["'`\\^~#$%&*@!?/|]""", mark):
+        raise ValueError("one mark such as \", ' or \\, or none, or auto")
+    return mark
+
+
 def _names(value: object) -> list[str]:
     names = value if isinstance(value, list) else str(value).split(",")
     if not all(isinstance(name, str) and name.strip() for name in names):
@@ -148,6 +155,8 @@ class Options:
     delete_when: str | None = _option(None, _optional(_condition))
     encoding: str | None = _option(None, _optional(_encoding))
     separator: str | None = _option(None, _optional(_character))
+    quote: str = _option("auto", _mark)
+    escape: str = _option("auto", _mark)
     csv_columns: Sequence[str] | None = _option(None, _optional(_names))
     decimal_separator: str | None = _option(None, _optional(_one_of("point", "comma")))
     date_order: str | None = _option(None, _optional(_one_of("dmy", "mdy")))
@@ -183,7 +192,7 @@ LANDING_OPTIONS = frozenset(
     {"input_retention", "max_file_age", "log_compact_interval", "clean_source", "settle_time"}
     | {"max_files_per_batch", "max_bytes_per_batch", "max_fetchers", "fetch_buffer"}
     | {"format", "delete_when", "encoding", "separator", "csv_columns", "decimal_separator"}
-    | {"date_order"}
+    | {"date_order", "quote", "escape"}
 )
 
 

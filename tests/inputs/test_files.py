@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.errors import UnreadableFile
+from headrace.options import Options
 from support.files import drop
 from support.inputs import chunks_of, records_of, rejects_of
 
-cells = st.text('ab,"\n é', max_size=4)
+cells = st.text('xy,"\n é\\', max_size=4)
 
 
 @given(
@@ -29,12 +30,13 @@ def test_csv_reads_the_same_in_any_chunks_and_from_any_offset(
     csv.writer(text, lineterminator=line_end).writerows([("a", "b"), *rows])
     file = drop(tmp_path, "f.csv", text.getvalue())
     expected = [{"a": a or None, "b": b or None} for a, b in rows if a or b]
+    options = Options(quote='"')
 
-    chunks = chunks_of(file, chunk_bytes=chunk_bytes)
+    chunks = chunks_of(file, chunk_bytes=chunk_bytes, options=options)
 
     assert (records_of(chunks), rejects_of(chunks)) == (expected, [])
     for done, chunk in enumerate(chunks[:-1], 1):
-        assert records_of(chunks[:done] + chunks_of(file, chunk.next)) == expected
+        assert records_of(chunks[:done] + chunks_of(file, chunk.next, options=options)) == expected
 
 
 @pytest.mark.parametrize("chunk_bytes", [40, 1000])

@@ -9,9 +9,11 @@ import random
 import pyarrow as pa
 import pytest
 
+from headrace.delta.schema import TIMESTAMP
 from headrace.errors import InvalidInput
 from headrace.inputs.conform import conform
 from headrace.inputs.roles import Roles
+from headrace.inputs.spellings import Locale, respell
 from support.files import drop
 from support.inputs import chunks_of, records_of
 from support.landing import load
@@ -195,17 +197,47 @@ def test_free_text_has_no_say_in_how_numbers_are_read(landing, path, text):
     assert values(path)[1] == 1.259
 
 
-def test_neither_free_text_nor_another_file_settles_an_ambiguous_date(landing, path):
+def test_neither_free_text_nor_a_later_file_settles_an_ambiguous_date(landing, path):
     load(landing, path, {"0.csv": "id,v,note\n0,2026-01-01,a\n"})
     files = {
         "a.csv": "1,03-04-2026,a",
-        "b.csv": "2,25-04-2026,a",
-        "c.csv": "3,03/04/2026,no 14/2/77",
+        "b.csv": "2,03/04/2026,no 14/2/77",
+        "c.csv": "3,25-04-2026,a",
     }
 
     worker = load(landing, path, {name: f"id,v,note\n{row}\n" for name, row in files.items()})
 
-    assert [reject.origin for reject in worker.rejects] == ["a.csv", "c.csv"]
+    assert [reject.origin for reject in worker.rejects] == ["a.csv", "b.csv"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "Wed, 04 Mar 2026 10:00:00 GMT",
+        "Wed, 4 Mar 2026 11:00:00 +0100 (CET)",
+        "Wed, 04 Mar 2026 05:00 EST",
+        "Wednesday, 04-Mar-26 10:00:00 GMT",
+        "Wed Mar  4 10:00:00 2026",
+        "Wed Mar 04 02:00:00 PST 2026",
+        "Wed Mar 04 10:00:00 +0000 2026",
+        "Wed Mar 4 15:30:00 2026 +0530",
+        "Wed Mar 04 2026 11:00:00 GMT+0100 (Central European Standard Time)",
+        "Wednesday, March 4th, 2026 at 12:00\u202fPM GMT+2",
+        "04/Mar/2026:10:00:00 +0000",
+        "2026-03-04 10:00:00 +0000 UTC",
+    ],
+)
+def test_a_time_in_words_is_read_with_its_zone(cell):
+    (plain,) = respell(pa.array([cell]), TIMESTAMP, Locale(may_guess=False)).to_pylist()
+
+    time = dt.datetime.fromisoformat(plain)
+    assert time.replace(tzinfo=time.tzinfo or dt.UTC) == dt.datetime(2026, 3, 4, 10, tzinfo=dt.UTC)
+
+
+def test_a_zone_name_that_has_several_meanings_is_not_guessed():
+    cells = pa.array(["Wed Mar 04 10:00:00 CST 2026"])
+
+    assert respell(cells, TIMESTAMP, Locale()) == cells
 
 
 def test_json_without_rows_is_an_empty_file(cli, tmp_path, path):

@@ -63,7 +63,7 @@ def reload_files(table: str, path: str | None, *, as_json: bool) -> int:
     for folder in folders:
         is_asked = _asked_for(folder, path)
         entries = sorted(
-            (e for e in folder.folder.list_files() if is_asked(e.path)), key=arrival_order
+            (e for e in folder.folder.list_files() if is_asked(e.path)), key=folder.order
         )
         log_again(folder, entries)
         queued += [entry.path for entry in entries]

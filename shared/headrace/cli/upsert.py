@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from headrace.cli import tables
 from headrace.cli.flags import TableFlags
-from headrace.cli.output import describe_load, show_status
+from headrace.cli.output import describe_load, note, show_status
 from headrace.cli.summary import (
     REJECTS_SHOWN,
     note_nulled,
@@ -19,9 +19,10 @@ from headrace.cli.summary import (
     summarise,
 )
 from headrace.delta.storage import Storage, is_addressable, is_within
-from headrace.errors import InvalidInput, InvalidUsage, UnreadableFile
+from headrace.errors import HeadraceError, InvalidInput, InvalidUsage, UnreadableFile
 from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.conform import check_batch
+from headrace.inputs.dms_files import is_full_load
 from headrace.inputs.formats import read_chunks
 from headrace.inputs.roles import Roles
 from headrace.inputs.source import InputFile, ReadSettings, commit_sized
@@ -31,8 +32,22 @@ from headrace.table.preparing import prepare_ahead
 from headrace.table.result import counts_of
 from headrace.table.write import Write
 
+_FULL_LOAD_AGAIN = (
+    "A DMS full load was written over the table's rows; if newer changes were loaded before it, "
+    "load them again."
+)
+
 
 def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json: bool) -> int:
+    try:
+        return _upsert_files(table, paths, flags, as_json=as_json)
+    except MemoryError as error:
+        raise HeadraceError(
+            "Memory ran out while loading; allow the process more, and run the command again."
+        ) from error
+
+
+def _upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json: bool) -> int:
     store, is_new = tables.open_or_define(table, flags)
     roles, schema = store.definition.roles, store.snapshot.schema
     settings = store.read_settings(ReadSettings(format=flags.format))
@@ -42,6 +57,10 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
             raise InvalidUsage(
                 f"{file.origin} is in the table's folder, which is vacuumed; move it."
             )
+    is_reload = False
+    if settings.format == "dms":
+        files.sort(key=lambda file: not is_full_load(file.path))
+        is_reload = bool(schema) and not roles.sequence and is_full_load(files[0].path)
 
     groups = commit_sized(_checked_batches(files, schema, roles), lambda batch: batch, settings)
     ahead = list(islice(groups, 2))
@@ -74,6 +93,8 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
     show_status("")
     note_rejects(shown, totals["rejected"])
     note_nulled(nulled)
+    if is_reload:
+        note(_FULL_LOAD_AGAIN)
     note_unused_flags(store, flags.types)
     return summarise(store, {**totals, "files_loaded": len(files)}, as_json=as_json)
 

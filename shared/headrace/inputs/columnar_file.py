@@ -55,7 +55,8 @@ def _read(
         yield chunk(is_last=True)
     except FileNotFoundError:
         raise
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError, MemoryError) as error:
+        file.check_memory(error)
         cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise file.unreadable(f"is not a whole {kind} file ({cause}); copy it again.") from error
 

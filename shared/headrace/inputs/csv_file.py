@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache, partial, reduce
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -10,57 +13,68 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from headrace.delta.arrow_reading import reader_of_copy
-from headrace.inputs.arrays import Integers, one_chunk, to_mask
+from headrace.errors import InvalidInput
+from headrace.inputs.arrays import Integers, to_mask
 from headrace.inputs.batch import Batch, Located, Notation, Reject
-from headrace.inputs.csv_header import Header, read_header
-from headrace.inputs.csv_quotes import find_quoting
-from headrace.inputs.roles import is_among
+from headrace.inputs.csv_header import Header, bare_name, doubtful_quote, read_header
+from headrace.inputs.csv_locale import Shown
+from headrace.inputs.csv_quotes import Dialect, Quoting, find_quoting
 from headrace.inputs.source import HEAD_BYTES, Chunk, InputFile, Offset
 from headrace.inputs.spellings import Locale
 from headrace.inputs.subsets import only_rows
 from headrace.inputs.text_stream import BYTE_ORDER_MARK, TextStream
 
 _NOT_SPACE = re.compile(rb"\S")
+_CHUNKS_SURVEYED_MAX = 16  # A task that resumes a file may have to survey it again.
 
 
 def read_csv(text: TextStream, start: Offset) -> Iterator[Chunk]:
-    header, options = read_header(text), text.file.settings.options
-    locale = Locale.from_options(options)
-    if locale.is_open_to(sample := text.head[header.end.at :], header.separator):
-        settings = text.file.settings
-        first, _ = _parse(text, header, locale, sample, 0, len(text.head) < HEAD_BYTES)
-        types = {
-            **dict(zip(settings.schema.names, settings.schema.types, strict=True)),
-            **settings.roles.types,
-        }
-        texts = [name for name, kind in types.items() if kind == pa.string()]
-        columns = zip(first.rows.column_names, first.rows.columns, strict=True)
-        cells = (one_chunk(column) for name, column in columns if not is_among(name, texts))
-        locale = locale.completed_from(cells, header.separator)
-    return text.chunks(
-        max(start, header.end), header.line_end, partial(_parse, text, header, locale)
-    )
+    header, file = read_header(text), text.file
+    dialect, head = header.dialect(file), text.head[header.end.at :]
+    is_short = len(text.head) < HEAD_BYTES
+    if b"\\" in head:
+        dialect = find_quoting(head, dialect, is_last=is_short).dialect
+
+    def chunks(stream: TextStream, start: Offset) -> Iterator[Chunk]:
+        return stream.chunks(start, header.line_end, partial(_parse, stream, header, dialect))
+
+    shown, has_surveyed = Shown(file.settings, header.separator), False
+    if not is_short or start > header.end:  # Wherever reading resumes, the first lines count most.
+        sample, _ = _parse(text, header, dialect, head, header.end.lines, is_short)
+        shown = shown.after(sample.rows)
+    for chunk in chunks(text, max(start, header.end)):
+        shown = shown.after(chunk.batch.rows)
+        if shown.is_in_doubt and not has_surveyed and (chunk.next or start > header.end):
+            has_surveyed = True
+            with suppress(InvalidInput):  # It is raised again when that chunk's turn comes.
+                for other in islice(chunks(TextStream(file), header.end), _CHUNKS_SURVEYED_MAX):
+                    if not (shown := shown.after(other.batch.rows)).is_in_doubt:
+                        break
+        yield Chunk(replace(chunk.batch, settle=shown.settle), chunk.next)
 
 
 def _parse(
     stream: TextStream,
     header: Header,
-    locale: Locale,
+    dialect: Dialect,
     block: bytes,
     lines_before: int,
     is_last: bool,
 ) -> tuple[Batch, int]:
     file = stream.file
-    quoting = find_quoting(block, header.separator.encode(), header.line_end, is_last=is_last)
+    quoting = find_quoting(block, dialect, is_last=is_last)
+    if quoting.doubts:
+        line = lines_before + block.count(header.line_end, 0, quoting.doubts[0]) + 1
+        raise doubtful_quote(file, f"line {line}")
     end = len(block) if is_last else quoting.end_of_whole_records()
     cuts = [0, *(cut for line in quoting.broken for cut in line), end]
     sound: bytes | memoryview
-    if quoting.broken or not block.isascii():
-        sound = b"".join(block[a:b] for a, b in zip(cuts[::2], cuts[1::2], strict=True))
+    if quoting.broken or quoting.dialect.escape or not block.isascii():
+        sound = b"".join(map(quoting.for_arrow, cuts[::2], cuts[1::2]))
         content: bytes | memoryview = stream.as_utf_8(sound)
     else:
         content = sound = memoryview(block)[:end]
-    rows, ragged = _parse_cells(file, header, content, has_quotes=len(quoting.edges) > 0)
+    rows, ragged = _parse_cells(file, header, content, quoting)
     if content is not sound:
         ragged = {text.decode().encode("cp1252"): fields for text, fields in ragged.items()}
 
@@ -79,30 +93,63 @@ def _parse(
     if ragged:
         unparsed += [
             reject(
-                line, f"It has {ragged[text]} fields, not the header's {len(header.names)}.", text
+                line, f"It has {ragged[seen]} fields, not the header's {len(header.names)}.", text
             )
-            for line, text in records()
-            if text in ragged and text.strip(b" " + header.separator.encode())
+            for line, text, seen in records()
+            if seen in ragged and text.strip(b" " + header.separator.encode())
         ]
 
     def locate(rows: Integers) -> Located:
-        lines = [record for record in records() if record[1] not in ragged]
+        lines = [record for record in records() if record[2] not in ragged]
         # A lone carriage return ends a row for Arrow, but is no line here.
         found = (lines[min(row, len(lines) - 1)] for row in rows.tolist())
-        return [(lines_before + line + 1, as_text(text)) for line, text in found]
+        return [(lines_before + line + 1, as_text(text)) for line, text, _ in found]
 
     batch = Batch(
         rows=rows,
         notation=Notation.CSV,
-        locale=locale,
+        locale=Locale.from_options(file.settings.options),
         text_bytes=len(block) + quoting.edges.nbytes,
         origin=file.origin,
         locate=locate,
         unparsed=unparsed,
+        notices=stream.notices,
     )
-    if lost := ragged.keys() - {text for _, text in (records() if ragged else ())}:
+    if lost := ragged.keys() - {seen for _, _, seen in (records() if ragged else ())}:
         unparsed += [reject(0, "A carriage return splits its line.", text) for text in sorted(lost)]
-    return _without_empty_rows(batch), end
+    return _without_empty_rows(_without_headers(batch, header)), end
+
+
+def _without_headers(batch: Batch, header: Header) -> Batch:
+    """Files that are joined with `cat` repeat their header, which must steer no type."""
+    named = [position for position, name in enumerate(header.names) if name]
+    if not named or not len(batch.rows):
+        return batch
+    # The last column is searched, since the first may begin with a byte order mark.
+    suspects = pc.is_in(batch.rows.column(named[-1]), _spellings_of(header.names[named[-1]]))
+    if not pc.any(suspects).as_py():
+        return batch
+    rows = np.flatnonzero(to_mask(suspects))
+    for position in named:
+        cells = batch.rows.column(position).take(rows)
+        name = bare_name(header.names[position])
+        alike = [cell for cell in cells.unique().drop_null().to_pylist() if bare_name(cell) == name]
+        rows = rows[to_mask(pc.is_in(cells, pa.array(alike, pa.string())))]
+    if not len(rows):
+        return batch
+    rejects = [
+        Reject(batch.origin, line, "It repeats the header.", text or "")
+        for line, text in batch.locate(rows)
+    ]
+    kept = only_rows(batch, np.delete(np.arange(len(batch.rows)), rows))
+    return replace(kept, unparsed=[*batch.unparsed, *rejects])
+
+
+@lru_cache(maxsize=16)
+def _spellings_of(name: str) -> pa.Array:
+    cased = {name, name.lower(), name.upper(), name.title()}
+    forms = ("{}", " {}", "{} ", " {} ", "\ufeff{}", '\ufeff"{}"')
+    return pa.array([form.format(each) for each in cased for form in forms])
 
 
 def _without_empty_rows(batch: Batch) -> Batch:
@@ -115,7 +162,7 @@ def _without_empty_rows(batch: Batch) -> Batch:
 
 
 def _parse_cells(
-    file: InputFile, header: Header, content: bytes | memoryview, *, has_quotes: bool
+    file: InputFile, header: Header, content: bytes | memoryview, quoting: Quoting
 ) -> tuple[pa.Table, dict[bytes, int]]:
     """Return the rows, and the field count of each record that does not match the header."""
     ragged: dict[bytes, int] = {}
@@ -138,7 +185,9 @@ def _parse_cells(
             ),
             arrow_csv.ParseOptions(
                 delimiter=header.separator,
-                newlines_in_values=has_quotes,
+                quote_char=quoting.dialect.quote.decode() or False,
+                escape_char=quoting.dialect.escape.decode() or False,
+                newlines_in_values=quoting.spans_lines,
                 invalid_row_handler=note_ragged if forgiving else None,
             ),
             as_text,
@@ -170,7 +219,8 @@ def _text_columns(count: int, is_dms: bool) -> tuple[list[str], arrow_csv.Conver
     numbered = [str(position) for position in range(count)]
     return numbered, arrow_csv.ConvertOptions(
         column_types=dict.fromkeys(numbered, pa.string()),
-        null_values=["", "NULL"] if is_dms else [""],  # DMS's CsvNullValue, unless it is set.
+        # \N is PostgreSQL's and MySQL's, and NULL is DMS's CsvNullValue unless that is set.
+        null_values=["", "\\N", "NULL"] if is_dms else ["", "\\N"],
         strings_can_be_null=True,
         quoted_strings_can_be_null=False,
         check_utf8=False,

@@ -9,18 +9,17 @@ import pyarrow.compute as pc
 from headrace.inputs.arrays import to_mask
 from headrace.inputs.batch import Batch, Notation
 from headrace.inputs.casting import cast_column
+from headrace.inputs.dms_files import is_full_load
 from headrace.inputs.faults import rejects_for
-from headrace.inputs.source import ReadSettings
+from headrace.inputs.source import InputFile
 from headrace.inputs.spellings import TRUTHS
 from headrace.inputs.subsets import rows_alone
 
 _BOOLEANS = {words[0]: [*words, digit] for *words, digit in zip(*TRUTHS, "10", strict=True)}
 
 
-def with_dms_operations(batch: Batch, settings: ReadSettings) -> Batch:
-    """A full load has no `Op` column, unless DMS is told to write one."""
-    names = batch.rows.column_names
-    if (position := names.index("Op") if "Op" in names else position_of("op", batch)) is None:
+def with_dms_operations(batch: Batch, file: InputFile) -> Batch:
+    if (position := _position_of_operations(batch, file)) is None:
         return batch
     operations = batch.rows.column(position)
     letters = as_text(operations).fill_null("i")
@@ -32,8 +31,19 @@ def with_dms_operations(batch: Batch, settings: ReadSettings) -> Batch:
     )
     if rejects:
         known = np.delete(np.arange(len(letters)), unknown)
-        changes = rows_alone(changes, known, settings.schema, settings.roles)
+        changes = rows_alone(changes, known, file.settings.schema, file.settings.roles)
     return replace(changes, unparsed=[*batch.unparsed, *rejects])
+
+
+def _position_of_operations(batch: Batch, file: InputFile) -> int | None:
+    """A full load has none, unless DMS is told to begin it with an `Op` that is always I."""
+    names = batch.rows.column_names
+    if not is_full_load(file.path):
+        return names.index("Op") if "Op" in names else position_of("op", batch)
+    if names[:1] != ["Op"]:
+        return None
+    is_inserts = pc.all(pc.equal(as_text(batch.rows.column(0)), "i"), min_count=0).as_py()
+    return 0 if is_inserts or file.settings.options.csv_columns else None
 
 
 def with_marked_deletes(batch: Batch, condition: str) -> Batch:

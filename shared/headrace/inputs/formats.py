@@ -46,7 +46,7 @@ def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
     for chunk in _READERS[_choose_reader(file)](file, start):
         batch = _with_constants(replace(chunk.batch, starts_file=starts_file), file)
         if file.settings.format == "dms":
-            batch = with_dms_operations(batch, file.settings)
+            batch = with_dms_operations(batch, file)
         if condition := file.settings.options.delete_when:
             batch = with_marked_deletes(batch, condition)
         yield Chunk(batch, chunk.next)

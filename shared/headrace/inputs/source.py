@@ -1,5 +1,6 @@
 """An input file, and the pieces in which it is read."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from headrace.delta.schema import nested_types
 from headrace.delta.storage import Storage
-from headrace.errors import UnreadableFile
+from headrace.errors import StorageError, UnreadableFile
 from headrace.inputs.batch import Batch
 from headrace.inputs.roles import Roles
 from headrace.options import Options
@@ -17,6 +18,9 @@ from headrace.options import Options
 Item = TypeVar("Item")
 
 HEAD_BYTES = 1 << 20
+# Parquet's reader passes on the failures of the libraries beneath it only as text.
+_NO_MEMORY = re.compile(r"bad_alloc|alloc of size|(out of|not enough|allocate) memory", re.I)
+_TERABYTES = re.compile(r"of size \d{13}")  # Only a damaged length asks for so much.
 
 
 class Offset(NamedTuple):
@@ -67,6 +71,15 @@ class InputFile:
 
     def unreadable(self, cause: str) -> UnreadableFile:
         return UnreadableFile(f"{self.origin} {cause}")
+
+    def check_memory(self, error: Exception) -> None:
+        """Raise if a reader failed for lack of memory. That is no fault of the file's."""
+        is_short = isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))
+        if is_short and not _TERABYTES.search(str(error)):
+            raise StorageError(
+                f"Memory ran out while reading {self.origin}; allow the process more, or write "
+                "the file in smaller pieces."
+            ) from error
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ Cells are rewritten in the plain spelling, which `text_values` reads. A clean fi
 """
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,20 +20,35 @@ _WITH_POINT = (
     rf"[-+]?([1-9]\d{{0,2}}((,|{_GAP})\d{{3}})+|[1-9]\d?(,\d\d)+,\d{{3}}|0|[1-9]\d*)(\.\d+)?"
 )
 _WITH_COMMA = rf"[-+]?([1-9]\d{{0,2}}((\.|{_GAP})\d{{3}})+|0|[1-9]\d*)(,\d+)?"
+SPELLED_NUMBER = f"{_WITH_POINT}|{_WITH_COMMA}"
 _MONTHS = ["january", "february", "march", "april", "may", "june", "july", "august"]
 _MONTHS += ["september", "october", "november", "december"]
-_CLOCK = (
-    r"(?:(?:,? |T)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<part>\d+))?)?"
-    r"\s?(?P<half>[ap]m)?\s?(?P<zone>Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?)?"
+WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}\.?,? +)?"
+# Hours from UTC. CST, IST and BST are left out, because each names several zones.
+_ZONES = {"z": 0, "ut": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2, "eet": 2, "eest": 3, "jst": 9}
+_ZONES |= {"est": -5, "edt": -4, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
+_ZONE = rf"(?:(?:GMT|UTC)[-+]\d|(?:GMT|UTC)?[-+]\d\d)(?::?\d\d)?|{'|'.join(_ZONES)}"
+_TIME = (
+    r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<part>\d+))?)?"
+    r"(?:[\s\u202f]?(?P<half>[ap]m))?"
 )
+# JavaScript, e-mail and Go name the zone again after its offset.
+_NAME_OF_OFFSET = r"(?:(?<=[-+]\d{4}) (?:\([^()]*\)|(?-i:[A-Z]{3,5})))?"
+_CLOCK = rf"(?:(?:,? +|T|,? at |:){_TIME}\s?(?P<zone>{_ZONE})?{_NAME_OF_OFFSET})?"
+_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
+_MONTH = r"(?P<month>[a-z]{3,9})\.?"
 _DATES = [
-    re.compile(date + _CLOCK, re.IGNORECASE | re.ASCII)
+    re.compile(WEEKDAY + date, re.IGNORECASE | re.ASCII)
     for date in (
-        r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
-        r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})",
-        r"(?P<first>\d\d?)(?P<mark>[-/])(?P<other>\d\d?)(?P=mark)(?P<year>\d{4}|(?<=/)\d\d)",
-        r"(?P<day>\d\d?)[- ](?P<month>[a-z]{3,9})[- ](?P<year>\d{4}|\d\d)",
-        r"(?P<month>[a-z]{3,9})\.? (?P<day>\d\d?),? (?P<year>\d{4})",
+        r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)" + _CLOCK,
+        r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})" + _CLOCK,
+        r"(?P<first>\d\d?)(?P<mark>[-/])(?P<other>\d\d?)(?P=mark)(?P<year>\d{4}|(?<=/)\d\d)"
+        + _CLOCK,
+        rf"{_DAY}[-/ ]{_MONTH}(?:[-/]|,? )(?P<year>\d{{4}}|\d\d){_CLOCK}",
+        rf"{_MONTH} +{_DAY},? (?P<year>\d{{4}}){_CLOCK}",
+        # C's ctime. Java and date(1) put a zone before the year, and Git puts one after it.
+        rf"{_MONTH} +{_DAY} {_TIME}(?: (?P<zone>{_ZONE}))? (?P<year>\d{{4}})",
+        rf"{_MONTH} +{_DAY} {_TIME} (?P<year>\d{{4}}) (?P<zone>{_ZONE})",
     )
 ]
 # In a column that is known to hold dates, these can be nothing else.
@@ -53,22 +67,10 @@ TRUTHS = [
     ("wahr", "falsch"),
 ]
 
-_SHOWS_COMMA = r"(?:[1-9]\d{0,2}(?:\.\d{3})+,\d+|\d+,(?:\d\d?|\d{4,})|(?:0|\d{4,}),\d+)"
-_SHOWS_POINT = r"(?:[1-9]\d{0,2}(?:,\d{3})+\.\d+|\d+\.(?:\d\d?|\d{4,})|(?:0|\d{4,})\.\d+)"
-_QUOTED_COMMA, _BARE_COMMA = re.compile(rb'"[-+]?[\d.]+,\d'), re.compile(rb",\d")
-_DAY_OVER_12 = r"(?:1[3-9]|2\d|3[01])"
-_SHORT_DATE = re.compile(rb"/\d\d?/\d|-\d\d?-\d{4}")
-_YEAR_ON = r"\d\d(\d\d)?(\D.*)?"
-_SHOWS_MARK = {",": f"[-+]?{_SHOWS_COMMA}", ".": f"[-+]?{_SHOWS_POINT}"}
-_SHOWS_ORDER = {
-    "dmy": rf"{_DAY_OVER_12}(/\d\d?/{_YEAR_ON}|-\d\d?-\d{{4}}.*)",
-    "mdy": rf"\d\d?(/{_DAY_OVER_12}/{_YEAR_ON}|-{_DAY_OVER_12}-\d{{4}}.*)",
-}
-
 
 @dataclass(frozen=True)
 class Locale:
-    """How one file writes numbers and dates, where an option or its first lines say."""
+    """How one file writes numbers and dates, where an option, its cells or its table say."""
 
     decimal_separator: str | None = None
     date_order: str | None = None
@@ -82,33 +84,6 @@ class Locale:
     def or_else(self, other: "Locale") -> Self:
         mark = self.decimal_separator or other.decimal_separator
         return type(self)(mark, self.date_order or other.date_order)
-
-    def is_open_to(self, sample: bytes, separator: str) -> bool:
-        """Say quickly whether a file's first lines could tell anything more."""
-        commas = _QUOTED_COMMA if separator == "," else _BARE_COMMA
-        has_numbers = self.decimal_separator is None and commas.search(sample)
-        return bool(has_numbers or (self.date_order is None and _SHORT_DATE.search(sample)))
-
-    def completed_from(self, columns: Iterable[pa.Array], separator: str) -> Self:
-        """Only a column of numbers, or of dates, has a say: free text may look like anything."""
-        marks, orders = set(), set()
-        for cells in (without_null_spellings(column).drop_null() for column in columns):
-            if _is_mostly(cells, f"{_WITH_POINT}|{_WITH_COMMA}"):
-                marks |= {mark for mark, shown in _SHOWS_MARK.items() if _has(cells, shown)}
-            elif _is_mostly(cells, rf"\d\d?[-/]\d\d?[-/]{_YEAR_ON}"):
-                orders |= {order for order, shown in _SHOWS_ORDER.items() if _has(cells, shown)}
-        # Between commas, 1.259 is a fraction whatever a quoted cell elsewhere may be.
-        mark = marks.pop() if len(marks) == 1 and marks != {separator} else None
-        order = orders.pop() if len(orders) == 1 else None
-        return self.or_else(Locale(mark, order))
-
-
-def _is_mostly(cells: pa.Array, pattern: str) -> bool:
-    return len(cells) > 0 and pc.sum(matches(cells, pattern)).as_py() >= 0.8 * len(cells)
-
-
-def _has(cells: pa.Array, pattern: str) -> bool:
-    return bool(pc.any(matches(cells, pattern)).as_py())
 
 
 def respell(cells: pa.Array, target: pa.DataType, locale: Locale) -> pa.Array:
@@ -136,7 +111,7 @@ def respell_new_column(text: pa.Array, locale: Locale, *, is_key: bool) -> pa.Ar
         return text if is_plain else _plain_dates(without_null_spellings(text), locale, _DATES)
     if is_key or all(re.fullmatch(r"\d{3}( \d{3}){2,}", cell) for cell in cells):  # Telephones.
         return text
-    if pc.all(matches(sample, f"{_WITH_POINT}|{_WITH_COMMA}")).as_py():
+    if pc.all(matches(sample, SPELLED_NUMBER)).as_py():
         has_marks = (
             locale.decimal_separator == ","
             or pc.any(pc.match_substring_regex(text, f",|\\d{_GAP}\\d")).as_py()
@@ -230,5 +205,11 @@ def _to_iso(parts: dict[str, str], order: str) -> str:
     if parts["half"]:
         hour = hour % 12 + 12 * (parts["half"].lower() == "pm") if hour <= 12 else 99
     seconds = (parts["second"] or "00") + (f".{parts['part']}" if parts["part"] else "")
-    zone = parts["zone"] or ""
-    return f"{date}T{hour:02}:{parts['minute']}:{seconds}{'Z' if zone.isalpha() else zone}"
+    return f"{date}T{hour:02}:{parts['minute']}:{seconds}{_offset(parts['zone'] or '')}"
+
+
+def _offset(zone: str) -> str:
+    if zone.isalpha():
+        return f"{hours:+03}:00" if (hours := _ZONES[zone.lower()]) else "Z"
+    offset = zone.upper().removeprefix("GMT").removeprefix("UTC").replace(":", "")
+    return offset if len(offset) % 2 or not offset else f"{offset[0]}0{offset[1:]}"

@@ -1,8 +1,8 @@
 """A text file's bytes, decompressed, and as UTF-8 if its encoding is not ASCII at heart."""
 
 import codecs
-import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 
 import pyarrow as pa
@@ -16,10 +16,16 @@ DECOMPRESSED_BYTES_MAX = 8 << 30  # A task that resumes must first decompress al
 _EXPANSION_MAX = 250  # Ordinary text expands 3 to 30 times.
 _EXPANSION_FREE_BYTES = 32 << 20
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_UNMARKED = {"utf-16-le": rb"(?:[^\0]\0){3}", "utf-16-be": rb"(?:\0[^\0]){3}"}
-_UTF_8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+# With more code pages to choose from, chardet misreads short files in Windows-1252.
+_ENCODINGS = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+_ENCODINGS += ["cp1252"]
+_SAMPLE_BYTES = 256
+_FIRST_BYTES = 16  # Without a mark, UTF-16 shows only while its text is mostly ASCII.
+_CONTROLS = bytes(range(32))
+WINDOWS_1252_ASSUMED = (
+    "Text that is not UTF-8 was assumed to be Windows-1252; if its letters look wrong, name its "
+    "encoding with --set encoding=NAME and load it again."
+)
 
 # Parses the whole records at the start of a block, given the lines before the block and whether
 # the file ends with it. Returns them with the number of bytes that they took.
@@ -33,7 +39,9 @@ class TextStream:
         self.file = file
         magic = file.read(0, 4)
         self._compression = next((c for m, c in _COMPRESSIONS.items() if magic.startswith(m)), None)
-        self._is_plain = self._compression is None and self._encoding_of(file.read(0, 8)) is None
+        first = file.read(0, _FIRST_BYTES)
+        self._is_plain = self._compression is None and self._encoding_of(first) is None
+        self.notices: tuple[str, ...] = ()
         self._pieces = self._decode()
         self._buffer, self._buffer_start = bytearray(), 0
 
@@ -65,18 +73,23 @@ class TextStream:
             yield Chunk(batch, Offset(at, lines))
 
     def as_utf_8(self, content: bytes) -> bytes:
-        """Take text that is not UTF-8, and has nothing of it, for Windows-1252."""
-        if content.isascii():
-            return content
+        """Convert whole records. The first byte that is not UTF-8 may come anywhere in a file."""
         try:
-            content.decode()
-        except UnicodeDecodeError:
-            if _UTF_8_CHARACTER.search(content) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", content):
-                raise self.file.unreadable(
-                    "is neither UTF-8 nor Windows-1252; name its encoding with --set encoding=NAME."
-                ) from None
-            return content.decode("cp1252").encode()
-        return content
+            if not content.isascii():
+                content.decode()
+        except UnicodeDecodeError as error:
+            # chardet takes control characters, which may be separators, for a sign of binary data.
+            sample = content[error.start :][:_SAMPLE_BYTES].translate(None, _CONTROLS)
+        else:
+            return content
+        # One damaged byte must not garble the UTF-8 around it.
+        if content.decode(errors="ignore").isascii() and _detect(b" %b " % sample) == "cp1252":
+            with suppress(UnicodeDecodeError):
+                self.notices = (WINDOWS_1252_ASSUMED,)
+                return content.decode("cp1252").encode()
+        raise self.file.unreadable(
+            "is neither UTF-8 nor Windows-1252; name its encoding with --set encoding=NAME."
+        )
 
     def _read(self, start: int, length: int) -> bytes:
         if self._is_plain:
@@ -90,10 +103,16 @@ class TextStream:
             self._buffer += piece
 
     def _encoding_of(self, first: bytes) -> str | None:
-        marked = (name for mark, name in _MARKS.items() if first.startswith(mark))
-        unmarked = (name for name, pattern in _UNMARKED.items() if re.match(pattern, first))
-        chosen = None if first.startswith(BYTE_ORDER_MARK) else self.file.settings.options.encoding
-        return next(marked, None) or chosen or next(unmarked, None)
+        """Return the encoding to convert the whole file from. A byte order mark wins."""
+        if first.startswith(BYTE_ORDER_MARK):
+            return None
+        chosen = self.file.settings.options.encoding
+        if first[:2].isascii() and b"\0" not in first[:2]:  # This spares most files the import.
+            return chosen
+        found = _detect(first[:_FIRST_BYTES])
+        if found in ("utf-16", "utf-32"):
+            return found
+        return chosen or (None if found in ("utf-8", "cp1252") else found)
 
     def _decode(self) -> Iterator[bytes]:
         pieces = self._decompress()
@@ -130,6 +149,13 @@ class TextStream:
         except FileNotFoundError:
             raise
         except (pa.ArrowException, OSError) as error:
+            file.check_memory(error)
             raise file.unreadable(
                 f"is not a whole {self._compression} file; copy it again."
             ) from error
+
+
+def _detect(sample: bytes) -> str | None:
+    import chardet
+
+    return chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]

@@ -8,6 +8,7 @@ from functools import partial
 import pyarrow as pa
 
 from headrace.errors import InvalidInput
+from headrace.landing.full_loads import check_not_late
 from headrace.landing.outcomes import Fate, Logged, to_records
 from headrace.landing.pieces import Piece
 from headrace.landing.seen_log import FilePosition, SeenLog
@@ -48,6 +49,9 @@ class Committer:
         if not all(log.holds(piece.start, piece.file) for piece in pieces):
             raise Overtaken(f"Batch {start.batch} is no longer in the seen log.")
         store = self.writer.store
+        for piece in pieces:
+            if piece.batch is not None:
+                check_not_late(store, log, piece.file, piece.start)
         snapshot = store.snapshot
         pieces = _without_abandoned(pieces, start)
         # Every group reads every file, so the one that has shard 0 keeps the files' accounts.

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from headrace.delta.backend import Entry
 from headrace.delta.storage import Storage, is_within
 from headrace.errors import InvalidUsage
-from headrace.landing.listing import Folder, arrival_order, is_ignored
+from headrace.landing.full_loads import loading_order
+from headrace.landing.listing import Folder, is_ignored
 from headrace.landing.outcomes import Fate, Logged
 from headrace.landing.seen_log import SeenLog
 from headrace.landing.sources import (
@@ -28,7 +29,7 @@ PURGED = (
 
 @dataclass
 class Listing:
-    """A folder's files at one moment, each in arrival order."""
+    """A folder's files at one moment, each in the order of loading."""
 
     new: list[Entry] = field(default_factory=list)
     too_old: dict[Entry, str] = field(default_factory=dict)  # With the limit that says so.
@@ -86,10 +87,13 @@ class LandingFolder:
             record.write(self.store.storage)
             self._record = record
 
+    def order(self, entry: Entry) -> tuple[bool, int, str]:
+        return loading_order(self.store.options, entry)
+
     def list_files(self) -> Listing:
         # The log first: a listing older than the log could bring back a file's earlier content.
         self.log.catch_up()
-        entries = sorted(self.folder.list_files(), key=arrival_order)
+        entries = sorted(self.folder.list_files(), key=self.order)
         listing, limits = Listing(), self._limits()
         restored = self._restored(entries)
         for entry in (entry for entry in entries if entry not in restored):

@@ -8,6 +8,7 @@ from headrace.delta.backend import Entry
 from headrace.errors import StorageError
 from headrace.landing.cleaning import clean
 from headrace.landing.folder import PURGED, LandingFolder, Listing
+from headrace.landing.full_loads import follows_full_load, has_waiting_full_load
 from headrace.landing.listing import arrival_order
 from headrace.landing.outcomes import Fate
 from headrace.options import Options
@@ -79,13 +80,22 @@ def split_into_batches(files: Sequence[Entry], options: Options) -> Iterator[lis
 def _log_in_order(listings: dict[LandingFolder, Listing], should_pause: Callable[[], bool]) -> int:
     """A batch ends where the next file is another folder's, which keeps one order across them."""
     ready = [(entry, folder) for folder, listing in listings.items() for entry in listing.new]
-    unsettled = (folder.first_unsettled(listing.new) for folder, listing in listings.items())
+    unsettled = [
+        folder.order(entry)
+        for folder, listing in listings.items()
+        if (entry := folder.first_unsettled(listing.new))
+    ]
     # No file may overtake one that is still settling.
-    if barrier := min((arrival_order(entry) for entry in unsettled if entry), default=None):
-        ready = [(entry, folder) for entry, folder in ready if arrival_order(entry) < barrier]
-    ready.sort(key=lambda file: arrival_order(file[0]))
+    if barrier := min(unsettled, default=None):
+        ready = [(entry, folder) for entry, folder in ready if folder.order(entry) < barrier]
+    ready.sort(key=lambda file: file[1].order(file[0]))
     logged = 0
-    for folder, files in groupby(ready, lambda file: file[1]):
+    for (folder, follows), files in groupby(
+        ready, lambda file: (file[1], follows_full_load(file[1].store.options, file[0]))
+    ):
+        # The loader takes the folders by their files' times, so these wait for a later poll.
+        if follows and any(has_waiting_full_load(f.log) for f in listings if f is not folder):
+            break
         for batch in split_into_batches([entry for entry, _ in files], folder.store.options):
             if (logged and should_pause()) or not folder.log.append(batch):
                 return logged

@@ -5,7 +5,7 @@ Committed batches are folded into a compaction, which may purge the files that a
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -75,6 +75,10 @@ class SeenLog:
         """A file that is not in the log counts as skipped: either way, it is still to be logged."""
         logged = self.latest.get(entry)
         return Fate.SKIPPED if logged is None else self.fate_of(logged)
+
+    def files(self) -> Iterator[Logged]:
+        """Yield the files in the order of their logging. One that was logged again comes twice."""
+        return chain(self._compacted_files, *self.batches.values())
 
     def position_of(self, shard: int) -> FilePosition:
         return FilePosition(*self._store.state.position(shard, self.source))

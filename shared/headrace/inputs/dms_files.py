@@ -1,0 +1,14 @@
+"""What the name of a file from AWS DMS says: whether it is part of the full load, or changes."""
+
+import re
+
+_FULL_LOAD = re.compile(r"(.*/)?LOAD[0-9A-F]+(\.[^/]*)?", re.DOTALL)
+_CHANGES = re.compile(r"(.*/)?\d{8}-\d{6}[^/]*", re.DOTALL)
+
+
+def is_full_load(path: str) -> bool:
+    return _FULL_LOAD.fullmatch(path) is not None
+
+
+def is_named_as_changes(path: str) -> bool:
+    return _CHANGES.fullmatch(path) is not None

@@ -1,0 +1,49 @@
+"""AWS DMS's full load, which comes before its changes whatever the files' names and times."""
+
+from headrace.delta.backend import Entry
+from headrace.errors import InvalidInput
+from headrace.inputs.dms_files import is_full_load
+from headrace.landing.listing import arrival_order
+from headrace.landing.outcomes import Fate, Logged
+from headrace.landing.seen_log import FilePosition, SeenLog
+from headrace.landing.sources import read_sources
+from headrace.options import Options
+from headrace.table.store import TableStore
+
+
+def loading_order(options: Options, entry: Entry) -> tuple[bool, int, str]:
+    return follows_full_load(options, entry), *arrival_order(entry)
+
+
+def follows_full_load(options: Options, entry: Entry) -> bool:
+    return options.format == "dms" and not is_full_load(entry.path)
+
+
+def has_waiting_full_load(log: SeenLog) -> bool:
+    pending = (file for n in range(log.position.batch, log.end) for file in log.batches[n])
+    return any(is_full_load(f.entry.path) and log.fate_of(f) is Fate.WAITING for f in pending)
+
+
+def check_not_late(store: TableStore, log: SeenLog, entry: Entry, at: FilePosition) -> None:
+    """Without a sequence, nothing says whether a full load is older than the changes before it."""
+    if store.options.format != "dms" or store.definition.sequence or not is_full_load(entry.path):
+        return
+    earlier = [file for file in log.files() if (file.batch, file.number) < at[:2]]
+    # Only --reload logs a file again that was loaded or rejected.
+    if at.at or any(file.entry == entry and file.fate is not Fate.SKIPPED for file in earlier):
+        return
+    applied = [file for file in earlier if file.fate in (Fate.LOADED, Fate.WAITING)]
+    for record in read_sources(store.storage):
+        if record.name != log.source:
+            (other := SeenLog(store, record.name)).catch_up()
+            applied += [file for file in other.files() if file.rows]
+    if changes := next(filter(_is_changes, applied), None):
+        raise InvalidInput(
+            f"{entry.path} is a full load that came after changes such as {changes.entry.path}, "
+            "so its rows may be older than the table's. Give 'headrace files TABLE PATH --reload' "
+            "its folder to load it and then the changes again, or the file if it is the newer."
+        )
+
+
+def _is_changes(file: Logged) -> bool:
+    return file.entry.size > 0 and not is_full_load(file.entry.path)
