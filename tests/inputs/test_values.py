@@ -61,6 +61,23 @@ def test_nanoseconds_are_cut_which_is_said_once(path, caplog):
     assert "'v' has times with more than six decimal places" in caplog.text
 
 
+def test_nanoseconds_are_cut_in_the_hour_that_a_zone_has_twice(path):
+    utc = pa.array(["2026-10-25T00:30:00.000000001Z"]).cast(pa.timestamp("ns", "Europe/Oslo"))
+
+    Table.create(path, key="id").upsert(pa.table({"id": [1], "v": utc}))
+
+    assert values(path) == {1: dt.datetime(2026, 10, 25, 0, 30, tzinfo=dt.UTC)}
+
+
+@pytest.mark.parametrize("enter", ENTRANCES)
+def test_a_worded_time_fits_a_column_of_times_but_an_ambiguous_one_does_not(path, enter):
+    create(path, schema=pa.schema({"id": pa.int64(), "v": pa.timestamp("us", "UTC")}))
+
+    assert len(enter(path, rows([1], v="25 Mar 2026 10:00 UTC") + rows([2], v="03/04/2026"))) == 1
+
+    assert values(path) == {1: dt.datetime(2026, 3, 25, 10, tzinfo=dt.UTC)}
+
+
 def test_nanoseconds_in_a_key_are_rejected(path):
     result = Table.create(path, key="id").upsert(pa.table({"id": FINE}), on_bad_rows="reject")
 

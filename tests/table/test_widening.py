@@ -18,10 +18,10 @@ from headrace.table.keys import hash_keys
 from headrace.table.retyping import retype
 from headrace.table.store import TableStore
 from support.entrances import ENTRANCES, create
-from support.files import age, data_files, drop
+from support.files import age, data_files, drop, live_files
 from support.landing import Landing, load
 from support.readers import READERS, by_key, values
-from support.tables import counts, open_store, rows
+from support.tables import before_next_commit, counts, open_store, rows
 
 DAY, NOON = dt.date(2026, 3, 1), dt.datetime(2026, 3, 1, 12)
 MIDNIGHT = NOON.replace(hour=0)
@@ -175,6 +175,37 @@ def test_a_text_column_of_nulls_stays_text_for_cells_that_look_like_numbers(land
     load(landing, path, {"a.csv": "id,v\n2,123\n"})
 
     assert values(path) == {1: None, 2: "123"}
+
+
+def test_a_schemas_type_stays_if_the_first_values_fit_it(landing, path):
+    create(path).upsert(pa.table({"id": [1], "v": typed(pa.decimal128(9, 2), None)}))
+
+    load(landing, path, {"a.csv": "id,v\n2,0.10\n"})
+
+    assert values(path) == {1: None, 2: Decimal("0.10")}
+
+
+def test_a_compaction_does_not_bring_back_a_type_that_changed_while_it_ran(path, monkeypatch):
+    table = Table.create(path, key="id")
+    for key in range(3):
+        table.upsert(rows([key]))
+    retype(open_store(path), "v", pa.int64())
+    before_next_commit(monkeypatch, lambda: retype(open_store(path), "v", pa.string()))
+
+    table.compact()
+
+    assert [pq.read_schema(file).field("v").type for file in live_files(path)] == [pa.string()]
+
+
+def test_alter_declares_a_field_of_a_column_that_has_had_no_value(path):
+    table = Table.create(path, key="id")
+    table.upsert([{"id": 1, "p": None, "items": []}])
+    for name in ("p.amt", "items.amt"):
+        retype(open_store(path), name, pa.string())
+
+    table.upsert([{"id": 2, "p": {"amt": 1}, "items": [{"amt": 2}]}])
+
+    assert table.get({"id": 2}) == {"id": 2, "p": {"amt": "1"}, "items": [{"amt": "2"}]}
 
 
 def test_files_of_one_commit_widen_each_other_but_lose_no_value(cli, landing, path):

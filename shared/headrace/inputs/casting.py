@@ -7,13 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.delta.schema import TIMESTAMP
 from headrace.inputs.arrays import Integers, Mask, children_of, one_chunk, to_mask
 from headrace.inputs.batch import Notation
 from headrace.inputs.plain_cells import cast_if_plain
 from headrace.inputs.python_values import UNCONVERTIBLE
 from headrace.inputs.spellings import Locale, respell
 from headrace.inputs.text_values import (
+    LOCAL_TIME,
     TOO_PRECISE,
+    ZONED_TIME,
     cast_each,
     cut_to_microseconds,
     keep_where,
@@ -31,6 +34,7 @@ ROUNDED_NUMBERS = (
     "declare a decimal to keep them"
 )
 _DOUBLE_DIGITS = 17
+_ISO_OR_AMBIGUOUS = rf"^({ZONED_TIME}|{LOCAL_TIME})$|(^|\s)\d\d?[-/]\d\d?[-/]\d"
 # MongoDB's Extended JSON wraps a plain value in an object with one of these names.
 _WRAPPERS = {"$oid", "$date", "$numberLong", "$numberInt", "$numberDecimal", "$uuid"}
 
@@ -222,7 +226,8 @@ def _cast(values: pa.Array, target: pa.DataType, rules: _Rules) -> pa.Array:
         return converted
     if is_moment(source) and is_moment(target):
         if rules.rounded is not None and getattr(source, "unit", None) == "ns":
-            fine, values = values, pc.floor_temporal(values, unit="microsecond")
+            in_utc = pc.floor_temporal(values.cast(pa.timestamp("ns")), unit="microsecond")
+            fine, values = values, in_utc.cast(source)
             if types.is_timestamp(target) and not values.equals(fine):
                 rules.rounded.add(CUT_TIMES)
         return _cast_moment(values, target)
@@ -250,12 +255,23 @@ def _cast_text(text: pa.Array, target: pa.DataType, rules: _Rules) -> pa.Array:
         return converted
     if types.is_integer(target):
         return parse_text(without_exponents(text), target, declared=rules.declared)
+    if not is_moment(target):
+        return converted
+    text = plain_times(keep_where(text, converted.is_null()))
+    converted = pc.coalesce(converted, parse_text(text, target, declared=rules.declared))
     if types.is_timestamp(target):
         cut = parse_text(cut_to_microseconds(text), target, declared=rules.declared)
-        if cut.null_count < converted.null_count:
+        if (whole := pc.coalesce(converted, cut)).null_count < converted.null_count:
             rules.rounded.add(CUT_TIMES)
-            return cut
+            return whole
     return converted
+
+
+def plain_times(text: pa.Array) -> pa.Array:
+    """Spell in ISO the dates and times whose day and month cannot be mistaken for each other."""
+    is_other = pc.invert(pc.match_substring_regex(text, _ISO_OR_AMBIGUOUS)).fill_null(False)
+    others = respell(text.filter(is_other), TIMESTAMP, Locale(may_guess=False))
+    return pc.replace_with_mask(text, is_other, others) if len(others) else text
 
 
 def _note_rounding(text: pa.Array | pa.ChunkedArray, target: pa.DataType, rules: _Rules) -> None:

@@ -1,14 +1,14 @@
 """What a batch adds to a schema: new columns and fields, and the types of first values."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from headrace.inputs.arrays import one_chunk
 from headrace.inputs.batch import Batch, Notation
-from headrace.inputs.casting import has_value, is_text, simplify, unwrapped
+from headrace.inputs.casting import cast_column, has_value, is_text, simplify, unwrapped
 from headrace.inputs.inference import (
     check_text_order,
     common_type,
@@ -56,7 +56,7 @@ def grow_schema(
         if pa.types.is_nested(kind):
             if is_open and not pa.types.is_null(known.type):
                 kind = with_new_fields(name, kind, values.type)
-            kind = kind if kind == known.type else _with_declared(known.with_type(kind), roles)
+            kind = _with_declared(known, kind, roles)
         return known if kind == known.type else known.with_type(kind)
 
     wanted = [name for name in columns if is_open or name in fields or is_among(name, roles.types)]
@@ -83,8 +83,8 @@ def _with_first_values(
         given = [each for each in leaf.values if has_value(each)]
         if not given or leaf.path not in roles.learned.valueless or leaf.is_named_in(declared):
             continue
-        if leaf.type == pa.string() and all(is_text(each.type) for each in given):
-            continue  # A schema has said text, and these cells only look like something else.
+        if _confirms(leaf.type, given, batch, name):
+            continue
         if leaf.path[1:]:
             first = common_type([storable_type(name, each.type) for each in given])
         else:
@@ -94,9 +94,24 @@ def _with_first_values(
     return kind
 
 
-def _with_declared(column: pa.Field, roles: Roles) -> pa.DataType:
-    kind = column.type
-    for leaf in leaves_of(column) if any("." in name for name in roles.types) else ():
+def _confirms(kind: pa.DataType, given: Sequence[pa.Array], batch: Batch, name: str) -> bool:
+    """A schema knows more than cells show. But frames call what is empty double, or text."""
+    if kind in (pa.string(), pa.float64()):
+        return all(simplify(values).type == kind for values in given)
+    notation, locale = batch.notation_of(name), batch.locale
+    for values in (pa.chunked_array([each]) for each in given):
+        cast, _ = cast_column(values, kind, notation, declared=False, locale=locale, rounded=set())
+        if cast.null_count < len(cast):
+            return True
+    return False
+
+
+def _with_declared(stored: pa.Field, kind: pa.DataType, roles: Roles) -> pa.DataType:
+    """Give the fields that are new their declared types."""
+    if kind == stored.type or not any("." in name for name in roles.types):
+        return kind
+    known = {leaf.path for leaf in leaves_of(stored)}
+    for leaf in (leaf for leaf in leaves_of(stored.with_type(kind)) if leaf.path not in known):
         for name in (name for name in roles.types if leaf.is_named_in([name])):
             kind = with_type_at(kind, leaf.path[1:], roles.types[name])
     return kind

@@ -1,7 +1,6 @@
 """Choosing a Delta type for a column that is new, or that has had no value yet."""
 
 import shlex
-from contextlib import suppress
 from functools import partial, reduce
 
 import pyarrow as pa
@@ -18,22 +17,30 @@ from headrace.inputs.casting import (
     is_number,
     is_sequence,
     is_text,
+    plain_times,
     says_nothing,
     simplify,
 )
 from headrace.inputs.python_values import UNCONVERTIBLE
-from headrace.inputs.spellings import Locale, respell
 from headrace.inputs.text_values import matches, parse_text, without_null_spellings
 
 types = pa.types
 
 _WHOLE_DECIMAL = pa.decimal128(38, 0)
 _SAMPLE_ROWS = 100
+_MONTH = (
+    "(?i:jan|january|feb|february|mar|march|apr|april|may|june?|july?|aug|august|sept?|september"
+    "|oct|october|nov|november|dec|december)"
+)
 # Text that a reader would take for a time or a position in a log, and that sorts otherwise.
-_MISLEADING = (
-    r"\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?([ T,].*)?|[0-9A-F]{1,8}/[0-9A-F]{1,8}|\d\d?:\d\d.*[AaPp][Mm]"
-    r"|(.*[^A-Za-z])?(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/ .,].*\d\d.*"
-    r"|\d\d?(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\d\d.*|-?\d+\.?\d*[eE][-+]\d+"
+_MISLEADING = "|".join(
+    [
+        r"\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?([ T,].*)?",
+        r"[0-9A-F]{1,8}/[0-9A-F]{1,8}",
+        r"\d\d?:\d\d.*[AaPp][Mm]",
+        rf"(.*[^A-Za-z])?{_MONTH}[-/ .,]*\d\d?\D?\d.*|(.*\s)?{_MONTH}\.? +\d.*",
+        r"-?\d+\.?\d*[eE][-+]\d+",
+    ]
 )
 _TIME_SPELLINGS = [
     (text_values.DATE, pa.date32()),
@@ -109,15 +116,15 @@ def infer_sequence_type(name: str, values: pa.Array, notation: Notation) -> pa.D
 def check_text_order(name: str, cells: pa.Array) -> None:
     """Raise for a sequence's text that looks like a time or a number, but cannot be read as one."""
     doubtful = cells.filter(matches(cells, _MISLEADING))
-    with suppress(InvalidInput):
-        plain = respell(doubtful, TIMESTAMP, Locale(may_guess=False))
-        times = parse_text(text_values.cut_to_microseconds(plain), TIMESTAMP, declared=False)
-        doubtful = doubtful.filter(times.is_null())
+    if len(doubtful):
+        plain = text_values.cut_to_microseconds(plain_times(doubtful))
+        doubtful = doubtful.filter(parse_text(plain, TIMESTAMP, declared=False).is_null())
     if len(doubtful):
         flag = shlex.quote(f"{name}=string")
         raise InvalidInput(
             f"The sequence column {name!r} holds values such as {doubtful[0].as_py()[:40]!r}, "
-            f"which sort wrongly as text; use numbers or ISO times, or declare --type {flag}."
+            f"which sort wrongly as text; use numbers or ISO times, or declare --type {flag} "
+            "(with 'headrace alter', if the table is there already)."
         )
 
 

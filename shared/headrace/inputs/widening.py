@@ -111,7 +111,7 @@ def changed_columns(stored: pa.Schema, wanted: pa.Schema) -> list[pa.Field]:
     if stored == wanted:
         return []
     changed = []
-    for old in stored:
+    for old in (column for column in stored if column.name in wanted.names):
         if (new := wanted.field(old.name)).type != old.type and old.type != pa.null():
             kinds = {leaf.path: leaf.type for leaf in leaves_of(new)}
             if any(kinds.get(leaf.path) != leaf.type for leaf in leaves_of(old)):

@@ -20,6 +20,7 @@ from headrace.delta.parquet import count_rows, stream_rows
 from headrace.delta.vectors import VectorPack, to_bitmap, to_rows
 from headrace.errors import CommitUnknown, HeadraceError
 from headrace.inputs.arrays import Integers, groups_of, one_chunk
+from headrace.inputs.widening import changed_columns
 from headrace.parallel import CORES, THREADS_MAX, map_in_threads
 from headrace.table import compaction_policy
 from headrace.table.buckets import share_out
@@ -90,14 +91,14 @@ def compact_step(
     started = store.clock()
     store.catch_up()
     store.check_writable()
-    jobs = _choose_jobs(store, buckets, effort)
+    jobs, schema = _choose_jobs(store, buckets, effort), store.snapshot.schema
     store.layout.buckets()  # It follows the snapshot now, and not in the threads.
     uncommitted: list[str] = []
     try:
         outcomes = _rewrite_all(store, jobs, cache_dirs, uncommitted)
         rewrites = [outcome for outcome in outcomes if isinstance(outcome, _Rewrite)]
         result = store.until_committed(
-            partial(_attempt_commit, store, rewrites, started, uncommitted)
+            partial(_attempt_commit, store, rewrites, schema, started, uncommitted)
         )
     except MemoryError as error:
         raise _out_of_memory(store) from error
@@ -283,7 +284,11 @@ def _share_out(
 
 
 def _attempt_commit(
-    store: TableStore, rewrites: Sequence[_Rewrite], started: float, uncommitted: list[str]
+    store: TableStore,
+    rewrites: Sequence[_Rewrite],
+    schema: pa.Schema,
+    started: float,
+    uncommitted: list[str],
 ) -> CompactionResult | None:
     """Leave in `uncommitted` the files that no commit can have used."""
     store.check_writable()
@@ -291,6 +296,8 @@ def _attempt_commit(
     actions: list[Action] = []
     result = CompactionResult()
     is_fresh = store.clock() - started < UNCOMMITTED_SECONDS_MAX
+    # An output has every column, also one that its inputs lack and that has been retyped since.
+    is_fresh &= not changed_columns(schema, store.snapshot.schema)
     for rewrite in rewrites:
         if is_fresh and (swap := _swap_actions(store, rewrite, pack)):
             actions += swap

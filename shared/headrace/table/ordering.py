@@ -5,17 +5,21 @@ are numbers, or all are times, they are compared as such. Each key is judged by 
 odd value cannot change the order of the others.
 """
 
-from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.delta.schema import TIMESTAMP
-from headrace.errors import InvalidInput
+from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
 from headrace.inputs.arrays import Integers, Mask, to_mask
-from headrace.inputs.spellings import Locale, respell
-from headrace.inputs.text_values import cut_to_microseconds, keep_where, matches, parse_text
+from headrace.inputs.casting import plain_times
+from headrace.inputs.text_values import (
+    cut_to_microseconds,
+    keep_where,
+    matches,
+    parse_text,
+    try_cast,
+)
 
 _NUMBER = r"[-+]?\d{1,57}(\.\d{1,18})?"
 _EXACT = pa.decimal256(76, 18)
@@ -24,7 +28,12 @@ _DIGITS_MAX = 64
 
 def sort_keys(text: pa.Array, key: Integers) -> list[pa.Array]:
     """Return columns that put the values of one key in order. `key` numbers each value's key."""
-    text_of_others, left = text, to_mask(text.is_valid())
+    is_digits = pc.all(pc.ascii_is_decimal(text)).as_py()
+    for kind in [pa.int64()] if is_digits else [TIMESTAMP, TIMESTAMP_NTZ]:
+        # A cast that fails takes as long as one that works, so one value is tried first.
+        if try_cast(text[:1], kind) is not None and (values := try_cast(text, kind)) is not None:
+            return [values]
+    left = to_mask(text.is_valid())
     columns = []
     for read in (_numbers, _times):
         if left.any() and (values := read(keep_where(text, pa.array(left)))).null_count < len(text):
@@ -35,29 +44,21 @@ def sort_keys(text: pa.Array, key: Integers) -> list[pa.Array]:
                 pc.if_else(fits, values, keep_where(pa.repeat(zero, len(text)), text.is_valid()))
             )
     if left.any() or not columns:
-        text_of_others = _with_padded_digits(text, key)
-        columns.append(pc.if_else(pa.array(left | to_mask(text.is_null())), text_of_others, ""))
+        padded = _with_padded_digits(text, key)
+        columns.append(pc.if_else(pa.array(left | to_mask(text.is_null())), padded, ""))
     return columns
 
 
 def _numbers(text: pa.Array) -> pa.Array:
-    if pc.all(pc.ascii_is_decimal(text)).as_py():
-        with suppress(pa.ArrowInvalid):
-            return text.cast(pa.int64())
     return keep_where(text, matches(text, _NUMBER)).cast(_EXACT)
 
 
 def _times(text: pa.Array) -> pa.Array:
-    def parse(spelled: pa.Array) -> pa.Array:
-        return parse_text(cut_to_microseconds(spelled), TIMESTAMP, declared=False)
-
     times = parse_text(text, TIMESTAMP, declared=False)
     if times.null_count > text.null_count:
-        times = parse(text)
-        # With the day and the month in doubt, a value is refused when the column first has it.
-        worded = keep_where(text, pc.and_(times.is_null(), matches(text, r".*\d{4}.*")))
-        with suppress(InvalidInput):
-            times = pc.coalesce(times, parse(respell(worded, TIMESTAMP, Locale(may_guess=False))))
+        others = keep_where(text, pc.and_(times.is_null(), matches(text, r".*\d\d\D.*\d.*")))
+        plain = cut_to_microseconds(plain_times(others))
+        times = pc.coalesce(times, parse_text(plain, TIMESTAMP, declared=False))
     return times.cast(pa.int64())
 
 

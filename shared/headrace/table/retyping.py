@@ -26,6 +26,7 @@ from headrace.inputs.casting import cast_column, is_moment
 from headrace.inputs.json_values import to_json, to_python
 from headrace.inputs.leaves import find_path, with_type_at
 from headrace.inputs.roles import is_among
+from headrace.inputs.widening import changed_columns
 from headrace.table import copies, journal, tombstones
 from headrace.table.definition import Definition
 from headrace.table.keys import hash_type
@@ -63,7 +64,11 @@ def retype(store: TableStore, name: str, kind: pa.DataType) -> None:
         declared = ".".join(path) if path[1:] else name
         definition = store.definition.with_type(declared, type_to_json(kind))
         if path[0] not in schema.names:
-            return _Change(definition, [pa.field(name, kind)] if schema else [])
+            # It may be a field of a column that has yet to show its fields.
+            waiting = [path[0] for path in definition.learned.valueless if path[1:]]
+            waiting += [column.name for column in schema if column.type == pa.null()]
+            is_column = schema and not is_among(name.partition(".")[0], waiting)
+            return _Change(definition, [pa.field(name, kind)] if is_column else [])
         old = schema.field(path[0])
         new = old.with_type(with_type_at(old.type, path[1:], kind))
         if path[1:] and is_among(old.name, definition.types):
@@ -113,7 +118,7 @@ class _Rewrite:
 
     def __init__(self, store: TableStore, plan: Callable[[], _Change]) -> None:
         self._store, self._plan = store, plan
-        self._target = ""
+        self._target, self._schema = "", store.snapshot.schema
         self._made: dict[str, DataFile] = {}  # The copies that no commit knows, by their original.
         self._made_at = self._deadline = 0.0
 
@@ -184,7 +189,10 @@ class _Rewrite:
         """Copy files until the step's time is up. Return every copy that there is of them."""
         store = self._store
         target = json.dumps([[column.name, type_to_json(column.type)] for column in columns])
-        if target != self._target or store.clock() - self._made_at >= UNCOMMITTED_SECONDS_MAX:
+        # A copy has every column, also one that its original lacks and that has been retyped since.
+        before, self._schema = self._schema, store.snapshot.schema
+        is_stale = target != self._target or changed_columns(before, self._schema)
+        if is_stale or store.clock() - self._made_at >= UNCOMMITTED_SECONDS_MAX:
             self._discard()
         known = copies.read_copies(store, target) if files else {}
         waiting = [file for file in files if file.path not in known and file.path not in self._made]
