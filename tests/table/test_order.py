@@ -20,6 +20,7 @@ ASCENDING = {
     "digits": ["9", "10"],
     "padded digits": ["0999", "10000"],
     "long digits": ["9" * 40, "1" + "0" * 40],
+    "hex": ["0xf", "0x10"],
     "fractions": ["-2", "-1.5", "1.25", "1.5"],
     "zones": ["2026-03-01T10:00:00+02:00", "2026-03-01T09:30:00Z"],
     "fine times": ["2026-03-01 10:00:00.1234567 +02:00", "2026-03-01 09:30:00.7654321 +00:00"],
@@ -60,7 +61,16 @@ def test_a_tombstone_of_text_is_compared_as_a_number_too(path):
 
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize(
-    "cell", ["03/04/2026", "0/16B3748", "04MAR2026:10:00:00", "9:30 PM", "4 Mar 2026 10:00 CEST"]
+    "cell",
+    [
+        "03/04/2026",
+        "0/16B3748",
+        "04MAR2026:10:00:00",
+        "9:30 PM",
+        "4 Mar 2026 10:00 XST",
+        "2026-03-04 10:00 IST",
+        "1,000",
+    ],
 )
 def test_a_sequence_whose_order_is_in_doubt_is_refused_until_it_is_declared(path, cell, is_first):
     table = Table.create(path, key="id", sequence="n")

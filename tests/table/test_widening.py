@@ -177,6 +177,32 @@ def test_a_text_column_of_nulls_stays_text_for_cells_that_look_like_numbers(land
     assert values(path) == {1: None, 2: "123"}
 
 
+def test_a_frames_text_is_text_in_a_column_that_was_typed_as_integers_while_empty(path):
+    table = Table.create(path, key="id")
+    table.upsert(pa.table({"id": [1], "v": typed(pa.int32(), None)}))
+
+    table.upsert(rows([2], v="123"))
+
+    assert values(path) == {1: None, 2: "123"}
+
+
+def test_a_maps_values_widen(path):
+    table = Table.create(path, key="id")
+    table.upsert(pa.table({"id": [1], "v": typed(pa.map_(pa.string(), pa.int8()), {"a": 1})}))
+
+    table.upsert(rows([2], v={"b": 1000}))
+
+    assert values(path) == {1: [("a", 1)], 2: [("b", 1000)]}
+
+
+def test_local_times_are_not_taken_for_utc_unasked(path):
+    table = Table.create(path, key="id")
+    table.upsert(rows([1], v=NOON))
+
+    with pytest.raises(headrace.BadRows, match="alter TABLE --type v=timestamp'"):
+        table.upsert(rows([2], v=NOON.replace(tzinfo=dt.UTC)))
+
+
 def test_a_schemas_type_stays_if_the_first_values_fit_it(landing, path):
     create(path).upsert(pa.table({"id": [1], "v": typed(pa.decimal128(9, 2), None)}))
 

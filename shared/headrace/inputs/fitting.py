@@ -36,7 +36,7 @@ from headrace.inputs.roles import (
 )
 from headrace.inputs.subsets import is_made_of_values, only_rows, rows_alone
 from headrace.inputs.text_values import matches
-from headrace.inputs.widening import wider_type, with_valueless
+from headrace.inputs.widening import assumes_a_zone, wider_type, with_valueless
 
 COLUMN_BYTES_MAX = 2**31 - 1  # Arrow's offsets have 32 bits.
 _UNMISTAKABLE = r"-?\d+|\d{4}-.*"
@@ -274,7 +274,7 @@ def _widened(batch: Batch, narrow: _Fitted, roles: Roles) -> _Fitted:
     if not (helped := narrow.misfits & ~still_bad).any():
         return narrow
     basis = _Basis.INFERRED_ROLE if roles.is_fixed(name) else _Basis.INFERRED
-    if column.name in roles.kept_narrow:
+    if column.name in roles.kept_narrow or assumes_a_zone(column, kind):
         return narrow._replace(held_back=(helped, kind))
     if (still_bad & ~narrow.misfits).any():  # As a double does not hold every long.
         return narrow._replace(basis=basis, held_back=(helped, kind))

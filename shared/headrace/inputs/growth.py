@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from headrace.inputs.arrays import one_chunk
 from headrace.inputs.batch import Batch, Notation
-from headrace.inputs.casting import cast_column, has_value, is_text, simplify, unwrapped
+from headrace.inputs.casting import cast_column, has_value, is_moment, is_text, simplify, unwrapped
 from headrace.inputs.inference import (
     check_text_order,
     common_type,
@@ -100,6 +100,8 @@ def _confirms(kind: pa.DataType, given: Sequence[pa.Array], batch: Batch, name: 
         return all(simplify(values).type == kind for values in given)
     notation, locale = batch.notation_of(name), batch.locale
     for values in (pa.chunked_array([each]) for each in given):
+        if is_text(values.type) and notation is not Notation.CSV and not is_moment(kind):
+            continue
         cast, _ = cast_column(values, kind, notation, declared=False, locale=locale, rounded=set())
         if cast.null_count < len(cast):
             return True

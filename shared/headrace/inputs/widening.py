@@ -72,10 +72,18 @@ def _candidates(leaf: Leaf, batch: Batch, roles: Roles) -> Iterator[pa.DataType]
         yield pa.float64()
     elif types.is_date(kind) and not is_partition:
         yield from (TIMESTAMP_NTZ, TIMESTAMP)
+    elif kind == TIMESTAMP_NTZ and not is_partition:
+        yield TIMESTAMP
     # A source's own schema may say that a column has become text.
     is_text_now = len(leaf.path) == 1 and batch.types.get(name) == pa.string()
     if is_text_now and kind != pa.string() and not roles.is_fixed(name):
         yield pa.string()
+
+
+def assumes_a_zone(column: pa.Field, wider: pa.DataType) -> bool:
+    """Only the user can say that stored times without a zone are in UTC."""
+    pairs = zip(leaves_of(column), leaves_of(column.with_type(wider)), strict=True)
+    return any((old.type, new.type) == (TIMESTAMP_NTZ, TIMESTAMP) for old, new in pairs)
 
 
 def _respelled(batch: Batch, leaf: Leaf, values: pa.Array) -> pa.Array:

@@ -5,7 +5,6 @@ are numbers, or all are times, they are compared as such. Each key is judged by 
 odd value cannot change the order of the others.
 """
 
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,6 +21,7 @@ from headrace.inputs.text_values import (
 )
 
 _NUMBER = r"[-+]?\d{1,57}(\.\d{1,18})?"
+_HEX = "0[xX][0-9a-fA-F]{1,16}"
 _EXACT = pa.decimal256(76, 18)
 _DIGITS_MAX = 64
 
@@ -31,8 +31,8 @@ def sort_keys(text: pa.Array, key: Integers) -> list[pa.Array]:
     is_digits = pc.all(pc.ascii_is_decimal(text)).as_py()
     for kind in [pa.int64()] if is_digits else [TIMESTAMP, TIMESTAMP_NTZ]:
         # A cast that fails takes as long as one that works, so one value is tried first.
-        if try_cast(text[:1], kind) is not None and (values := try_cast(text, kind)) is not None:
-            return [values]
+        if try_cast(text[:1], kind) is not None and (plain := try_cast(text, kind)) is not None:
+            return [plain]
     left = to_mask(text.is_valid())
     columns = []
     for read in (_numbers, _times):
@@ -50,7 +50,9 @@ def sort_keys(text: pa.Array, key: Integers) -> list[pa.Array]:
 
 
 def _numbers(text: pa.Array) -> pa.Array:
-    return keep_where(text, matches(text, _NUMBER)).cast(_EXACT)
+    text = pc.ascii_trim_whitespace(text)
+    in_hex = keep_where(text, matches(text, _HEX)).cast(pa.uint64()).cast(_EXACT)
+    return pc.coalesce(keep_where(text, matches(text, _NUMBER)).cast(_EXACT), in_hex)
 
 
 def _times(text: pa.Array) -> pa.Array:
