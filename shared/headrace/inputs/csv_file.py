@@ -17,7 +17,7 @@ from headrace.errors import InvalidInput
 from headrace.inputs.arrays import Integers, to_mask
 from headrace.inputs.batch import Batch, Located, Notation, Reject
 from headrace.inputs.csv_header import Header, bare_name, doubtful_quote, read_header
-from headrace.inputs.csv_locale import Shown
+from headrace.inputs.csv_locale import Shown, may_hold
 from headrace.inputs.csv_quotes import Dialect, Quoting, find_quoting
 from headrace.inputs.source import HEAD_BYTES, Chunk, InputFile, Offset
 from headrace.inputs.spellings import Locale
@@ -125,6 +125,9 @@ def _without_headers(batch: Batch, header: Header) -> Batch:
     named = [position for position, name in enumerate(header.names) if name]
     if not named or not len(batch.rows):
         return batch
+    initial, first = header.names[named[0]][0], batch.rows.column(named[0])
+    if not any(may_hold(first, each.encode()[:1]) for each in (initial.lower(), initial.upper())):
+        return batch
     # The last column is searched, since the first may begin with a byte order mark.
     suspects = pc.is_in(batch.rows.column(named[-1]), _spellings_of(header.names[named[-1]]))
     if not pc.any(suspects).as_py():
@@ -181,7 +184,7 @@ def _parse_cells(
             arrow_csv.ReadOptions(
                 column_names=numbered,
                 use_threads=not forgiving and len(content) > HEAD_BYTES,
-                block_size=len(content) + 2 if forgiving else 4 << 20,
+                block_size=len(content) + 2 if forgiving else min(len(content) + 2, 4 << 20),
             ),
             arrow_csv.ParseOptions(
                 delimiter=header.separator,

@@ -96,10 +96,15 @@ class Shown:
             kind = types.get(name)
             is_new = kind is None or pa.types.is_null(kind)
             # A key with a fraction is text.
-            if wants_mark and (not is_among(name, roles.key) if is_new else is_number(kind)):
-                signs |= {(name, sign) for sign in _number_signs(rows.column(position), is_new)}
-            if wants_order and (is_new or is_moment(kind)):
-                signs |= {(name, sign) for sign in _date_signs(rows.column(position), is_new)}
+            for_mark = wants_mark and (not is_among(name, roles.key) if is_new else is_number(kind))
+            for_order = wants_order and (is_new or is_moment(kind))
+            if for_mark or for_order:
+                column = rows.column(position)
+                first = [cell.strip() for cell in _filled(column, _GLANCE_CELLS).to_pylist()]
+                if for_mark:
+                    signs.update((name, sign) for sign in _number_signs(column, first, is_new))
+                if for_order:
+                    signs.update((name, sign) for sign in _date_signs(column, first, is_new))
         return replace(self, signs=frozenset(signs))
 
     def settle(self, batch: Batch, schema: pa.Schema, learned: Learned) -> tuple[Batch, Learned]:
@@ -135,16 +140,15 @@ class Shown:
         return replace(batch, locale=given.or_else(Locale(mark, order))), learned
 
 
-def _number_signs(column: pa.ChunkedArray, is_new: bool) -> Iterator[_Sign]:
+def _number_signs(column: pa.ChunkedArray, first: list[str], is_new: bool) -> Iterator[_Sign]:
     """Clean files must stay cheap, so a few cells or a search of the bytes come first."""
-    first = _glance(column)
     if is_new and not any(map(_MAY_BE_NUMBER.fullmatch, first)):
         return
-    if not _holds(column, b","):
+    if not may_hold(column, b","):
         if all(map(_PLAIN_NUMBER.fullmatch, first)) and any(map(_PLAIN_FRACTION.fullmatch, first)):
             yield _Sign.POINT
             return
-        if not _holds(column, b"."):
+        if not may_hold(column, b"."):
             return
     cells = without_null_spellings(one_chunk(column)).drop_null()
     if is_new and not _is_mostly(cells, SPELLED_NUMBER):
@@ -157,8 +161,8 @@ def _number_signs(column: pa.ChunkedArray, is_new: bool) -> Iterator[_Sign]:
         yield from (s for s in (_Sign.DOTTED, _Sign.WITH_COMMA) if _count(cells, _PATTERNS[s]))
 
 
-def _date_signs(column: pa.ChunkedArray, is_new: bool) -> Iterator[_Sign]:
-    if not any(map(_UNORDERED.fullmatch, _glance(column))) and not _holds(column, b"/"):
+def _date_signs(column: pa.ChunkedArray, first: list[str], is_new: bool) -> Iterator[_Sign]:
+    if not any(map(_UNORDERED.fullmatch, first)) and not may_hold(column, b"/"):
         return
     pattern = _PATTERNS[_Sign.UNORDERED]
     if is_new and not _is_mostly(without_null_spellings(_filled(column, _SAMPLE_CELLS)), pattern):
@@ -172,12 +176,8 @@ def _filled(column: pa.ChunkedArray, count: int) -> pa.Array:
     return one_chunk(column.drop_null()[:count] if first.null_count else first)
 
 
-def _glance(column: pa.ChunkedArray) -> list[str]:
-    return [cell.strip() for cell in _filled(column, _GLANCE_CELLS).to_pylist()]
-
-
-def _holds(column: pa.ChunkedArray, character: bytes) -> bool:
-    """It may also find the character in rows that were sliced off."""
+def may_hold(column: pa.ChunkedArray, character: bytes) -> bool:
+    """Search the bytes of a text column, which may include rows that were sliced off."""
     contents = (chunk.buffers()[2] for chunk in column.chunks)
     return any(content and character in content.to_pybytes() for content in contents)
 

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from headrace.inputs.arrays import Integers, Mask, positions_of
+from headrace.inputs.arrays import Integers, Mask, count_of, positions_of
 
 _NOWHERE = np.zeros(0, np.int64)
 _NEUTRAL = ord("x")
@@ -164,9 +164,11 @@ def _as_regular(unread: Quoting, is_last: bool) -> Quoting | None:
     if is_inside.any() and _may_swallow_rows(block, dialect, quotes, breaks, is_inside):
         return None
     # Arrow also ends a row at a line end of the other kind.
-    has_others = (b"\r" if dialect.line_end == b"\n" else b"\n") in block
-    spans_lines = bool(is_inside.any() or has_others or dialect.escape)
-    return replace(unread, edges=quotes, spans_lines=spans_lines)
+    other = ord("\r" if dialect.line_end == b"\n" else "\n")
+    spans_lines = bool(is_inside.any() or dialect.escape) or (
+        other in block and count_of(block, other) > np.sum(characters[breaks - 1] == other)
+    )
+    return replace(unread, edges=quotes, spans_lines=bool(spans_lines))
 
 
 def _may_swallow_rows(
@@ -175,11 +177,13 @@ def _may_swallow_rows(
     """Only a cell with a line that has a row's separators needs a closer look."""
     characters, inner = np.frombuffer(block, np.uint8), np.flatnonzero(is_inside)
     starts, stops = breaks[inner], np.append(breaks, len(block))[inner + 1]
-    separators = positions_of(block, ord(dialect.separator))
-    first = np.searchsorted(separators, starts)
-    is_wide = np.searchsorted(separators, stops) - first >= dialect.width - 1
-    if dialect.width > 1 and not dialect.is_spaced and is_wide.any():
-        is_wide[is_wide] = characters.take(separators[first[is_wide]] + 1, mode="clip") != ord(" ")
+    is_wide = np.ones(len(inner), np.bool_)
+    if dialect.width > 1:
+        separators = np.append(positions_of(block, ord(dialect.separator)), len(block))
+        first = np.searchsorted(separators, starts)
+        is_wide = separators.take(first + dialect.width - 2, mode="clip") < stops
+        if not dialect.is_spaced:
+            is_wide &= characters.take(separators[first] + 1, mode="clip") != ord(" ")
     if not is_wide.any():
         return False
     openings = quotes[0::2]

@@ -49,9 +49,7 @@ class Committer:
         if not all(log.holds(piece.start, piece.file) for piece in pieces):
             raise Overtaken(f"Batch {start.batch} is no longer in the seen log.")
         store = self.writer.store
-        for piece in pieces:
-            if piece.batch is not None:
-                check_not_late(store, log, piece.file, piece.start)
+        check_not_late(store, log, pieces)
         snapshot = store.snapshot
         pieces = _without_abandoned(pieces, start)
         # Every group reads every file, so the one that has shard 0 keeps the files' accounts.

@@ -1,11 +1,14 @@
 """AWS DMS's full load, which comes before its changes whatever the files' names and times."""
 
+from collections.abc import Sequence
+
 from headrace.delta.backend import Entry
 from headrace.errors import InvalidInput
 from headrace.inputs.dms_files import is_full_load
 from headrace.landing.listing import arrival_order
 from headrace.landing.outcomes import Fate, Logged
-from headrace.landing.seen_log import FilePosition, SeenLog
+from headrace.landing.pieces import Piece
+from headrace.landing.seen_log import SeenLog
 from headrace.landing.sources import read_sources
 from headrace.options import Options
 from headrace.table.store import TableStore
@@ -24,24 +27,34 @@ def has_waiting_full_load(log: SeenLog) -> bool:
     return any(is_full_load(f.entry.path) and log.fate_of(f) is Fate.WAITING for f in pending)
 
 
-def check_not_late(store: TableStore, log: SeenLog, entry: Entry, at: FilePosition) -> None:
+def check_not_late(store: TableStore, log: SeenLog, pieces: Sequence[Piece]) -> None:
     """Without a sequence, nothing says whether a full load is older than the changes before it."""
-    if store.options.format != "dms" or store.definition.sequence or not is_full_load(entry.path):
+    if store.options.format != "dms" or store.definition.sequence:
         return
-    earlier = [file for file in log.files() if (file.batch, file.number) < at[:2]]
+    loads = [p for p in pieces if p.batch is not None and is_full_load(p.file.path)]
+    if not loads:
+        return
+    earlier = [file for file in log.files() if (file.batch, file.number) < loads[-1].start[:2]]
     # Only --reload logs a file again that was loaded or rejected.
-    if at.at or any(file.entry == entry and file.fate is not Fate.SKIPPED for file in earlier):
+    reloaded = {file.entry for file in earlier if file.fate in (Fate.LOADED, Fate.REJECTED)}
+    if not (unasked := [p for p in loads if not p.start.at and p.file not in reloaded]):
         return
-    applied = [file for file in earlier if file.fate in (Fate.LOADED, Fate.WAITING)]
+    applied = [
+        file
+        for file in earlier
+        if file.fate in (Fate.LOADED, Fate.WAITING)
+        and (file.batch, file.number) < unasked[-1].start[:2]
+    ]
     for record in read_sources(store.storage):
         if record.name != log.source:
             (other := SeenLog(store, record.name)).catch_up()
             applied += [file for file in other.files() if file.rows]
     if changes := next(filter(_is_changes, applied), None):
         raise InvalidInput(
-            f"{entry.path} is a full load that came after changes such as {changes.entry.path}, "
-            "so its rows may be older than the table's. Give 'headrace files TABLE PATH --reload' "
-            "its folder to load it and then the changes again, or the file if it is the newer."
+            f"{unasked[-1].file.path} is a full load that came after changes such as "
+            f"{changes.entry.path}, so its rows may be older than the table's. Give 'headrace "
+            "files TABLE PATH --reload' its folder to load it and then the changes again, or the "
+            "file alone if it is the newer."
         )
 
 
