@@ -109,6 +109,13 @@ def _names(value: object) -> list[str]:
     return [name.strip() for name in names]
 
 
+def _table_names(value: object) -> list[str]:
+    try:
+        return _names(value)
+    except ValueError:
+        raise ValueError("table names such as public.orders, separated by commas") from None
+
+
 def _optional(parse: Callable[[object], Any]) -> Callable[[object], Any]:
     return lambda value: None if str(value).lower() == "none" else parse(value)
 
@@ -152,6 +159,7 @@ class Options:
     widen_max_rows: int | None = _option(None, _optional(_count(0)))
 
     format: str = _option("auto", _one_of("auto", "debezium", "dms"))
+    source_table: Sequence[str] | None = _option(None, _optional(_table_names))
     delete_when: str | None = _option(None, _optional(_condition))
     encoding: str | None = _option(None, _optional(_encoding))
     separator: str | None = _option(None, _optional(_character))
@@ -191,6 +199,7 @@ class Options:
 LANDING_OPTIONS = frozenset(
     {"input_retention", "max_file_age", "log_compact_interval", "clean_source", "settle_time"}
     | {"max_files_per_batch", "max_bytes_per_batch", "max_fetchers", "fetch_buffer"}
+    | {"source_table"}
     | {"format", "delete_when", "encoding", "separator", "csv_columns", "decimal_separator"}
     | {"date_order", "quote", "escape"}
 )

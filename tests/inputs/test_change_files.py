@@ -17,7 +17,7 @@ def event(op, lsn, before=None, after=None):
 
 def test_debezium_orders_by_the_envelope_and_rejects_what_it_cannot_apply(landing, path):
     events = [
-        event("r", 5, after={"id": 1, "v": "a"}),
+        event("c", 5, after={"id": 1, "v": "a"}),
         event("u", 4, after={"id": 1, "v": "stale"}),
         event("u", 6, after={"id": 1, "v": KEPT}),
         event("c", 7, after={"id": 2, "v": "b"}),

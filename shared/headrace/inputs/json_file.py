@@ -18,8 +18,8 @@ from headrace.delta.schema import nested_types
 from headrace.inputs import json_records
 from headrace.inputs.arrays import Integers, count_of, positions_of
 from headrace.inputs.batch import Batch, Located, Notation, Reject
-from headrace.inputs.debezium import batch_of_events
-from headrace.inputs.json_records import DEPTH_MAX, Parsed, batch_of_records, spelled_alike
+from headrace.inputs.debezium import reading as debezium
+from headrace.inputs.json_records import Parsed, batch_of_records, spelled_alike
 from headrace.inputs.names import paths_in
 from headrace.inputs.roles import COLUMNS_MAX
 from headrace.inputs.source import Chunk, InputFile, Offset
@@ -43,10 +43,21 @@ def read_json(text: TextStream, start: Offset) -> Iterator[Chunk]:
 def _parse(
     text: TextStream, spans_lines: bool, block: bytes, lines_before: int, is_last: bool
 ) -> tuple[Batch, int]:
-    batch, used = _parse_block(text.file, spans_lines, block, lines_before, is_last)
     if text.file.settings.format == "debezium":
-        return batch, used
+        return _parse_events(text.file, spans_lines, block, lines_before, is_last)
+    batch, used = _parse_block(text.file, spans_lines, block, lines_before, is_last)
     return replace(batch, remake=partial(_parse_again, text.file, batch.locate)), used
+
+
+def _parse_events(
+    file: InputFile, spans_lines: bool, block: bytes, lines_before: int, is_last: bool
+) -> tuple[Batch, int]:
+    if spans_lines:
+        digits_max = json_records.DIGITS_KEPT
+        values, used = json_records.parse_values(file, block, lines_before, is_last, digits_max)
+        return debezium.batch_of_values(file, values), used
+    used = len(block) if is_last else block.rfind(b"\n") + 1
+    return debezium.batch_of_lines(file, block, used, lines_before), used
 
 
 def _parse_again(
@@ -60,15 +71,14 @@ def _parse_again(
 def _parse_block(
     file: InputFile, spans_lines: bool, block: bytes, lines_before: int, is_last: bool
 ) -> tuple[Batch, int]:
-    is_debezium = file.settings.format == "debezium"
-    is_exact = is_debezium or file.settings.has_decimals
+    is_exact = file.settings.has_decimals
     digits_max = json_records.DIGITS_KEPT if is_exact else json_records.DIGITS_PRINTED
     if spans_lines:
         values, used = json_records.parse_values(file, block, lines_before, is_last, digits_max)
     else:
         used = len(block) if is_last else block.rfind(b"\n") + 1
         block = block[:used]
-        if not is_debezium and (rows := _parse_with_arrow(block, digits_max)) is not None:
+        if (rows := _parse_with_arrow(block, digits_max)) is not None:
             return Batch(
                 rows=rows,
                 notation=Notation.JSON,
@@ -79,7 +89,7 @@ def _parse_block(
         values = list(json_records.parse_lines(block, lines_before, digits_max))
         if values and lines_before == 0 and all(value.fault for value in values):
             raise file.unreadable(f"holds no JSON object on any line. {values[0].fault}")
-    return (batch_of_events if is_debezium else _batch_of_objects)(file, values), used
+    return _batch_of_objects(file, values), used
 
 
 def _locate_lines(block: bytes, lines_before: int, rows: Integers) -> Located:
@@ -108,7 +118,7 @@ def _parse_with_arrow(block: bytes, digits_max: int) -> pa.Table | None:
     """Return one row for each line, or None if the block needs a closer look."""
     content = pa.array([block], pa.large_binary())
     # Arrow recurses without limit, and misreads a line that is not an object.
-    unusual = rf'(^|\n)[^{{]|(?:[\[{{](?:\s*"[^"]*"\s*:)?\s*){{{DEPTH_MAX // 4}}}'
+    unusual = rf"(^|\n)[^{{]|{json_records.NESTS_DEEPLY}"
     if pc.match_substring_regex(content, unusual)[0].as_py():
         return None
     try:
@@ -122,9 +132,7 @@ def _parse_with_arrow(block: bytes, digits_max: int) -> pa.Table | None:
     if len({name.strip().lower() for name in rows.column_names}) < rows.num_columns:
         return None
     if pa.float64() in nested_types(pa.struct(list(rows.schema))):
-        long_number = (
-            rf"[:,\[]\s*-?([0.]*[1-9](\.?\d){{{digits_max}}}|\d{{16}}|[\d.]+[eE]-?\d{{3}})"
-        )
+        long_number = rf"[:,\[]{json_records.long_number(digits_max)}"
         if pc.match_substring_regex(content, long_number)[0].as_py():
             return None
     return rows
@@ -152,7 +160,7 @@ def _read_unless_sparse(block: bytes) -> pa.Table | None:
         if count_of(piece, ord("{")) > _SLICE_OBJECTS_MAX:
             return None
         rows = arrow_json.read_json(reader_of_copy(piece))
-        found = _schema_of(rows)
+        found = json_records.with_text_for_times(rows.schema)
         tables.append(rows if found == rows.schema else _read_as(piece, found))
         schema = pa.unify_schemas([schema, found], promote_options="permissive")
         names = sum(1 for _ in paths_in(pa.struct(schema)))
@@ -172,16 +180,3 @@ def _slices(lines: bytes, size: int) -> Iterator[bytes]:
 def _read_as(block: bytes, schema: pa.Schema) -> pa.Table:
     options = arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error")
     return arrow_json.read_json(reader_of_copy(block), parse_options=options)
-
-
-def _schema_of(rows: pa.Table) -> pa.Schema:
-    """Arrow takes some text for timestamps, and drops its zone."""
-    return pa.schema(list(_with_text_for_times(pa.struct(rows.schema))))
-
-
-def _with_text_for_times(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_with_text_for_times(field.type)) for field in kind])
-    if pa.types.is_list(kind):
-        return pa.list_(_with_text_for_times(kind.value_type))
-    return pa.string() if pa.types.is_timestamp(kind) else kind

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from headrace.inputs.source import InputFile
 # Any decimal of 15 digits survives a double, and any double is told apart by 17.
 DIGITS_KEPT, DIGITS_PRINTED = 15, 17
 DEPTH_MAX = 64
+NESTS_DEEPLY = rf'(?:[\[{{](?:\s*"[^"]*"\s*:)?\s*){{{DEPTH_MAX // 4}}}'
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
 
 
@@ -73,20 +74,13 @@ def batch_of_records(
     file: InputFile,
     records: Iterable[tuple[Parsed, dict[str, Any]]],
     unparsed: list[Reject],
-    types: Mapping[str, pa.DataType] | None = None,
 ) -> Batch:
     lines, rows = [], []
     for parsed, record in records:
         lines.append((parsed.line, parsed.text))
         rows.append(record)
-    # A stored column's type counts over what the source says of it.
-    stored = {
-        column.name: column.type for column in file.settings.schema if column.type != pa.null()
-    }
-    schema = pa.schema({**types, **stored}) if types else file.settings.schema
     return Batch(
-        rows=table_from_records(rows, schema),
-        types=types or {},
+        rows=table_from_records(rows, file.settings.schema),
         notation=Notation.JSON,
         origin=file.origin,
         text_bytes=sum(len(text) for _, text in lines),
@@ -104,6 +98,24 @@ def spelled_alike(record: dict[str, Any], spellings: dict[str, str]) -> dict[str
             spellings.popitem()
         raise ValueError("Two of its names differ only in case.")
     return respelled
+
+
+def long_number(digits_max: int) -> str:
+    """Return a pattern for the numbers that Arrow may change by reading them as doubles."""
+    return rf"\s*-?([0.]*[1-9](\.?\d){{{digits_max}}}|\d{{16}}|[\d.]+[eE][-+]?\d{{3}})"
+
+
+def with_text_for_times(inferred: pa.Schema) -> pa.Schema:
+    """Arrow takes some text for timestamps, and drops its zone."""
+    return pa.schema(list(_with_text_for_times(pa.struct(inferred))))
+
+
+def _with_text_for_times(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_text_for_times(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_with_text_for_times(kind.value_type))
+    return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
 def _decoder(digits_max: int) -> json.JSONDecoder:

@@ -5,7 +5,9 @@ from typing import Any, Self
 
 from headrace.stored import Members
 
-_MEMBERS = Members("decimal_separator", "date_order", "source_tables", "valueless")
+_MEMBERS = Members(
+    "decimal_separator", "date_order", "source_tables", "source_columns", "valueless"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +17,7 @@ class Learned:
     decimal_separator: str | None = None  # "." or ","
     date_order: str | None = None
     source_tables: tuple[str, ...] = ()  # Those whose Debezium events the table takes.
+    source_columns: tuple[str, ...] = ()  # Theirs, by which another source table joins them.
     # The paths of the columns, fields and elements that have a type but have had no value.
     valueless: tuple[tuple[str, ...], ...] = ()
 

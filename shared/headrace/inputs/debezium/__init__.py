@@ -1,0 +1,1 @@
+"""Debezium's JSON change events, as upserts and deletes."""

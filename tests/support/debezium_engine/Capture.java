@@ -1,0 +1,71 @@
+import io.debezium.embedded.Connect;
+import io.debezium.engine.DebeziumEngine;
+import io.debezium.transforms.ExtractNewRecordState;
+import java.io.FileOutputStream;
+import java.io.IOException;
+import java.io.UncheckedIOException;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.Map;
+import java.util.Properties;
+import org.apache.kafka.connect.json.JsonConverter;
+import org.apache.kafka.connect.source.SourceRecord;
+
+/**
+ * Runs the connector that FOLDER/connector.properties describes until its input closes, and writes
+ * each event to a file of FOLDER in each of three forms.
+ */
+public class Capture {
+    record Form(FileOutputStream file, JsonConverter converter) {
+        static Form of(Path path, boolean hasSchemas) throws IOException {
+            var converter = new JsonConverter();
+            converter.configure(Map.of("schemas.enable", hasSchemas, "replace.null.with.default", false), false);
+            return new Form(new FileOutputStream(path.toFile()), converter);
+        }
+
+        void write(SourceRecord event) {
+            if (event == null) return;
+            byte[] line = converter.fromConnectData(event.topic(), event.valueSchema(), event.value());
+            try {
+                file.write(line == null ? "null".getBytes() : line);
+                file.write('\n');
+            } catch (IOException error) {
+                throw new UncheckedIOException(error);
+            }
+        }
+    }
+
+    public static void main(String[] arguments) throws Exception {
+        var folder = Path.of(arguments[0]);
+        var settings = new Properties();
+        settings.load(Files.newBufferedReader(folder.resolve("connector.properties")));
+        var flatten = new ExtractNewRecordState<SourceRecord>();
+        flatten.configure(Map.of(
+                "delete.tombstone.handling.mode", "rewrite",
+                "add.fields", "op,table,lsn",
+                "replace.null.with.default", "false"));
+        var flat = Form.of(folder.resolve("flat.jsonl"), true);
+        var typed = Form.of(folder.resolve("typed.jsonl"), true);
+        var bare = Form.of(folder.resolve("bare.jsonl"), false);
+        var engine = DebeziumEngine.create(Connect.class)
+                .using(settings)
+                .using((succeeded, message, error) -> {
+                    System.err.println(message);
+                    if (error != null) error.printStackTrace();
+                    Runtime.getRuntime().halt(1);
+                })
+                .notifying((events, committer) -> {
+                    for (var event : events) {
+                        flat.write(flatten.apply(event.value()));
+                        typed.write(event.value());
+                        bare.write(event.value());
+                        committer.markProcessed(event);
+                    }
+                    committer.markBatchFinished();
+                })
+                .build();
+        new Thread(engine).start();
+        System.in.readAllBytes();
+        Runtime.getRuntime().halt(0);
+    }
+}
