@@ -18,7 +18,7 @@ from headrace.cluster.registrar import Declared
 from headrace.cluster.registry import Failure
 from headrace.delta.storage import Storage
 from headrace.errors import HeadraceError, InvalidInput, ServiceError, StorageError
-from headrace.inputs.conform import check_batch
+from headrace.inputs.conform import check_batches
 from headrace.inputs.formats import read_chunks
 from headrace.inputs.source import ReadSettings
 from headrace.landing.folder import LandingFolder, Listing, attach, check_apart, check_cleaning
@@ -138,8 +138,8 @@ def _check_some_file_fits(
         for entry in (entry for entry in listing.new if entry.size):
             try:
                 chunk = next(read_chunks(input_file(folder.storage, entry, settings)))
-                check_batch(
-                    chunk.batch, folder.store.snapshot.schema, folder.store.definition.roles
+                check_batches(
+                    [chunk.batch], folder.store.snapshot.schema, folder.store.definition.roles
                 )
             except InvalidInput as error:
                 errors.append(error)

@@ -4,6 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
 
 import pyarrow as pa
@@ -21,7 +22,7 @@ from headrace.cli.summary import (
 from headrace.delta.storage import Storage, is_addressable, is_within
 from headrace.errors import HeadraceError, InvalidInput, InvalidUsage, UnreadableFile
 from headrace.inputs.batch import Batch, Reject
-from headrace.inputs.conform import check_batch
+from headrace.inputs.conform import check_batches
 from headrace.inputs.dms_files import is_full_load
 from headrace.inputs.formats import read_chunks
 from headrace.inputs.roles import Roles
@@ -32,6 +33,7 @@ from headrace.table.preparing import prepare_ahead
 from headrace.table.result import counts_of
 from headrace.table.write import Write
 
+_CHECKED_BYTES = 4 << 20
 _FULL_LOAD_AGAIN = (
     "A DMS full load was written over the table's rows; if newer changes were loaded before it, "
     "load them again."
@@ -118,12 +120,27 @@ def _find_file(path: str, settings: ReadSettings) -> InputFile:
 def _checked_batches(
     files: Sequence[InputFile], schema: pa.Schema, roles: Roles, chunks_max: int | None = None
 ) -> Iterator[Batch]:
-    for file in files:
+    def batches() -> Iterator[Batch]:
+        for file in files:
+            with _naming(file.origin):
+                yield from (chunk.batch for chunk in islice(read_chunks(file), chunks_max))
+
+    # Small files cost by their number, so they are checked together, and singly only to name one.
+    for group in commit_sized(batches(), lambda b: b, ReadSettings(commit_bytes=_CHECKED_BYTES)):
         try:
-            for chunk in islice(read_chunks(file), chunks_max):
-                schema, roles = check_batch(chunk.batch, schema, roles)
-                yield chunk.batch
-        except InvalidInput as error:
-            if file.origin in str(error):
-                raise
-            raise type(error)(f"{file.origin}: {error}") from error
+            schema, roles = check_batches(group, schema, roles)
+        except InvalidInput:
+            for batch in group:
+                with _naming(batch.origin):
+                    schema, roles = check_batches([batch], schema, roles)
+        yield from group
+
+
+@contextmanager
+def _naming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        if origin in str(error):
+            raise
+        raise type(error)(f"{origin}: {error}") from error

@@ -39,15 +39,18 @@ def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Change
             roles = replace(roles, kept_narrow=roles.kept_narrow | {found.column})
 
 
-def check_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[pa.Schema, Roles]:
-    """Raise if a table could not take a batch at all, judging by its first rows.
+def check_batches(
+    batches: Sequence[Batch], schema: pa.Schema, roles: Roles
+) -> tuple[pa.Schema, Roles]:
+    """Raise if a table could not take some batch at all, judging by its first rows.
 
-    Return the schema and roles to check the next batch against.
+    Return the schema and roles to check the next batches against.
     """
-    check_bare_header(batch, roles)
-    (batch,), roles = _settled([batch], schema, roles)
-    sample = replace(batch, locate=count_from_one, starts_file=False, unparsed=())
-    changes = conform([sample.head(_SAMPLE_ROWS)], schema, roles)
+    for batch in batches:
+        check_bare_header(batch, roles)
+    batches, roles = _settled(batches, schema, roles)
+    samples = (replace(b, locate=count_from_one, starts_file=False, unparsed=()) for b in batches)
+    changes = conform([sample.head(_SAMPLE_ROWS) for sample in samples], schema, roles)
     return changes.rows.schema, replace(roles, learned=changes.learned)
 
 
