@@ -299,6 +299,15 @@ def test_a_plain_row_among_whole_events_is_rejected(loading, path):
     assert (values(path), len(worker.rejects)) == ({1: "a"}, 1)
 
 
+@pytest.mark.parametrize("field", [{"field": True}, {"type": "array"}, fixed("many", 2)])
+def test_an_event_with_a_broken_schema_is_rejected_alone(loading, path, field):
+    worker = loading(
+        [event("c", {"id": 1, "v": 1}), typed(event("c", {"id": 2}), v={"type": "int8"} | field)]
+    )
+
+    assert (values(path), len(worker.rejects)) == ({1: 1}, 1)
+
+
 def test_mongodbs_events_are_rejected_by_name(loading):
     worker = loading([event(op, '{"_id": 1}', connector="mongodb") for op in "cd"])
 

@@ -71,7 +71,7 @@ class _Meaning:
         self._events, self._roles = events, settings.roles
         self._stored = {c.name.lower(): c.type for c in settings.schema if c.type != pa.null()}
         self._declared = {name.lower(): kind for name, kind in settings.roles.types.items()}
-        self._fields = {name.strip(): kind for name, kind in events.fields.items()}
+        self._fields = events.fields
         self._images = {n: values for n, values in events.images.items() if not self._is_mark(n)}
         self._keys = [name for name in self._images if is_among(name, self._roles.key)]
         self._sequence = [name for name in self._images if is_among(name, self._roles.sequence)]

@@ -115,10 +115,10 @@ def unsupported(operation: object) -> str:
 def fields_of(schema: Any, stream: Stream) -> dict[str, ConnectType]:
     """Return the types of a row's columns."""
     try:
-        if not schema or stream.is_flat:
-            return field_types(schema) if schema else {}
-        images = [f for f in schema.get("fields", []) if f["field"] in ("before", "after")]
-        return field_types(images[-1]) if images else {}
+        if schema and not stream.is_flat:
+            images = [f for f in schema.get("fields", []) if f["field"] in ("before", "after")]
+            schema = images[-1] if images else None
+        return {name.strip(): kind for name, kind in field_types(schema).items()} if schema else {}
     except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
         raise NotApplied(f"Its schema is not one of Kafka Connect's ({error!r}).") from None
 

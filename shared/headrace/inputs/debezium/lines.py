@@ -62,7 +62,8 @@ def split_lines(block: bytes, used: int) -> Iterator[Lines]:
     edges = np.concatenate([[0], stops])
     starts, lines = edges[:-1], _cut(block, edges)
     ends = stops - 1 - (characters[stops - 2] == ord("\r")) if used > 1 else starts
-    waiting = (ends > starts) & ~((ends - starts == 4) & _start_with(lines, b"null"))
+    waiting, short = ends > starts, np.flatnonzero(ends - starts == len(b"null"))
+    waiting[short] = ~_start_with(lines.take(short), b"null")
     odd = np.zeros(len(starts), np.bool_)
 
     def gathered(rows: Mask, prefix: bytes = b"", **more: Any) -> Lines:
