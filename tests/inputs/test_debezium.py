@@ -214,6 +214,20 @@ def test_a_delete_with_only_its_key_is_a_reject(loading, is_flat, stored, blank,
     assert ["by key alone" in reason for reason in reasons(worker)] == [True]
 
 
+def test_a_delete_that_may_hold_defaults_is_applied_or_rejected_but_never_stale(loading, path):
+    first = {"v": 1, "s": "open"}
+    loading([event("c", {"id": 1} | first), event("c", {"id": 2, "v": 3, "s": "shut"})], "v")
+
+    worker = loading([event("d", before={"id": key} | first) for key in (1, 2)])
+
+    assert (values(path), worker.totals.get("stale"), worker.totals["rejected"]) == (
+        {2: 3},
+        None,
+        1,
+    )
+    assert ["by key alone" in reason for reason in reasons(worker)] == [True]
+
+
 def test_a_whole_row_of_version_0_is_deleted_where_that_can_be_told(loading, path):
     rows = [{"id": key, "v": 0, "s": "shut"} for key in range(3)]
     fields = {"v": {"type": "int32"}, "s": {"type": "string"}}

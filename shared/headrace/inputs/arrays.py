@@ -8,6 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 Mask = npt.NDArray[np.bool_]
+Objects = npt.NDArray[np.object_]
 Integers = npt.NDArray[np.integer[Any]]
 
 _CACHED_BYTES = 1 << 20

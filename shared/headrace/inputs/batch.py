@@ -7,7 +7,7 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from headrace.inputs.arrays import Integers, Mask
+from headrace.inputs.arrays import Integers, Mask, Objects
 from headrace.inputs.learned import Learned
 from headrace.inputs.spellings import Locale
 
@@ -62,6 +62,8 @@ class Batch:
     deletes: Mask | None = None  # Where upserts and deletes are mixed.
     # Rows that a snapshot read. Their sequence is the snapshot's position, or null.
     snapshots: Mask | None = None
+    # For each row whose sequence may not be its own: the reject that it becomes if it looks stale.
+    if_stale: Objects | None = None
     types: Mapping[str, pa.DataType] = field(default_factory=dict)  # What the source says of them.
     starts_file: bool = False
     is_strict: bool = False  # One bad row fails the write, instead of being rejected.
@@ -96,6 +98,7 @@ class Batch:
             given={name: sets[:count] for name, sets in self.given.items()},
             deletes=None if self.deletes is None else self.deletes[:count],
             snapshots=None if self.snapshots is None else self.snapshots[:count],
+            if_stale=None if self.if_stale is None else self.if_stale[:count],
         )
 
     def notation_of(self, column: str) -> Notation:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -102,11 +103,6 @@ def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Chang
             )
             if not sets.all():
                 given[name] = sets
-    snapshots = None
-    if any(part.snapshots is not None for part, _ in parts):
-        snapshots = np.concatenate(
-            [np.zeros_like(p.deletes) if p.snapshots is None else p.snapshots for p, _ in parts]
-        )
     notices = [notice for batch in batches for notice in batch.notices]
     notices += [notice for part, _ in parts for notice in part.notices]
     return Changes(
@@ -119,11 +115,19 @@ def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Chang
         misfits=misfits,
         shares=shares,
         nulled_columns=list(nulled),
-        snapshots=snapshots,
+        snapshots=_joined([(len(p.rows), p.snapshots) for p, _ in parts], False),
+        if_stale=_joined([(len(p.rows), p.if_stale) for p, _ in parts], None),
         filtered=sum(batch.filtered for batch in batches),
         notices=list(dict.fromkeys(notices)),
         learned=roles.learned,
     )
+
+
+def _joined(parts: Sequence[tuple[int, Any]], blank: object) -> Any:
+    """Join arrays, each given after its length, of which some or all may be None."""
+    if all(part is None for _, part in parts):
+        return None
+    return np.concatenate([np.full(n, blank) if part is None else part for n, part in parts])
 
 
 def _likeness(batch: Batch) -> object:

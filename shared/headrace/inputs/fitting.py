@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from headrace.delta.constraints import violations
 from headrace.delta.schema import type_name
 from headrace.errors import InvalidInput
-from headrace.inputs.arrays import Integers, Mask, one_chunk, to_indices, to_mask
+from headrace.inputs.arrays import Integers, Mask, Objects, one_chunk, to_indices, to_mask
 from headrace.inputs.batch import Batch, Misfits, Notation, Operation, Reject
 from headrace.inputs.casting import cast_column, is_moment, is_number, is_text, take_plain
 from headrace.inputs.faults import find_faults, rejects_for
@@ -65,6 +65,7 @@ class Changes:
     nulled_columns: Sequence[str]
     shares: Sequence[Share] = ()
     snapshots: Mask | None = None
+    if_stale: Objects | None = None
     filtered: int = 0
     notices: Sequence[str] = ()
     learned: Learned = field(default_factory=Learned)  # The table's, with what these add.
@@ -208,6 +209,7 @@ def _fit(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[Changes, dict[i
         rows=table.filter(~bad) if rejects else table,
         deletes=deletes[~bad],
         snapshots=None if batch.snapshots is None else batch.snapshots[~bad],
+        if_stale=None if batch.if_stale is None else batch.if_stale[~bad],
         given=given,
         rejects=(),
         notices=[

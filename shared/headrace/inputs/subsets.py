@@ -29,6 +29,7 @@ def only_rows(batch: Batch, rows: Integers) -> Batch:
         given={name: sets[rows] for name, sets in batch.given.items()},
         deletes=None if batch.deletes is None else batch.deletes[rows],
         snapshots=None if batch.snapshots is None else batch.snapshots[rows],
+        if_stale=None if batch.if_stale is None else batch.if_stale[rows],
         locate=lambda positions: batch.locate(rows[positions]),
         remake=remake and (lambda positions: remake(rows[positions])),
     )

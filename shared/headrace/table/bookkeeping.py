@@ -92,7 +92,7 @@ class Bookkeeper:
         earlier, hashing = self._overtaking, (key_schema, store.definition.hash_types)
         if earlier is None or (earlier.key_schema, earlier.definition.hash_types) != hashing:
             earlier = self._overtaking = Overtaking(store.storage, store.definition, key_schema)
-        is_applied = plan.effects != EFFECTS.index("stale")
+        is_applied = plan.effects < EFFECTS.index("stale")
         overtaken = earlier.overtaken(
             segments, changes, state.misfits, prepared.grouped, is_applied, write.replay
         )

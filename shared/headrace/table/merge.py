@@ -12,6 +12,7 @@ from headrace.inputs.arrays import Integers, Mask, one_chunk, to_mask
 from headrace.table.keys import Hashes
 
 EFFECTS = ("inserted", "updated", "absent", "deleted", "stale")
+REJECTED = len(EFFECTS)  # In an effect's place, for a stale record that is a reject instead.
 
 Stored = Sequence[tuple[Integers, Sequence[pa.Array]]]
 

@@ -48,6 +48,7 @@ def only_shards(
         rows=changes.rows.filter(kept) if len(kept) else changes.rows,
         deletes=changes.deletes[kept],
         snapshots=None if changes.snapshots is None else changes.snapshots[kept],
+        if_stale=None if changes.if_stale is None else changes.if_stale[kept],
         filtered=changes.filtered if 0 in shards else 0,
         given={name: sets[kept] for name, sets in changes.given.items() if not sets[kept].all()},
         rejects=[reject for reject in changes.rejects if keeps[id(reject)]],

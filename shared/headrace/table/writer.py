@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from headrace.errors import CommitUnknown, HeadraceError, StorageError
+from headrace.inputs.arrays import Objects
 from headrace.inputs.fitting import Changes, Share
 from headrace.table import idempotency, tombstones
 from headrace.table.bookkeeping import Bookkeeper
@@ -18,7 +19,7 @@ from headrace.table.draft import Draft, Written
 from headrace.table.fill_counts import FillCounts
 from headrace.table.idempotency import Done, DoneJournal
 from headrace.table.index import KeyIndex
-from headrace.table.merge import Grouped, count_effects
+from headrace.table.merge import EFFECTS, REJECTED, Grouped, count_effects
 from headrace.table.misfits import Fate
 from headrace.table.plan import Plan, plan_write
 from headrace.table.preparing import Prepared, prepare
@@ -89,6 +90,8 @@ class Writer:
 
         prepared, changes = work.prepared, work.prepared.changes
         plan = None if prepared.grouped is None else self._plan(write, changes, prepared.grouped)
+        if plan is not None and changes.if_stale is not None:
+            prepared, plan = _with_doubts_rejected(prepared, plan, changes.if_stale)
         additions = self._bookkeeper.additions(write, prepared, plan)
         changes_rows = plan is not None and bool(plan.new_rows or plan.replaced or plan.tombstones)
         if not (changes_rows or additions or progress or (plan and key)):
@@ -163,6 +166,17 @@ class Writer:
             self.store.remember_mask(file, mask)
         self.index.add_written(written.files, plan.entries)
         self.fill_counts.add(plan.assignment.added, plan.assignment.nearly_full)
+
+
+def _with_doubts_rejected(
+    prepared: Prepared, plan: Plan, if_stale: Objects
+) -> tuple[Prepared, Plan]:
+    rows = np.flatnonzero((plan.effects == EFFECTS.index("stale")) & if_stale.astype(np.bool_))
+    effects, rejects = plan.effects.copy(), if_stale[rows].tolist()
+    effects[rows] = REJECTED
+    changes = replace(prepared.changes, rejects=[*prepared.changes.rejects, *rejects])
+    prepared = replace(prepared, changes=changes, all_rejects=[*prepared.all_rejects, *rejects])
+    return prepared, replace(plan, effects=effects)
 
 
 def _report(prepared: Prepared, plan: Plan | None, version: int | None) -> Report:

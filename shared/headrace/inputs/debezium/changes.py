@@ -34,6 +34,10 @@ _EPOCH = r"1970-01-01([T ]00:00(:00(\.0+)?)?(Z|[-+]00(:?00)?)?)?"
 _BLANK = rf"|[-0.]*0|false|AA==|\{{\}}|{_EPOCH}"
 # The deletes of these connectors always have the whole row.
 _WHOLE_DELETES = ("mysql", "mariadb", "sqlserver", "headrace")
+MAY_LACK_SEQUENCE = (
+    "It is older than the stored row, but may delete by key alone, with a default as its sequence; "
+    "keep the events' schemas, or use --sequence source.lsn."
+)
 _NO_SEQUENCE = (
     "It deletes by key alone, so it has no sequence; use REPLICA IDENTITY FULL at the source, or "
     "--sequence source.lsn."
@@ -56,6 +60,7 @@ class RowChanges:
     types: Mapping[str, pa.DataType]
     deletes: Mask
     snapshots: Mask
+    doubtful: Mask  # Deletes whose sequence may be a column's default.
     kept: Mapping[str, Mask]  # For some columns, the rows that leave the stored value alone.
     names: Sequence[str]  # Those of the first row.
     reasons: Mapping[int, str]  # For the events that are rejected, or applied with a loss.
@@ -83,7 +88,8 @@ class _Meaning:
         is_delete = operations == "d"
         own = np.where(is_delete & (not events.stream.is_flat), events.before, events.after)
         is_sound = operations != ""
-        self._reject(is_blank := self._lack_their_sequence(own, is_delete), _NO_SEQUENCE)
+        is_blank, is_doubtful = self._lack_their_sequence(own, is_delete)
+        self._reject(is_blank, _NO_SEQUENCE)
         is_sound &= ~is_blank
         is_moved = self._change_their_key((operations == "u") & (events.before >= 0))
 
@@ -122,6 +128,7 @@ class _Meaning:
             types={n: kind.arrow for n, kind in self._fields.items() if kind.arrow is not None},
             deletes=deletes[good],
             snapshots=(operations == "r")[event[good]] & self._is_ordered_by_position(),
+            doubtful=is_doubtful[event[good]],
             kept={name: rows[good] for name, rows in kept.items()},
             names=events.names,
             reasons=self._reasons,
@@ -172,15 +179,15 @@ class _Meaning:
         starts = [name.partition(".")[0] for name in self._roles.sequence]
         return bool(starts) and not self._sequence and all(s in _ENVELOPE for s in starts)
 
-    def _lack_their_sequence(self, own: Integers, is_delete: Mask) -> Mask:
-        """Find the deletes whose sequence may be a column's default, and not the row's value."""
-        found, rows = np.zeros(len(own), np.bool_), own[is_delete]
+    def _lack_their_sequence(self, own: Integers, is_delete: Mask) -> tuple[Mask, Mask]:
+        """Find the deletes whose sequence is a blank, and those in which it may be a default."""
+        (found, doubtful), rows = np.zeros((2, len(own)), np.bool_), own[is_delete]
         is_flat = self._events.stream.is_flat
         columns = [n for n in self._images if n not in self._keys]
         columns = [name for name in columns if not (is_flat and name.startswith(ADDED))]
         sequence = [name for name in columns if name in self._sequence]
         if not (sequence and len(rows)) or self._events.stream.connector in _WHOLE_DELETES:
-            return found
+            return found, doubtful
         blanks = {name: self._are_blank(name, rows) for name in columns}
         for name in sequence:
             values, kind = pick(self._images[name], rows), self._fields.get(name, UNTYPED)
@@ -188,11 +195,13 @@ class _Meaning:
             is_bare = np.logical_and.reduce([np.ones(len(rows), np.bool_), *others])
             if kind.arrow is None:
                 # Only a schema shows the defaults, so any other value may be one. A version's is 1.
-                is_blank = blanks[name] | (is_bare & is_one_of(as_text(values), "1") & bool(others))
+                is_first = is_one_of(as_text(values), "1")
+                is_blank = blanks[name] | (is_bare & is_first & bool(others))
+                doubtful[is_delete] |= is_first | (is_bare & bool(others))
             else:
                 is_blank = blanks[name] & (is_bare | is_moment(kind.arrow))
             found[is_delete] |= is_blank | ~has_value(values)
-        return found
+        return found, doubtful
 
     def _are_blank(self, name: str, rows: Integers) -> Mask:
         text = as_text(pick(self._images[name], rows))

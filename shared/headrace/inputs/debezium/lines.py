@@ -71,7 +71,7 @@ def split_lines(block: bytes, used: int) -> Iterator[Lines]:
         cuts = [starts + len(prefix), ends - bool(prefix), ends, stops]
         pieces = _cut(block, np.stack(cuts, axis=1)[numbers].ravel())
         # Of each line's four pieces, the first is its body and the third its line end.
-        kept = pieces.take(np.arange(0, len(pieces), 2))
+        kept = pieces.filter(np.arange(len(pieces)) % 2 == 0)
         offsets = np.frombuffer(kept.buffers()[1], np.int64, len(kept) + 1)[::2].copy()
         return Lines(numbers, _cut(kept.buffers()[2], offsets), prefix, **more)
 

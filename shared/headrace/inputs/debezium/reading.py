@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from headrace.errors import InvalidInput
 from headrace.inputs.arrays import Integers, Mask, groups_of
-from headrace.inputs.batch import Batch, Located, Notation, Reject
+from headrace.inputs.batch import Batch, Located, Notation, Operation, Reject
 from headrace.inputs.debezium.bulk import read_events
 from headrace.inputs.debezium.careful import gather_events
-from headrace.inputs.debezium.changes import RowChanges, changes_of
+from headrace.inputs.debezium.changes import MAY_LACK_SEQUENCE, RowChanges, changes_of
 from headrace.inputs.debezium.events import Events, images_of, stream_of, unwrapped
 from headrace.inputs.debezium.lines import Lines, split_lines
 from headrace.inputs.debezium.mixed import Member, assemble, has_value
@@ -101,6 +101,13 @@ def _batch(
         rows = pa.table({"": pa.nulls(len(numbers))})
     deletes, snapshots = merged([p.deletes for p in parts]), merged([p.snapshots for p in parts])
     keys = [has_value(values) for name, values in columns.items() if is_among(name, roles.key)]
+    if_stale = None
+    if len(doubtful := np.flatnonzero(merged([part.doubtful for part in parts]))):
+        if_stale = np.full(len(numbers), None)
+        if_stale[doubtful] = [
+            Reject(file.origin, line, MAY_LACK_SEQUENCE, text or "", Operation.DELETE)
+            for line, text in locate(numbers[doubtful])
+        ]
     origins = [_origin(part) for part in parts]
     return Batch(
         rows=rows,
@@ -109,6 +116,7 @@ def _batch(
         origin=file.origin,
         deletes=deletes,
         snapshots=snapshots if snapshots.any() else None,
+        if_stale=if_stale,
         given=given,
         locate=lambda some: locate(numbers[some]),
         remake=partial(_remake, file, locate, numbers, deletes, rows),
