@@ -74,7 +74,7 @@ def test_strays_that_may_be_one_cell_are_refused_until_the_option_says(read):
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 @pytest.mark.parametrize("chunk_bytes", [64, 100, 333, 1 << 20])
-@pytest.mark.parametrize("later", [{}, {60: '60,12",x'}, {7: '7,x,12"'}, {7: '7,"a,b",x'}])
+@pytest.mark.parametrize("later", [{}, {7: '7,x,12"'}, {7: '7,"a,b",x'}])
 def test_a_stray_quote_costs_only_its_own_row(read, later, chunk_bytes, line_end):
     lines = {n: f"{n},x,y" for n in range(99)} | {5: '5,"stray,y', 90: '90,"a\nb",y'} | later
 
@@ -82,6 +82,14 @@ def test_a_stray_quote_costs_only_its_own_row(read, later, chunk_bytes, line_end
 
     assert [int(key) for key, *_ in rows] == [n for n in range(99) if n != 5]
     assert rejects == [(7, '5,"stray,y')]
+
+
+def test_a_long_cell_whose_lines_pass_for_rows_is_never_split_unasked(read):
+    text = 'id,v\n1,keep\n100,"x\n' + "\n".join(f"{n},{n}" for n in range(25)) + '"\n'
+
+    with pytest.raises(UnreadableFile, match="--set quote"):
+        read(text)
+    assert [key for key, _ in read(text, quote='"')[0]] == ["1", "100"]
 
 
 @pytest.mark.parametrize(

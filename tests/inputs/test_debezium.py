@@ -301,6 +301,37 @@ def test_flat_events_need_no_mark_but_other_messages_are_not_rows(loading, path)
     assert len(worker.rejects) == 4
 
 
+def test_flat_events_whose_deletes_are_only_tombstones_bring_a_notice(landing, path):
+    content = '{"id": 1, "v": "a", "__op": "c"}\nnull\n'
+
+    worker = load(landing, path, {"a.jsonl": content}, format="debezium")
+
+    assert any("handling.mode=rewrite" in name for name in worker.totals)
+
+
+def test_a_routed_messages_key_does_not_blank_its_row(loading, path):
+    worker = loading([{"id": 1, "v": "a"}, {"id": 1, "__dbz__physicalTableIdentifier": "t"}])
+
+    assert (values(path), len(worker.rejects)) == ({1: "a"}, 1)
+
+
+def test_columns_that_a_table_gains_later_let_no_other_table_join_earlier(loading, path):
+    first, wider = {"id": 1, "v": "ours"}, {"v": "theirs", "w": 1}
+    events = [event("c", first, table="t"), event("c", first | wider, table="u")]
+
+    worker = loading([*events, event("c", {"id": 2} | wider, table="t")])
+
+    assert (values(path), len(worker.rejects)) == ({1: "ours", 2: "theirs"}, 1)
+
+
+def test_a_whole_row_of_version_0_is_deleted_without_schemas(loading, path):
+    rows = [{"id": key, "v": 0, "s": "shut"} for key in range(2)]
+
+    loading([*(event("c", row) for row in rows), event("d", before=rows[0])], "v")
+
+    assert values(path) == {1: 0}
+
+
 def test_flat_events_of_another_table_are_rejected(loading, path):
     worker = loading([{"id": 1, "v": 1, "__table": "a"}, {"id": 1, "x": 1, "__table": "b"}])
 

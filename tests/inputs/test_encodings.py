@@ -19,6 +19,13 @@ def test_each_form_of_unicode_is_found(tmp_path, encoding, cell):
     assert records_of(chunks_of(file)) == [{"id": "1", "v": cell}]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_is_found_by_its_first_letters(tmp_path, encoding):
+    file = drop(tmp_path, "f.csv", "id,名前,住所\n1,山田,東京\n".encode(encoding))
+
+    assert records_of(chunks_of(file)) == [{"id": "1", "名前": "山田", "住所": "東京"}]
+
+
 @pytest.mark.parametrize("chunk_bytes", [1 << 19, 16 << 20])
 @pytest.mark.parametrize("cell", ["José", "€", "\0ü\0", "ÿþ"])
 def test_windows_1252_is_found_however_late_it_shows(tmp_path, cell, chunk_bytes):

@@ -12,6 +12,12 @@ OLD, NEW = "id,v\n1,new\n2,new\n3,new\n", "Op,id,v\nU,1,paid\nD,2,new\n"
 FINAL = {1: "paid", 3: "new"}
 
 
+def test_changes_that_are_inserts_only_have_no_operation(landing, path):
+    load(landing, path, {CHANGES: "1,a\n2,b\n"}, format="dms", csv_columns="id,v")
+
+    assert values(path) == {1: "a", 2: "b"}
+
+
 def test_upsert_takes_the_full_load_first_and_says_when_it_comes_later(cli, tmp_path, path):
     files = drop(tmp_path, CHANGES, NEW), drop(tmp_path, LOAD, OLD)
 

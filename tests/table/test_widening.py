@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xxhash
+from deltalake import write_deltalake
 
 import headrace
 from headrace import Table
@@ -184,6 +185,26 @@ def test_a_frames_text_is_text_in_a_column_that_was_typed_as_integers_while_empt
     table.upsert(rows([2], v="123"))
 
     assert values(path) == {1: None, 2: "123"}
+
+
+def test_a_list_that_comes_empty_inside_a_lists_first_values_waits_in_its_turn(path):
+    table = Table.create(path, key="id")
+    cells = [[{"sku": None}], [{"sku": "a", "codes": []}], [{"sku": "b", "codes": [7]}]]
+
+    for key, cell in enumerate(cells):
+        table.upsert(rows([key], v=cell))
+
+    assert values(path) == {0: [None], 1: cells[1], 2: cells[2]}
+
+
+def test_a_column_keeps_its_type_if_another_program_wrote_its_first_value(path):
+    table = Table.create(path, key="id", deletion_vectors=False)
+    table.upsert(pa.table({"id": [1], "v": typed(pa.string(), None)}))
+    write_deltalake(path, pa.table({"id": [2], "v": ["00742"]}), mode="append")
+
+    table.upsert(rows([3], v=5))
+
+    assert values(path) == {1: None, 2: "00742", 3: "5"}
 
 
 def test_a_maps_values_widen(path):

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import chain, islice
 
 from headrace.inputs.csv_quotes import Dialect
-from headrace.inputs.dms_files import is_full_load, is_named_as_changes
+from headrace.inputs.dms_files import is_full_load
 from headrace.inputs.roles import check_column_count, is_among
 from headrace.inputs.source import HEAD_BYTES, InputFile, Offset
 from headrace.inputs.text_stream import TextStream
@@ -184,5 +184,5 @@ def _columns_without_header(file: InputFile, cells: list[str]) -> list[str]:
     if is_full_load(file.path):
         has_operation = is_wider and cells[0] == "I"
     else:  # After a column is dropped, changes are only as wide as the full load was.
-        has_operation = is_wider or is_named_as_changes(file.path) or cells[0] in ("I", "U", "D")
+        has_operation = is_wider or cells[0] in ("I", "U", "D")
     return ["Op", *names] if has_operation else names

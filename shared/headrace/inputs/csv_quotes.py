@@ -253,9 +253,7 @@ def _judge(block: bytes, dialect: Dialect, record_start: int, opening: int, stop
         return _Quote.OPENS_CELL
     if len(before) + 1 + len(after) != dialect.width:
         return _Quote.STRAY
-    if dialect.is_quote_given:
-        return _Quote.OPENS_CELL
-    return _Quote.STRAY if is_whole and rows > _CELL_ROWS_MAX else _Quote.DOUBTFUL
+    return _Quote.OPENS_CELL if dialect.is_quote_given else _Quote.DOUBTFUL
 
 
 def _is_before_rows(block: bytes, dialect: Dialect, opening: int) -> bool:

@@ -3,7 +3,6 @@
 import re
 
 _FULL_LOAD = re.compile(r"(.*/)?LOAD[0-9A-F]+(\.[^/]*)?", re.DOTALL)
-_CHANGES = re.compile(r"(.*/)?\d{8}-\d{6}[^/]*", re.DOTALL)
 
 
 def is_full_load(path: str) -> bool:

@@ -20,7 +20,8 @@ _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _ENCODINGS = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 _ENCODINGS += ["cp1252"]
 _SAMPLE_BYTES = 256
-_FIRST_BYTES = 16  # Without a mark, UTF-16 shows only while its text is mostly ASCII.
+# Without a mark, UTF-16 shows only while its text is ASCII, so the sample repeats its beginning.
+_FIRST_BYTES = 4
 _CONTROLS = bytes(range(32))
 WINDOWS_1252_ASSUMED = (
     "Text that is not UTF-8 was assumed to be Windows-1252; if its letters look wrong, name its "
@@ -109,7 +110,7 @@ class TextStream:
         chosen = self.file.settings.options.encoding
         if first[:2].isascii() and b"\0" not in first[:2]:  # This spares most files the import.
             return chosen
-        found = _detect(first[:_FIRST_BYTES])
+        found = _detect(first[:_FIRST_BYTES] * 8)
         if found in ("utf-16", "utf-32"):
             return found
         return chosen or (None if found in ("utf-8", "cp1252") else found)

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
 from headrace.inputs.arrays import Integers, Mask, to_mask
 from headrace.inputs.casting import plain_times
+from headrace.inputs.roles import is_among
 from headrace.inputs.text_values import (
     cut_to_microseconds,
     keep_where,
@@ -19,11 +20,16 @@ from headrace.inputs.text_values import (
     parse_text,
     try_cast,
 )
+from headrace.table.definition import Definition
 
 _NUMBER = r"[-+]?\d{1,57}(\.\d{1,18})?"
 _HEX = "0[xX][0-9a-fA-F]{1,16}"
 _EXACT = pa.decimal256(76, 18)
 _DIGITS_MAX = 64
+
+
+def is_open_text(definition: Definition, name: str, kind: pa.DataType) -> bool:
+    return kind == pa.string() and not is_among(name, definition.types)
 
 
 def sort_keys(text: pa.Array, key: Integers) -> list[pa.Array]:
@@ -65,17 +71,26 @@ def _times(text: pa.Array) -> pa.Array:
 
 
 def _with_padded_digits(text: pa.Array, key: Integers) -> pa.Array:
-    """Values that differ only in their digits, such as v9 and v10, are in those numbers' order."""
-    lengths = pc.binary_length(text).fill_null(0).to_numpy()
-    # Hex of one width is in order as it is, wherever its letters fall.
-    is_open = ~_is_one_for_key(key, lengths, text) | to_mask(matches(text, "[^A-Za-z]*"))
+    """Put the numbers inside text in their order, so that v9 comes before v10."""
+    # Debezium's source.sequence begins so until the first commit.
+    text = pc.replace_substring_regex(text, r"^\[null,", '["0",')
+    is_null = to_mask(text.is_null())
+
+    def all_match(pattern: str) -> Mask:
+        return _for_whole_key(key, to_mask(matches(text, pattern)) | is_null)
+
+    is_even = _is_one_for_key(key, pc.binary_length(text).fill_null(0).to_numpy(), text)
+    # Codes of one width, such as hex and ULIDs, are in order as they are.
+    is_open = ~is_even | all_match("[^A-Za-z]*")
     if not is_open.any():
         return text
-    shapes = pc.replace_substring_regex(text, r"\d+", "0").dictionary_encode().indices
-    rows = pa.array(is_open & _is_one_for_key(key, shapes.fill_null(0).to_numpy(), text))
-    padded = pc.replace_substring_regex(text.filter(rows), r"\d+", "0" * _DIGITS_MAX + r"\0")
+    is_hex = all_match("[0-9a-fA-F]+") & ~all_match(r"\D*")
+    padded = pc.replace_substring_regex(text, r"(:\d\d\.\d+)", r"\1" + "0" * 9)  # A fraction.
+    padded = pc.replace_substring_regex(padded, r"(:\d\d\.\d{9})\d*", r"\1")
+    padded = pc.replace_substring_regex(padded, r"\d+", "0" * _DIGITS_MAX + r"\0")
     padded = pc.replace_substring_regex(padded, rf"0*(\d{{{_DIGITS_MAX},}})", r"\1")
-    return pc.replace_with_mask(text, rows, padded)
+    padded = pc.if_else(is_hex, pc.ascii_lpad(pc.ascii_lower(text), _DIGITS_MAX, "0"), padded)
+    return pc.if_else(is_open, padded, text)
 
 
 def _is_one_for_key(key: Integers, labels: Integers, text: pa.Array) -> Mask:

@@ -13,7 +13,6 @@ from headrace.delta.vectors import to_bitmap
 from headrace.errors import BadRows
 from headrace.inputs.arrays import Integers, Mask, groups_of, one_chunk, to_indices
 from headrace.inputs.fitting import Changes
-from headrace.inputs.roles import is_among
 from headrace.table.buckets import Assignment, assign_buckets
 from headrace.table.definition import Definition, stored_names
 from headrace.table.fill_counts import FillCounts
@@ -21,7 +20,7 @@ from headrace.table.index import Found
 from headrace.table.index_run import Entries
 from headrace.table.layout import BucketId
 from headrace.table.merge import Grouped, Outcome, Stored, last_setters, resolve
-from headrace.table.ordering import sort_keys
+from headrace.table.ordering import is_open_text, sort_keys
 from headrace.table.patching import patched_rows
 from headrace.table.store import TableStore
 from headrace.table.tombstones import tombstone_records
@@ -116,7 +115,7 @@ def _comparable(
 ) -> tuple[Sequence[pa.ChunkedArray], Stored]:
     """Replace each text column that nobody declared with columns that are in its true order."""
     is_open = [
-        column.type == pa.string() and not is_among(name, definition.types)
+        is_open_text(definition, name, column.type)
         for name, column in zip(definition.sequence, sequence, strict=True)
     ]
     if not any(is_open) or not (stored or grouped.has_repeats):

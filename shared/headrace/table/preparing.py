@@ -54,7 +54,7 @@ def prepare(
             kept_narrow |= {column.name for column in wider}
             continue
         try:
-            widen(store, schema, wider, may_pause=may_pause)
+            widen(store, schema, wider, changes.learned.valueless, may_pause=may_pause)
         except WouldLoseValues as error:
             kept_narrow |= {error.column}
 

@@ -12,13 +12,14 @@ from headrace.delta.actions import DataFile
 from headrace.delta.parquet import read_data_file, read_rows
 from headrace.delta.vectors import to_bitmap, unmasked
 from headrace.errors import HeadraceError
-from headrace.inputs.arrays import Integers, Mask, groups_of
+from headrace.inputs.arrays import Integers, Mask, groups_of, one_chunk
 from headrace.inputs.batch import Reject
 from headrace.inputs.json_values import to_json, to_records
 from headrace.parallel import map_in_threads
 from headrace.table import journal, rejects
 from headrace.table.draft import Draft
 from headrace.table.keys import Hashes, hashes_of
+from headrace.table.ordering import is_open_text, sort_keys
 from headrace.table.store import TableStore
 
 
@@ -116,7 +117,11 @@ def repair(store: TableStore) -> RepairResult:
 
 
 def _winners(store: TableStore, faults: Faults, rows: pa.Table) -> Integers:
-    columns = [faults.key, *rows.select(store.columns(store.definition.sequence).names).columns]
+    columns = [faults.key]
+    for column in store.columns(store.definition.sequence):
+        values = one_chunk(rows[column.name])
+        is_open = is_open_text(store.definition, column.name, column.type)
+        columns += sort_keys(values, faults.key + 1) if is_open else [values]
     ranked = pa.table(columns, names=list(map(str, range(len(columns)))))
     keys = [(name, "ascending", "at_start") for name in ranked.column_names]
     order = pc.sort_indices(ranked, keys).to_numpy().astype(np.int64)  # It is stable.

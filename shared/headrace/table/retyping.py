@@ -20,11 +20,11 @@ from headrace.delta.schema import type_name, type_to_json, without_metadata
 from headrace.delta.storage import Uploads
 from headrace.delta.vectors import unmasked
 from headrace.errors import CommitUnknown, HeadraceError, InvalidInput, InvalidUsage
-from headrace.inputs.arrays import Mask
+from headrace.inputs.arrays import Mask, one_chunk
 from headrace.inputs.batch import Notation
-from headrace.inputs.casting import cast_column, is_moment
+from headrace.inputs.casting import cast_column, has_value, is_moment
 from headrace.inputs.json_values import to_json, to_python
-from headrace.inputs.leaves import find_path, with_type_at
+from headrace.inputs.leaves import Path, find_path, leaves_of, with_type_at
 from headrace.inputs.roles import is_among
 from headrace.inputs.widening import changed_columns
 from headrace.table import copies, journal, tombstones
@@ -53,6 +53,8 @@ class Paused(Overtaken):
 class _Change:
     definition: Definition
     columns: Sequence[pa.Field]  # As they are to be. They may be new.
+    # Places that change because they have had no value, unless another program has written one.
+    empty: frozenset[Path] = frozenset()
 
 
 def retype(store: TableStore, name: str, kind: pa.DataType) -> None:
@@ -80,14 +82,29 @@ def retype(store: TableStore, name: str, kind: pa.DataType) -> None:
 
 
 def widen(
-    store: TableStore, before: pa.Schema, columns: Sequence[pa.Field], *, may_pause: bool
+    store: TableStore,
+    before: pa.Schema,
+    columns: Sequence[pa.Field],
+    valueless: Sequence[Path],
+    *,
+    may_pause: bool,
 ) -> None:
-    """Give inferred columns wider types, unless the table has changed since it had that schema."""
-    definition = store.definition
+    """Give inferred columns wider types, unless the table has changed since it had that schema.
+
+    The columns may bring new places, and `valueless` names those that have no value yet.
+    """
+    definition, names = store.definition, {column.name for column in columns}
+    waiting = set(definition.learned.valueless)
+    kinds = {leaf.path: leaf.type for column in columns for leaf in leaves_of(column)}
+    old = (leaf for name in names for leaf in leaves_of(before.field(name)))
+    empty = frozenset(leaf.path for leaf in old if kinds.get(leaf.path) != leaf.type) & waiting
+    waiting.update(path for path in valueless if path[0] in names)
+    learned = replace(definition.learned, valueless=tuple(sorted(waiting)))
 
     def plan() -> _Change:
-        is_same = (store.snapshot.schema, store.definition) == (before, definition)
-        return _Change(store.definition, columns if is_same else [])
+        if (store.snapshot.schema, store.definition) != (before, definition):
+            return _Change(store.definition, [])
+        return _Change(replace(definition, learned=learned), columns, empty)
 
     _Rewrite(store, plan).run(may_pause=may_pause)
 
@@ -120,6 +137,7 @@ class _Rewrite:
         self._store, self._plan = store, plan
         self._target, self._schema = "", store.snapshot.schema
         self._made: dict[str, DataFile] = {}  # The copies that no commit knows, by their original.
+        self._empty: frozenset[Path] = frozenset()
         self._made_at = self._deadline = 0.0
 
     def run(self, *, may_pause: bool) -> None:
@@ -153,6 +171,7 @@ class _Rewrite:
             raise InvalidUsage(
                 "The table takes no new deletion vectors; first run 'headrace compact --full'."
             )
+        self._empty = change.empty
         known = self._copy(files, retyped)
         uploads, state = Uploads(store.storage), store.state
         if any(file.path not in known for file in files):
@@ -216,6 +235,7 @@ class _Rewrite:
         rows = read_data_file(store.storage, file, store.snapshot.schema)
         live = unmasked(store.mask(file), len(rows))
         for column in columns:
+            _check_is_empty(rows.schema.field(column.name), rows[column.name], self._empty)
             values = _converted(rows[column.name], column, live)
             rows = rows.set_column(rows.schema.get_field_index(column.name), column, values)
         return store.write_file(store.layout.bucket_of(file.path), rows, file.partition_values)
@@ -246,6 +266,12 @@ class _Rewrite:
         made, self._made = self._made, {}
         with suppress(HeadraceError):  # Vacuum finds what is left.
             self._store.storage.delete([f.path for path, f in made.items() if f.path != path])
+
+
+def _check_is_empty(column: pa.Field, cells: pa.ChunkedArray, paths: frozenset[Path]) -> None:
+    for leaf in leaves_of(column, one_chunk(cells)) if paths else ():
+        if leaf.path in paths and any(map(has_value, leaf.values)):
+            raise WouldLoseValues(f"Column {column.name!r} has values already.", column.name)
 
 
 def _converted(old: pa.ChunkedArray, column: pa.Field, live: Mask | bool) -> pa.Array:

@@ -264,8 +264,9 @@ def _stream_and_names(lines: Lines, row: Integers, key: Sequence[str]) -> tuple[
 def _are_rows(columns: Mapping[str, pa.Array], key: Sequence[str]) -> Mask:
     """Say which flat records are surely rows: by an added field, or else by a key and more."""
     valued = {name.strip().lower(): has_value(values) for name, values in columns.items()}
-    if added := [has for name, has in valued.items() if name.startswith(events.ADDED)]:
+    if added := [has for name, has in valued.items() if events.is_added(name)]:
         return np.asarray(np.logical_or.reduce(added))
+    valued = {name: has for name, has in valued.items() if not name.startswith(events.ADDED)}
     keys = [valued.pop(name.lower()) for name in key if name.lower() in valued]
     if not valued or "event_count" in valued or len(keys) < len(key):
         raise NotApplied

@@ -196,8 +196,10 @@ class _Meaning:
             if kind.arrow is None:
                 # Only a schema shows the defaults, so any other value may be one. A version's is 1.
                 is_first = is_one_of(as_text(values), "1")
-                is_blank = blanks[name] | (is_bare & is_first & bool(others))
-                doubtful[is_delete] |= is_first | (is_bare & bool(others))
+                is_bare &= bool(others)
+                is_epoch = to_mask(matches(as_text(values), _EPOCH))
+                is_blank = is_epoch | (is_bare & (is_first | blanks[name]))
+                doubtful[is_delete] |= is_first | blanks[name] | is_bare
             else:
                 is_blank = blanks[name] & (is_bare | is_moment(kind.arrow))
             found[is_delete] |= is_blank | ~has_value(values)

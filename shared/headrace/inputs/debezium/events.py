@@ -75,8 +75,13 @@ def stream_of(event: Any) -> Stream:
         return Stream(name, str(source.get("connector")), is_flat=False, is_bare=False)
     name = source_name(event.get(short) or event.get(long) for short, long in FLAT_SOURCE_PARTS)
     connector = event.get("__connector") or event.get("__source_connector")
-    is_bare = not any(name.startswith(ADDED) for name in event)
+    is_bare = not any(map(is_added, event))
     return Stream(name, str(connector), is_flat=True, is_bare=is_bare)
+
+
+def is_added(name: str) -> bool:
+    """Say whether flattening added a field. Routing adds others, to a message's key too."""
+    return name.startswith(ADDED) and not name.startswith("__dbz__")
 
 
 def source_name(parts: Iterable[object]) -> str:
@@ -87,7 +92,9 @@ def images_of(event: dict[str, Any], stream: Stream, key: Sequence[str]) -> tupl
     """Return the row after the event and the row before it, each if there is one."""
     # A heartbeat, a schema change, a transaction's boundary or a message's key is no row.
     if stream.is_bare and not (
-        _has_all(event, key) and len(event) > len(key) and "event_count" not in event
+        _has_all(event, key)
+        and sum(not name.startswith(ADDED) for name in event) > len(key)
+        and "event_count" not in event
     ):
         raise NotApplied(unsupported(event.get("op")))
     if stream.is_flat:

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace.errors import InvalidInput
 from headrace.inputs.arrays import Integers, Mask, groups_of
@@ -13,7 +14,7 @@ from headrace.inputs.batch import Batch, Located, Notation, Operation, Reject
 from headrace.inputs.debezium.bulk import read_events
 from headrace.inputs.debezium.careful import gather_events
 from headrace.inputs.debezium.changes import MAY_LACK_SEQUENCE, RowChanges, changes_of
-from headrace.inputs.debezium.events import Events, images_of, stream_of, unwrapped
+from headrace.inputs.debezium.events import FLAT_DELETED, Events, images_of, stream_of, unwrapped
 from headrace.inputs.debezium.lines import Lines, split_lines
 from headrace.inputs.debezium.mixed import Member, assemble, has_value
 from headrace.inputs.debezium.sources import Admission, Origin, Selection, types_of
@@ -25,6 +26,12 @@ from headrace.inputs.sparseness import is_too_sparse
 
 # The line and the text of some records, by their numbers in the chunk.
 Locate = Callable[[Integers], Located]
+
+_TOMBSTONE = r'(?m)(^null|"payload": ?null\})\r?$'
+_BARE_TOMBSTONES = (
+    "Flattened events have tombstones, which name no key, so their rows are not deleted; set "
+    "Debezium's delete.tombstone.handling.mode=rewrite."
+)
 
 
 def batch_of_lines(file: InputFile, block: bytes, used: int, lines_before: int) -> Batch:
@@ -45,6 +52,14 @@ def batch_of_lines(file: InputFile, block: bytes, used: int, lines_before: int) 
     if is_bad and lines_before == 0 and b"null" not in block[:used].split():
         raise file.unreadable(f"holds no JSON object on any line. {odd[0][1].fault}")
     batch = _batch(file, found, odd, selection, partial(_locate, groups, lines_before))
+    is_unmarked = any(e.stream.is_flat and FLAT_DELETED not in e.images for e in found)
+    if (
+        is_unmarked
+        and batch.deletes is not None
+        and not batch.deletes.any()
+        and _has_tombstones(block)
+    ):
+        batch = replace(batch, notices=[*batch.notices, _BARE_TOMBSTONES])
     return replace(batch, text_bytes=sum(lines.bodies.nbytes for lines in groups))
 
 
@@ -54,6 +69,10 @@ def batch_of_values(file: InputFile, values: Sequence[Parsed]) -> Batch:
     records = list(enumerate(values))
     batch = _batch(file, [], records, selection, lambda some: [texts[n] for n in some.tolist()])
     return replace(batch, text_bytes=sum(len(text) for _, text in texts))
+
+
+def _has_tombstones(block: bytes) -> bool:
+    return bool(pc.match_substring_regex(pa.array([block]), _TOMBSTONE)[0].as_py())
 
 
 def _locate(groups: Sequence[Lines], lines_before: int, numbers: Integers) -> Located:

@@ -79,7 +79,18 @@ class Admission:
         for source in waiting if self.is_chosen else waiting[: not since]:
             since[source] = int(keyed[source][0])
         columns = set(learned.source_columns)
-        shapes = {self._shape(schema.names, batch), frozenset(columns)}
+        known = {self._shape(schema.names, batch), frozenset(columns)}
+        shapes = set(known)
+        is_taken = np.zeros(len(labels), np.bool_)
+        for source in since.keys() & keyed.keys():
+            is_taken[keyed[source]] = True
+        whole = np.flatnonzero(is_taken if batch.deletes is None else is_taken & ~batch.deletes)
+
+        def latest_shape(row: int) -> frozenset[str] | None:
+            """Columns that the table gains only later in the batch let no one join yet."""
+            earlier = whole[: whole.searchsorted(row)]
+            return self._shape(self.names_of(int(earlier[-1])), batch) if len(earlier) else None
+
         for origin in self.origins:
             if origin.stream.source in since:
                 columns |= (shape := self._shape(origin.columns, batch))
@@ -90,6 +101,7 @@ class Admission:
                 row
                 for row in keyed[source].tolist()
                 if (shape := self._shape(self.names_of(row), batch)) in shapes
+                and (shape in known or shape == latest_shape(row))
                 and (
                     len(shape) > len(self.roles.key)
                     or batch.deletes is None
