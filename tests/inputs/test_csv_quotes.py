@@ -84,6 +84,12 @@ def test_a_stray_quote_costs_only_its_own_row(read, later, chunk_bytes, line_end
     assert rejects == [(7, '5,"stray,y')]
 
 
+def test_a_line_that_a_backslash_continues_brings_the_options_name(tmp_path):
+    (chunk,) = chunks_of(drop(tmp_path, "f.tsv", "id\tv\n1\tone\\\ntwo\n"))
+
+    assert "--set escape" in chunk.batch.unparsed[0].reason
+
+
 def test_a_long_cell_whose_lines_pass_for_rows_is_never_split_unasked(read):
     text = 'id,v\n1,keep\n100,"x\n' + "\n".join(f"{n},{n}" for n in range(25)) + '"\n'
 

@@ -332,6 +332,37 @@ def test_a_whole_row_of_version_0_is_deleted_without_schemas(loading, path):
     assert values(path) == {1: 0}
 
 
+@pytest.mark.parametrize(
+    ("rejected", "later", "expected"),
+    [
+        (("r", 100), ("d", 90), {}),
+        (("r", None), ("u", 900), {1: "2"}),
+        (("u", 50), ("r", 100), {1: "2"}),
+    ],
+)
+def test_a_replay_puts_no_row_over_what_followed_it_around_a_snapshot(
+    cli, loading, path, rejected, later, expected
+):
+    row = {"id": 1, "v": 2}
+    loading([event("c", row | {"v": 1}, lsn=10)], "source.lsn")
+    loading([event(rejected[0], row | {"v": "text"}, lsn=rejected[1])])
+    loading([event(later[0], row, row, lsn=later[1])])
+
+    cli("alter", path, "--type", "v=string")
+    cli("rejects", path, "--replay")
+
+    assert values(path) == expected
+
+
+@pytest.mark.parametrize(
+    ("record", "status"), [(event("c", {"id": 1}), 1), ({"id": 1, "__deleted": "true"}, 0)]
+)
+def test_events_that_are_loaded_as_plain_json_bring_the_flags_name(cli, path, record, status):
+    done = cli("upsert", path, drop(cli.folder, "a.jsonl", [record]), "--key", "id", status=status)
+
+    assert "--format debezium" in done.stderr
+
+
 def test_flat_events_of_another_table_are_rejected(loading, path):
     worker = loading([{"id": 1, "v": 1, "__table": "a"}, {"id": 1, "x": 1, "__table": "b"}])
 

@@ -115,6 +115,12 @@ def test_a_number_with_an_exponent_is_no_key(landing, path):
     assert (values(path), len(worker.rejects)) == ({1: 1, 2: 80_000_000}, 1)
 
 
+def test_keys_that_a_spreadsheet_has_shortened_are_rejected_in_a_first_file_too(landing, path):
+    worker = load(landing, path, {"1.csv": "id,v\n1,a\n1.23457E+15,b\n1.23457E+15,c\n"})
+
+    assert (values(path), len(worker.rejects)) == ({1: "a"}, 2)
+
+
 @pytest.mark.parametrize(
     ("cells", "expected"),
     [(["+50.00", "7"], [50, 7]), (["+5", "-3"], [5, -3]), (["+4917012", "+4420794"], None)],

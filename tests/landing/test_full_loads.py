@@ -18,6 +18,14 @@ def test_changes_that_are_inserts_only_have_no_operation(landing, path):
     assert values(path) == {1: "a", 2: "b"}
 
 
+def test_a_delete_with_a_blank_sequence_is_not_dropped_as_stale(landing, path):
+    files = {LOAD: "id,n,v\n1,5,a\n2,5,b\n", CHANGES: "Op,id,n,v\nD,1,0,\nD,2,4,b\n"}
+
+    worker = load(landing, path, files, sequence="n", format="dms")
+
+    assert ([reject.line for reject in worker.rejects], worker.totals["stale"]) == ([2], 1)
+
+
 def test_upsert_takes_the_full_load_first_and_says_when_it_comes_later(cli, tmp_path, path):
     files = drop(tmp_path, CHANGES, NEW), drop(tmp_path, LOAD, OLD)
 

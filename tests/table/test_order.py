@@ -75,6 +75,10 @@ def test_a_tombstone_of_text_is_compared_as_a_number_too(path):
         "4 Mar 2026 10:00 XST",
         "2026-03-04 10:00 IST",
         "1,000",
+        "2 mars 2026",
+        "2026-03-25 01:00:00 p. m.",
+        "2026-03-25 오후 1:00",
+        "AAAAAAAAB90=",
     ],
 )
 def test_a_sequence_whose_order_is_in_doubt_is_refused_until_it_is_declared(path, cell, is_first):

@@ -91,9 +91,14 @@ def _parse(
         unparsed.append(reject(line, "A quote is not closed at a field's end.", block[start:stop]))
     records = cache(partial(quoting.records, end))
     if ragged:
+        marks = (b"\\" + mark for mark in (header.line_end, header.separator.encode()))
+        is_escaped = not quoting.dialect.escape and any(mark in block for mark in marks)
+        fix = "; if its backslashes are escapes, say so with --set escape='\\'" * is_escaped
         unparsed += [
             reject(
-                line, f"It has {ragged[seen]} fields, not the header's {len(header.names)}.", text
+                line,
+                f"It has {ragged[seen]} fields, not the header's {len(header.names)}{fix}.",
+                text,
             )
             for line, text, seen in records()
             if seen in ragged and text.strip(b" " + header.separator.encode())

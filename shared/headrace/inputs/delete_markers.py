@@ -1,12 +1,13 @@
 """Flat files that mark their deletes in a column: AWS DMS's `Op`, or one that the user names."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.inputs.arrays import to_mask
+from headrace.inputs.arrays import Mask, to_mask
 from headrace.inputs.batch import Batch, Notation
 from headrace.inputs.casting import cast_column
 from headrace.inputs.dms_files import is_full_load
@@ -14,7 +15,9 @@ from headrace.inputs.faults import rejects_for
 from headrace.inputs.source import InputFile
 from headrace.inputs.spellings import TRUTHS
 from headrace.inputs.subsets import rows_alone
+from headrace.inputs.text_values import matches
 
+_BLANK = r"0(\.0*)?|1970-01-01([t ]00:00[0:.+z]*)?"
 _BOOLEANS = {words[0]: [*words, digit] for *words, digit in zip(*TRUTHS, "10", strict=True)}
 
 
@@ -26,13 +29,28 @@ def with_dms_operations(batch: Batch, file: InputFile) -> Batch:
     unknown = np.flatnonzero(~to_mask(pc.is_in(letters, pa.array(["i", "u", "d"]))))
     complaint = "is not one of DMS's operations I, U and D."
     rejects = rejects_for(batch, unknown, operations, complaint) if len(unknown) else []
-    changes = replace(
-        batch, rows=batch.rows.remove_column(position), deletes=to_mask(pc.equal(letters, "d"))
-    )
+    deletes = to_mask(pc.equal(letters, "d"))
+    changes = replace(batch, rows=batch.rows.remove_column(position), deletes=deletes)
+    changes = _doubting_blank_sequences(changes, deletes, file.settings.roles.sequence)
     if rejects:
         known = np.delete(np.arange(len(letters)), unknown)
         changes = rows_alone(changes, known, file.settings.schema, file.settings.roles)
     return replace(changes, unparsed=[*batch.unparsed, *rejects])
+
+
+def _doubting_blank_sequences(batch: Batch, deletes: Mask, sequence: Sequence[str]) -> Batch:
+    """A source that logs only the key of a delete leaves a blank, which would look stale."""
+    if_stale, deleted = np.full(len(batch.rows), None), np.flatnonzero(deletes)
+    for name in sequence if len(deleted) else ():
+        if (position := position_of(name, batch)) is not None:
+            cells = batch.rows.column(position)
+            rows = deleted[to_mask(matches(as_text(cells.take(deleted)), _BLANK))]
+            complaint = (
+                f"in {name!r} looks stale, but may be the blank of a delete by key alone; "
+                "have the source log whole rows."
+            )
+            if_stale[rows] = rejects_for(batch, rows, cells, complaint) if len(rows) else None
+    return replace(batch, if_stale=if_stale) if if_stale.any() else batch
 
 
 def _position_of_operations(batch: Batch, file: InputFile) -> int | None:

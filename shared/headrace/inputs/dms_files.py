@@ -7,7 +7,3 @@ _FULL_LOAD = re.compile(r"(.*/)?LOAD[0-9A-F]+(\.[^/]*)?", re.DOTALL)
 
 def is_full_load(path: str) -> bool:
     return _FULL_LOAD.fullmatch(path) is not None
-
-
-def is_named_as_changes(path: str) -> bool:
-    return _CHANGES.fullmatch(path) is not None

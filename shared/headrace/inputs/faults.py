@@ -22,7 +22,9 @@ def find_faults(
     """Yield rows that cannot be written, each time with words to follow the quoted value."""
     name, kind = column.name, column.type
     if misfits is not None:
-        yield misfits, f"does not fit column {name!r}, of type {type_name(kind)}."
+        is_full = pa.types.is_decimal(kind) and kind.precision == 38 and not roles.is_fixed(name)
+        fix = "; no decimal is wider, but 'headrace alter' can make it a double or a string"
+        yield misfits, f"does not fit column {name!r}, of type {type_name(kind)}{fix * is_full}."
     for role, names in (("key", roles.key), ("sequence", roles.sequence)):
         if is_among(name, names) and (values.null_count or pa.types.is_floating(kind)):
             absent = to_mask(pc.is_null(values, nan_is_null=True))

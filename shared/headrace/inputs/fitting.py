@@ -290,7 +290,7 @@ def _advice(column: pa.Field, wider: pa.DataType) -> str:
     flag = shlex.quote(f"{name}={type_name(new.type).replace(' ', '')}")
     return (
         f"does not fit column {name!r}, of type {type_name(old.type)}; widen it with "
-        f"'headrace alter TABLE --type {flag}'."
+        f"'headrace alter TABLE --type {flag}', or to a string if a stored value is in the way."
     )
 
 

@@ -34,6 +34,10 @@ _BY_SUFFIX |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 _BY_SUFFIX |= {".arrow": "arrow", ".arrows": "arrow", ".feather": "arrow", ".ipc": "arrow"}
 _BY_MAGIC = {b"PAR1": "parquet", ARROW_FILE_MAGIC: "arrow", b"\xff\xff\xff\xff": "arrow"}
 _BEGINNING = Offset()
+_UNAPPLIED_DELETES = (
+    "The column __deleted is stored as data; to apply its deletes, use --format debezium or "
+    "--delete-when __deleted=true."
+)
 
 
 def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
@@ -49,6 +53,8 @@ def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
             batch = with_dms_operations(batch, file)
         if condition := file.settings.options.delete_when:
             batch = with_marked_deletes(batch, condition)
+        elif file.settings.format != "debezium" and "__deleted" in batch.rows.column_names:
+            batch = replace(batch, notices=[*batch.notices, _UNAPPLIED_DELETES])
         yield Chunk(batch, chunk.next)
         starts_file = False
 

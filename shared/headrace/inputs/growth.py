@@ -5,21 +5,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace.inputs.arrays import one_chunk
 from headrace.inputs.batch import Batch, Notation
 from headrace.inputs.casting import cast_column, has_value, is_moment, is_text, simplify, unwrapped
 from headrace.inputs.inference import (
-    check_text_order,
     common_type,
-    infer_sequence_type,
     infer_type,
     storable_type,
     with_new_fields,
 )
 from headrace.inputs.leaves import leaves_of, with_type_at
 from headrace.inputs.roles import Roles, check_column_count, check_role_types, is_among
+from headrace.inputs.sequences import check_text_order, infer_sequence_type
 from headrace.inputs.spellings import respell_new_column
+from headrace.inputs.text_values import matches
 from headrace.parallel import Result, map_in_threads
 
 THREADED_ROWS_MIN = 20_000
@@ -129,6 +130,11 @@ def _infer(name: str, column: pa.ChunkedArray, batch: Batch, roles: Roles) -> pa
         # A spreadsheet's last row may add up the others. Without a say in the type, it is rejected.
         if is_key and len(values) > 1 and _TOTAL.fullmatch(values[-1].as_py() or ""):
             values = values[:-1]
+        # What a spreadsheet has left of a long number has no say either, and so is rejected.
+        if is_key and pc.any(pc.match_substring(values, "E+")).as_py():
+            values = values.filter(pc.invert(matches(values, r"\d\.?\d*E\+\d+")))
+            if not len(values):
+                return pa.int64()
         values = respell_new_column(values, batch.locale, is_key=is_key)
     if is_sequence:
         kind = infer_sequence_type(name, values, notation)

@@ -1,6 +1,5 @@
 """Choosing a Delta type for a column that is new, or that has had no value yet."""
 
-import shlex
 from functools import partial, reduce
 
 import pyarrow as pa
@@ -17,7 +16,6 @@ from headrace.inputs.casting import (
     is_number,
     is_sequence,
     is_text,
-    plain_times,
     says_nothing,
     simplify,
 )
@@ -28,23 +26,6 @@ types = pa.types
 
 _WHOLE_DECIMAL = pa.decimal128(38, 0)
 _SAMPLE_ROWS = 100
-_MONTH = (
-    "(?i:jan|january|feb|february|mar|march|apr|april|may|june?|july?|aug|august|sept?|september"
-    "|oct|october|nov|november|dec|december)"
-)
-# Text that a reader would take for a time or a position in a log, and that sorts otherwise.
-_MISLEADING = "|".join(
-    [
-        r"\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?([ T,].*)?",
-        r"[0-9A-F]{1,8}/[0-9A-F]{1,8}",
-        r"\d\d?:\d\d.*[AaPp][Mm]",
-        rf"(.*[^A-Za-z])?{_MONTH}[-/ .,]*\d\d?\D?\d.*|(.*\s)?{_MONTH}\.? +\d.*",
-        r"\d{4}[-/.]\d\d?[-/.]\d\d?[ T]\d\d?:[\d:.+-]+( [A-Za-z/_]{2,}|\[[A-Za-z/_]+\])",
-        r"\d{8}T\d{6}[\d.]*[-+][\d:]+",
-        r"-?\d+\.?\d*[eE][-+]\d+",
-        r"[-+]?[\d.]+,[\d.,]+",
-    ]
-)
 _TIME_SPELLINGS = [
     (text_values.DATE, pa.date32()),
     (text_values.LOCAL_TIME, TIMESTAMP_NTZ),
@@ -91,44 +72,6 @@ def infer_type(name: str, values: pa.Array, notation: Notation, *, is_key: bool)
         if pc.all(whole).as_py() is not False:
             return pa.int64()
     return storable_type(name, kind)
-
-
-def infer_sequence_type(name: str, values: pa.Array, notation: Notation) -> pa.DataType:
-    """One bad cell must not make a sequence text, and text must have an order that is plain."""
-    kind = infer_type(name, values, notation, is_key=False)
-    values = simplify(values)
-    if kind != pa.string():
-        return kind
-    if types.is_union(values.type):
-        members = [values.field(code) for code in range(values.type.num_fields)]
-        ordered = [m for m in members if (is_number(m.type) or is_moment(m.type)) and has_value(m)]
-        return common_type([storable_type(name, m.type) for m in ordered]) if ordered else kind
-    cells = without_null_spellings(values).drop_null()
-    if len(cells) == 0:
-        return kind if notation is Notation.TYPED else pa.null()
-    is_one_width = len(pc.utf8_length(cells).unique()) == 1
-    is_iso = pc.all(matches(cells, f"{text_values.DATE}.*")).as_py()
-    if not (notation is Notation.TYPED or is_iso or (is_one_width and len(cells[0].as_py()) > 1)):
-        for pattern in (text_values.NUMBER, _TIME_SPELLINGS[-1][0]):
-            if 2 * len(fitting := cells.filter(matches(cells, pattern))) >= len(cells):
-                return infer_type(name, fitting, Notation.CSV, is_key=False)
-    check_text_order(name, cells)
-    return kind
-
-
-def check_text_order(name: str, cells: pa.Array) -> None:
-    """Raise for a sequence's text that looks like a time or a number, but cannot be read as one."""
-    doubtful = cells.filter(matches(cells, _MISLEADING))
-    if len(doubtful):
-        plain = text_values.cut_to_microseconds(plain_times(doubtful))
-        doubtful = doubtful.filter(parse_text(plain, TIMESTAMP, declared=False).is_null())
-    if len(doubtful):
-        flag = shlex.quote(f"{name}=string")
-        raise InvalidInput(
-            f"The sequence column {name!r} holds values such as {doubtful[0].as_py()[:40]!r}, "
-            f"which sort wrongly as text; use numbers or ISO times, or declare --type {flag} "
-            "(with 'headrace alter', if the table is there already)."
-        )
 
 
 def storable_type(name: str, kind: pa.DataType, *, nested: bool = False) -> pa.DataType:

@@ -63,6 +63,8 @@ def check_columns(names: Sequence[str], roles: Roles, origin: str, *, first: boo
             if name.lower() not in seen:
                 listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
                 fix = did_you_mean(name, names) or f"its columns are {listed}."
+                if {"before", "after", "op"} <= seen.keys() or {"schema", "payload"} == seen.keys():
+                    fix = "if it holds Debezium's events, say so with --format debezium."
                 raise MissingColumn(f"{subject} lacks the {role} column {name!r}; {fix}")
 
 

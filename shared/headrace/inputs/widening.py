@@ -17,7 +17,7 @@ from headrace.inputs.text_values import without_null_spellings
 types = pa.types
 
 # Each widening rewrites the table, so a decimal takes all 38 digits, and gains places in steps.
-_SCALES = (0, 2, 4, 6, 9, 12, 15, 18, 20, 24, 30, 38)
+_SCALES = (0, 2, 4, 6, 9, 12, 15, 18, 20, 24, 28, 32)
 
 
 def wider_type(

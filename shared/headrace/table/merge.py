@@ -61,7 +61,7 @@ def resolve(
     """`stored` gives, in groups, the keys that have a row or a tombstone, with its sequence.
 
     Late records arrived before what is stored, so they count only if their sequence is higher.
-    A snapshot's record may be stale itself, but makes no later record stale.
+    A snapshot's record may be stale itself, but makes no later record stale, even if it is late.
     """
     record, key = grouped.record, grouped.key
     if is_late and not sequence:
@@ -69,6 +69,8 @@ def resolve(
     if sequence:
         columns = [one_chunk(column) for column in sequence]
         fresh = ~_is_behind_stored(grouped, columns, stored, is_late)
+        if is_late and snapshots is not None:
+            fresh &= ~snapshots[record]
         if grouped.has_repeats:
             fresh &= ~_is_behind_earlier(grouped, columns, snapshots)
         record, key = record[fresh], key[fresh]

@@ -171,5 +171,6 @@ def types_of(origins: Iterable[Origin]) -> dict[str, pa.DataType]:
 def _stranger(source: str, taken: Iterable[str]) -> str:
     return (
         f"It is from the source table {source!r}, whose columns are not those of "
-        f"{next(iter(taken))!r}; name the tables to take with --set source_table=NAME,NAME."
+        f"{next(iter(taken))!r}; name the tables to take with --set source_table=NAME,NAME, "
+        "and load the file again."
     )
