@@ -324,6 +324,12 @@ def test_columns_that_a_table_gains_later_let_no_other_table_join_earlier(loadin
     assert (values(path), len(worker.rejects)) == ({1: "ours", 2: "theirs"}, 1)
 
 
+def test_a_delete_that_may_hold_defaults_is_rejected_if_it_comes_before_its_row(loading):
+    events = [event("d", before={"id": 1, "v": 0, "s": "open"}), event("c", {"id": 1, "v": 5})]
+
+    assert ["by key alone" in reason for reason in reasons(loading(events, "v"))] == [True]
+
+
 def test_a_whole_row_of_version_0_is_deleted_without_schemas(loading, path):
     rows = [{"id": key, "v": 0, "s": "shut"} for key in range(2)]
 
@@ -349,7 +355,7 @@ def test_a_replay_puts_no_row_over_what_followed_it_around_a_snapshot(
     loading([event(later[0], row, row, lsn=later[1])])
 
     cli("alter", path, "--type", "v=string")
-    cli("rejects", path, "--replay")
+    cli.start("rejects", path, "--replay").wait()
 
     assert values(path) == expected
 

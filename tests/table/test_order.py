@@ -22,10 +22,11 @@ ASCENDING = {
     "padded digits": ["0999", "10000"],
     "long digits": ["9" * 40, "1" + "0" * 40],
     "hex": ["0xf", "0x10"],
-    "bare hex": ["9a", "ff", "100"],
     "times of day": ["10:00:00", "10:00:00.25", "10:00:00.5"],
     "first positions": ['[null,"24"]', '["25","30"]'],
-    "suffixes": ["v9", "v10", "v10-fix"],
+    "suffixes": ["01HV10ZZ-insert", "01HV9AZZ-del"],
+    "tagged times": ["2026-03-25T10:00:00Z insert", "2026-03-25T11:00:00Z_team"],
+    "basic times": ["20260325T100000.25Z-a", "20260325T100000.5Z-a"],
     "fractions": ["-2", "-1.5", "1.25", "1.5"],
     "zones": ["2026-03-01T10:00:00+02:00", "2026-03-01T09:30:00Z"],
     "fine times": ["2026-03-01 10:00:00.1234567 +02:00", "2026-03-01 09:30:00.7654321 +00:00"],
@@ -92,6 +93,14 @@ def test_a_sequence_whose_order_is_in_doubt_is_refused_until_it_is_declared(path
     retype(open_store(path), "n", pa.string())
     table.upsert(rows([1], n=cell) + rows([3], n="9") + rows([3], n="10"))
     assert values(path, "n").items() >= {1: cell, 3: "9"}.items()
+
+
+def test_bare_hex_of_several_widths_is_refused(path):
+    table = Table.create(path, key="id", sequence="n")
+    table.upsert(rows([1], n="ff"))
+
+    with pytest.raises(headrace.InvalidInput, match="--type n=string"):
+        table.upsert(rows([1], n="100"))
 
 
 def test_a_repair_keeps_the_row_whose_text_is_the_higher_number(path):

@@ -139,6 +139,8 @@ def test_a_partition_column_takes_larger_numbers(path, read):
         ([{"a": [1]}], [{"a": [10**25]}]),
         ([], [1, 2]),
         ([], [{"a": 1}]),
+        ([], [{"a": None}]),
+        ([{"a": None}, None], [{"a": 1}]),
         ([None], [[True]]),
         ({"a": 1, "b": []}, {"a": 1, "b": [0.5]}),
     ],
@@ -194,7 +196,7 @@ def test_a_list_that_comes_empty_inside_a_lists_first_values_waits_in_its_turn(p
     for key, cell in enumerate(cells):
         table.upsert(rows([key], v=cell))
 
-    assert values(path) == {0: [None], 1: cells[1], 2: cells[2]}
+    assert values(path) == {0: [{"sku": None, "codes": None}], 1: cells[1], 2: cells[2]}
 
 
 def test_a_column_keeps_its_type_if_another_program_wrote_its_first_value(path):

@@ -62,7 +62,7 @@ class Batch:
     deletes: Mask | None = None  # Where upserts and deletes are mixed.
     # Rows that a snapshot read. Their sequence is the snapshot's position, or null.
     snapshots: Mask | None = None
-    # For each row whose sequence may not be its own: the reject that it becomes if it looks stale.
+    # For each row whose sequence may not be its own: its reject, should it delete nothing.
     if_stale: Objects | None = None
     types: Mapping[str, pa.DataType] = field(default_factory=dict)  # What the source says of them.
     starts_file: bool = False

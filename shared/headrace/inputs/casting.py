@@ -347,8 +347,6 @@ def _cast_struct(values: pa.StructArray, target: pa.DataType, rules: _Rules) -> 
 def _cast_list(values: pa.Array, target: pa.DataType, rules: _Rules) -> pa.Array:
     lengths = pc.list_value_length(values).fill_null(0).to_numpy()
     elements = values.flatten()
-    if target.value_type == pa.string() and _is_empty_object(elements.type):
-        elements = pa.nulls(len(elements))  # Such a list is typed as text until it has a value.
     converted = _cast(elements, target.value_type, rules)
     nulls = to_mask(values.is_null()).copy()
     nulls[np.repeat(np.arange(len(values)), lengths)[_misfits(elements, converted)]] = True

@@ -46,7 +46,7 @@ def _doubting_blank_sequences(batch: Batch, deletes: Mask, sequence: Sequence[st
             cells = batch.rows.column(position)
             rows = deleted[to_mask(matches(as_text(cells.take(deleted)), _BLANK))]
             complaint = (
-                f"in {name!r} looks stale, but may be the blank of a delete by key alone; "
+                f"in {name!r} deletes nothing, but may be the blank of a delete by key alone; "
                 "have the source log whole rows."
             )
             if_stale[rows] = rejects_for(batch, rows, cells, complaint) if len(rows) else None

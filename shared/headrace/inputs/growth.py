@@ -16,7 +16,7 @@ from headrace.inputs.inference import (
     storable_type,
     with_new_fields,
 )
-from headrace.inputs.leaves import leaves_of, with_type_at
+from headrace.inputs.leaves import Leaf, leaves_of, with_type_at
 from headrace.inputs.roles import Roles, check_column_count, check_role_types, is_among
 from headrace.inputs.sequences import check_text_order, infer_sequence_type
 from headrace.inputs.spellings import respell_new_column
@@ -81,18 +81,23 @@ def _with_first_values(
     """Return a column's type, with that of their first values in the places that have had none."""
     kind, declared = column.type, list(roles.types)
     for leaf in leaves_of(column, one_chunk(values)):
-        given = [each for each in leaf.values if has_value(each)]
+        given = [each for each in leaf.values if has_value(each) or _has_fields(leaf, each)]
         if not given or leaf.path not in roles.learned.valueless or leaf.is_named_in(declared):
             continue
         if _confirms(leaf.type, given, batch, name):
             continue
         if leaf.path[1:]:
-            first = common_type([storable_type(name, each.type) for each in given])
+            first = common_type([storable_type(name, each.type, nested=True) for each in given])
         else:
             first = batch.types.get(name) or _infer(name, values, batch, roles)
         if not pa.types.is_null(first):
             kind = with_type_at(kind, leaf.path[1:], first)
     return kind
+
+
+def _has_fields(leaf: Leaf, values: pa.Array) -> bool:
+    """An object in a list shows its shape even if its fields are null."""
+    return bool(leaf.path[1:] and pa.types.is_struct(values.type) and values.type.num_fields)
 
 
 def _confirms(kind: pa.DataType, given: Sequence[pa.Array], batch: Batch, name: str) -> bool:
@@ -132,7 +137,7 @@ def _infer(name: str, column: pa.ChunkedArray, batch: Batch, roles: Roles) -> pa
             values = values[:-1]
         # What a spreadsheet has left of a long number has no say either, and so is rejected.
         if is_key and pc.any(pc.match_substring(values, "E+")).as_py():
-            values = values.filter(pc.invert(matches(values, r"\d\.?\d*E\+\d+")))
+            values = values.filter(pc.invert(matches(values, r"\d([.,]\d+)?E\+\d\d")))
             if not len(values):
                 return pa.int64()
         values = respell_new_column(values, batch.locale, is_key=is_key)

@@ -77,9 +77,18 @@ def infer_type(name: str, values: pa.Array, notation: Notation, *, is_key: bool)
 def storable_type(name: str, kind: pa.DataType, *, nested: bool = False) -> pa.DataType:
     """Return the Delta type that holds an Arrow type. Every field becomes nullable."""
     if says_nothing(kind):
+        if nested and kind.num_fields:  # A list cannot wait for its objects' first values.
+            names = {field.name.lower(): field.name for field in kind}
+            return pa.struct(dict.fromkeys(names.values(), pa.string()))
         return pa.string() if nested else pa.null()
     if types.is_union(kind):
         members = [storable_type(name, m.type) for m in kind if m.type != UNCONVERTIBLE]
+        if nested and all(map(types.is_null, members)):
+            members = [
+                storable_type(name, m.type, nested=True)
+                for m in kind
+                if m.type.num_fields and m.type != UNCONVERTIBLE
+            ]
         return storable_type(name, common_type(members), nested=nested)
     if isinstance(kind, pa.UuidType) or is_text(kind) or types.is_time(kind):
         return pa.string()

@@ -26,8 +26,9 @@ _MISLEADING = "|".join(
         r"\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?([ T,].*)?",
         rf"(.*[^A-Za-z])?{_MONTH}[-/ .,]*\d\d?\D?\d.*|(.*\s)?{_MONTH}\.? +\d.*",
         r"(.*\s)?\d\d?\.?[-/ ](de )?\pL{3,}\.?[-/ ](de )?\d\d(\d\d)?(\s.*)?",  # In any language.
-        r".*\d:\d\d(.*\s\pL.*|.*[AaPp][Mm]|.*\[[A-Za-z/_]+\])",  # A zone, or half of the day.
-        r"(.*\s)?\pL{2,}\.?\s?\d\d?:\d\d(:\d\d)?",
+        # A clock with the name of a zone, or of a half of the day.
+        r".*\d:\d\d([\d.]*\s\pL[\pL./_ ]*|[AaPp][Mm]|[\d.]*Z?\[[A-Za-z/_]+\])",
+        r"(.*\s)?\pL{2,}\.?\s\d\d?:\d\d(:\d\d)?",
         r"\d{8}T\d{6}[\d.]*[-+][\d:]+",
         r"-?\d+\.?\d*[eE][-+]\d+",
         r"[-+]?[\d.]+,[\d.,]+",
@@ -67,9 +68,13 @@ def check_text_order(name: str, cells: pa.Array) -> None:
         plain = text_values.cut_to_microseconds(plain_times(doubtful))
         doubtful = doubtful.filter(parse_text(plain, TIMESTAMP, declared=False).is_null())
     if len(doubtful):
-        flag = shlex.quote(f"{name}=string")
-        raise InvalidInput(
-            f"The sequence column {name!r} holds values such as {doubtful[0].as_py()[:40]!r}, "
-            f"which sort wrongly as text; use numbers or ISO times, or declare --type {flag} "
-            "(with 'headrace alter', if the table is there already)."
-        )
+        raise doubtful_order(name, doubtful[0].as_py())
+
+
+def doubtful_order(name: str, example: str) -> InvalidInput:
+    flag = shlex.quote(f"{name}=string")
+    return InvalidInput(
+        f"The sequence column {name!r} holds values such as {example[:40]!r}, which may sort "
+        f"wrongly as text; use numbers or ISO times, or declare --type {flag} (with 'headrace "
+        "alter', if the table is there already)."
+    )

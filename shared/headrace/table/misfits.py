@@ -130,11 +130,9 @@ class Overtaking:
             return
         is_whole = np.logical_and.reduce([is_applied, *changes.given.values()])
         starts = grouped.key.searchsorted(np.arange(len(grouped.keys)))
-        fates = [(is_applied, Fate.PATCHED), (is_whole, Fate.OVERTAKEN)]
-        if changes.snapshots is not None:
-            # A snapshot has what the misfit did, and leaves no sequence to show that it is newer.
-            fates.append((is_whole & changes.snapshots, Fate.REPLAYED))
-        for counts, fate in fates:
+        if changes.snapshots is not None:  # They leave no sequence by which to judge a misfit.
+            is_whole &= ~changes.snapshots
+        for counts, fate in [(is_applied, Fate.PATCHED), (is_whole, Fate.OVERTAKEN)]:
             records = np.where(counts[grouped.record], grouped.record, -1)
             last = np.maximum.reduceat(records, starts)[key]
             # The number that a misfit would have had in the last record's place.

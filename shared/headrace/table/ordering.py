@@ -13,6 +13,7 @@ from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
 from headrace.inputs.arrays import Integers, Mask, to_mask
 from headrace.inputs.casting import plain_times
 from headrace.inputs.roles import is_among
+from headrace.inputs.sequences import doubtful_order
 from headrace.inputs.text_values import (
     cut_to_microseconds,
     keep_where,
@@ -26,13 +27,14 @@ _NUMBER = r"[-+]?\d{1,57}(\.\d{1,18})?"
 _HEX = "0[xX][0-9a-fA-F]{1,16}"
 _EXACT = pa.decimal256(76, 18)
 _DIGITS_MAX = 64
+_SECONDS = r"(:\d\d|T\d{6})"  # Their fraction is padded on the right.
 
 
 def is_open_text(definition: Definition, name: str, kind: pa.DataType) -> bool:
     return kind == pa.string() and not is_among(name, definition.types)
 
 
-def sort_keys(text: pa.Array, key: Integers) -> list[pa.Array]:
+def sort_keys(name: str, text: pa.Array, key: Integers) -> list[pa.Array]:
     """Return columns that put the values of one key in order. `key` numbers each value's key."""
     is_digits = pc.all(pc.ascii_is_decimal(text)).as_py()
     for kind in [pa.int64()] if is_digits else [TIMESTAMP, TIMESTAMP_NTZ]:
@@ -50,7 +52,7 @@ def sort_keys(text: pa.Array, key: Integers) -> list[pa.Array]:
                 pc.if_else(fits, values, keep_where(pa.repeat(zero, len(text)), text.is_valid()))
             )
     if left.any() or not columns:
-        padded = _with_padded_digits(text, key)
+        padded = _with_padded_digits(name, text, key)
         columns.append(pc.if_else(pa.array(left | to_mask(text.is_null())), padded, ""))
     return columns
 
@@ -70,7 +72,7 @@ def _times(text: pa.Array) -> pa.Array:
     return times.cast(pa.int64())
 
 
-def _with_padded_digits(text: pa.Array, key: Integers) -> pa.Array:
+def _with_padded_digits(name: str, text: pa.Array, key: Integers) -> pa.Array:
     """Put the numbers inside text in their order, so that v9 comes before v10."""
     # Debezium's source.sequence begins so until the first commit.
     text = pc.replace_substring_regex(text, r"^\[null,", '["0",')
@@ -84,13 +86,16 @@ def _with_padded_digits(text: pa.Array, key: Integers) -> pa.Array:
     is_open = ~is_even | all_match("[^A-Za-z]*")
     if not is_open.any():
         return text
+    padded = pc.replace_substring_regex(text, rf"({_SECONDS}\.\d+)", r"\1" + "0" * 9)
+    padded = pc.replace_substring_regex(padded, rf"({_SECONDS}\.\d{{9}})\d*", r"\1")
+    shapes = pc.replace_substring_regex(padded, r"\d+", "0").dictionary_encode().indices
+    is_alike = _is_one_for_key(key, shapes.fill_null(0).to_numpy(), text)
     is_hex = all_match("[0-9a-fA-F]+") & ~all_match(r"\D*")
-    padded = pc.replace_substring_regex(text, r"(:\d\d\.\d+)", r"\1" + "0" * 9)  # A fraction.
-    padded = pc.replace_substring_regex(padded, r"(:\d\d\.\d{9})\d*", r"\1")
+    if len(doubtful := text.filter(is_open & is_hex & ~is_alike).drop_null()):
+        raise doubtful_order(name, doubtful[0].as_py())
     padded = pc.replace_substring_regex(padded, r"\d+", "0" * _DIGITS_MAX + r"\0")
     padded = pc.replace_substring_regex(padded, rf"0*(\d{{{_DIGITS_MAX},}})", r"\1")
-    padded = pc.if_else(is_hex, pc.ascii_lpad(pc.ascii_lower(text), _DIGITS_MAX, "0"), padded)
-    return pc.if_else(is_open, padded, text)
+    return pc.if_else(is_open & is_alike, padded, text)
 
 
 def _is_one_for_key(key: Integers, labels: Integers, text: pa.Array) -> Mask:

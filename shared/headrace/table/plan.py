@@ -124,9 +124,11 @@ def _comparable(
     key[grouped.record] = grouped.key
     stored_keys = np.concatenate([key[:0], *(group for group, _ in stored)])
     columns = []
-    for number, column in enumerate(sequence):
+    for number, (name, column) in enumerate(zip(definition.sequence, sequence, strict=True)):
         values = pa.concat_arrays([*column.chunks, *(theirs[number] for _, theirs in stored)])
-        columns += sort_keys(values, np.append(key, stored_keys)) if is_open[number] else [values]
+        columns += (
+            sort_keys(name, values, np.append(key, stored_keys)) if is_open[number] else [values]
+        )
     ours = [pa.chunked_array([column[: len(key)]]) for column in columns]
     return ours, [(stored_keys, [column[len(key) :] for column in columns])]
 

@@ -121,7 +121,7 @@ def _winners(store: TableStore, faults: Faults, rows: pa.Table) -> Integers:
     for column in store.columns(store.definition.sequence):
         values = one_chunk(rows[column.name])
         is_open = is_open_text(store.definition, column.name, column.type)
-        columns += sort_keys(values, faults.key + 1) if is_open else [values]
+        columns += sort_keys(column.name, values, faults.key + 1) if is_open else [values]
     ranked = pa.table(columns, names=list(map(str, range(len(columns)))))
     keys = [(name, "ascending", "at_start") for name in ranked.column_names]
     order = pc.sort_indices(ranked, keys).to_numpy().astype(np.int64)  # It is stable.

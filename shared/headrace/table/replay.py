@@ -24,7 +24,7 @@ from headrace.table.tenure import Overtaken
 from headrace.table.write import Write
 
 _COMMIT_BYTES = 64 << 20
-_PATCHED = "A later patch has changed a part of its row; send the whole row as it should be."
+_PATCHED = "A later patch or snapshot has changed its row; send the whole row as it should be."
 
 Numbered = list[tuple[Integers, Batch]]
 

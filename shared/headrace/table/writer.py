@@ -171,7 +171,9 @@ class Writer:
 def _with_doubts_rejected(
     prepared: Prepared, plan: Plan, if_stale: Objects
 ) -> tuple[Prepared, Plan]:
-    rows = np.flatnonzero((plan.effects == EFFECTS.index("stale")) & if_stale.astype(np.bool_))
+    # A delete that finds no row may have come early, and its tombstone would stop nothing.
+    is_idle = np.isin(plan.effects, [EFFECTS.index("stale"), EFFECTS.index("absent")])
+    rows = np.flatnonzero(is_idle & if_stale.astype(np.bool_))
     effects, rejects = plan.effects.copy(), if_stale[rows].tolist()
     effects[rows] = REJECTED
     changes = replace(prepared.changes, rejects=[*prepared.changes.rejects, *rejects])

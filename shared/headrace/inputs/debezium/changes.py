@@ -35,7 +35,7 @@ _BLANK = rf"|[-0.]*0|false|AA==|\{{\}}|{_EPOCH}"
 # The deletes of these connectors always have the whole row.
 _WHOLE_DELETES = ("mysql", "mariadb", "sqlserver", "headrace")
 MAY_LACK_SEQUENCE = (
-    "It is older than the stored row, but may delete by key alone, with a default as its sequence; "
+    "It deletes nothing, but may be by key alone, with a default as its sequence; "
     "keep the events' schemas, or use --sequence source.lsn."
 )
 _NO_SEQUENCE = (
