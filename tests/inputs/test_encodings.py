@@ -42,7 +42,7 @@ def test_the_summary_says_once_that_windows_1252_was_assumed(cli, tmp_path, land
 
     for done in (
         cli("upsert", path, *files, "--key", "id"),
-        cli("run", landing, tmp_path / "other", "--key", "id", "--once"),
+        cli("run", landing, tmp_path / "other", "--key", "id", "--once", "--set=settle_time=0"),
     ):
         assert (done.stderr.count("Windows-1252"), done.stderr.count("encoding=")) == (1, 1)
     assert cli("upsert", path, *files, "--set", "encoding=cp1250").stderr == ""

@@ -24,7 +24,7 @@ def check_sparseness(
     records: Sequence[Mapping[str, Any]], names: Collection[str], schema: pa.Schema
 ) -> None:
     # The table's own columns take their cells whether or not a record names them.
-    stored = {name.lower() for name in schema.names}
+    stored = {column.name.lower() for column in schema}
     own = len(records) * sum(name.lower() not in stored for name in names)
     cells, values = _spread(records, own, len(records), pa.struct(schema), 0)
     if is_too_sparse(cells, values):

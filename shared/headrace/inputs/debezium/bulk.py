@@ -32,7 +32,7 @@ from headrace.inputs.roles import COLUMNS_MAX, is_among
 from headrace.inputs.source import ReadSettings
 from headrace.inputs.sparseness import is_too_sparse
 
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 4 << 20
 # Types are inferred from this much at a time, and a bad line sends this much to the careful parser.
 _SLICE_BYTES = 1 << 15
 _SAMPLE_LINES = 8
@@ -135,7 +135,9 @@ def _read(lines: Lines, only: pa.Schema | None = None) -> list[_Run]:
         content, table = lines.content(start, stop), None
         if schemas[current]:
             table = _read_as(content, stop - start, schemas[current], only is None)
-        if table is None and len(slices := _spans(lines, start, stop, _SLICE_BYTES)) > 1:
+        # Each read has a fixed cost, so a bad line is closed in on by eighths.
+        size = max(_SLICE_BYTES, len(content) // 8 + 1) if schemas[current] else _SLICE_BYTES
+        if table is None and len(slices := _spans(lines, start, stop, size)) > 1:
             waiting += slices[::-1] if schemas[current] else [(slices[1][0], stop), slices[0]]
             continue
         if table is None and only is None and (inferred := _infer(content)) is not None:
