@@ -14,6 +14,8 @@ def trust_a_stalled_commit():
             del self._stands
 
     Log.commit = commit
+    # At its next commit, the search for a gap would sometimes rescue such a writer.
+    Log._has_later_versions = lambda self: False
 
 
 def overwrite_commits():
