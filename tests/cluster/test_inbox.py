@@ -394,3 +394,16 @@ def test_following_a_migration_gives_up_on_a_redis_that_stays_down(rig, monkeypa
 
     with pytest.raises(headrace.ServiceError, match="--resume"):
         list(following)
+
+
+def test_a_wake_up_that_read_a_running_migration_leaves_no_lock_after_its_end(rig):
+    rig = rig(groups=2)
+    rig.client.execute_migration(rig.client.calculate_plan(2, 1), wait=False)
+    migrations = rig.client._migrations
+    running = migrations.read()
+    assert migrations.hold_lock(running)
+
+    migrations.change(running, lambda found: found.after_move(is_done=False))
+
+    assert not migrations.hold_lock(running)
+    assert not rig.server.client.exists(names.MIGRATION_LOCK)

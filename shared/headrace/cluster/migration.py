@@ -205,7 +205,19 @@ class Migrations:
         return cast(Migration | None, changed)
 
     def hold_lock(self, migration: Migration) -> bool:
-        return self._lock(migration).hold()
+        """Take or renew the lock of a migration, unless it has stopped since it was read."""
+
+        def attempt(pipeline: Any) -> bool:
+            found, holder = read_migration(pipeline), pipeline.get(names.MIGRATION_LOCK)
+            is_running = (found.id, found.state) == (migration.id, "running")
+            if not is_running or holder not in (None, "", migration.id):
+                return False
+            pipeline.multi()
+            pipeline.set(names.MIGRATION_LOCK, migration.id, ex=_LOCK_SECONDS)
+            return True
+
+        watched = names.MIGRATION, names.MIGRATION_LOCK
+        return bool(self._redis.transaction(attempt, *watched, value_from_callable=True))
 
     def wake(self) -> None:
         """Send the step that is owed, and renew the lock."""
@@ -220,7 +232,7 @@ class Migrations:
     def _locked(self, migration: Migration) -> Iterator[None]:
         """The lock stays held if the migration is then running."""
         # One that has lost its lock, with no worker or beat to renew it, may be between two steps.
-        is_ours = self.hold_lock(migration)
+        is_ours = self._lock(migration).hold()
         try:
             if not is_ours or self.read().state == "running":
                 raise MigrationRefused(
