@@ -20,10 +20,10 @@ import pyarrow.json as arrow_json
 
 from headrace import Table
 from headrace.cli.main import headrace
-from headrace.delta.storage import Storage
-from headrace.inputs.formats import read_chunks
+from headrace.inputs.formats.input_file import InputFile, ReadSettings
+from headrace.inputs.formats.readers import read_chunks
 from headrace.inputs.roles import Roles
-from headrace.inputs.source import InputFile, ReadSettings
+from headrace.storage.storage import Storage
 
 FIELDS = {
     "id": {"type": "int64"},

@@ -25,7 +25,7 @@ import pyarrow.compute as pc
 from deltalake import write_deltalake
 
 import headrace
-from headrace.landing.seen_log import due_seen_logs
+from headrace.sources.landing.seen_log import due_seen_logs
 from measuring import disk_use, plot_runs, print_quarters, private_bytes, seconds
 from orders import KEY, generate_orders, with_column
 

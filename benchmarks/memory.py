@@ -38,10 +38,10 @@ while upkeep.owed().compactions:
     upkeep.compact()
 """
 ROUTINE_IMPORTS = """
-from headrace.delta.storage import Storage
+from headrace.storage.storage import Storage
 from headrace.options import Options
-from headrace.table.store import TableStore
-from headrace.table.upkeep import Upkeep
+from headrace.table.core.view import TableStore
+from headrace.table.maintenance.upkeep import Upkeep
 """
 PROGRAMS = {
     "routine": (ROUTINE_IMPORTS, ROUTINE),

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 import headrace
 from cluster import running_cluster
 from contenders import Merge
-from headrace.delta.storage import Storage
-from headrace.table.store import TableStore
+from headrace.storage.storage import Storage
+from headrace.table.core.view import TableStore
 from measuring import seconds, written_bytes
 from orders import KEY, UPDATE_SHARE, check_sums, checksum, table_checksum, with_column
 

@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from headrace import failpoints
 from support.clock import Clock
 from support.processes import Headrace
 from support.redis_server import RedisServer
@@ -26,6 +27,12 @@ def private_environment(tmp_path_factory, monkeypatch):
     for name in [name for name in os.environ if name.startswith("HEADRACE_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HEADRACE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def no_failpoint_outlives_its_test():
+    yield
+    failpoints.disable_all()
 
 
 @pytest.fixture

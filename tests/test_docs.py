@@ -12,10 +12,10 @@ import click
 import pytest
 
 import headrace
-from headrace.cli import config
 from headrace.cli.main import headrace as root_command
-from headrace.cluster import names
+from headrace.cluster.core import names
 from headrace.options import Options
+from headrace.service import config
 from support.processes import wait_until
 
 ROOT = Path(__file__).parent.parent

@@ -2,11 +2,11 @@
 
 from celery import Celery
 
-from headrace.cluster import settings
-from headrace.cluster.connection import connect
-from headrace.cluster.leases import Part
-from headrace.cluster.logs import log_as
-from headrace.cluster.presence import present
+from headrace.cluster.core import settings
+from headrace.cluster.core.connection import connect
+from headrace.cluster.core.leases import Part
+from headrace.cluster.core.logs import log_as
+from headrace.cluster.worker.presence import present
 from headrace_scheduler.schedule import SCHEDULE, TableScheduler
 
 

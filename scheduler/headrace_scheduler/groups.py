@@ -5,12 +5,12 @@ from typing import cast
 
 from redis import Redis
 
-from headrace.cluster import names
-from headrace.cluster.leases import lease_holders, live_parts
-from headrace.cluster.migration import Migrations
-from headrace.cluster.registry import Registry
-from headrace.cluster.routing import read_routings
-from headrace.cluster.wakeups import Wakeups
+from headrace.cluster.core import names
+from headrace.cluster.core.leases import lease_holders, live_parts
+from headrace.cluster.core.registry import Registry
+from headrace.cluster.core.routing import read_routings
+from headrace.cluster.core.wakeups import Wakeups
+from headrace.cluster.rebalance.migration import Migrations
 
 
 def wake_groups(redis: Redis, wakeups: Wakeups) -> None:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from celery.beat import ScheduleEntry, Scheduler
 from redis import Redis, RedisError
 
-from headrace.cluster import names
-from headrace.cluster.connection import connect
-from headrace.cluster.wakeups import Publish, Wakeups, publisher
+from headrace.cluster.core import names
+from headrace.cluster.core.connection import connect
+from headrace.cluster.core.wakeups import Publish, Wakeups, publisher
 from headrace_scheduler.groups import wake_groups
 
 if TYPE_CHECKING:

@@ -5,15 +5,15 @@ from functools import partial
 
 from redis import Redis
 
-from headrace.cluster import names
-from headrace.cluster.echo import Echo
-from headrace.cluster.jobs import Jobs
-from headrace.cluster.maintenance import Maintained
-from headrace.cluster.registry import Registration
-from headrace.cluster.settings import REMOTE_REST_SECONDS
-from headrace.cluster.wakeups import Publish
-from headrace.landing.seen_log import due_seen_logs
-from headrace.table.store import TableStore
+from headrace.cluster.core import names
+from headrace.cluster.core.mirror import Echo
+from headrace.cluster.core.registry import Registration
+from headrace.cluster.core.settings import REMOTE_REST_SECONDS
+from headrace.cluster.core.wakeups import Publish
+from headrace.cluster.worker.jobs import Jobs
+from headrace.cluster.worker.maintenance import Maintained
+from headrace.sources.landing.seen_log import due_seen_logs
+from headrace.table.core.view import TableStore
 
 # Each round sends only the most pressing, so that one table cannot fill the queue.
 _TASKS_PER_KIND_MAX = 16

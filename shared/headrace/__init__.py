@@ -33,18 +33,18 @@ from headrace.errors import (
 
 if TYPE_CHECKING:
     from headrace.cluster.client import Client, connect
-    from headrace.cluster.migration import MigrationProgress
-    from headrace.cluster.planning import Move, Plan
-    from headrace.cluster.producing import Receipt
+    from headrace.cluster.inbox.producing import Receipt
+    from headrace.cluster.rebalance.migration import MigrationProgress
+    from headrace.cluster.rebalance.planning import Move, Plan
     from headrace.feed.batch import ChangeBatch
     from headrace.feed.subscription import Subscription, subscribe, unsubscribe
     from headrace.inputs.batch import Reject
-    from headrace.table.compaction import CompactionResult
-    from headrace.table.repair import RepairResult
-    from headrace.table.result import WriteResult
-    from headrace.table.table import Bucket, Table
-    from headrace.table.vacuum import VacuumResult
-    from headrace.table.verify import VerifyResult
+    from headrace.library import Bucket, Table
+    from headrace.table.admin.repair import RepairResult
+    from headrace.table.core.result import WriteResult
+    from headrace.table.maintenance.compaction import CompactionResult
+    from headrace.table.maintenance.vacuum import VacuumResult
+    from headrace.table.maintenance.verify import VerifyResult
 
 __all__ = [
     "BadRows",
@@ -91,24 +91,24 @@ __all__ = [
 
 # These pull in Arrow, which `headrace --help` and a worker's parent process must not wait for.
 _IMPORTED_ON_USE = {
-    "RepairResult": "headrace.table.repair",
+    "RepairResult": "headrace.table.admin.repair",
     "ChangeBatch": "headrace.feed.batch",
     "Subscription": "headrace.feed.subscription",
     "subscribe": "headrace.feed.subscription",
     "unsubscribe": "headrace.feed.subscription",
     "Client": "headrace.cluster.client",
     "connect": "headrace.cluster.client",
-    "Receipt": "headrace.cluster.producing",
-    "Move": "headrace.cluster.planning",
-    "Plan": "headrace.cluster.planning",
-    "MigrationProgress": "headrace.cluster.migration",
-    "Bucket": "headrace.table.table",
-    "CompactionResult": "headrace.table.compaction",
+    "Receipt": "headrace.cluster.inbox.producing",
+    "Move": "headrace.cluster.rebalance.planning",
+    "Plan": "headrace.cluster.rebalance.planning",
+    "MigrationProgress": "headrace.cluster.rebalance.migration",
+    "Bucket": "headrace.library",
+    "CompactionResult": "headrace.table.maintenance.compaction",
     "Reject": "headrace.inputs.batch",
-    "Table": "headrace.table.table",
-    "VacuumResult": "headrace.table.vacuum",
-    "VerifyResult": "headrace.table.verify",
-    "WriteResult": "headrace.table.result",
+    "Table": "headrace.library",
+    "VacuumResult": "headrace.table.maintenance.vacuum",
+    "VerifyResult": "headrace.table.maintenance.verify",
+    "WriteResult": "headrace.table.core.result",
 }
 
 

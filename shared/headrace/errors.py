@@ -64,6 +64,10 @@ class StorageError(HeadraceError):
     """Storage failed or refused a request. Retrying may help."""
 
 
+class FetchFailed(StorageError):
+    """A fetcher's exception, which is its `__cause__`, with the file. The read is tried again."""
+
+
 class CommitUnknown(StorageError):
     """A commit may or may not have landed. A write with an idempotency key is safe to repeat."""
 

@@ -22,8 +22,8 @@ from campaign.faults import LEASE_SECONDS, Faults
 from campaign.load import Load
 from campaign.planted.safeguards import REMOVALS
 from headrace import Table
-from headrace.landing.seen_log import SOURCES, SeenLog
-from headrace.table.subscriptions import subscription_figures
+from headrace.sources.landing.seen_log import SOURCES, SeenLog
+from headrace.table.core.subscriptions import subscription_figures
 from support.cluster import Cluster
 from support.processes import Headrace, wait_until
 from support.redis_server import RedisServer

@@ -9,14 +9,14 @@ from deltalake import DeltaTable
 import headrace
 from campaign.load import KEYS, sorted_rows
 from headrace import Table
-from headrace.cluster import names
-from headrace.cluster.inbox import Bookmark
-from headrace.delta.storage import Storage
-from headrace.table.keys import hash_keys
-from headrace.table.pointers import STATE
-from headrace.table.rejects import read_rejects
-from headrace.table.state import State
-from headrace.table.vacuum import oldest_kept_version
+from headrace.cluster.core import names
+from headrace.cluster.inbox.inbox import Bookmark
+from headrace.storage.storage import Storage
+from headrace.table.core.documents import STATE
+from headrace.table.core.keys import hash_keys
+from headrace.table.core.state import State
+from headrace.table.journals.rejects import read_rejects
+from headrace.table.maintenance.vacuum import oldest_kept_version
 from support.files import actions, age, data_files, live_files
 from support.model import Model
 from support.tables import counts, open_store

@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from headrace import Table
-from headrace.cluster import names
+from headrace.cluster.core import names
 from support.processes import wait_until
 from support.tables import open_store
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from deltalake import DeltaTable
 
 import headrace
-from headrace.cluster.inbox import Inbox
+from headrace.cluster.inbox.inbox import Inbox
 from support.files import drop
 from support.processes import wait_until
 

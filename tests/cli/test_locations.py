@@ -1,8 +1,8 @@
 import pytest
 
-from headrace.delta.storage import Storage
 from headrace.errors import InvalidUsage
-from headrace.landing.folder import check_apart
+from headrace.sources.landing.folder import check_apart
+from headrace.storage.storage import Storage
 
 # Only names are compared, so no request is made.
 UNUSED_STORE = {"endpoint": "http://127.0.0.1:1", "access_key_id": "x", "secret_access_key": "x"}

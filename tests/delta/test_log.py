@@ -7,7 +7,7 @@ from deltalake import DeltaTable
 
 import headrace
 from headrace import Table
-from headrace.delta.storage import Storage
+from headrace.storage.storage import Storage
 from support.files import data_files
 from support.readers import values
 from support.tables import before_next_commit, counts, rows

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from headrace import Table
 from headrace.delta import parquet
 from headrace.delta.statistics import collect
-from headrace.delta.storage import Storage
+from headrace.storage.storage import Storage
 from support.readers import read_duckdb
 
 LATE = dt.datetime(2026, 3, 1, 23, 59, 59, 999_999, dt.UTC)

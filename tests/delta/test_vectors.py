@@ -6,7 +6,7 @@ from deltalake import DeltaTable
 
 import headrace
 from headrace import Table
-from headrace.delta import z85
+from headrace.delta import vectors
 from headrace.delta.log import Log
 from support.files import actions, age, data_files
 from support.readers import READERS
@@ -18,7 +18,10 @@ NO_REWRITE = {"compact_masked_percent": 100}
 def test_z85_matches_the_example_of_its_specification():
     content = bytes([0x86, 0x4F, 0xD2, 0x6F, 0xB5, 0x59, 0xF7, 0x5B])
 
-    assert (z85.encode(content), z85.decode("HelloWorld")) == ("HelloWorld", content)
+    assert (vectors.encode_z85(content), vectors.decode_z85("HelloWorld")) == (
+        "HelloWorld",
+        content,
+    )
 
 
 def storage_types(path, version):

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import headrace
 from headrace import Table, subscribe
-from headrace.table.retyping import retype
-from headrace.table.tenure import hand_over
+from headrace.table.core.fence import hand_over
+from headrace.table.write.retyping import retype
 from support.files import age, drop
 from support.processes import wait_until
 from support.readers import by_key, read_deltalake

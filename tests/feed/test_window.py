@@ -5,9 +5,9 @@ import pytest
 from deltalake import write_deltalake
 
 import headrace
-from headrace.delta.storage import Storage
 from headrace.feed import scanning
 from headrace.feed.window import ScanWindow
+from headrace.storage.storage import Storage
 from support.readers import by_key
 from support.replica import Replica, broker_of, drive, settle
 from support.tables import rows, table_with_clock

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace import StorageError, Table
-from headrace.inputs import columnar_file
+from headrace.inputs.formats import columnar_file
 from support.landing import AT_ONCE, Landing
 from support.readers import values
 

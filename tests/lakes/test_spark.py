@@ -8,8 +8,8 @@ import pyarrow as pa
 import headrace
 from headrace import Table
 from headrace.delta.log import Log
-from headrace.delta.storage import Storage
-from headrace.table.retyping import retype
+from headrace.storage.storage import Storage
+from headrace.table.write.retyping import retype
 from support.cells import CELLS, HIGH, LOW, ODD_TEXTS, SCHEMA
 from support.engines import on_the_java_worker, read_spark
 from support.readers import by_key, read_deltalake

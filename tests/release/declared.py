@@ -10,10 +10,16 @@ from pathlib import Path
 import click
 
 import headrace
-from headrace.cli import config
 from headrace.cli.main import headrace as command_group
-from headrace.cluster.group import Group
 from headrace.options import Options
+
+try:
+    from headrace.cluster.worker.group import Group
+    from headrace.service import config
+except ModuleNotFoundError:  # The release has them elsewhere.
+    from headrace.cluster.group import Group
+
+    from headrace.cli import config
 
 PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__next__", "__bool__"}
 BETWEEN_PARTS = {"HEADRACE_PART", "HEADRACE_HELD_GROUP", "HEADRACE_SINK", "HEADRACE_FLOWER_ADDRESS"}

@@ -7,8 +7,8 @@ import pytest
 
 import headrace
 from headrace import Table
-from headrace.cluster import names
-from headrace.cluster.migration import read_migration
+from headrace.cluster.core import names
+from headrace.cluster.rebalance.migration import read_migration
 from support.cluster import Producer
 from support.processes import wait_until
 from support.readers import READERS, by_key, read_deltalake

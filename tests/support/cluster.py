@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 import headrace
-from headrace.cluster.connection import connect
-from headrace.cluster.figures import cluster_figures
+from headrace.cluster.core.connection import connect
+from headrace.cluster.status import cluster_figures
 from support.model import Model
 from support.processes import wait_until
 

@@ -6,8 +6,8 @@ from headrace import Table
 from headrace.inputs.batch import Operation
 from headrace.inputs.batch_bytes import decode_batch, encode_batch
 from headrace.inputs.rows import batch_from_rows
-from headrace.table.lone import LoneWriter
-from headrace.table.write import Write
+from headrace.table.standalone import LoneWriter
+from headrace.table.write.write import Write
 from support.landing import AT_ONCE, load
 from support.tables import open_store
 

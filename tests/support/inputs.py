@@ -1,6 +1,6 @@
-from headrace.delta.storage import Storage
-from headrace.inputs.formats import read_chunks
-from headrace.inputs.source import InputFile, Offset, ReadSettings
+from headrace.inputs.formats.input_file import InputFile, Offset, ReadSettings
+from headrace.inputs.formats.readers import read_chunks
+from headrace.storage.storage import Storage
 
 
 def chunks_of(path, start=None, **settings):

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from headrace.cli import embedded_redis
-from headrace.cluster.connection import connect
+from headrace.cluster.core.connection import connect
+from headrace.service import embedded_redis
 from support.processes import wait_until
 
 

@@ -4,13 +4,13 @@ import itertools
 
 import headrace
 from headrace import Table
-from headrace.cluster import names
-from headrace.cluster.group import Group
+from headrace.cluster.core import names
 from headrace.cluster.registrar import Declared, Registrar
-from headrace.delta.storage import Storage
-from headrace.landing.folder import LandingFolder, attach
-from headrace.landing.listing import Folder
-from headrace.table.rejects import read_rejects
+from headrace.cluster.worker.group import Group
+from headrace.sources.landing.folder import LandingFolder, attach
+from headrace.sources.landing.listing import Folder
+from headrace.storage.storage import Storage
+from headrace.table.journals.rejects import read_rejects
 from support.tables import open_store
 
 

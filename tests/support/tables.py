@@ -1,7 +1,7 @@
 from headrace import Table
-from headrace.delta.storage import Storage
-from headrace.table.definition import Definition
-from headrace.table.store import TableStore
+from headrace.storage.storage import Storage
+from headrace.table.core.definition import Definition
+from headrace.table.core.view import TableStore
 
 
 def open_store(path, clock=None):

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.table import index_build
+from headrace.table.index import index_build
 
 
 @pytest.fixture

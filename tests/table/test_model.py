@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from headrace import Table
-from headrace.table import index_build, shard_index
+from headrace.table.index import index_build, shard_index
 from support.model import Model
 from support.readers import READERS, by_key, read_deltalake
 from support.tables import counts

@@ -9,13 +9,13 @@ from contextlib import suppress
 
 from billiard import active_children
 
-from headrace.cluster import names, settings
-from headrace.cluster.connection import connect
-from headrace.cluster.leases import Part
-from headrace.cluster.logs import log_as
-from headrace.cluster.presence import holding_a_group, present
-from headrace.cluster.settings import HELD_VARIABLE, PART_VARIABLE
-from headrace.cluster.sinks import Sink
+from headrace.cluster.core import names, settings
+from headrace.cluster.core.connection import connect
+from headrace.cluster.core.leases import Part
+from headrace.cluster.core.logs import log_as
+from headrace.cluster.core.settings import HELD_VARIABLE, PART_VARIABLE
+from headrace.cluster.core.sinks import Sink
+from headrace.cluster.worker.presence import holding_a_group, present
 from headrace_workers.app import app
 
 _MAINTENANCE_NICENESS = 5
@@ -31,7 +31,7 @@ def main(role: str) -> None:
         with present(redis, Part.here(role)):
             run_flower(app)
     elif role == "feed":
-        from headrace.cluster.publishing import run_sink
+        from headrace.cluster.worker.publishing import run_sink
 
         run_sink(settings.redis_url(), Sink(**json.loads(os.environ[settings.SINK_VARIABLE])))
     elif role == "maintenance":

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from celery import Celery, Task
 
-from headrace.cluster import names, settings
-from headrace.cluster.connection import connect
-from headrace.cluster.logs import log_as
-from headrace.cluster.settings import HELD_VARIABLE, PART_VARIABLE
-from headrace.cluster.wakeups import publisher
+from headrace.cluster.core import names, settings
+from headrace.cluster.core.connection import connect
+from headrace.cluster.core.logs import log_as
+from headrace.cluster.core.settings import HELD_VARIABLE, PART_VARIABLE
+from headrace.cluster.core.wakeups import publisher
 from headrace.errors import HeadraceError, ServiceError
 
 if TYPE_CHECKING:
-    from headrace.cluster.group import Group
-    from headrace.cluster.maintenance import Maintenance
+    from headrace.cluster.worker.group import Group
+    from headrace.cluster.worker.maintenance import Maintenance
 
 app = Celery("headrace")
 app.conf.update(settings.celery_settings(settings.redis_url()))
@@ -31,7 +31,7 @@ _PUSH |= {"autoretry_for": (ServiceError,), "typing": False}
 @cache
 def _group() -> "Group":
     # Only the pool's child needs Arrow; the parent stays small and starts quickly.
-    from headrace.cluster.group import Group
+    from headrace.cluster.worker.group import Group
 
     number, holder, has_ousted = json.loads(os.environ[HELD_VARIABLE])
     return Group(settings.redis_url(), settings.state_dir(), number, holder, has_ousted=has_ousted)
@@ -39,7 +39,7 @@ def _group() -> "Group":
 
 @cache
 def _maintenance() -> "Maintenance":
-    from headrace.cluster.maintenance import Maintenance
+    from headrace.cluster.worker.maintenance import Maintenance
 
     url = settings.redis_url()
     return Maintenance(publisher(url), connect(url), settings.state_dir())

@@ -13,9 +13,9 @@ from headrace.cli.flags import (
     redis_flag,
     state_dir_flag,
 )
-from headrace.cli.stopping import StopRequest
-from headrace.cluster.planning import STRATEGIES
+from headrace.cluster.rebalance.planning import STRATEGIES
 from headrace.errors import InvalidUsage
+from headrace.service.stopping import StopRequest
 
 config_argument = click.argument("config", default="headrace.toml")
 
@@ -43,7 +43,7 @@ def up(config: str, groups: int | None, redis_url: str | None, state_dir: str) -
       key = ["id"]
     """
     stop = StopRequest()
-    from headrace.cli.up import run_cluster
+    from headrace.cli.commands.up import run_cluster
 
     return run_cluster(config, stop, groups, redis_url, _if_given(state_dir))
 
@@ -65,7 +65,7 @@ def worker(
     group: int | None, maintenance: bool, standby: bool, redis_url: str | None, state_dir: str
 ) -> int:
     """Run one worker of a cluster. It needs Redis, and the tables' storage."""
-    from headrace.cli.parts import run_worker
+    from headrace.service.processes import run_worker
 
     return run_worker(
         group, maintenance=maintenance, standby=standby, redis_url=redis_url, state_dir=state_dir
@@ -80,7 +80,7 @@ def worker(
 def beat(config: str, groups: int | None, redis_url: str | None, state_dir: str) -> int:
     """Register the tables of CONFIG (headrace.toml), and send the workers what is due."""
     stop = StopRequest()
-    from headrace.cli.up import run_beat
+    from headrace.cli.commands.up import run_beat
 
     return run_beat(config, stop, groups, redis_url, _if_given(state_dir))
 
@@ -91,7 +91,7 @@ def beat(config: str, groups: int | None, redis_url: str | None, state_dir: str)
 @state_dir_flag
 def feed(config: str, redis_url: str | None, state_dir: str) -> int:
     """Publish the subscriptions of CONFIG (headrace.toml). A second one stands by."""
-    from headrace.cli.up import run_feeds
+    from headrace.cli.commands.up import run_feeds
 
     return run_feeds(config, redis_url, _if_given(state_dir))
 
@@ -111,7 +111,7 @@ def flower(address: str | None, port: int | None, redis_url: str | None, state_d
 
     The password is HEADRACE_FLOWER_PASSWORD, or else one that is generated in the state folder.
     """
-    from headrace.cli.parts import run_flower
+    from headrace.service.processes import run_flower
 
     return run_flower(address, port, redis_url, state_dir)
 
@@ -122,7 +122,7 @@ def flower(address: str | None, port: int | None, redis_url: str | None, state_d
 @state_dir_flag
 def health(role: str | None, redis_url: str | None, state_dir: str) -> int:
     """Exit with 0 if a part on this machine is alive and reaches Redis. For containers."""
-    from headrace.cli.parts import check_health
+    from headrace.service.processes import check_health
 
     return check_health(role, redis_url, state_dir)
 
@@ -142,16 +142,16 @@ def status(
     """
     show: Callable[[], int]
     if table is None:
-        from headrace.cli.cluster_status import print_cluster
+        from headrace.cli.commands.cluster_status import print_cluster
 
         show = partial(print_cluster, redis_url, state_dir, as_json=as_json)
     else:
-        from headrace.cli.status import print_status
+        from headrace.cli.commands.status import print_status
 
         show = partial(print_status, table, redis_url, state_dir, as_json=as_json)
     if not watch:
         return show()
-    from headrace.cli.cluster_status import keep_showing
+    from headrace.cli.commands.cluster_status import keep_showing
 
     return keep_showing(show, as_json=as_json)
 
@@ -187,7 +187,7 @@ def rebalance(
       headrace worker --group 2 &
       headrace rebalance --groups 3
     """
-    from headrace.cli.rebalance import rebalance
+    from headrace.cli.commands.rebalance import rebalance
 
     asked = [name.replace("_", "-") for name, is_on in actions.items() if is_on]
     action, *others = asked or ["run"]

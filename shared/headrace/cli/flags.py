@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from headrace.cluster.settings import DEFAULT_STATE_DIR, REDIS_VARIABLE, STATE_DIR_VARIABLE
+from headrace.cluster.core.settings import DEFAULT_STATE_DIR, REDIS_VARIABLE, STATE_DIR_VARIABLE
 
 Command = Callable[..., int]
 

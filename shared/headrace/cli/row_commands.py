@@ -12,7 +12,7 @@ from headrace.cli.flags import (
     state_dir_flag,
     table_flags,
 )
-from headrace.cli.stopping import StopRequest
+from headrace.service.stopping import StopRequest
 
 
 @click.command()
@@ -51,7 +51,7 @@ def run(
       headrace run landing lake/orders --key id --sequence updated_at
     """
     stop = StopRequest()
-    from headrace.cli.run import run_service
+    from headrace.cli.commands.run import run_service
 
     return run_service(
         landing,
@@ -81,7 +81,7 @@ def upsert(table: str, files: tuple[str, ...], flags: TableFlags, as_json: bool)
     Example:
       headrace upsert lake/orders monday.csv tuesday.parquet --key id
     """
-    from headrace.cli.upsert import upsert_files
+    from headrace.cli.commands.upsert import upsert_files
 
     return upsert_files(table, files, flags, as_json=as_json)
 
@@ -101,7 +101,7 @@ def cat(table: str, version: int | None, output: str, limit: int | None, as_json
     Example:
       headrace cat lake/orders --output jsonl > orders.jsonl
     """
-    from headrace.cli.show import print_rows
+    from headrace.cli.commands.show import print_rows
 
     return print_rows(table, version, "jsonl" if as_json else output, limit)
 
@@ -120,7 +120,7 @@ def get(table: str, key: tuple[str, ...], as_json: bool) -> int:
     Example:
       headrace get lake/orders id=7
     """
-    from headrace.cli.show import print_row
+    from headrace.cli.commands.show import print_row
 
     return print_row(table, key, as_json=as_json)
 
@@ -143,7 +143,7 @@ def files(table: str, path: str | None, reload: bool, as_json: bool) -> int:
     Example:
       headrace files lake/orders landing/monday.csv
     """
-    from headrace.cli.files import print_files, reload_files
+    from headrace.cli.commands.files import print_files, reload_files
 
     return (reload_files if reload else print_files)(table, path, as_json=as_json)
 
@@ -162,7 +162,7 @@ def rejects(table: str, replay: bool, as_json: bool) -> int:
       headrace alter lake/orders --type zip=string
       headrace rejects lake/orders --replay
     """
-    from headrace.cli import rejects
+    from headrace.cli.commands import rejects
 
     return (rejects.replay if replay else rejects.print_rejects)(table, as_json=as_json)
 
@@ -209,7 +209,7 @@ def changes(tables: tuple[str, ...], drop: bool, **keywords: Any) -> int:
     Example:
       headrace changes lake/orders --name search --follow | ./update-search
     """
-    from headrace.cli.changes import drop_subscription, print_changes
+    from headrace.cli.commands.changes import drop_subscription, print_changes
 
     return (
         drop_subscription(tables, keywords["name"]) if drop else print_changes(tables, **keywords)

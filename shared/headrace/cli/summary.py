@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from headrace.cli.output import DONE, DONE_WITH_REJECTS, describe_load, note, say, say_json
 from headrace.inputs.batch import Reject
-from headrace.inputs.leaves import leaves_of
+from headrace.inputs.fit.leaves import leaves_of
 from headrace.inputs.roles import is_among
-from headrace.table.result import COUNTS
-from headrace.table.store import TableStore
+from headrace.table.core.result import COUNTS
+from headrace.table.core.view import TableStore
 
 if TYPE_CHECKING:
-    from headrace.landing.folder import LandingFolder
+    from headrace.sources.landing.folder import LandingFolder
 
 REJECTS_SHOWN = 5
 FILE_COUNTS = ("files_loaded", "files_skipped", "files_rejected")

@@ -24,7 +24,7 @@ def compact(table: str, full: bool, as_json: bool) -> int:
 
     Writers do this by themselves when it pays. It is safe while they run.
     """
-    from headrace.cli.maintain import compact_table
+    from headrace.cli.commands.maintain import compact_table
 
     return compact_table(table, full=full, as_json=as_json)
 
@@ -39,7 +39,7 @@ def refresh(table: str, redis_url: str | None, state_dir: str, as_json: bool) ->
 
     New keys then reuse the room that deletes have freed. This ignores min_refresh_interval.
     """
-    from headrace.cli.maintain import refresh_table
+    from headrace.cli.commands.maintain import refresh_table
 
     return refresh_table(table, redis_url, state_dir, as_json=as_json)
 
@@ -59,7 +59,7 @@ def vacuum(table: str, retention: str | None, dry_run: bool, force: bool, as_jso
 
     Writers do this by themselves every hour. It is safe while they run.
     """
-    from headrace.cli.maintain import vacuum_table
+    from headrace.cli.commands.maintain import vacuum_table
 
     return vacuum_table(table, retention, dry_run=dry_run, force=force, as_json=as_json)
 
@@ -75,7 +75,7 @@ def verify(table: str, repair: bool, redis_url: str | None, state_dir: str, as_j
 
     Reads the whole table. Exits with 1 if it finds a problem.
     """
-    from headrace.cli.maintain import verify_table
+    from headrace.cli.commands.maintain import verify_table
 
     return verify_table(table, redis_url, state_dir, repair=repair, as_json=as_json)
 
@@ -94,7 +94,7 @@ def alter(table: str, types: dict[str, str], options: dict[str, str], as_json: b
     Example:
       headrace alter lake/orders --type amount=double
     """
-    from headrace.cli.alter import alter_table
+    from headrace.cli.commands.alter import alter_table
 
     return alter_table(table, types, options, as_json=as_json)
 
@@ -117,7 +117,7 @@ def adopt(table: str, **keywords: Any) -> int:
     Example:
       headrace adopt s3://lake/orders --key id --deletion-vectors
     """
-    from headrace.cli.adopt import adopt_table
+    from headrace.cli.commands.adopt import adopt_table
 
     return adopt_table(table, **keywords)
 
@@ -130,7 +130,7 @@ def repair(table: str, as_json: bool) -> int:
 
     Each key keeps its row with the highest sequence, or else the one in the newest file.
     """
-    from headrace.cli.adopt import repair_table
+    from headrace.cli.commands.adopt import repair_table
 
     return repair_table(table, as_json=as_json)
 

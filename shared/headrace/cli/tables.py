@@ -4,17 +4,17 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.cli.config import nearby_config
 from headrace.cli.flags import TableFlags
 from headrace.delta.log_listing import LOG
 from headrace.delta.schema import type_name, type_to_json
-from headrace.delta.storage import Storage, resolve
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
-from headrace.inputs.inference import parse_type
+from headrace.inputs.fit.inference import parse_type
 from headrace.options import LANDING_OPTIONS, parse_options
-from headrace.table.altering import set_options
-from headrace.table.definition import Definition, column_names
-from headrace.table.store import TableStore
+from headrace.service.config import nearby_config
+from headrace.storage.storage import Storage, resolve
+from headrace.table.admin.altering import set_options
+from headrace.table.core.definition import Definition, column_names
+from headrace.table.core.view import TableStore
 
 
 def open_table(location: str) -> TableStore:

@@ -6,12 +6,17 @@ from typing import Any, Self
 
 from redis import RedisError
 
-from headrace.cluster import connection, settings
-from headrace.cluster.connection import reporting_outages
-from headrace.cluster.migration import Migration, MigrationProgress, Migrations, cluster_routing
-from headrace.cluster.planning import Plan, calculate_plan
-from headrace.cluster.producing import Receipt, ServedTable
-from headrace.cluster.wakeups import Wakeups, publisher
+from headrace.cluster.core import connection, settings
+from headrace.cluster.core.connection import reporting_outages
+from headrace.cluster.core.wakeups import Wakeups, publisher
+from headrace.cluster.inbox.producing import Receipt, ServedTable
+from headrace.cluster.rebalance.migration import (
+    Migration,
+    MigrationProgress,
+    Migrations,
+    cluster_routing,
+)
+from headrace.cluster.rebalance.planning import Plan, calculate_plan
 from headrace.errors import InvalidUsage, ServiceError
 from headrace.inputs.batch import Operation
 from headrace.inputs.rows import OnBadRows

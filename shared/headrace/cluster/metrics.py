@@ -9,10 +9,10 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from redis import RedisError
 
-from headrace.cluster.connection import connect
-from headrace.cluster.figures import Figures, cluster_figures
-from headrace.cluster.leases import ROLES
-from headrace.cluster.migration import State
+from headrace.cluster.core.connection import connect
+from headrace.cluster.core.leases import ROLES
+from headrace.cluster.rebalance.migration import State
+from headrace.cluster.status import Figures, cluster_figures
 
 _OF_TABLES = {
     "version": "The table's latest version.",

@@ -8,14 +8,14 @@ from functools import partial
 
 from redis import Redis
 
-from headrace.cluster import names
-from headrace.cluster.echo import Echo, stored_routing
-from headrace.cluster.inbox import SOURCE, Bookmark
-from headrace.cluster.registry import Failure, Registration, Registry
-from headrace.delta.storage import Storage
+from headrace.cluster.core import names
+from headrace.cluster.core.mirror import Echo, stored_routing
+from headrace.cluster.core.registry import Failure, Registration, Registry
+from headrace.cluster.inbox.inbox import SOURCE, Bookmark
 from headrace.errors import HeadraceError, InvalidUsage, TableNotFound
-from headrace.landing.listing import Folder
-from headrace.table.store import TableStore
+from headrace.sources.landing.listing import Folder
+from headrace.storage.storage import Storage
+from headrace.table.core.view import TableStore
 
 _REOPEN_SECONDS = 5
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 from urllib.parse import unquote
 
 from headrace.delta import statistics
-from headrace.delta.checksums import BLANK, COMMIT_KEY, COMMIT_SEAL
 from headrace.delta.vectors import Vector
 from headrace.errors import UnsupportedTable
+from headrace.storage.checksums import BLANK, COMMIT_KEY, COMMIT_SEAL
 
 Action = dict[str, Any]
 

@@ -12,15 +12,15 @@ import pyarrow.parquet as pq
 
 from headrace.delta.actions import Action, decode_commit
 from headrace.delta.arrow_reading import open_parquet, read_columns
-from headrace.delta.checksums import BLANK, FOOTER_KEY, FOOTER_SEAL
-from headrace.delta.damage import RESTORE, decoding
 from headrace.delta.log_listing import LOG, checkpoint_path
 from headrace.delta.partitions import value_from_text
 from headrace.delta.protocol import is_on
 from headrace.delta.schema import untyped_as_text
 from headrace.delta.snapshot import Snapshot
-from headrace.delta.storage import Storage
-from headrace.delta.typed_statistics import stats_from_json, stats_to_json, stats_type
+from headrace.delta.statistics import stats_from_json, stats_to_json, stats_type
+from headrace.storage.checksums import BLANK, FOOTER_KEY, FOOTER_SEAL
+from headrace.storage.damage import RESTORE, decoding
+from headrace.storage.storage import Storage
 
 _TEXT, _LONG, _INTEGER, _FLAG = pa.string(), pa.int64(), pa.int32(), pa.bool_()
 _TEXTS, _TEXT_MAP = pa.list_(_TEXT), pa.map_(_TEXT, _TEXT)

@@ -12,12 +12,12 @@ from contextlib import suppress
 
 from headrace.delta.actions import ENGINE, Action, decode_commit, encode_commit
 from headrace.delta.checkpoint import decoding_checkpoint, read_checkpoint
-from headrace.delta.damage import decoding
 from headrace.delta.log_listing import LAST_CHECKPOINT, LogListing, checkpoint_path, commit_path
 from headrace.delta.protocol import IN_COMMIT_TIMESTAMPS, is_active
 from headrace.delta.snapshot import NO_VERSION, Snapshot
-from headrace.delta.storage import Storage
 from headrace.errors import CommitUnknown, CorruptTable, StorageError, VersionNotFound
+from headrace.storage.damage import decoding
+from headrace.storage.storage import Storage
 
 PRELUDE = "_headrace/prelude"
 _ATTEMPTS_MAX = 3

@@ -14,7 +14,7 @@ from headrace.delta.log_listing import (
     checkpoint_path,
     commit_path,
 )
-from headrace.delta.storage import Storage
+from headrace.storage.storage import Storage
 
 _CLOCK_SLACK_MS = 1000
 _VERSIONED = re.compile(r"\.?(\d{20})\.")

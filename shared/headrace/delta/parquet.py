@@ -14,14 +14,14 @@ from pyroaring import BitMap
 from headrace.delta import decoded_size, statistics
 from headrace.delta.actions import DataFile
 from headrace.delta.arrow_reading import open_parquet, read_columns
-from headrace.delta.checksums import BlockChecker, add_block_checksums
-from headrace.delta.damage import decoding
 from headrace.delta.partitions import folder_of, value_from_text
-from headrace.delta.remote_file import RemoteFile, column_spans, fetching_ahead
 from headrace.delta.schema import nested_types
-from headrace.delta.storage import Storage, Uploads
 from headrace.delta.vectors import unmasked
 from headrace.forking import POLARS
+from headrace.storage.checksums import BlockChecker, add_block_checksums
+from headrace.storage.damage import decoding
+from headrace.storage.remote_file import RemoteFile, column_spans, fetching_ahead
+from headrace.storage.storage import Storage, Uploads
 
 # Small enough that fetching one row decodes little else.
 ROW_GROUP_ROWS = 65_536

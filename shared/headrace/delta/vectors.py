@@ -14,11 +14,10 @@ import numpy as np
 import numpy.typing as npt
 from pyroaring import BitMap
 
-from headrace.delta import z85
-from headrace.delta.checksums import ChecksumMismatch
-from headrace.delta.damage import damaged
-from headrace.delta.storage import Storage, Uploads
 from headrace.errors import UnsupportedTable
+from headrace.storage.checksums import ChecksumMismatch
+from headrace.storage.damage import damaged
+from headrace.storage.storage import Storage, Uploads
 
 # Older tables have their vectors under this prefix. Trino refuses it, so new ones have none.
 FOLDER = "_dv"
@@ -77,7 +76,7 @@ class Vector:
 
 @lru_cache(maxsize=256)  # The vectors of a commit share a file.
 def _decode_path(encoded: str) -> str:
-    name = uuid.UUID(bytes=z85.decode(encoded[-_ENCODED_UUID_LENGTH:]))
+    name = uuid.UUID(bytes=decode_z85(encoded[-_ENCODED_UUID_LENGTH:]))
     return f"{encoded[:-_ENCODED_UUID_LENGTH]}/deletion_vector_{name}.bin".lstrip("/")
 
 
@@ -102,7 +101,7 @@ def read_vector(storage: Storage, vector: Vector | None) -> BitMap:
     if vector is None:
         return BitMap()
     if vector.is_inline:
-        return _deserialize(z85.decode(vector.path_or_content)[: vector.size])
+        return _deserialize(decode_z85(vector.path_or_content)[: vector.size])
     framed = bytes(storage.read_range(vector.path, vector.offset or 1, vector.size + 8))
     content = framed[4:-4]
     if framed != _frame(content):
@@ -116,7 +115,7 @@ class VectorPack:
     def __init__(self, on_disk_now: int, on_disk_max: int | None, *, prefers_inline: bool) -> None:
         self._room = math.inf if on_disk_max is None else on_disk_max - on_disk_now
         self._inline_bytes_max = INLINE_BYTES_MAX if prefers_inline else 0
-        self._name = z85.encode(uuid.uuid4().bytes)
+        self._name = encode_z85(uuid.uuid4().bytes)
         self._content = bytearray(_FILE_FORMAT)
         self.path: str | None = None
 
@@ -124,7 +123,7 @@ class VectorPack:
         content = _serialize(mask)
         self._room += replaces is not None and not replaces.is_inline
         if len(content) <= self._inline_bytes_max or self._room <= 0:
-            return Vector("i", z85.encode(content), None, len(content), len(mask))
+            return Vector("i", encode_z85(content), None, len(content), len(mask))
         vector = Vector("u", self._name, len(self._content), len(content), len(mask))
         self._content += _frame(content)
         self._room -= 1
@@ -152,3 +151,24 @@ def _deserialize(content: bytes) -> BitMap:
     if content[:16] != _MAGIC + struct.pack("<QI", 1, 0):
         raise UnsupportedTable("A deletion vector is not in Delta's portable 32-bit format.")
     return BitMap.deserialize(content[16:])
+
+
+# Z85 is the text encoding of inline vectors, and of the ids of vector files.
+_ALPHABET = np.frombuffer(
+    b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#",
+    np.uint8,
+)
+_DIGITS = np.zeros(256, np.uint64)
+_DIGITS[_ALPHABET] = np.arange(85)
+_PLACES = 85 ** np.arange(4, -1, -1, dtype=np.uint64)
+
+
+def encode_z85(content: bytes) -> str:
+    """Encode bytes, padded with zeros to a multiple of four."""
+    words = np.frombuffer(content + bytes(-len(content) % 4), ">u4")
+    return bytes(_ALPHABET[words[:, None] // _PLACES % 85]).decode("ascii")
+
+
+def decode_z85(text: str) -> bytes:
+    digits = _DIGITS[np.frombuffer(text.encode("ascii"), np.uint8)].reshape(-1, 5)
+    return bytes((digits @ _PLACES).astype(">u4").tobytes())

@@ -13,10 +13,10 @@ from headrace.delta.log_listing import LogListing, commit_path
 from headrace.delta.protocol import check_readable
 from headrace.delta.snapshot import Snapshot
 from headrace.errors import HistoryExpired, StorageError, VersionNotFound
-from headrace.table import definition
-from headrace.table.store import TableStore
-from headrace.table.subscriptions import FeedPosition, commit_digest
-from headrace.table.vacuum import oldest_kept_version
+from headrace.table.core import definition
+from headrace.table.core.subscriptions import FeedPosition, commit_digest
+from headrace.table.core.view import TableStore
+from headrace.table.maintenance.vacuum import oldest_kept_version
 
 _ONE_BY_ONE = 64  # Only a long backlog is worth requests for commits that may not be there.
 

@@ -11,9 +11,9 @@ from headrace.errors import StorageError
 from headrace.feed.commits import Commit, CommitReader
 from headrace.feed.ledger import Ledger
 from headrace.feed.scanning import Scanned, Scanner
+from headrace.table.core.subscriptions import FeedPosition, Subscribed
+from headrace.table.core.view import TableStore
 from headrace.table.reading import check_is_not_live
-from headrace.table.store import TableStore
-from headrace.table.subscriptions import FeedPosition, Subscribed
 
 _READ_AHEAD_COMMITS = 256
 _POLL_SECONDS_LEAST, _POLL_SECONDS_MOST = 0.05, 0.5

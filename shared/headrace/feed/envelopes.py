@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from headrace.feed.batch import ChangeBatch
 from headrace.feed.pairing import CHANGE_TYPE
-from headrace.inputs.json_values import to_json, to_records
+from headrace.inputs.values.json_values import to_json, to_records
 
 _EPOCH = dt.datetime(1970, 1, 1)
 _PLAIN = {pa.int8(): "int8", pa.int16(): "int16", pa.int32(): "int32", pa.int64(): "int64"}

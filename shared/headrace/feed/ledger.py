@@ -5,8 +5,13 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.delta.storage import Storage
-from headrace.table.subscriptions import FeedPosition, Subscribed, is_subscribed, write_subscription
+from headrace.storage.storage import Storage
+from headrace.table.core.subscriptions import (
+    FeedPosition,
+    Subscribed,
+    is_subscribed,
+    write_subscription,
+)
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from headrace.delta.schema import type_name
 from headrace.feed.batch import ChangeBatch
 from headrace.feed.envelopes import envelopes
 from headrace.feed.pairing import CHANGE_TYPE
-from headrace.inputs.json_values import to_json, to_records
+from headrace.inputs.values.json_values import to_json, to_records
 
 _MESSAGE_EVENTS_MAX = 1000
 _MESSAGE_LENGTH_ENOUGH = 256 << 10

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.inputs.arrays import Integers, Mask, to_mask
-from headrace.inputs.json_values import to_json, to_python
-from headrace.table.keys import Hashes
+from headrace.inputs.values.arrays import Integers, Mask, to_mask
+from headrace.inputs.values.json_values import to_json, to_python
+from headrace.table.core.keys import Hashes
 
 CHANGE_TYPE = "_change_type"
 _CHANGE_TYPES = pa.array(["delete", "update_preimage", "insert", "update_postimage"])

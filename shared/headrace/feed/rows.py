@@ -10,11 +10,11 @@ from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
 from headrace.delta.parquet import count_rows, read_rows
-from headrace.delta.storage import Storage
 from headrace.delta.vectors import read_vector, to_rows
 from headrace.feed.commits import Commit
-from headrace.inputs.arrays import Integers, groups_of
+from headrace.inputs.values.arrays import Integers, groups_of
 from headrace.parallel import map_in_threads
+from headrace.storage.storage import Storage
 
 _THREADED_BYTES_MIN = 256 << 10  # For smaller files, threads only get in each other's way.
 

@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.delta.parquet import row_bytes
-from headrace.delta.storage import Storage
 from headrace.errors import UnsupportedTable
 from headrace.feed.commits import Commit, FileChange
 from headrace.feed.pairing import CHANGE_TYPE, Pairs, events_of, pair_up
 from headrace.feed.rows import Places, Side, count, cut, fetch, sides_of
-from headrace.inputs.arrays import Integers
 from headrace.inputs.batch import Notation
-from headrace.inputs.casting import cast_column
+from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.roles import Roles, is_among
-from headrace.table.keys import Hashes, hashes_of
+from headrace.inputs.values.arrays import Integers
+from headrace.storage.storage import Storage
+from headrace.table.core.keys import Hashes, hashes_of
 
 _KEYS_AT_ONCE = 1 << 19
 _CHANGE_TYPE_BYTES = 24

@@ -9,7 +9,6 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
-from headrace.delta.storage import Location, Storage, resolve
 from headrace.errors import InvalidUsage, StorageError
 from headrace.feed.batch import ChangeBatch
 from headrace.feed.broker import Broker
@@ -17,14 +16,15 @@ from headrace.feed.commits import ahead_of_table
 from headrace.feed.dispatcher import Dispatcher
 from headrace.feed.quota import Quota
 from headrace.options import duration, parse_argument, size
-from headrace.table.store import TableStore
-from headrace.table.subscriptions import (
+from headrace.storage.storage import Location, Storage, resolve
+from headrace.table.core.subscriptions import (
     FeedPosition,
     Subscribed,
     check_name,
     delete_subscription,
     read_subscription,
 )
+from headrace.table.core.view import TableStore
 
 Since = str | int | Mapping[Any, str | int]
 

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from headrace.inputs.arrays import Integers, Mask, Objects
 from headrace.inputs.learned import Learned
-from headrace.inputs.spellings import Locale
+from headrace.inputs.values.arrays import Integers, Mask, Objects
+from headrace.inputs.values.spellings import Locale
 
 
 class Operation(StrEnum):

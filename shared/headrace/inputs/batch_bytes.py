@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.delta.schema import type_from_json, type_to_json
-from headrace.inputs.arrays import to_mask
 from headrace.inputs.batch import Batch, Notation, Operation
-from headrace.inputs.spellings import Locale
+from headrace.inputs.values.arrays import to_mask
+from headrace.inputs.values.spellings import Locale
 from headrace.stored import refuse_unknown
 
 _NOTES = b"headrace.batch"

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from headrace.errors import InvalidInput, InvalidUsage
 from headrace.inputs.batch import Batch, Operation
-from headrace.inputs.names import Path, arrow_name, describe_name
-from headrace.inputs.python_values import NamedBy, column_from_values, table_from_records
+from headrace.inputs.values.names import Path, arrow_name, describe_name
+from headrace.inputs.values.python_values import NamedBy, column_from_values, table_from_records
 
 _ACCEPTED = "a list of dicts, a pandas or Polars DataFrame, or an Arrow table or stream"
 

@@ -10,17 +10,17 @@ from headrace.delta.log import Log
 from headrace.delta.parquet import read_data_file, read_rows
 from headrace.delta.protocol import check_readable
 from headrace.delta.snapshot import Snapshot
-from headrace.delta.storage import Storage
 from headrace.delta.vectors import read_vector, unmasked
 from headrace.errors import CorruptTable, InvalidUsage, VersionNotFound
 from headrace.inputs.batch import Batch, Operation
-from headrace.inputs.conform import conform
-from headrace.inputs.python_values import table_from_records
+from headrace.inputs.fit.conform import conform
 from headrace.inputs.roles import Roles
+from headrace.inputs.values.python_values import table_from_records
 from headrace.parallel import map_in_threads
-from headrace.table.index import KeyIndex
-from headrace.table.keys import hash_keys
-from headrace.table.store import TableStore
+from headrace.storage.storage import Storage
+from headrace.table.core.keys import hash_keys
+from headrace.table.core.view import TableStore
+from headrace.table.index.key_index import KeyIndex
 
 _FILES_AT_ONCE = 4
 

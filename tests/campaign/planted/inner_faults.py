@@ -12,9 +12,10 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from headrace.cluster import jobs, wakeups
-from headrace.delta import local_folder
-from headrace.delta.local_folder import LocalFolder
+from headrace.cluster.core import wakeups
+from headrace.cluster.worker import jobs
+from headrace.storage import local_folder
+from headrace.storage.local_folder import LocalFolder
 
 struck = Counter()
 

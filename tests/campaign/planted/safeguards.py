@@ -1,8 +1,8 @@
 """Ways to take a safeguard out of the workers, each of which a campaign must notice."""
 
-from headrace.delta.local_folder import LocalFolder
 from headrace.delta.log import Log
-from headrace.table import compaction
+from headrace.storage.local_folder import LocalFolder
+from headrace.table.maintenance import compaction
 
 
 def trust_a_stalled_commit():

@@ -17,7 +17,7 @@ import sys
 from pathlib import Path
 
 if "--billiard-fork" in sys.argv:
-    from headrace.delta.storage import Storage
+    from headrace.storage.storage import Storage
 
     def watched(name, call):
         def wrapped(self, *arguments, **keywords):
@@ -36,8 +36,8 @@ if "--billiard-fork" in sys.argv:
         setattr(Storage, method, watched(method, getattr(Storage, method)))
 
     from headrace import StorageError
-    from headrace.cluster.migration import Migrations
-    from headrace.cluster.mover import Mover
+    from headrace.cluster.rebalance.migration import Migrations
+    from headrace.cluster.rebalance.mover import Mover
 
     def held(self, move, step, run=Mover._run):
         return None if Path(f"hold {step}").exists() else run(self, move, step)

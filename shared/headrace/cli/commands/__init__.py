@@ -1,0 +1,1 @@
+"""What each command does: it calls the library, and prints."""

@@ -1,0 +1,98 @@
+"""`headrace status` without a table: how the running cluster is doing."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from headrace.cli.commands.rebalance import describe_migration
+from headrace.cli.commands.subscriptions import print_subscriptions
+from headrace.cli.output import (
+    DONE,
+    describe_seconds,
+    describe_size,
+    note,
+    print_columns,
+    say,
+    say_json,
+)
+from headrace.cluster.core.connection import connect, reporting_outages
+from headrace.cluster.rebalance.migration import MigrationProgress
+from headrace.cluster.rebalance.planning import Move
+from headrace.cluster.status import Figures, cluster_figures
+from headrace.errors import ServiceError
+from headrace.service.running import required_url
+from headrace.service.stopping import StopRequest
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def read_figures(url: str) -> Figures:
+    with reporting_outages():
+        return cluster_figures(connect(url), connect(url, as_text=False))
+
+
+def print_cluster(redis_url: str | None, state_dir: str, *, as_json: bool) -> int:
+    figures = read_figures(required_url(redis_url, Path(state_dir)))
+    if as_json:
+        say_json(figures)
+        return DONE
+    print_tables(figures["tables"])
+    print_subscriptions({table["name"]: table["subscriptions"] for table in figures["tables"]})
+    say("")
+    groups = (f"{g['group']} {'live' if g['is_live'] else 'DOWN'}" for g in figures["groups"])
+    roles = Counter(part["role"] for part in figures["parts"])
+    others = (f"{roles[role] or 'NO'} {role}" for role in ("maintenance", "beat"))
+    say(f"Groups: {', '.join(groups) or 'none'}.")
+    more = "".join(f", {roles[role]} {role}" for role in ("flower", "feed") if roles[role])
+    say(f"Other parts: {', '.join(others)}, {roles['standby']} standby{more}.")
+    migration = figures["migration"]
+    if migration["state"] != "idle":
+        moves = tuple(Move(**move) for move in migration["moves"])
+        say(describe_migration(MigrationProgress(**migration | {"moves": moves})))
+    return DONE
+
+
+def print_tables(tables: list[Figures]) -> None:
+    header = ["table", "version", "rows", "last commit", "lag", "pushes", "files", "rejects"]
+    print_columns([*header, "shards by group", "moves"], map(_cells, tables))
+    for table in tables:
+        for failure in table["failures"]:
+            say(f"{table['name']} is failing: {failure}")
+
+
+def keep_showing(show: Callable[[], int], *, as_json: bool) -> int:
+    stop, has_shown = StopRequest(), False
+    while not stop.is_set:
+        if not as_json:
+            print(_CLEAR_SCREEN if sys.stdout.isatty() else "\n" * has_shown, end="")
+        try:
+            show()
+        except ServiceError as error:
+            if not has_shown:
+                raise
+            note(str(error))
+        has_shown = True
+        sys.stdout.flush()
+        time.sleep(1)
+    return DONE
+
+
+def _cells(table: Figures) -> list[str]:
+    def number(name: str) -> str:
+        return "-" if table[name] is None else f"{table[name]:,}"
+
+    age, size = table["commit_age_seconds"], table["backlog_bytes"]
+    return [
+        table["name"],
+        number("version"),
+        number("rows"),
+        "-" if age is None else f"{describe_seconds(age)} ago",
+        describe_seconds(table["lag_seconds"]),
+        number("backlog_pushes") + (f" ({describe_size(size)})" if size else ""),
+        number("backlog_files"),
+        number("rejects"),
+        " ".join(f"{group}:{n}" for group, n in sorted(Counter[int](table["routing"]).items())),
+        f"{table['moves_completed']}/{table['moves_planned']}" if table["moves_planned"] else "-",
+    ]

@@ -1,0 +1,99 @@
+"""`headrace rebalance`: plan a migration, and follow it."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from redis import Redis
+
+from headrace.cli.output import DONE, FAILED, counted, note, say, say_json, show_status
+from headrace.cluster.core.connection import connect, reporting_outages
+from headrace.cluster.core.leases import lease_holders
+from headrace.cluster.core.wakeups import Wakeups, publisher
+from headrace.cluster.rebalance.migration import (
+    Migration,
+    MigrationProgress,
+    Migrations,
+    cluster_routing,
+)
+from headrace.cluster.rebalance.planning import calculate_plan
+from headrace.errors import InvalidUsage
+from headrace.service.running import required_url
+
+_MOVES_SHOWN = 20
+_START_SECONDS = 5
+
+
+def rebalance(
+    action: str,
+    groups: int | None,
+    strategy: str,
+    redis_url: str | None,
+    state_dir: str,
+    *,
+    as_json: bool,
+) -> int:
+    """The action is run, dry-run, status, cancel or resume."""
+    if (groups is None) == (action in ("run", "dry-run")):
+        raise InvalidUsage("Give either --groups N, or one of --status, --cancel and --resume.")
+    url = required_url(redis_url, Path(state_dir))
+    redis = connect(url)
+    migrations = Migrations(redis, Wakeups(publisher(url), redis))
+    with reporting_outages():
+        if groups is None:
+            begin = {
+                "status": migrations.read,
+                "cancel": migrations.cancel,
+                "resume": migrations.resume,
+            }
+            migration = begin[action]()
+        else:
+            routing = cluster_routing(redis)
+            current = max((group for *_, group in routing), default=0) + 1
+            plan = calculate_plan(routing, current, groups, strategy)
+            tell = say if action == "dry-run" and not as_json else note
+            tell(f"{counted(len(plan.moves), 'move')}, of {counted(len(routing), 'shard')}.")
+            for move in plan.moves[: None if action == "dry-run" else _MOVES_SHOWN]:
+                tell(f"  {move}")
+            if action == "dry-run":
+                if as_json:
+                    say_json({"target_groups": groups, "moves": list(map(asdict, plan.moves))})
+                return DONE
+            _await_workers(redis, {move.target for move in plan.moves})
+            migration = migrations.start(plan)
+    try:
+        progress = migration.progress if action == "status" else _follow(migrations, migration)
+    except KeyboardInterrupt:
+        note("headrace: The migration goes on; follow it with --resume, or stop it with --cancel.")
+        return FAILED
+    say_json(asdict(progress)) if as_json else say(describe_migration(progress))
+    return FAILED if progress.state == "cancelled" and action in ("run", "resume") else DONE
+
+
+def describe_migration(progress: MigrationProgress) -> str:
+    if progress.state == "idle":
+        return "There has been no migration."
+    done = f"{progress.completed:,} of {counted(len(progress.moves), 'move')} done"
+    if progress.state == "running":
+        return f"Migrating, {done}. Now {progress.moves[progress.completed]}: {progress.phase}."
+    outcome = {"completed": "is complete", "cancelled": "was cancelled", "failed": "failed"}
+    rest = "" if progress.state == "completed" else " 'headrace rebalance --resume' carries on."
+    cause = f" {progress.error}" if progress.error else ""
+    return f"The migration {outcome[progress.state]}, with {done}.{cause}{rest}"
+
+
+def _await_workers(redis: Redis, groups: set[int]) -> None:
+    """One that was started just before this command is still starting."""
+    deadline = time.monotonic() + _START_SECONDS
+    while groups - lease_holders(redis, groups).keys() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _follow(migrations: Migrations, migration: Migration) -> MigrationProgress:
+    told = migration.completed
+    for progress in migrations.follow(migration):
+        for number in range(told, progress.completed):
+            note(f"Moved {progress.moves[number]} ({number + 1} of {len(progress.moves)}).")
+        told = progress.completed
+        show_status(describe_migration(progress) if progress.state == "running" else "")
+    return progress

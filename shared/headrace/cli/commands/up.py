@@ -1,0 +1,139 @@
+"""`headrace up`, `beat` and `feed`: running what is declared in a `headrace.toml`."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+from headrace.cli import tables
+from headrace.cli.output import DONE, note
+from headrace.cli.summary import note_moves
+from headrace.cluster.core import settings
+from headrace.cluster.core.connection import check_redis, reporting_outages
+from headrace.cluster.registrar import Declared
+from headrace.errors import HeadraceError, InvalidUsage
+from headrace.service.config import Config, TableConfig, blaming, read_config
+from headrace.service.processes import flower_environment, keep_running, part_for, sink_part
+from headrace.service.running import required_url
+from headrace.service.service import Service, serving, start_registrar
+from headrace.service.stopping import StopRequest
+from headrace.service.supervisor import Supervisor
+from headrace.sources.landing.folder import LandingFolder, attach, check_apart, check_cleaning
+from headrace.sources.landing.listing import Folder
+from headrace.storage.storage import Storage, is_within
+from headrace.table.core.view import TableStore
+
+
+def run_cluster(
+    file: str, stop: StopRequest, groups: int | None, redis_url: str | None, state_dir: str | None
+) -> int:
+    config = read_config(file)
+    state, redis_url = _state_dir(config, state_dir), redis_url or config.redis
+    declared = _declared(config, state)
+    if redis_url is not None:
+        check_redis(redis_url)
+    with Supervisor(state, note) as supervisor:
+        flower = None
+        if config.flower.get("enabled", True):
+            flower = flower_environment(
+                state, config.flower.get("address"), config.flower.get("port")
+            )
+        with serving(
+            declared,
+            redis_url,
+            supervisor,
+            state,
+            groups=groups or config.groups,
+            config=str(config.file.resolve()),
+            flower=flower,
+            sinks=config.sinks,
+        ) as service:
+            where = "" if redis_url else f" Redis's URL is in {state / settings.URL_FILE}."
+            note(f"Serving {', '.join(table.name for table in declared)}.{where} Ctrl-C stops.")
+            _supervise(service, stop)
+    return DONE
+
+
+def run_beat(
+    file: str, stop: StopRequest, groups: int | None, redis_url: str | None, state_dir: str | None
+) -> int:
+    config = read_config(file)
+    state = _state_dir(config, state_dir)
+    declared, url = _declared(config, state), required_url(redis_url or config.redis, state)
+    with Supervisor(None, note) as supervisor:
+        with reporting_outages():
+            registrar = start_registrar(
+                url, declared, groups or config.groups, str(config.file.resolve())
+            )
+            service = Service(supervisor, url, registrar)
+        supervisor.start(part_for("beat", url, state))
+        _supervise(service, stop)
+    return DONE
+
+
+def run_feeds(file: str, redis_url: str | None, state_dir: str | None) -> int:
+    config = read_config(file)
+    if not config.sinks:
+        raise InvalidUsage(
+            f"{file} declares no subscription; add a section such as [subscriptions.search]."
+        )
+    state = _state_dir(config, state_dir)
+    url = required_url(redis_url or config.redis, state)
+    return keep_running(*(sink_part(sink, url, state) for sink in config.sinks))
+
+
+def _supervise(service: Service, stop: StopRequest) -> None:
+    told: set[str] = set()
+    while not stop.is_set:
+        failures = ((f"{name}: " if name else "", failure) for name, failure in service.tend())
+        messages = {prefix + failure.message for prefix, failure in failures if failure.times}
+        for message in sorted(messages - told):
+            note(f"Retrying: {message}")
+        told = messages
+        time.sleep(0.25)
+
+
+def _state_dir(config: Config, given: str | None) -> Path:
+    default = config.file.parent / settings.DEFAULT_STATE_DIR
+    return Path(given or config.state_dir or default).absolute()
+
+
+def _declared(config: Config, state_dir: Path) -> list[Declared]:
+    """Find every mistake in the file before anything is created."""
+    declared = []
+    locations: dict[str, str] = {}
+    for table in config.tables:
+        with blaming(config.file, f"tables.{table.name}"):
+            folders = [Folder.from_argument(folder, table.glob) for folder in table.landing]
+            storage = Storage(table.path)
+            check_apart([folder.storage for folder in folders], storage, Storage(state_dir))
+            for other, location in locations.items():
+                if is_within(location, storage.location) or is_within(storage.location, location):
+                    raise InvalidUsage(
+                        f"Its path overlaps that of {other}; give each its own folder."
+                    )
+            locations[table.name] = storage.location
+            try:
+                store, _ = tables.open_or_define(table.path, table.flags, sets_any_option=True)
+                check_cleaning(
+                    LandingFolder.of(store, folders), confirms_cleaning=_confirms_cleaning(table)
+                )
+            except InvalidUsage:
+                raise
+            except HeadraceError:  # The table's own trouble, which must stop no other.
+                pass
+        declared.append(
+            Declared(table.name, partial(_open, table, folders), folders, table.flags.format)
+        )
+    return declared
+
+
+def _open(table: TableConfig, folders: list[Folder]) -> TableStore:
+    store, is_new = tables.open_or_define(table.path, table.flags, sets_any_option=True)
+    store = tables.save(store, table.flags, is_new=is_new)
+    note_moves(landing := LandingFolder.of(store, folders))
+    attach(landing, confirms_cleaning=_confirms_cleaning(table))
+    return store
+
+
+def _confirms_cleaning(table: TableConfig) -> bool:
+    return "clean_source" in table.flags.options

@@ -1,0 +1,1 @@
+"""What every part of a cluster shares: names, settings, and the records in Redis."""

@@ -1,0 +1,207 @@
+"""The tables that the cluster serves. Tasks carry a table's name, and find the rest here."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from redis import Redis
+
+from headrace.cluster.core import names
+from headrace.cluster.core.records import decode_record, encode_record, load_members
+from headrace.errors import InvalidUsage
+from headrace.stored import Members
+
+# Whoever registered a table does so again every second, which mends a Redis that has lost its data.
+REGISTRATION_SECONDS = 15
+
+# Given a location, and the id of the table that was there if that is known: whether it was the
+# table in hand, and has moved.
+HasLeft = Callable[[str, str | None], bool]
+
+_REGISTRATION = Members(
+    "name",
+    "location",
+    "table_id",
+    "created_ns",
+    "first_owners",
+    "landing",
+    "format",
+    "options",
+    "config",
+)
+_FAILURE = Members("message", "is_transient", "times", "task")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Registration:
+    name: str
+    location: str
+    table_id: str
+    created_ns: int = 0
+    first_owners: list[int] = field(default_factory=lambda: [0])  # By shard, until it is written.
+    landing: dict[str, str | None] = field(default_factory=dict)  # Each folder, with its glob.
+    format: str = "auto"
+    # For producers. Workers read them from the table, so a change does not make them reopen it.
+    options: dict[str, Any] = field(default_factory=dict, compare=False)
+    # The file that declares it. Such a table stays, and takes pushes, while its cluster is down.
+    config: str | None = None
+
+    @property
+    def order(self) -> tuple[int, str]:
+        return self.created_ns, self.name
+
+    @property
+    def lease_seconds(self) -> int | None:
+        return None if self.config else REGISTRATION_SECONDS
+
+    @classmethod
+    def from_json(cls, stored: str | bytes) -> "Registration":
+        return cls(**decode_record(_REGISTRATION, stored, "a table's registration"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    message: str
+    is_transient: bool
+    times: int
+    task: str | None = None
+
+
+class Registry:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+
+    def claim_name(self, table: Registration, has_left: HasLeft) -> None:
+        """Raise if another table has this one's name, or has left pushes under it."""
+        other = self.find(table.name) or table
+        is_same = (other.location, other.landing.keys()) == (table.location, table.landing.keys())
+        is_redeclared = table.config and table.config == other.config
+        if not (is_same or is_redeclared or has_left(other.location, other.table_id)):
+            raise InvalidUsage(
+                f"This Redis already serves a table named {table.name!r}, at {other.location}; "
+                "stop that service, or use another Redis database."
+            )
+        self._note_id(other)
+        stream, _, notes = names.inbox_keys(table.name)
+        location = self._redis.xlen(stream) and self._redis.hget(notes, "location")
+        if location and location != table.location:
+            table_id = cast(str | None, self._redis.hget(notes, f"id at {location!s}"))
+            if not has_left(str(location), table_id):
+                raise InvalidUsage(
+                    f"This Redis holds pushes for another table named {table.name!r}, at "
+                    f"{location!s}; serve that table until they are committed, or use another "
+                    "Redis database."
+                )
+            self._note_id(table)
+            self._redis.hset(notes, "location", table.location)
+        if other.table_id != table.table_id:
+            self._redis.delete(*_derived_keys(table.name))
+
+    def register(self, table: Registration) -> None:
+        with self._redis.pipeline() as pipeline:
+            key, seconds = names.registration_key(table.name), table.lease_seconds
+            pipeline.set(key, encode_record(_REGISTRATION.dump(table)), ex=seconds)
+            for derived in _derived_keys(table.name):
+                pipeline.expire(derived, seconds) if seconds else pipeline.persist(derived)
+            pipeline.sadd(names.TABLES, table.name)
+            pipeline.hdel(names.UNOPENED, table.name)
+            pipeline.execute()
+
+    def note_unopened(self, reasons: Mapping[str, str]) -> None:
+        """Say why some declared tables are not served yet, so that none is taken for unknown."""
+        if reasons:
+            with self._redis.pipeline() as pipeline:
+                pipeline.hset(names.UNOPENED, mapping=dict(reasons))  # type: ignore[arg-type]
+                pipeline.expire(names.UNOPENED, REGISTRATION_SECONDS)
+                pipeline.execute()
+
+    def unopened(self) -> dict[str, str]:
+        return cast(dict[str, str], self._redis.hgetall(names.UNOPENED))
+
+    def unregister(self, name: str) -> None:
+        """Pushes that are not committed stay, for the next service of the table."""
+        if table := self.find(name):
+            self._note_id(table)
+        self._redis.delete(
+            names.registration_key(name), names.failures_key(name), *_derived_keys(name)
+        )
+        self._redis.srem(names.TABLES, name)
+        if not self._redis.xlen(names.inbox_keys(name)[0]):
+            self._redis.delete(*names.inbox_keys(name))
+
+    def find(self, name: str) -> Registration | None:
+        value = cast(str | None, self._redis.get(names.registration_key(name)))
+        return Registration.from_json(value) if value else None
+
+    def tables(self) -> list[Registration]:
+        """Return them oldest first, the order in which the cluster numbers their shards."""
+        listed = list(cast(set[str], self._redis.smembers(names.TABLES)))
+        stored = (
+            cast(list[str | None], self._redis.mget(map(names.registration_key, listed)))
+            if listed
+            else []
+        )
+        if gone := [name for name, value in zip(listed, stored, strict=True) if value is None]:
+            self._redis.srem(names.TABLES, *gone)
+        found = map(Registration.from_json, filter(None, stored))
+        return sorted(found, key=lambda table: table.order)
+
+    def failures(self, name: str) -> dict[str, Failure]:
+        """Return the error of each task that failed when it last ran for a table on a queue."""
+        stored = cast(dict[str, Any], self._redis.hgetall(names.failures_key(name)))
+        return {
+            task: Failure(**load_members(_FAILURE, json.loads(failure), "a task's failure"))
+            for task, failure in stored.items()
+        }
+
+    def note_failure(
+        self, name: str, task: str, queue: str, message: str, *, is_transient: bool
+    ) -> Failure:
+        earlier = self.failures(name).get(f"{task} {queue}")
+        times = earlier.times + 1 if earlier else 1
+        failure = Failure(message=message, is_transient=is_transient, times=times, task=task)
+        stored = json.dumps(_FAILURE.dump(failure))
+        with self._redis.pipeline() as pipeline:
+            pipeline.hset(names.failures_key(name), f"{task} {queue}", stored)
+            pipeline.expire(names.failures_key(name), 10 * REGISTRATION_SECONDS)
+            pipeline.execute()
+        return failure
+
+    def count_unfinished(self, name: str, task: str) -> int:
+        """Note that a task starts. Return how often it has started, and not ended, just before."""
+        key = names.unfinished_key(task, name)
+        with self._redis.pipeline() as pipeline:
+            pipeline.incr(key)
+            pipeline.expire(key, 10 * REGISTRATION_SECONDS)
+            return int(pipeline.execute()[0]) - 1
+
+    def note_ended(self, name: str, task: str) -> None:
+        self._redis.delete(names.unfinished_key(task, name))
+
+    def note_success(self, name: str, task: str, queue: str) -> None:
+        self._redis.hdel(names.failures_key(name), f"{task} {queue}")
+
+    def withdraw_failures(
+        self, name: str, tasks: Collection[str], owed: Collection[tuple[str, str]]
+    ) -> set[tuple[str, str]]:
+        """Keep these tasks' failures only where they are owed, and return those.
+
+        `owed` has pairs of a task and a queue. A task that is not sent again can never succeed.
+        """
+        parts = (field.partition(" ") for field in self.failures(name))
+        failing = {(task, queue) for task, _, queue in parts if task in tasks}
+        for task, queue in failing.difference(owed):
+            self.note_success(name, task, queue)
+        return failing.intersection(owed)
+
+    def _note_id(self, table: Registration) -> None:
+        """Pushes name only a location, and can outlast the registration that says whose it was."""
+        notes = names.inbox_keys(table.name)[2]
+        if self._redis.exists(notes):  # They never lapse, so only a push may begin them.
+            self._redis.hset(notes, f"id at {table.location}", table.table_id)
+
+
+def _derived_keys(name: str) -> list[str]:
+    kinds = names.routing_key, names.schema_key, names.figures_key, names.fills_key
+    return [key(name) for key in kinds]

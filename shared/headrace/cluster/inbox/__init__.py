@@ -1,0 +1,1 @@
+"""Pushes, from a producer through Redis to a commit and a receipt."""

@@ -1,0 +1,1 @@
+"""Moving shards between groups while writes go on."""

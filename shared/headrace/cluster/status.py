@@ -1,0 +1,83 @@
+"""The cluster's figures, from Redis alone. `headrace status` and the metrics both show these."""
+
+import json
+from dataclasses import asdict
+from typing import Any, cast
+
+from redis import Redis
+
+from headrace.cluster.core import names
+from headrace.cluster.core.leases import lease_holders, live_parts, redis_time
+from headrace.cluster.core.registry import Registration, Registry
+from headrace.cluster.core.routing import read_routing
+from headrace.cluster.inbox.inbox import Inbox
+from headrace.cluster.rebalance.migration import MigrationProgress, read_migration
+
+Figures = dict[str, Any]
+
+
+def cluster_figures(redis: Redis, binary_redis: Redis) -> Figures:
+    progress, now = read_migration(redis).progress, redis_time(redis)
+    tables = [
+        _table_figures(redis, Inbox(binary_redis, table.name), table, progress, now)
+        for table in Registry(redis).tables()
+    ]
+    for name, reason in Registry(redis).unopened().items():
+        if name not in (table["name"] for table in tables):
+            blank = Registration(name=name, location="", table_id="")
+            tables.append(
+                _table_figures(redis, Inbox(binary_redis, name), blank, progress, now)
+                | {"failures": [reason]}
+            )
+    parts = live_parts(redis)
+    groups = {group for table in tables for group in table["routing"]}
+    groups |= {part.group for part in parts if part.group is not None}
+    live = lease_holders(redis, groups)
+    return {
+        "tables": tables,
+        "groups": [
+            {
+                "group": group,
+                "is_live": group in live,
+                "shards": sum(table["routing"].count(group) for table in tables),
+            }
+            for group in sorted(groups)
+        ],
+        "parts": [part._asdict() for part in parts],
+        "migration": asdict(progress),
+    }
+
+
+def _table_figures(
+    redis: Redis, inbox: Inbox, table: Registration, progress: MigrationProgress, now: float
+) -> Figures:
+    stored = cast(dict[str, str], redis.hgetall(names.figures_key(table.name)))
+    figures, backlog = {name: json.loads(value) for name, value in stored.items()}, inbox.backlog()
+    waiting_since = [backlog.oldest.microseconds / 1e6] if backlog.oldest else []
+    waiting_since += [figures["oldest_file_ms"] / 1000] if figures.get("files") else []
+
+    def age(seconds: float) -> float:
+        return round(max(0.0, now - seconds), 3)
+
+    own = [
+        n < progress.completed for n, move in enumerate(progress.moves) if move.table == table.name
+    ]
+    return {
+        "name": table.name,
+        "table": table.location,
+        "version": figures.get("version"),
+        "rows": figures.get("rows"),
+        "commit_age_seconds": age(figures["committed_ms"] / 1000)
+        if "committed_ms" in figures
+        else None,
+        "lag_seconds": age(min(waiting_since, default=now)),
+        "backlog_pushes": backlog.pushes,
+        "backlog_bytes": backlog.size,
+        "backlog_files": figures.get("files", 0),
+        "rejects": figures.get("rejects"),
+        "routing": read_routing(redis, table.name).owners,
+        "moves_planned": len(own),
+        "moves_completed": sum(own),
+        "subscriptions": figures.get("subscriptions", []),
+        "failures": sorted({f.message for f in Registry(redis).failures(table.name).values()}),
+    }

@@ -1,0 +1,1 @@
+"""What the workers' processes do when a task wakes them."""

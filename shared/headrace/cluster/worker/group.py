@@ -1,0 +1,219 @@
+"""A group: the one process that writes its shards, and holds their key indexes."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from redis import RedisError
+
+from headrace.cluster.core import names
+from headrace.cluster.core.connection import connect, reporting_outages
+from headrace.cluster.core.fills import RedisFillStore
+from headrace.cluster.core.mirror import send_figures
+from headrace.cluster.core.registry import Registration
+from headrace.cluster.core.routing import Routing, read_routing
+from headrace.cluster.core.settings import REMOTE_REST_SECONDS, STEP_SECONDS, group_cache_dir
+from headrace.cluster.core.wakeups import publisher
+from headrace.cluster.inbox.draining import Drainer
+from headrace.cluster.inbox.inbox import Inbox
+from headrace.cluster.inbox.producing import ServedTable
+from headrace.cluster.rebalance.migration import read_migration
+from headrace.cluster.rebalance.mover import Mover
+from headrace.cluster.worker.jobs import Jobs
+from headrace.errors import InvalidInput, InvalidUsage, TableNotFound
+from headrace.inputs.batch import Notation, Operation
+from headrace.inputs.formats.input_file import ReadSettings
+from headrace.sources.landing.folder import LandingFolder
+from headrace.sources.landing.listing import Folder
+from headrace.sources.landing.loader import Loader
+from headrace.sources.landing.poller import Poller
+from headrace.storage.storage import Storage
+from headrace.table.buckets.fill_counts import FillCounts
+from headrace.table.core.fence import Tenure
+from headrace.table.core.layout import Place
+from headrace.table.core.view import TableStore
+from headrace.table.index import index_copy
+from headrace.table.index.key_index import KeyIndex
+from headrace.table.write.writer import Writer
+
+_DRAIN_SECONDS = 0.25  # Then the group's other tables have a turn.
+_LOAD_SECONDS_MIN = 1  # Pausing wastes what was read ahead.
+_TENDED_SECONDS = 60  # A Redis that was rolled back may have forgotten a move, and says nothing.
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Served:
+    writer: Writer
+    tenure: Tenure
+    folders: list[LandingFolder]
+    poller: Poller
+    loader: Loader
+    drainer: Drainer
+
+
+class Group:
+    def __init__(
+        self, url: str, state_dir: Path, number: int, holder: str, *, has_ousted: bool
+    ) -> None:
+        """`has_ousted` says that the lease came from a worker that may only be frozen."""
+        self._number, self._holder, self._has_ousted = number, holder, has_ousted
+        self._queue, self._cache_dir = names.group_queue(number), group_cache_dir(state_dir, number)
+        self._redis, self._binary_redis = connect(url), connect(url, as_text=False)
+        self._jobs = Jobs(publisher(url), self._redis, self._queue, self._serve)
+        self._wakeups = self._jobs.wakeups
+        self.mover = Mover(self._redis, self._wakeups, number, self._open_to_move)
+
+    def poll(self, name: str) -> str:
+        def work(table: _Served) -> str:
+            started = time.monotonic()
+            try:
+                logged = table.poller.poll(_after(STEP_SECONDS))
+            finally:
+                # Listing a large folder must leave most of the time for loading.
+                seconds = time.monotonic() - started
+                if not all(f.storage.is_local and f.store.storage.is_local for f in table.folders):
+                    seconds = max(seconds, REMOTE_REST_SECONDS / 4)
+                if seconds > 0.1:
+                    self._wakeups.hold_back(
+                        names.POLL, self._queue, min(4 * seconds, STEP_SECONDS), name
+                    )
+                self._wake_loaders(name, table)
+            return f"{logged} new files"
+
+        return self._jobs.run(names.POLL, name, work)
+
+    def load(self, name: str) -> str:
+        is_late, look_at = _after(STEP_SECONDS), time.monotonic() + _LOAD_SECONDS_MIN
+        must_make_way = False
+
+        def should_pause() -> bool:
+            nonlocal look_at, must_make_way
+            if not must_make_way and time.monotonic() > look_at:
+                look_at = time.monotonic() + 0.05
+                with suppress(RedisError):
+                    must_make_way = self._wakeups.has_urgent(self._queue)
+            return must_make_way or is_late()
+
+        def work(table: _Served) -> str:
+            if commits := table.loader.load(should_pause):
+                self._wake_loaders(name, table)
+            return f"{commits} commits"
+
+        return self._jobs.run(names.LOAD, name, work)
+
+    def drain(self, name: str) -> str:
+        def work(table: _Served) -> str:
+            pushes, has_paused = table.drainer.drain(_after(_DRAIN_SECONDS))
+            if has_paused:
+                self._wakeups.send(names.DRAIN, self._queue, name)
+            return f"{pushes} pushes"
+
+        return self._jobs.run(names.DRAIN, name, work)
+
+    def accept(
+        self,
+        operation: str,
+        task_id: str,
+        name: str,
+        rows: Any,
+        /,
+        *,
+        idempotency_key: str | None = None,
+        on_bad_rows: str = "reject",  # No receipt would tell the sender of a bad row.
+        **others: object,
+    ) -> str:
+        """Put a push task's rows in the inbox. After a `ServiceError`, try again."""
+        try:
+            with reporting_outages():
+                if others:
+                    raise InvalidUsage(
+                        f"There is no keyword {min(others)!r}; use idempotency_key or on_bad_rows."
+                    )
+                receipt = ServedTable(self._binary_redis, self._wakeups, name).push(
+                    Operation(operation),
+                    rows,
+                    idempotency_key=task_id if idempotency_key is None else idempotency_key,
+                    on_bad_rows=on_bad_rows,
+                    wait_seconds=0,
+                    notation=Notation.JSON,
+                )
+        except (InvalidInput, InvalidUsage, TableNotFound) as error:
+            logger.warning("Task %s is refused: %s", task_id, error, extra={"table": name})
+            raise
+        return f"accepted as push {receipt.id}"
+
+    def tend(self, name: str) -> str:
+        """Fence an ousted worker, and delete what a move that was cut off has left."""
+
+        def work(table: _Served) -> str:
+            store = table.writer.store
+            ours = (
+                table.tenure.take_over()
+                if self._has_ousted
+                else store.at_latest(table.tenure.shards)
+            )
+            routing, migration = read_routing(self._redis, name), read_migration(self._redis)
+            is_moving = migration.state == "running" and migration.move.table == name
+            others = {n for n, owner in enumerate(routing.owners) if owner != self._number}
+            table.writer.index.drop(others - ({migration.move.shard} if is_moving else set()))
+            if migration.state != "running":
+                self.mover.let_go()
+                index_copy.clear(store.storage)
+            self._redis.set(names.tended_key(self._number, name), self._holder, ex=_TENDED_SECONDS)
+            return f"{len(ours)} shards"
+
+        return self._jobs.run(names.TEND, name, work)
+
+    def _wake_loaders(self, name: str, table: _Served) -> None:
+        behind, owners = table.loader.shards_behind(), read_routing(self._redis, name).owners
+        for group in {owner for shard, owner in enumerate(owners) if shard in behind}:
+            self._wakeups.send(names.LOAD, names.group_queue(group), name)
+        logs = [folder.log for folder in table.folders if folder.log.waiting]
+        nexts = (log.batches[log.position.batch][log.position.file] for log in logs)
+        figures = {
+            "files": sum(log.waiting for log in logs),
+            "oldest_file_ms": min((file.entry.modified_ns // 10**6 for file in nexts), default=0),
+        }
+        send_figures(self._redis, name, figures)
+
+    def _routed(self, name: str) -> list[int]:
+        keys = names.lease_key(self._number), names.routing_key(name)
+        holder, routing = cast(list[str | None], self._redis.mget(keys))
+        return (
+            Routing.from_json(routing).writable_by(self._number) if holder == self._holder else []
+        )
+
+    def _open_to_move(self, registration: Registration) -> tuple[TableStore, KeyIndex]:
+        writer = self._jobs.opened(registration).writer
+        return writer.store, writer.index
+
+    def _serve(self, registration: Registration, store: TableStore) -> _Served:
+        name, local_dir = registration.name, self._cache_dir
+        folders = LandingFolder.of(
+            store, [Folder(Storage(at), glob) for at, glob in registration.landing.items()]
+        )
+
+        def start_refresh(place: Place) -> None:
+            with suppress(RedisError):  # Beat sends what is still requested.
+                arguments = name, place.shard, dict(place.partition)
+                self._wakeups.send(names.REFRESH, names.MAINTENANCE_QUEUE, *arguments)
+
+        fill_counts = FillCounts(store, RedisFillStore(self._redis, name), start_refresh)
+        writer = Writer(store, local_dir, fill_counts)
+        tenure = Tenure(store, self._number, lambda: self._routed(name))
+        loader = Loader(
+            folders, writer, ReadSettings(format=registration.format), local_dir, tenure
+        )
+        drainer = Drainer(Inbox(self._binary_redis, name), writer, tenure, local_dir)
+        return _Served(writer, tenure, folders, Poller(folders), loader, drainer)
+
+
+def _after(seconds: float) -> Callable[[], bool]:
+    deadline = time.monotonic() + seconds
+    return lambda: time.monotonic() > deadline

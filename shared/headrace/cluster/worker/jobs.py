@@ -1,0 +1,95 @@
+"""What every task for a table does around its work: find the table, and report how it went."""
+
+import logging
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from celery.exceptions import SoftTimeLimitExceeded
+from redis import Redis, RedisError
+
+from headrace.cluster.core import names
+from headrace.cluster.core.registry import Registration, Registry
+from headrace.cluster.core.wakeups import Publish, Wakeups
+from headrace.errors import HeadraceError, ServiceError, StorageError
+from headrace.storage.storage import Storage
+from headrace.table.core.view import TableStore
+
+Opened = TypeVar("Opened")
+
+_BACKOFF_SECONDS_MAX = 10
+_DEATHS_MAX = 3
+
+logger = logging.getLogger(__name__)
+
+
+class Jobs(Generic[Opened]):
+    """Keeps each table open between tasks."""
+
+    def __init__(
+        self,
+        publish: Publish,
+        redis: Redis,
+        queue: str,
+        prepare: Callable[[Registration, TableStore], Opened],
+    ) -> None:
+        self.registry, self.wakeups = Registry(redis), Wakeups(publish, redis)
+        self.queue, self._prepare = queue, prepare
+        self._open: dict[str, tuple[Registration, Opened]] = {}
+
+    def run(self, task: str, name: str, work: Callable[[Opened], str], *more: object) -> str:
+        """Return a line for the task's result. Nothing is retried here: beat sends it again."""
+        try:
+            self.wakeups.note_started(task, self.queue, name, *more)
+            if (registration := self.registry.find(name)) is None:
+                self._open.pop(name, None)
+                return "not registered"
+            # A load finds for itself what kills it. Other tasks could only be tried for ever.
+            if (
+                task in names.MAINTENANCE_TASKS
+                and self.registry.count_unfinished(name, task) >= _DEATHS_MAX
+            ):
+                message = f"{task} keeps being killed; check the maintenance worker's memory."
+                self.registry.note_failure(name, task, self.queue, message, is_transient=False)
+            try:
+                outcome = work(self.opened(registration))
+            except RedisError:
+                raise
+            except Exception as error:
+                return self._note_failure(error, task, name, *more)
+            finally:
+                if task in names.MAINTENANCE_TASKS:
+                    self.registry.note_ended(name, task)
+            self.registry.note_success(name, task, self.queue)
+        except RedisError as error:
+            return f"Redis is unreachable: {error}"
+        return outcome
+
+    def opened(self, registration: Registration) -> Opened:
+        name = registration.name
+        if name not in self._open or self._open[name][0] != registration:
+            store = TableStore.open(Storage(registration.location))
+            self._open[name] = registration, self._prepare(registration, store)
+        return self._open[name][1]
+
+    def _note_failure(self, error: Exception, task: str, name: str, *more: object) -> str:
+        if not isinstance(error, HeadraceError):
+            self._open.pop(name, None)  # It was interrupted at an unknown point.
+        if isinstance(error, SoftTimeLimitExceeded):
+            message = f"{task} ran out of time, and will be tried again."
+        elif isinstance(error, HeadraceError):
+            message = str(error)
+        else:
+            message = f"{task} failed with {error!r}; the worker's log has the details."
+            logger.error("A task failed.", extra={"table": name, "task": task}, exc_info=error)
+        is_transient = not isinstance(error, HeadraceError) or isinstance(
+            error, StorageError | ServiceError
+        )
+        failure = self.registry.note_failure(
+            name, task, self.queue, message, is_transient=is_transient
+        )
+        if failure.times == 1:
+            logger.warning(message, extra={"table": name, "task": task})
+        self.wakeups.hold_back(
+            task, self.queue, min(_BACKOFF_SECONDS_MAX, failure.times / 2), name, *more
+        )
+        return message

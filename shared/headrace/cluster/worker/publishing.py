@@ -1,0 +1,116 @@
+"""Publishing a subscription to a kombu exchange."""
+
+import logging
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from typing import NoReturn
+
+from kombu import Connection, Exchange, Producer, Queue
+from kombu.exceptions import KombuError
+from redis import RedisError
+
+from headrace.cluster.core import names, settings
+from headrace.cluster.core.connection import connect
+from headrace.cluster.core.leases import Lease, Part
+from headrace.cluster.core.logs import without_passwords
+from headrace.cluster.core.registry import Registry
+from headrace.cluster.core.sinks import Sink
+from headrace.cluster.worker.presence import present, take_seat
+from headrace.errors import HeadraceError, ServiceError
+from headrace.feed.lines import messages
+from headrace.feed.subscription import Subscription, open_broker
+from headrace.storage.storage import Storage
+from headrace.table.core.view import TableStore
+
+_RETRY_SECONDS = 1
+_FULL_SECONDS = 0.05
+
+logger = logging.getLogger(__name__)
+
+
+class Publisher:
+    def __init__(self, url: str, sink: Sink, seat: str) -> None:
+        self._sink, self._url, self._seat = sink, url, seat
+        self._redis = connect(url)
+        holder = f"{seat} {uuid.uuid4().hex}"
+        self._lease = Lease(
+            self._redis, names.sink_lease_key(sink.name), holder, settings.lease_seconds()
+        )
+        self._failure: str | None = None
+
+    def run(self) -> NoReturn:
+        """Whatever goes wrong, it starts again from the stored positions."""
+        try:
+            with present(self._redis, Part.here("feed"), self._renew):
+                while True:
+                    self._try_publishing()
+                    time.sleep(_RETRY_SECONDS)
+        finally:
+            with suppress(RedisError):
+                self._lease.release()
+
+    def _renew(self) -> None:
+        self._lease.hold(replacing=self._seat)
+
+    def _try_publishing(self) -> None:
+        options = {"confirm_publish": True, "socket_timeout": 30, "max_retries": 0}
+        with Connection(
+            settings.verifying(self._sink.broker or self._url), transport_options=options
+        ) as connection:
+            errors: tuple[type[Exception], ...] = HeadraceError, RedisError, KombuError, OSError
+            errors += connection.connection_errors + connection.channel_errors
+            try:
+                if self._lease.hold(replacing=self._seat):
+                    self._publish(connection)
+            except errors as error:
+                self._report(without_passwords(f"Subscription {self._sink.name}: {error}"))
+
+    def _publish(self, connection: Connection) -> None:
+        sink, channel = self._sink, connection.default_channel
+        queue = Queue(sink.queue, Exchange(sink.exchange, "direct"), sink.name, channel=channel)
+        queue.declare()
+        stores = {name: TableStore.open(Storage(at)) for name, at in sink.tables.items()}
+        broker = open_broker(stores, name=sink.name, follow=True, **sink.keywords)
+        # A crash repeats two seconds more, and each batch is quicker.
+        broker.stores_each_ack = False
+        producer = Producer(channel, queue.exchange, sink.name, auto_declare=False)
+        with Subscription(broker) as batches:
+            for batch in batches:
+                for message in messages(batch, sink.format):
+                    self._wait_for_room(queue)
+                    producer.publish(
+                        message, content_type="application/json", content_encoding="utf-8"
+                    )
+                batch.ack()
+                self._report(None)
+
+    def _wait_for_room(self, queue: Queue) -> None:
+        """A slow consumer must hold back this subscription, and not fill the broker."""
+        while queue.queue_declare(passive=False).message_count >= self._sink.max_queued:
+            self._report(None)
+            time.sleep(_FULL_SECONDS)
+        if not self._lease.hold():
+            raise ServiceError("Another process has taken it over.")
+        # A Redis that has lost the binding would drop the message, and kombu binds only once.
+        if bindings := getattr(queue.channel, "state", None):
+            bindings.binding_delete(queue.name, queue.exchange.name, queue.routing_key)
+            queue.queue_bind()
+
+    def _report(self, failure: str | None) -> None:
+        if failure is not None and failure != self._failure:
+            logger.warning(failure)
+        registry, table = Registry(self._redis), next(iter(self._sink.tables))
+        with suppress(RedisError):
+            if failure is not None:
+                registry.note_failure(
+                    table, names.FEED, self._sink.name, failure, is_transient=True
+                )
+            elif self._failure != "":
+                registry.note_success(table, names.FEED, self._sink.name)
+        self._failure = failure or ""
+
+
+def run_sink(url: str, sink: Sink) -> NoReturn:
+    with ExitStack() as stack:
+        Publisher(url, sink, take_seat(stack, settings.state_dir() / "feeds" / sink.name)).run()

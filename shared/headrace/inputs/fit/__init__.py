@@ -1,0 +1,1 @@
+"""Fitting records to a table's types: casting, inference and widening."""

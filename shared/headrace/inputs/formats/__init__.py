@@ -1,0 +1,1 @@
+"""Reading files: CSV, JSON, Parquet, Arrow and change data."""

@@ -1,0 +1,353 @@
+"""Events from Arrow's JSON reader. Whatever is unusual is left for the careful parser."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json as arrow_json
+
+from headrace.delta.schema import nested_types
+from headrace.inputs.formats.debezium import events
+from headrace.inputs.formats.debezium.connect_types import ConnectType
+from headrace.inputs.formats.debezium.events import Events, NotApplied, Stream
+from headrace.inputs.formats.debezium.lines import Lines
+from headrace.inputs.formats.debezium.mixed import assemble, has_value, is_one_of, where
+from headrace.inputs.formats.debezium.source_tables import Selection
+from headrace.inputs.formats.input_file import ReadSettings
+from headrace.inputs.formats.json_records import (
+    DIGITS_KEPT,
+    DIGITS_PRINTED,
+    NESTS_DEEPLY,
+    long_number,
+    parse_lines,
+    with_text_for_times,
+)
+from headrace.inputs.roles import COLUMNS_MAX, is_among
+from headrace.inputs.values.arrays import Integers, Mask, groups_of, one_chunk, to_mask
+from headrace.inputs.values.names import paths_in
+from headrace.inputs.values.sparseness import is_too_sparse
+
+_PIECE_BYTES = 4 << 20
+# Types are inferred from this much at a time, and a bad line sends this much to the careful parser.
+_SLICE_BYTES = 1 << 15
+_SAMPLE_LINES = 8
+_RUNS_MAX = 8
+_ARROW_ERRORS = (pa.ArrowException, UnicodeDecodeError)
+_SOURCE = pa.struct(dict.fromkeys(events.SOURCE_PARTS, pa.string()))
+_FLAT_SOURCE = {name: pa.string() for names in events.FLAT_SOURCE_PARTS for name in names}
+
+
+class _Run(NamedTuple):
+    """Some lines whose types agree, and what Arrow read of them."""
+
+    rows: Integers
+    table: pa.Table
+
+
+def read_events(
+    lines: Lines, settings: ReadSettings, selection: Selection
+) -> tuple[list[Events], Integers]:
+    """Return the lines' events, and the rows of those lines that need a closer look."""
+    found: list[Events] = []
+    is_done = np.zeros(len(lines), np.bool_)
+    for source, rows, runs in _by_source(lines, selection) if lines.are_objects else ():
+        if selection.leaves_out(source, len(rows)):
+            is_done[rows] = True
+            continue
+        own = lines if len(rows) == len(lines) else lines.take(rows)
+        usual = _usual_events(own, _read(own) if runs is None else runs, settings)
+        # A flat event among whole ones names its table elsewhere, so it has not been selected.
+        found += [each for each in usual if each.stream.source == source]
+    for each in found:
+        is_done[np.searchsorted(lines.numbers, each.numbers)] = True
+    return found, np.flatnonzero(~is_done)
+
+
+def _usual_events(lines: Lines, runs: list[_Run], settings: ReadSettings) -> Iterator[Events]:
+    for run in runs:
+        with suppress(NotApplied):
+            found, has_other_rows = _events_of(lines, run, settings)
+            if has_other_rows:  # They have had a say in the types, as by making integers doubles.
+                usual = lines.take(np.searchsorted(lines.numbers, found.numbers))
+                yield from _usual_events(usual, _read(usual), settings)
+            else:
+                yield found
+
+
+def _by_source(
+    lines: Lines, selection: Selection
+) -> Iterator[tuple[str, Integers, list[_Run] | None]]:
+    """Each source table is read by itself, so that none has a say in another's types."""
+    sample = np.unique(np.linspace(0, len(lines) - 1, _SAMPLE_LINES).astype(np.int64))
+    streams = [events.stream_of(event) for event in _parsed(lines, sample) if event]
+    if not streams:
+        return
+    is_flat, source = streams[0].is_flat, streams[0].source
+    if all(each.source == source for each in streams) and not selection.leaves_out(source, 0):
+        runs = _read(lines)
+        if all(_sources(run.table, is_flat)[0] == [source] for run in runs):
+            yield source, np.arange(len(lines)), runs
+            return
+    for run in _read(lines, pa.schema(_FLAT_SOURCE if is_flat else {"source": _SOURCE})):
+        names, labels = _sources(run.table, is_flat)
+        for label, rows in groups_of(labels):
+            yield names[label], run.rows[rows], None
+
+
+def _parsed(lines: Lines, rows: Integers) -> list[Any]:
+    bodies = b"".join(lines.bodies.take(rows).to_pylist())
+    return [parsed.value for parsed in parse_lines(bodies, 0, DIGITS_KEPT)]
+
+
+def _sources(table: pa.Table, is_flat: bool) -> tuple[list[str], Integers]:
+    """Return the names of the source tables, and for each row the position of its own."""
+
+    def text(*paths: str) -> pa.Array:
+        found = [values for path in paths if (values := _at(table, path)).type == pa.string()]
+        return pc.coalesce(*found, "") if found else pa.repeat("", len(table))
+
+    paths = events.FLAT_SOURCE_PARTS if is_flat else [(f"source.{p}",) for p in events.SOURCE_PARTS]
+    parts = [text(*each) for each in paths]
+    if all(part[1:].equals(part[:-1]) for part in parts):
+        return [events.source_name(part[0].as_py() for part in parts)], np.zeros(len(table), int)
+    labels = pc.binary_join_element_wise(*parts, "\0").dictionary_encode()
+    names = [events.source_name(name.split("\0")) for name in labels.dictionary.to_pylist()]
+    return names, labels.indices.to_numpy()
+
+
+def _read(lines: Lines, only: pa.Schema | None = None) -> list[_Run]:
+    """Read the lines that Arrow can read: all their fields, or only some.
+
+    Arrow makes a column of each name, and recurses without limit, when it infers types. So it
+    infers them from small slices, and reads much at once only when they are known.
+    """
+    schemas = [pa.schema([]) if only is None else only]
+    tables: list[list[tuple[Integers, pa.Table]]] = [[]]
+    waiting = _spans(lines, 0, len(lines), _PIECE_BYTES)[::-1]
+    current = 0
+    while waiting:
+        start, stop = waiting.pop()
+        content, table = lines.content(start, stop), None
+        if schemas[current]:
+            table = _read_as(content, stop - start, schemas[current], only is None)
+        # Each read has a fixed cost, so a bad line is closed in on by eighths.
+        size = max(_SLICE_BYTES, len(content) // 8 + 1) if schemas[current] else _SLICE_BYTES
+        if table is None and len(slices := _spans(lines, start, stop, size)) > 1:
+            waiting += slices[::-1] if schemas[current] else [(slices[1][0], stop), slices[0]]
+            continue
+        if table is None and only is None and (inferred := _infer(content)) is not None:
+            agreeing = ((n, _unified(schema, inferred)) for n, schema in enumerate(schemas))
+            number, schema = next(
+                (a for a in agreeing if a[1] is not None), (len(schemas), inferred)
+            )
+            names = sum(1 for _ in paths_in(pa.struct(schema)))
+            if names > COLUMNS_MAX or is_too_sparse(
+                names * len(lines), int(lines.offsets[-1]) // 16
+            ):
+                break
+            if number < _RUNS_MAX:
+                current, schemas[number : number + 1] = number, [schema]
+                tables += [[]] * (len(schemas) - len(tables))
+                table = _read_as(content, stop - start, schema, True)
+        if table is not None:
+            tables[current].append((np.arange(start, stop), table))
+    runs = []
+    for pieces in filter(None, tables):
+        with suppress(*_ARROW_ERRORS):  # A large integer does not become a double for a fraction.
+            table = pa.concat_tables([table for _, table in pieces], promote_options="permissive")
+            runs.append(_Run(np.concatenate([rows for rows, _ in pieces]), table))
+    return runs
+
+
+def _spans(lines: Lines, start: int, stop: int, size: int) -> list[tuple[int, int]]:
+    marks = np.arange(lines.offsets[start], lines.offsets[stop], size)
+    edges = np.unique([*np.searchsorted(lines.offsets, marks), stop]).tolist()
+    return list(pairwise(edges))
+
+
+def _read_as(content: pa.Buffer, count: int, schema: pa.Schema, is_all: bool) -> pa.Table | None:
+    others = "error" if is_all else "ignore"
+    options = arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others)
+    try:
+        table = _read_json(content, options)
+        table.validate(full=True)
+    except _ARROW_ERRORS:
+        return None
+    return table if len(table) == count else None
+
+
+def _infer(content: pa.Buffer) -> pa.Schema | None:
+    text = content.to_pybytes()
+    is_deep = pc.match_substring_regex(pa.array([text]), NESTS_DEEPLY)[0].as_py()
+    if is_deep or text.count(b"{") > _SLICE_BYTES:
+        return None
+    try:
+        return with_text_for_times(_read_json(content, None).schema)
+    except _ARROW_ERRORS:
+        return None
+
+
+def _read_json(content: pa.Buffer, options: Any) -> pa.Table:
+    whole = arrow_json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+    return arrow_json.read_json(pa.BufferReader(content), whole, options)
+
+
+def _unified(schema: pa.Schema, other: pa.Schema) -> pa.Schema | None:
+    try:
+        return pa.unify_schemas([schema, other], promote_options="permissive")
+    except _ARROW_ERRORS:
+        return None
+
+
+def _events_of(lines: Lines, run: _Run, settings: ReadSettings) -> tuple[Events, bool]:
+    """Take the usual events, and say if others had rows. Raise `NotApplied` to leave them all."""
+    table, roles, count = run.table, settings.roles, len(run.rows)
+    is_flat = "op" not in table.column_names or any(
+        name in table.column_names for name in (events.FLAT_OPERATION, events.FLAT_DELETED)
+    )
+    after: Integers
+    if is_flat:
+        images = dict(zip(table.column_names, map(one_chunk, table.columns), strict=True))
+        is_usual = _are_rows(images, roles.key)
+        after, before = np.arange(count), np.full(count, -1)
+    else:
+        images, after, before = _images(_at(table, "after"), _at(table, "before"))
+        operations = _at(table, "op")
+        deletes = is_one_of(operations, "d")
+        is_usual = is_one_of(operations, events.OPERATIONS) & (
+            np.where(deletes, before, after) >= 0
+        )
+        after[deletes] = -1
+    if not is_usual.any() or len({name.strip().lower() for name in images}) < len(images):
+        raise NotApplied
+    first = np.flatnonzero(is_usual)[[(after[is_usual] >= 0).argmax()]]
+    stream, names = _stream_and_names(lines, run.rows[first], roles.key)
+    fields = events.fields_of(lines.schema, stream)
+    sources, labels = _sources(table, is_flat)
+    is_usual &= np.array([name == stream.source for name in sources])[labels]
+    given = [kind.arrow for kind in fields.values() if kind.arrow is not None]
+    stored = [column.type for column in settings.schema if column.name in images]
+    # Arrow reads an object as a struct.
+    if stream.is_flat != is_flat or _holds(pa.types.is_map, [*given, *stored]):
+        raise NotApplied
+    is_odd = np.append(np.logical_or.reduce([*map(_may_be_placeholder, images.values())]), False)
+    is_usual &= ~is_odd[after] & ~is_odd[before]
+    envelope = {} if is_flat else {path: _at(table, path) for path in ("op", *roles.sequence)}
+    if pattern := _long_numbers({**envelope, **images}, fields, settings):
+        is_usual &= ~to_mask(pc.match_substring_regex(lines.bodies, pattern))[run.rows]
+    if len(usual := np.flatnonzero(is_usual)) == 0:
+        raise NotApplied
+    return Events(
+        stream=stream,
+        fields=fields,
+        numbers=lines.numbers[run.rows[usual]],
+        images={name.strip(): values for name, values in images.items()},
+        after=after[usual],
+        before=before[usual],
+        envelope={path: values.take(usual) for path, values in envelope.items()},
+        names=names,
+    ), bool((~is_usual & ((after >= 0) | (before >= 0))).any())
+
+
+def _stream_and_names(lines: Lines, row: Integers, key: Sequence[str]) -> tuple[Stream, list[str]]:
+    (event,) = _parsed(lines, row)
+    if events.unwrapped(event, key)[1] is not event:
+        raise NotApplied
+    stream = events.stream_of(event)
+    after, before = events.images_of(event, stream, key)
+    return stream, [name.strip() for name in (before if after is None else after)]
+
+
+def _are_rows(columns: Mapping[str, pa.Array], key: Sequence[str]) -> Mask:
+    """Say which flat records are surely rows: by an added field, or else by a key and more."""
+    valued = {name.strip().lower(): has_value(values) for name, values in columns.items()}
+    if added := [has for name, has in valued.items() if events.is_added(name)]:
+        return np.asarray(np.logical_or.reduce(added))
+    valued = {name: has for name, has in valued.items() if not name.startswith(events.ADDED)}
+    keys = [valued.pop(name.lower()) for name in key if name.lower() in valued]
+    if not valued or "event_count" in valued or len(keys) < len(key):
+        raise NotApplied
+    return np.asarray(np.logical_and.reduce([*keys, np.logical_or.reduce([*valued.values()])]))
+
+
+def _images(after: pa.Array, before: pa.Array) -> tuple[dict[str, pa.Array], Integers, Integers]:
+    """Return the columns of both kinds of row together, and where each event has its own."""
+    pieces: dict[str, list[tuple[Integers, pa.Array]]] = {}
+    places, count = [], 0
+    for image in (after, before):
+        place = np.full(len(image), -1)
+        if pa.types.is_struct(image.type):
+            rows, count = np.arange(count, count + len(image)), count + len(image)
+            place = np.where(to_mask(image.is_valid()), rows, -1)
+            for name, values in zip(image.type.names, image.flatten(), strict=True):
+                pieces.setdefault(name, []).append((rows, values))
+        places.append(place)
+    if not pieces:
+        raise NotApplied
+    return {name: assemble(own, count) for name, own in pieces.items()}, places[0], places[1]
+
+
+def _at(table: pa.Table, path: str) -> pa.Array:
+    first, *steps = path.split(".")
+    found = table[first] if first in table.column_names else pa.nulls(len(table))
+    for step in steps:
+        has_it = pa.types.is_struct(found.type) and step in found.type.names
+        found = (
+            pc.struct_field(found, [found.type.names.index(step)])
+            if has_it
+            else pa.nulls(len(table))
+        )
+    return one_chunk(found)
+
+
+def _holds(test: Callable[[pa.DataType], bool], kinds: Sequence[pa.DataType]) -> bool:
+    return any(map(test, (part for kind in kinds for part in nested_types(kind))))
+
+
+def _may_be_placeholder(values: pa.Array) -> Mask:
+    """Find the nested placeholders. Those that are text are left for the events' meaning."""
+
+    def test(member: pa.Array) -> Mask:
+        if pa.types.is_struct(member.type) and events.UNAVAILABLE in member.type.names:
+            raise NotApplied
+        found = np.zeros(len(member), np.bool_)
+        if pa.types.is_list(member.type):
+            lengths = pc.list_value_length(member).fill_null(0).to_numpy()
+            rows = np.flatnonzero((lengths == 1) | (lengths == len(events.UNAVAILABLE)))
+            firsts = pc.list_element(member.take(rows), 0)
+            found[rows] = is_one_of(firsts, events.FIRST_ELEMENTS)
+            if firsts.type in (pa.int64(), pa.float64()):
+                found[rows] = (lengths[rows] > 1) & to_mask(pc.equal(firsts, ord("_")))
+        return found
+
+    return where(values, test)
+
+
+def _long_numbers(
+    columns: Mapping[str, pa.Array], fields: Mapping[str, ConnectType], settings: ReadSettings
+) -> str:
+    """Return a pattern for the lines in which Arrow may have rounded a number to a double."""
+    patterns = []
+    exact = [*settings.schema, *(pa.field(*each) for each in settings.roles.types.items())]
+    decimals = [column.name for column in exact if _holds(pa.types.is_decimal, [column.type])]
+    for name, values in columns.items():
+        given = fields[name].arrow if name in fields else None
+        is_float = given is not None and _holds(pa.types.is_floating, [given])
+        if _holds(pa.types.is_floating, [values.type]) and not is_float:
+            is_plain = re.fullmatch(r"\w+", name, re.ASCII) and not _holds(
+                _is_container, [values.type]
+            )
+            # RE2 skips ahead to a pattern's first letters, and a quote is everywhere.
+            lead = rf'{name}"\s*:' if is_plain else r"[:,\[]"
+            is_exact = given is not None or is_among(name, decimals)
+            patterns.append(lead + long_number(DIGITS_KEPT if is_exact else DIGITS_PRINTED))
+    return "|".join(dict.fromkeys(patterns))
+
+
+def _is_container(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_struct(kind))

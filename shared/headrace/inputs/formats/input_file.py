@@ -1,0 +1,107 @@
+"""An input file, and the pieces in which it is read."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self, TypeVar
+
+import pyarrow as pa
+
+from headrace.delta.schema import nested_types
+from headrace.errors import StorageError, UnreadableFile
+from headrace.inputs.batch import Batch
+from headrace.inputs.roles import Roles
+from headrace.options import Options
+from headrace.storage.storage import Storage
+
+Item = TypeVar("Item")
+
+HEAD_BYTES = 1 << 20
+# Parquet's reader passes on the failures of the libraries beneath it only as text.
+_NO_MEMORY = re.compile(r"bad_alloc|alloc of size|(out of|not enough|allocate) memory", re.I)
+_TERABYTES = re.compile(r"of size \d{13}")  # Only a damaged length asks for so much.
+
+
+class Offset(NamedTuple):
+    """Where reading goes on: a byte of a text file and the lines before it, or a Parquet row."""
+
+    at: int = 0
+    lines: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadSettings:
+    format: str = "auto"
+    chunk_bytes: int = 16 << 20
+    commit_bytes: int = 96 << 20  # Chunks are gathered into one commit until they pass this.
+    options: Options = field(default_factory=Options)
+    roles: Roles = field(default_factory=lambda: Roles(key=[]))
+    schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
+
+    @cached_property
+    def has_decimals(self) -> bool:
+        """Their digits must not pass through a double."""
+        kinds = [*self.schema.types, *self.roles.types.values()]
+        return any(pa.types.is_decimal(part) for kind in kinds for part in nested_types(kind))
+
+    def for_table(self, schema: pa.Schema, roles: Roles, options: Options) -> Self:
+        chosen = options.format if self.format == "auto" else self.format
+        return replace(self, format=chosen, schema=schema, roles=roles, options=options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputFile:
+    storage: Storage
+    path: str
+    size: int
+    origin: str  # What messages call the file.
+    settings: ReadSettings
+    constants: Mapping[str, str | None] = field(default_factory=dict)  # Columns for every row.
+
+    @cached_property
+    def _head(self) -> bytes:
+        return bytes(self.storage.read_range(self.path, 0, min(self.size, HEAD_BYTES)))
+
+    def read(self, start: int, length: int) -> bytes:
+        end = min(start + length, self.size)
+        if end <= HEAD_BYTES:  # A small file takes one request, however often it is looked at.
+            return self._head[start:end]
+        return bytes(self.storage.read_range(self.path, start, end - start))
+
+    def unreadable(self, cause: str) -> UnreadableFile:
+        return UnreadableFile(f"{self.origin} {cause}")
+
+    def check_memory(self, error: Exception) -> None:
+        """Raise if a reader failed for lack of memory. That is no fault of the file's."""
+        is_short = isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))
+        if is_short and not _TERABYTES.search(str(error)):
+            raise StorageError(
+                f"Memory ran out while reading {self.origin}; allow the process more, or write "
+                "the file in smaller pieces."
+            ) from error
+
+
+@dataclass(frozen=True)
+class Chunk:
+    batch: Batch
+    next: Offset | None  # None at the end of the file.
+
+
+def commit_sized(
+    items: Iterable[Item],
+    batch_of: Callable[[Item], Batch],
+    settings: ReadSettings,
+    ends_commit: Callable[[Item], bool] = lambda item: False,
+) -> Iterator[list[Item]]:
+    """Gather small batches, so that many small files share a commit."""
+    group: list[Item] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        size += batch_of(item).size
+        if size >= settings.commit_bytes or ends_commit(item):
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

@@ -1,0 +1,81 @@
+"""Choosing the reader for a file, and what is done to the rows of every format alike."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+import pyarrow as pa
+
+from headrace.inputs.batch import Batch
+from headrace.inputs.formats.columnar_file import ARROW_FILE_MAGIC, read_arrow, read_parquet
+from headrace.inputs.formats.csv_file import read_csv
+from headrace.inputs.formats.delete_markers import with_dms_operations, with_marked_deletes
+from headrace.inputs.formats.input_file import Chunk, InputFile, Offset
+from headrace.inputs.formats.json_file import read_json
+from headrace.inputs.formats.text_stream import TextStream
+from headrace.inputs.roles import is_among
+
+
+def _read_text(file: InputFile, start: Offset) -> Iterator[Chunk]:
+    text = TextStream(file)
+    is_json = text.head[text.start.at :].lstrip().startswith((b"{", b"["))
+    return (read_json if is_json else read_csv)(text, start)
+
+
+_READERS: dict[str, Callable[[InputFile, Offset], Iterator[Chunk]]] = {
+    "csv": lambda file, start: read_csv(TextStream(file), start),
+    "jsonl": lambda file, start: read_json(TextStream(file), start),
+    "parquet": read_parquet,
+    "arrow": read_arrow,
+    "text": _read_text,
+}
+_BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet"}
+_BY_SUFFIX |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+_BY_SUFFIX |= {".arrow": "arrow", ".arrows": "arrow", ".feather": "arrow", ".ipc": "arrow"}
+_BY_MAGIC = {b"PAR1": "parquet", ARROW_FILE_MAGIC: "arrow", b"\xff\xff\xff\xff": "arrow"}
+_BEGINNING = Offset()
+_UNAPPLIED_DELETES = (
+    "The column __deleted is stored as data; to apply its deletes, use --format debezium or "
+    "--delete-when __deleted=true."
+)
+
+
+def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
+    """Yield a file's records from `start`, in at least one chunk."""
+    if not file.storage.may_read(file.path):
+        raise file.unreadable(
+            "may not be read by this user; change that, then touch or --reload it."
+        )
+    starts_file = start == _BEGINNING
+    for chunk in _READERS[_choose_reader(file)](file, start):
+        batch = _with_constants(replace(chunk.batch, starts_file=starts_file), file)
+        if file.settings.format == "dms":
+            batch = with_dms_operations(batch, file)
+        if condition := file.settings.options.delete_when:
+            batch = with_marked_deletes(batch, condition)
+        elif file.settings.format != "debezium" and "__deleted" in batch.rows.column_names:
+            batch = replace(batch, notices=[*batch.notices, _UNAPPLIED_DELETES])
+        yield Chunk(batch, chunk.next)
+        starts_file = False
+
+
+def _choose_reader(file: InputFile) -> str:
+    if (chosen := file.settings.format) not in ("auto", "dms"):
+        return "jsonl" if chosen == "debezium" else chosen
+    name = file.path.lower().removesuffix(".gz").removesuffix(".zst")
+    by_magic = (kind for magic, kind in _BY_MAGIC.items() if file.read(0, 8).startswith(magic))
+    return _BY_SUFFIX.get(PurePosixPath(name).suffix) or next(by_magic, "text")
+
+
+def _with_constants(batch: Batch, file: InputFile) -> Batch:
+    """Trim the names, and add the folders' columns. One that the file has itself wins."""
+    names = [name.strip() for name in batch.rows.column_names]
+    if not file.constants and names == batch.rows.column_names:
+        return batch
+    rows = batch.rows.rename_columns(names)
+    added = set()
+    for name, text in file.constants.items():
+        if rows.num_columns and not is_among(name, rows.column_names):
+            rows = rows.append_column(name, pa.repeat(pa.scalar(text, pa.string()), len(rows)))
+            added.add(name)
+    return replace(batch, rows=rows, from_path=frozenset(added))

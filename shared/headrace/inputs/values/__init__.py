@@ -1,0 +1,1 @@
+"""Single values and their spellings, in text, JSON and Python."""

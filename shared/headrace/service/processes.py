@@ -1,0 +1,118 @@
+"""The service's processes, and `headrace worker`, `flower` and `health`, which run one alone."""
+
+import json
+import os
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from headrace.cli.output import DONE, FAILED, note, say
+from headrace.cluster.core import settings
+from headrace.cluster.core.connection import connect, reporting_outages
+from headrace.cluster.core.leases import live_parts
+from headrace.cluster.core.sinks import Sink
+from headrace.errors import InvalidUsage, ServiceError
+from headrace.service.embedded_redis import is_free, write_private
+from headrace.service.running import required_url
+from headrace.service.stopping import StopRequest
+from headrace.service.supervisor import Part, Supervisor
+
+_FLOWER_PORT = 5555
+_MALLOC = {
+    # glibc gives each thread a heap of its own, and each would keep its largest buffers.
+    "MALLOC_ARENA_MAX": 2,
+    # It would also hand back each batch's arrays, and the next would fault their pages in again.
+    "MALLOC_MMAP_THRESHOLD_": 32 << 20,
+    "MALLOC_TRIM_THRESHOLD_": 64 << 20,
+}
+
+
+def part_for(role: str, url: str, state_dir: Path, more: Mapping[str, str] | None = None) -> Part:
+    """The role is a group's number, standby, maintenance, beat, flower or feed."""
+    settings.lease_seconds()  # A mistake in it is better reported here than in a log.
+    environment = {settings.REDIS_VARIABLE: url, settings.STATE_DIR_VARIABLE: str(state_dir)}
+    environment |= {name: os.environ.get(name, str(value)) for name, value in _MALLOC.items()}
+    module = ["headrace_scheduler"] if role == "beat" else ["headrace_workers", role]
+    # -P keeps the working folder's files from being imported.
+    command = [sys.executable, "-P", "-m", *module]
+    return Part(
+        f"group{role}" if role.isdigit() else role, command, {**environment, **(more or {})}
+    )
+
+
+def sink_part(sink: Sink, url: str, state_dir: Path) -> Part:
+    part = part_for("feed", url, state_dir, {settings.SINK_VARIABLE: json.dumps(vars(sink))})
+    return replace(part, name=f"feed-{sink.name}")
+
+
+def flower_environment(state_dir: Path, address: str | None, port: int | None) -> dict[str, str]:
+    """Choose Flower's port and password, and tell the user where it is."""
+    address = address or "127.0.0.1"
+    if port is None:
+        port = next(
+            (p for p in range(_FLOWER_PORT, _FLOWER_PORT + 20) if is_free(address, p)), _FLOWER_PORT
+        )
+    if not is_free(address, port):
+        raise ServiceError(
+            f"Flower cannot listen on {address}:{port}; choose another address or port."
+        )
+    source: object = settings.FLOWER_PASSWORD_VARIABLE
+    if not (password := os.environ.get(settings.FLOWER_PASSWORD_VARIABLE)):
+        source = file = state_dir / "flower-password"
+        state_dir.mkdir(0o700, parents=True, exist_ok=True)
+        if not file.exists() or not file.read_text().strip():
+            write_private(file, secrets.token_urlsafe(18))
+        password = file.read_text().strip()
+    note(
+        f"Flower is at http://{address}:{port}, for the user {settings.FLOWER_USER} with the "
+        f"password in {source}. Prometheus metrics are at /metrics."
+    )
+    return {
+        settings.FLOWER_ADDRESS_VARIABLE: f"{address}:{port}",
+        settings.FLOWER_PASSWORD_VARIABLE: password,
+    }
+
+
+def run_worker(
+    group: int | None, *, maintenance: bool, standby: bool, redis_url: str | None, state_dir: str
+) -> int:
+    if (group is not None) + maintenance + standby > 1:
+        raise InvalidUsage("Give only one of --group, --maintenance and --standby.")
+    role = "maintenance" if maintenance else "standby" if standby else str(group or 0)
+    state = Path(state_dir).absolute()
+    return keep_running(part_for(role, required_url(redis_url, state), state))
+
+
+def run_flower(address: str | None, port: int | None, redis_url: str | None, state_dir: str) -> int:
+    state = Path(state_dir).absolute()
+    url = required_url(redis_url, state)
+    return keep_running(part_for("flower", url, state, flower_environment(state, address, port)))
+
+
+def check_health(role: str | None, redis_url: str | None, state_dir: str) -> int:
+    with reporting_outages():
+        parts = live_parts(connect(required_url(redis_url, Path(state_dir))))
+    roles = {"worker": ("group", "standby", "maintenance")}.get(role or "", (role,))
+    here = [
+        p for p in parts if p.host == socket.gethostname() and (role is None or p.role in roles)
+    ]
+    if not here:
+        note(f"headrace: No {role or 'part'} on this machine has reported to Redis lately.")
+        return FAILED
+    say(f"Alive: {', '.join(part.role for part in here)}.")
+    return DONE
+
+
+def keep_running(*parts: Part) -> int:
+    stop = StopRequest()
+    with Supervisor(None, note) as supervisor:
+        for part in parts:
+            supervisor.start(part)
+        while not stop.is_set:
+            supervisor.restart_dead_parts()
+            time.sleep(0.1)
+    return DONE

@@ -1,0 +1,130 @@
+"""The running service: Redis, the workers and beat, serving some registered tables."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from redis import RedisError
+
+from headrace.cli.output import note
+from headrace.cluster.core.connection import connect, durability_warnings, reporting_outages
+from headrace.cluster.core.registry import Failure, Registry
+from headrace.cluster.core.sinks import Sink
+from headrace.cluster.inbox.inbox import Inbox
+from headrace.cluster.registrar import Declared, Registrar
+from headrace.service import embedded_redis
+from headrace.service.processes import part_for, sink_part
+from headrace.service.supervisor import Supervisor
+
+_RENEW_SECONDS = 1
+
+
+class Service:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        url: str,
+        registrar: Registrar,
+        also: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`also` is called after each renewal."""
+        self._supervisor, self._registrar, self._also = supervisor, registrar, also
+        self._renewed = time.monotonic()
+        self._outages = 0
+        inboxes = (Inbox(connect(url, as_text=False), name) for name in registrar.names)
+        self._first_pushes = [
+            (inbox, last) for inbox in inboxes if (last := inbox.backlog().newest)
+        ]
+
+    def tend(self) -> list[tuple[str | None, Failure]]:
+        """Restart what has died and renew the registrations. Return what is failing, by table."""
+        self._supervisor.restart_dead_parts()
+        try:
+            if time.monotonic() - self._renewed > _RENEW_SECONDS:
+                self._registrar.renew()
+                self._also()
+                self._renewed = time.monotonic()
+            failures = self._registrar.failures()
+        except RedisError as error:
+            self._outages += 1
+            message = f"Redis is unreachable: {error}"
+            # A restart takes a moment, so only every tenth look counts as a failure.
+            return [(None, Failure(message=message, is_transient=True, times=self._outages // 10))]
+        self._outages = 0
+        return list(failures)
+
+    def has_first_pushes(self) -> bool:
+        """Say whether any push that was waiting at the start still is."""
+        with suppress(RedisError):
+            oldest = ((inbox.backlog().oldest, last) for inbox, last in self._first_pushes)
+            return any(entry is not None and entry <= last for entry, last in oldest)
+        return True
+
+
+@contextmanager
+def serving(
+    tables: Sequence[Declared],
+    redis_url: str | None,
+    supervisor: Supervisor,
+    state_dir: Path,
+    *,
+    groups: int | None,
+    config: str | None = None,
+    flower: Mapping[str, str] | None = None,
+    sinks: Sequence[Sink] = (),
+) -> Iterator[Service]:
+    """`flower` is that part's environment, if it is wanted."""
+    url = redis_url or _start_embedded_redis(supervisor, state_dir, config)
+    numbers = set(range(groups or 1))
+
+    def start_stranded_groups() -> None:
+        for group in sorted(registrar.groups_with_shards() - numbers):
+            note(
+                f"Also starting group {group}, for the shards that are there; "
+                f"'headrace rebalance --groups {groups or 1}' moves them."
+            )
+            numbers.add(group)
+            parts.append(part_for(str(group), url, state_dir))
+            supervisor.start(parts[-1])
+
+    with reporting_outages():
+        registrar = start_registrar(url, tables, groups, config)
+        service = Service(supervisor, url, registrar, start_stranded_groups)
+    roles = [*map(str, sorted(numbers)), "maintenance", "beat"]
+    parts = [part_for(role, url, state_dir) for role in roles]
+    parts += [part_for("flower", url, state_dir, flower)] if flower else []
+    parts += [sink_part(sink, url, state_dir) for sink in sinks]
+    for part in parts:
+        supervisor.start(part)
+    try:
+        start_stranded_groups()
+        yield service
+    finally:
+        supervisor.stop(parts)
+        with suppress(RedisError):
+            registrar.stop()
+
+
+def start_registrar(
+    url: str, tables: Sequence[Declared], groups: int | None, config: str | None
+) -> Registrar:
+    redis = connect(url)
+    for warning in durability_warnings(redis):
+        note(f"Warning: {warning}")
+    registrar = Registrar(redis, tables, groups or 1, config)
+    for name in registrar.start():
+        note(
+            f"{name} is no longer declared, but is served until a restart, for its waiting pushes."
+        )
+    return registrar
+
+
+def _start_embedded_redis(supervisor: Supervisor, state_dir: Path, config: str | None) -> str:
+    url = embedded_redis.start(supervisor, state_dir, note)
+    registry = Registry(connect(url))
+    for earlier in registry.tables():
+        # Only this state folder's earlier service can have left them.
+        if config is None or earlier.config != config:
+            registry.unregister(earlier.name)
+    return url

@@ -1,0 +1,134 @@
+"""Following a running load in the table itself, so that the figures survive any crash of a part."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from headrace.cli.output import counted, describe_load, note
+from headrace.cli.summary import REJECTS_SHOWN, note_nulled, note_rejects
+from headrace.cluster.core.settings import REMOTE_REST_SECONDS
+from headrace.sources.landing.folder import PURGED, LandingFolder, Listing
+from headrace.sources.landing.outcomes import Fate
+from headrace.sources.landing.seen_log import due_seen_logs
+from headrace.storage.backend import Entry
+from headrace.table.core.journal import REJECTS
+from headrace.table.core.result import NOTICE, NULLED
+from headrace.table.journals import rejects
+from headrace.table.maintenance.upkeep import Upkeep
+
+_RELIST_SECONDS = 1
+
+
+class Watch:
+    def __init__(self, folders: Sequence[LandingFolder], listings: Sequence[Listing]) -> None:
+        self._folders, self._store = folders, folders[0].store
+        self._upkeep = Upkeep(self._store)
+        self._before = self._stored_totals()
+        self._reported: Counter[str] = Counter()
+        self._too_old = [
+            (e, why) for found in listings for e, why in found.too_old.items() if why != PURGED
+        ]
+        # --once is for the files that are here now: later ones must not keep it running for ever.
+        self._awaited = {
+            folder: {entry.path: entry for entry in listing.new}
+            for folder, listing in zip(folders, listings, strict=True)
+        }
+        self._unsettled: set[str] = set()
+        self._listed = self._looked = time.monotonic()
+
+    @property
+    def totals(self) -> Counter[str]:
+        return self._reported + Counter(files_skipped=len(self._too_old))
+
+    def is_due(self) -> bool:
+        """Say whether to look at the table again."""
+        if (
+            not self._store.storage.is_local
+            and time.monotonic() < self._looked + REMOTE_REST_SECONDS
+        ):
+            return False
+        self._looked = time.monotonic()
+        return True
+
+    def report_too_old(self) -> None:
+        if self._too_old:
+            entry, reason = self._too_old[0]
+            others = len(self._too_old) - 1
+            also = (
+                f" So are {counted(others, 'other')}; 'headrace files TABLE' lists them."
+                if others
+                else ""
+            )
+            note(f"Skipping {entry.path}. {reason}{also}")
+
+    def report(self) -> None:
+        totals = self._stored_totals() - self._before
+        if news := totals - self._reported:
+            if count := news["rejected"] + news["files_rejected"] + news["files_skipped"]:
+                store = self._store
+                first = store.at_latest(
+                    lambda: rejects.latest_rejects(
+                        store.storage,
+                        store.state.segments(REJECTS),
+                        count,
+                        REJECTS_SHOWN,
+                    )
+                )
+                note_rejects(first, count)
+            note_nulled([name.removeprefix(NULLED) for name in news if name.startswith(NULLED)])
+            for name in news:
+                if name.startswith(NOTICE) and name not in self._reported:
+                    note(name.removeprefix(NOTICE))
+            note(describe_load(news))
+        self._reported = totals
+
+    def files_left(self) -> int:
+        is_time_to_list = time.monotonic() - self._listed > _RELIST_SECONDS
+        left = 0
+        for folder, awaited in self._awaited.items():
+            folder.log.catch_up()
+            if waiting := folder.log.waiting:  # Spare the workers' cores until the rest matters.
+                left += waiting
+                continue
+            # A file that was skipped has gone or changed, and only a listing says which.
+            unlogged = [
+                path
+                for path, entry in awaited.items()
+                if folder.log.latest_fate(entry) is Fate.SKIPPED
+            ]
+            if unlogged and is_time_to_list:
+                self._look_again(folder, awaited, unlogged)
+            for path in [
+                p
+                for p, e in awaited.items()
+                if folder.log.latest_fate(e) in (Fate.LOADED, Fate.REJECTED)
+            ]:
+                del awaited[path]
+            left += sum(path in awaited for path in unlogged)
+        return left
+
+    def is_maintenance_owed(self) -> bool:
+        if self._upkeep.owed() or due_seen_logs(self._store):
+            return True
+        cleans = self._store.options.clean_source != "off"
+        return cleans and any(folder.list_files().loaded for folder in self._folders)
+
+    def _look_again(
+        self, folder: LandingFolder, awaited: dict[str, Entry], paths: list[str]
+    ) -> None:
+        new = folder.list_files().new
+        waiting = [e for e in folder.log.latest if folder.log.latest_fate(e) is Fate.WAITING]
+        now = {entry.path: entry for entry in (*waiting, *new)}
+        for path in paths:
+            if path not in now:
+                del awaited[path]
+                continue
+            if now[path] != awaited[path] and path not in self._unsettled:
+                self._unsettled.add(path)
+                note(f"Waiting for {path}, which is still being written.")
+            awaited[path] = now[path]
+        self._listed = time.monotonic()
+
+    def _stored_totals(self) -> Counter[str]:
+        totals = self._store.at_latest(lambda: self._store.state.totals)
+        return sum((Counter(totals.get(f.log.source, {})) for f in self._folders), Counter())

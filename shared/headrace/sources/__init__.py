@@ -1,0 +1,1 @@
+"""Where rows come from, besides the inbox: named files and landing folders."""

@@ -1,0 +1,194 @@
+"""A landing folder as one table's source: which of its files are new, too old, or done with."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from headrace.errors import InvalidUsage
+from headrace.sources.landing.folder_records import (
+    SourceRecord,
+    find_sources,
+    forget_deleted_sources,
+    in_seconds,
+    new_source_name,
+    read_sources,
+)
+from headrace.sources.landing.full_loads import loading_order
+from headrace.sources.landing.listing import Folder, is_ignored
+from headrace.sources.landing.outcomes import Fate, Logged
+from headrace.sources.landing.seen_log import SeenLog
+from headrace.storage.backend import Entry
+from headrace.storage.storage import Storage, is_within
+from headrace.table.core.view import TableStore
+
+PURGED = (
+    "It is older than the files that input_retention has purged from the seen log, so it may be "
+    "loaded already."
+)
+
+
+@dataclass
+class Listing:
+    """A folder's files at one moment, each in the order of loading."""
+
+    new: list[Entry] = field(default_factory=list)
+    too_old: dict[Entry, str] = field(default_factory=dict)  # With the limit that says so.
+    loaded: list[Entry] = field(default_factory=list)  # And so due for cleaning.
+
+
+class LandingFolder:
+    def __init__(self, store: TableStore, folder: Folder, record: SourceRecord | None) -> None:
+        """Get one from `of` or `all_of`."""
+        self.store, self.folder, self.storage = store, folder, folder.storage
+        self._record = record
+        name = record.name if record else new_source_name(store, self.storage.location)
+        self.log = SeenLog(store, name)
+        self._first_seen: dict[Entry, float] = {}
+
+    @classmethod
+    def of(cls, store: TableStore, folders: Sequence[Folder]) -> list["LandingFolder"]:
+        """Return the folders that a table is about to be run with. Nothing is written."""
+        check_apart([folder.storage for folder in folders], store.storage)
+        records = find_sources(store, folders)
+        return [cls(store, folder, record) for folder, record in zip(folders, records, strict=True)]
+
+    @classmethod
+    def all_of(cls, store: TableStore) -> list["LandingFolder"]:
+        """Return the folders that a table has been run with."""
+        return [
+            cls(store, Folder(Storage(record.location), record.glob), record)
+            for record in read_sources(store.storage)
+        ]
+
+    @property
+    def moved_from(self) -> str | None:
+        earlier = self._record.location if self._record else self.storage.location
+        return None if earlier == self.storage.location else earlier
+
+    @property
+    def is_known(self) -> bool:
+        """Only a folder that the table has been run with may be cleaned."""
+        table, location = self.store.storage.location, self.storage.location
+        if (record := self._record) is None:
+            return False
+        is_here = location in (record.location, Storage(record.location).location)
+        return is_here or (record.is_beside(table, location) and record.is_gone)
+
+    def record(self) -> None:
+        """Note where it is. Commands go through `attach`, which checks first."""
+        record = SourceRecord(
+            name=self.log.source,
+            location=self.storage.location,
+            glob=self.folder.glob,
+            table=self.store.storage.location,
+        )
+        if record != self._record:
+            self.store.leave_format_1()
+            record.write(self.store.storage)
+            self._record = record
+
+    def order(self, entry: Entry) -> tuple[bool, int, str]:
+        return loading_order(self.store.options, entry)
+
+    def list_files(self) -> Listing:
+        # The log first: a listing older than the log could bring back a file's earlier content.
+        self.log.catch_up()
+        entries = sorted(self.folder.list_files(), key=self.order)
+        listing, limits = Listing(), self._limits()
+        restored = self._restored(entries)
+        for entry in (entry for entry in entries if entry not in restored):
+            logged = self.log.latest.get(entry)
+            # One that was skipped had gone, or changed, and is now back as it was.
+            if logged is None or self.log.fate_of(logged) is Fate.SKIPPED:
+                if reason := next((why for ns, why in limits if entry.modified_ns < ns), None):
+                    listing.too_old[entry] = reason
+                else:
+                    listing.new.append(entry)
+            elif self._is_done_with(logged):
+                listing.loaded.append(entry)
+        return listing
+
+    def _restored(self, entries: Sequence[Entry]) -> set[Entry]:
+        """Return the loaded files that are back from an archive, which keeps whole seconds."""
+        log, entries = self.log, entries if self.storage.is_local else []
+        cut = {e for e in entries if e.modified_ns % 10**9 == 0 and e not in log.latest}
+        loaded = (e for e in log.latest if log.latest_fate(e) is Fate.LOADED)
+        return cut and cut.intersection(map(in_seconds, loaded))
+
+    def first_unsettled(self, new: Sequence[Entry]) -> Entry | None:
+        now = self.store.clock()
+        self._first_seen = {entry: self._first_seen.get(entry, now) for entry in new}
+        settled_before = now - self.store.options.settle_time
+        for entry in new:
+            # Watching a file settles it even if its clock runs ahead of ours.
+            if (
+                self._first_seen[entry] > settled_before
+                and self.storage.last_touched(entry) > settled_before
+            ):
+                return entry
+        return None
+
+    def _is_done_with(self, file: Logged) -> bool:
+        """A file that gave only rejects is kept, and so is one that a link leads out to."""
+        is_cleaned = self.store.options.clean_source != "off" and self.is_known
+        if not is_cleaned or self.log.fate_of(file) is not Fate.LOADED:
+            return False
+        return bool(file.rows or not file.rejected) and not self.storage.is_behind_link(
+            file.entry.path
+        )
+
+    def _limits(self) -> list[tuple[int, str]]:
+        """Return each time before which files are not read, with the reason."""
+        options, log = self.store.options, self.log
+        limits = []
+        if log.compacted.floor_ns is not None:
+            limits.append((log.compacted.floor_ns, PURGED))
+        if options.input_retention is not None:
+            oldest_ns = int((self.store.clock() - options.input_retention) * 1e9)
+            limits.append((oldest_ns, "It is older than input_retention."))
+        if options.max_file_age is not None and log.newest_ns is not None:
+            oldest_ns = log.newest_ns - int(options.max_file_age * 1e9)
+            limits.append(
+                (oldest_ns, "It is older than the newest file by more than max_file_age.")
+            )
+        return limits
+
+
+def attach(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None:
+    """Make folders their table's sources."""
+    check_cleaning(folders, confirms_cleaning=confirms_cleaning)
+    for folder in folders:
+        folder.record()
+    for store in {folder.store for folder in folders}:
+        forget_deleted_sources(store)
+
+
+def check_cleaning(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None:
+    """A stored clean_source must not reach a folder that was only meant for a backfill."""
+    for folder in folders if not confirms_cleaning else ():
+        how = folder.store.options.clean_source
+        if how != "off" and not folder.is_known and read_sources(folder.store.storage):
+            raise InvalidUsage(
+                f"This table has clean_source={how}, and {folder.storage.location} is new to it; "
+                "confirm or change that with --set."
+            )
+
+
+def check_apart(folders: Sequence[Storage], table: Storage, state: Storage | None = None) -> None:
+    """Headrace's own files must not be taken for input, nor input for a table's leftovers."""
+    if len({folder.location for folder in folders}) < len(folders):
+        raise InvalidUsage("A landing folder is named twice; name it once, with one pattern.")
+    states = [] if state is None else [("--state-dir", state)]
+    for folder in folders:
+        if os.path.isfile(folder.location):
+            raise InvalidUsage(
+                f"{folder.location} is a file; name its folder, or quote the pattern."
+            )
+        others = [("other landing folder", other) for other in folders if other is not folder]
+        for name, other in [("table", table), *states, *others]:
+            steps = other.location.removeprefix(folder.location).split("/")
+            if is_within(other.location, folder.location) and not any(map(is_ignored, steps)):
+                raise InvalidUsage(f"The {name} is inside the landing folder; put it elsewhere.")
+    for name, other in [*states, *(("landing folder", f) for f in folders)]:
+        if is_within(other.location, table.location):
+            raise InvalidUsage(f"The {name} is inside the table's folder; put it elsewhere.")

@@ -1,0 +1,164 @@
+"""Which of a table's sources a landing folder is. One that has moved keeps its seen log."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from headrace.errors import CorruptTable, InvalidUsage
+from headrace.sources.landing.listing import Folder
+from headrace.sources.landing.seen_log import SOURCES, SeenLog
+from headrace.storage.backend import Entry
+from headrace.storage.storage import Storage
+from headrace.stored import Members
+from headrace.table.core.documents import STATE_ROOT, document, encode_document
+from headrace.table.core.view import TableStore
+
+_MEMBERS = Members("location", "glob", "table")
+_COMPARED_FILES_MAX = 16
+_COMPARED_BYTES_MAX = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceRecord:
+    """Where a source's folder was when the table was last run with it."""
+
+    name: str
+    location: str
+    glob: str | None
+    table: str | None = None  # Where the table was then. Format 1 does not say.
+
+    def write(self, storage: Storage) -> None:
+        storage.replace(_path(self.name), encode_document(_MEMBERS.dump(self)))
+
+    @property
+    def is_gone(self) -> bool:
+        old = Storage(self.location)
+        return old.is_local and not os.path.isdir(old.location)
+
+    def is_beside(self, table: str, location: str) -> bool:
+        """Say whether a folder is where this one would be, had it moved with the table."""
+        if self.table is None or self.table == table:
+            return False
+        return os.path.relpath(self.location, self.table) == os.path.relpath(location, table)
+
+
+def read_sources(storage: Storage) -> list[SourceRecord]:
+    records = []
+    for name in (f"{SOURCES}/{name}" for name in storage.names(f"{STATE_ROOT}/{SOURCES}")):
+        subject = f"{storage.location}/{_path(name)}"
+        has_log = any(
+            file.endswith((".json", ".parquet")) for file in storage.names(f"{STATE_ROOT}/{name}")
+        )
+        try:
+            with document(storage, _path(name)) as stored:
+                records.append(SourceRecord(name=name, **_MEMBERS.load(stored, subject)))
+        except FileNotFoundError:
+            if has_log:
+                raise CorruptTable(
+                    f"{subject} is missing. Restore it from a backup, or delete its folder to "
+                    "load every landed file again."
+                ) from None
+    return records
+
+
+def find_sources(store: TableStore, folders: Sequence[Folder]) -> list[SourceRecord | None]:
+    """Return the record of each folder, at this location or an earlier one. Nothing is written."""
+    unclaimed = {record.location: record for record in read_sources(store.storage)}
+    found = [unclaimed.pop(folder.storage.location, None) for folder in folders]
+    for number, folder in enumerate(folders):
+        if found[number] is None and (record := _moved_here(store, folder, unclaimed.values())):
+            found[number] = unclaimed.pop(record.location)
+    return found
+
+
+def new_source_name(store: TableStore, location: str) -> str:
+    """The hash of the location may be taken, by a folder that was there and has moved."""
+    taken = {record.name for record in read_sources(store.storage)}
+    taken |= store.at_latest(lambda: store.state.totals.keys())
+    seeds = (os.fsencode(location) + b"\0" * tries for tries in itertools.count())
+    names = (f"{SOURCES}/{hashlib.sha256(seed).hexdigest()[:16]}" for seed in seeds)
+    return next(name for name in names if name not in taken)
+
+
+def forget_deleted_sources(store: TableStore) -> None:
+    """A seen log that was deleted by hand leaves a journal whose files are gone."""
+
+    def attempt() -> bool | None:
+        journals = store.state.journals
+        kept = {
+            name: segments
+            for name, segments in journals.items()
+            if not name.startswith(f"{SOURCES}/")
+            or store.storage.names(f"{STATE_ROOT}/{name.rpartition('/')[0]}")
+        }
+        if kept == journals:
+            return True
+        return store.commit("FORGET SOURCE", state=replace(store.state, journals=kept)) or None
+
+    store.until_committed(attempt)
+
+
+def _moved_here(
+    store: TableStore, folder: Folder, records: Collection[SourceRecord]
+) -> SourceRecord | None:
+    table, location = store.storage.location, folder.storage.location
+    listed = folder.list_files() if records else []
+    for record in sorted(records, key=lambda record: not record.is_beside(table, location)):
+        (log := SeenLog(store, record.name)).catch_up()
+        logged = {(entry.path, entry.size): entry for entry in log.latest}
+        alike = [entry for entry in listed if entry.size and (entry.path, entry.size) in logged]
+        same = [entry for entry in alike if entry in log.latest]
+        if (old := Storage(record.location)).location == location:  # A link leads here.
+            return record
+        if not record.is_beside(table, location):
+            # Archives and some copies keep a file's time only to the second.
+            timed = [e for e in alike if in_seconds(e) == in_seconds(logged[e.path, e.size])]
+            has_table_moved = record.table != table
+            # Beside its old folder, a file with a new time is more likely the next day's export.
+            alike = same or timed or (alike if record.is_gone or has_table_moved else [])
+            is_same = _compare_content(old, folder.storage, alike)
+            if not alike or is_same is False or (is_same and not has_table_moved):
+                continue
+            if not (is_same or record.is_gone or has_table_moved):
+                if store.options.clean_source != "off":  # That is why the old folder lacks them.
+                    continue
+                raise InvalidUsage(
+                    f"{location} has files, such as {alike[0].path}, with the names, sizes and "
+                    f"times of some that were loaded from {record.location}. If that folder has "
+                    "moved here, remove what is at its old path. If they are new, rename them."
+                )
+        if alike and not same:
+            raise InvalidUsage(
+                f"{location} looks like a copy of the landing folder {record.location}, but its "
+                f"files, such as {alike[0].path}, have other times, so they would load again over "
+                "newer rows. Copy them with their times (cp -a), or take the loaded ones out. If "
+                "they are new files, rename them."
+            )
+        return record
+    return None
+
+
+def in_seconds(entry: Entry) -> Entry:
+    return replace(entry, modified_ns=entry.modified_ns // 10**9 * 10**9)
+
+
+def _compare_content(old: Storage, new: Storage, files: Sequence[Entry]) -> bool | None:
+    """Say whether the old folder's files are the same, or None if it no longer has them.
+
+    Two folders out of one archive can have files of one name, size and time.
+    """
+    is_same = None
+    for file in files[-_COMPARED_FILES_MAX:]:
+        length = min(file.size, _COMPARED_BYTES_MAX)
+        with suppress(FileNotFoundError):
+            if old.read_range(file.path, 0, length) != new.read_range(file.path, 0, length):
+                return False
+            is_same = True
+    return is_same
+
+
+def _path(name: str) -> str:
+    return f"{STATE_ROOT}/{name}/folder.json"

@@ -1,0 +1,77 @@
+"""Which files of a landing folder count, and what their paths say."""
+
+import os
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Self
+from urllib.parse import unquote
+
+from headrace.delta.partitions import NULL_LABEL
+from headrace.errors import StorageError
+from headrace.storage.backend import Entry
+from headrace.storage.storage import Storage
+
+_IGNORED_PREFIXES = (".", "_", "~$", "lost+found")
+_IGNORED_SUFFIXES = (".tmp", ".part", ".crdownload", "._copying_", "_$folder$")
+
+
+@dataclass(frozen=True)
+class Folder:
+    storage: Storage
+    glob: str | None = None
+
+    @classmethod
+    def from_argument(cls, argument: str, glob: str | None) -> Self:
+        """Take `in/**/*.csv` as a folder and a pattern, unless a folder really has that name."""
+        pattern = re.fullmatch(r"((?:[^*?]*/)?)([^/]*[*?].*)", argument, re.DOTALL)
+        if pattern is None or os.path.isdir(argument):
+            return cls(Storage(argument), glob)
+        return cls(Storage(pattern[1] or "."), "/" + pattern[2])
+
+    def list_files(self) -> list[Entry]:
+        try:
+            entries = self.storage.walk(skip=is_ignored, follow_links=True)
+        except FileNotFoundError:
+            raise StorageError(
+                f"The landing folder {self.storage.location} does not exist; create it, or check "
+                "the path."
+            ) from None
+        return [entry for entry in entries if self.matches(entry.path)]
+
+    def matches(self, path: str) -> bool:
+        """A pattern without a slash is for names at any depth. `**` stands for any folders."""
+        if self.glob is None:
+            return True
+        patterns = self.glob.lstrip("/").split("/") if "/" in self.glob else ["**", self.glob]
+        return _matches(path.split("/"), patterns)
+
+
+def is_ignored(name: str) -> bool:
+    if name in (".", ".."):  # In an object's key these hide nothing, so the file gets its reject.
+        return False
+    return name.startswith(_IGNORED_PREFIXES) or name.lower().endswith(_IGNORED_SUFFIXES)
+
+
+def arrival_order(entry: Entry) -> tuple[int, str]:
+    return entry.modified_ns, entry.path
+
+
+def columns_in(path: str) -> dict[str, str | None]:
+    """Return the columns that `name=value` folders give to a file's rows."""
+    pairs = (folder.partition("=") for folder in path.split("/")[:-1])
+    return {
+        unquote(name): None if value in ("", NULL_LABEL) else unquote(value)
+        for name, is_pair, value in pairs
+        if name and is_pair
+    }
+
+
+def _matches(names: list[str], patterns: list[str]) -> bool:
+    if not names or not patterns:
+        return not names and not patterns
+    if patterns[0] == "**":
+        return patterns == ["**"] or any(
+            _matches(names[n:], patterns[1:]) for n in range(len(names))
+        )
+    return fnmatchcase(names[0], patterns[0]) and _matches(names[1:], patterns[1:])

@@ -1,0 +1,103 @@
+"""A poll: list a table's folders, log the files that are ready, and clear away the loaded ones."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+
+from headrace.errors import StorageError
+from headrace.options import Options
+from headrace.sources.landing.cleaning import clean
+from headrace.sources.landing.folder import PURGED, LandingFolder, Listing
+from headrace.sources.landing.full_loads import follows_full_load, has_waiting_full_load
+from headrace.sources.landing.listing import arrival_order
+from headrace.sources.landing.outcomes import Fate
+from headrace.storage.backend import Entry
+
+logger = logging.getLogger(__name__)
+
+
+class Poller:
+    def __init__(self, folders: Sequence[LandingFolder]) -> None:
+        self._folders = folders
+        self._reported: dict[LandingFolder, set[Entry]] = {}
+
+    def poll(self, should_pause: Callable[[], bool] = lambda: False) -> int:
+        """Return how many files were logged. A folder's failure is raised after the rest."""
+        listings, failures = {}, []
+        for folder in self._folders:
+            try:
+                listings[folder] = folder.list_files()
+            except StorageError as error:
+                failures.append(error)
+        logged = _log_in_order(listings, should_pause)
+        for folder, listing in listings.items():
+            self._report_skipped(folder, listing)
+            for entry in listing.loaded:
+                if should_pause():
+                    break
+                clean(folder.storage, entry, folder.store.options.clean_source)
+        if failures:
+            raise failures[0]
+        return logged
+
+    def _report_skipped(self, folder: LandingFolder, listing: Listing) -> None:
+        skipped = {entry for entry, reason in listing.too_old.items() if reason != PURGED}
+        if fresh := skipped - self._reported.get(folder, set()):
+            example = min(fresh, key=arrival_order)
+            logger.warning(
+                "Skipping %d files, such as %r: %s",
+                len(fresh),
+                example.path,
+                listing.too_old[example],
+            )
+        self._reported[folder] = skipped
+
+
+def log_again(folder: LandingFolder, files: Sequence[Entry]) -> None:
+    """Log files whatever became of them before, but for those that are waiting already."""
+    log = folder.log
+    for batch in split_into_batches(files, folder.store.options):
+        while owed := [entry for entry in batch if log.latest_fate(entry) is not Fate.WAITING]:
+            if log.append(owed):
+                break
+            log.catch_up()
+
+
+def split_into_batches(files: Sequence[Entry], options: Options) -> Iterator[list[Entry]]:
+    batch: list[Entry] = []
+    size = 0
+    for entry in files:
+        is_full = len(batch) >= options.max_files_per_batch
+        if batch and (is_full or size + entry.size > options.max_bytes_per_batch):
+            yield batch
+            batch, size = [], 0
+        batch.append(entry)
+        size += entry.size
+    if batch:
+        yield batch
+
+
+def _log_in_order(listings: dict[LandingFolder, Listing], should_pause: Callable[[], bool]) -> int:
+    """A batch ends where the next file is another folder's, which keeps one order across them."""
+    ready = [(entry, folder) for folder, listing in listings.items() for entry in listing.new]
+    unsettled = [
+        folder.order(entry)
+        for folder, listing in listings.items()
+        if (entry := folder.first_unsettled(listing.new))
+    ]
+    # No file may overtake one that is still settling.
+    if barrier := min(unsettled, default=None):
+        ready = [(entry, folder) for entry, folder in ready if folder.order(entry) < barrier]
+    ready.sort(key=lambda file: file[1].order(file[0]))
+    logged = 0
+    for (folder, follows), files in groupby(
+        ready, lambda file: (file[1], follows_full_load(file[1].store.options, file[0]))
+    ):
+        # The loader takes the folders by their files' times, so these wait for a later poll.
+        if follows and any(has_waiting_full_load(f.log) for f in listings if f is not folder):
+            break
+        for batch in split_into_batches([entry for entry, _ in files], folder.store.options):
+            if (logged and should_pause()) or not folder.log.append(batch):
+                return logged
+            logged += len(batch)
+    return logged

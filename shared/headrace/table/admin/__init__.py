@@ -1,0 +1,1 @@
+"""Changing a table as a whole: declaring, altering, adopting, repairing and replaying."""

@@ -1,0 +1,137 @@
+"""Finding the duplicate and null keys that other programs have written, and taking them out."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.delta.actions import DataFile
+from headrace.delta.parquet import read_data_file, read_rows
+from headrace.delta.vectors import to_bitmap, unmasked
+from headrace.errors import HeadraceError
+from headrace.inputs.batch import Reject
+from headrace.inputs.values.arrays import Integers, Mask, groups_of, one_chunk
+from headrace.inputs.values.json_values import to_json, to_records
+from headrace.parallel import map_in_threads
+from headrace.table.core import journal
+from headrace.table.core.journal import REJECTS
+from headrace.table.core.keys import Hashes, hashes_of
+from headrace.table.core.view import TableStore
+from headrace.table.journals import rejects
+from headrace.table.merge.ordering import is_open_text, sort_keys
+from headrace.table.write.staged_files import Draft
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepairResult:
+    """The rows that were taken out. The table keeps them as rejects."""
+
+    duplicate_rows: int = 0
+    null_key_rows: int = 0
+
+
+@dataclass(frozen=True)
+class Faults:
+    """The rows whose key is null, or is also another row's."""
+
+    files: list[DataFile]
+    file: Integers
+    row: Integers
+    key: Integers  # A number for each key that is doubled, and -1 for none.
+
+    @property
+    def counts(self) -> RepairResult:
+        doubled = self.key[self.key >= 0]
+        return RepairResult(
+            duplicate_rows=len(doubled) - len(np.unique(doubled)),
+            null_key_rows=len(self.key) - len(doubled),
+        )
+
+    def read(self, store: TableStore, schema: pa.Schema) -> pa.Table:
+        parts = (
+            read_rows(store.storage, self.files[number], schema, self.row[members])
+            for number, members in groups_of(self.file)
+        )
+        return pa.concat_tables(parts)
+
+
+def find_faults(store: TableStore) -> Faults:
+    """Read every key. The faults are in the order in which their files were written."""
+    files = sorted(store.snapshot.files.values(), key=lambda file: file.modified_ms)
+    schema = store.columns(store.definition.key)
+
+    def read_keys(file: DataFile) -> tuple[Integers, Mask, Hashes]:
+        keys = read_data_file(store.storage, file, schema)
+        live = unmasked(store.mask(file), len(keys))
+        return np.flatnonzero(live).astype(np.uint32), *hashes_of(keys.filter(live))
+
+    found = map_in_threads(read_keys, files)
+    has_key = np.concatenate([np.zeros(0, np.bool_), *(mask for _, mask, _ in found)])
+    ordered, order = Hashes.concatenate([hashes for *_, hashes in found]).sort()
+    firsts = ordered.firsts()
+    doubled = np.flatnonzero(~(firsts & np.roll(firsts, -1)))
+    key = np.where(has_key, -2, -1)
+    key[np.flatnonzero(has_key)[order[doubled]]] = np.cumsum(firsts[doubled])
+    faulty = np.flatnonzero(key > -2)
+    file = np.cumsum([len(rows) for rows, *_ in found]).searchsorted(faulty, "right")
+    row = np.concatenate([np.zeros(0, np.uint32), *(rows for rows, *_ in found)])
+    return Faults(files, file, row[faulty], key[faulty])
+
+
+def repair(store: TableStore) -> RepairResult:
+    """Keep each key's row with the highest sequence, or else the one in the newest file."""
+
+    def attempt() -> RepairResult | None:
+        store.check_writable()
+        if store.version is None or not len((faults := find_faults(store)).key):
+            return RepairResult()
+        rows, draft = faults.read(store, store.snapshot.schema), Draft(store)
+        kept = _winners(store, faults, rows)
+        replaced = [
+            (faults.files[n], to_bitmap(faults.row[own])) for n, own in groups_of(faults.file)
+        ]
+        written = draft.write([], replaced)
+        # The winners are written again, or the change feed would show their keys as only deleted.
+        for number, members in groups_of(faults.file[kept]):
+            partition = faults.files[number].partition_values
+            written.actions.append(
+                draft.write_file(None, rows.take(kept[members]), partition).add()
+            )
+        lost = np.delete(np.arange(len(rows)), kept)
+        records = rejects.reject_records(
+            list(_as_rejects(faults, rows, lost)), {}, store.stamp_ms()
+        )
+        segments = store.state.segments(REJECTS)
+        segments = journal.append(store.storage, REJECTS, segments, records, 0, draft.uploads)
+        state = store.state.with_journal(REJECTS, segments)
+        if store.commit("DELETE", written.actions, state=state, uploads=draft.uploads):
+            return faults.counts
+        with suppress(HeadraceError):  # Vacuum finds what is left.
+            draft.discard(None)
+        return None
+
+    return store.until_committed(attempt)
+
+
+def _winners(store: TableStore, faults: Faults, rows: pa.Table) -> Integers:
+    columns = [faults.key]
+    for column in store.columns(store.definition.sequence):
+        values = one_chunk(rows[column.name])
+        is_open = is_open_text(store.definition, column.name, column.type)
+        columns += sort_keys(column.name, values, faults.key + 1) if is_open else [values]
+    ranked = pa.table(columns, names=list(map(str, range(len(columns)))))
+    keys = [(name, "ascending", "at_start") for name in ranked.column_names]
+    order = pc.sort_indices(ranked, keys).to_numpy().astype(np.int64)  # It is stable.
+    key = faults.key[order]
+    winners: Integers = np.sort(order[(key >= 0) & (np.diff(key, append=-2) != 0)])
+    return winners
+
+
+def _as_rejects(faults: Faults, rows: pa.Table, lost: Integers) -> Iterator[Reject]:
+    for at, record in zip(lost.tolist(), to_records(rows.take(lost)), strict=True):
+        cause = "its key is null" if faults.key[at] < 0 else "another row has its key"
+        origin, line = faults.files[faults.file[at]].path, int(faults.row[at]) + 1
+        yield Reject(origin, line, f"A repair took it out, because {cause}.", to_json(record))

@@ -1,0 +1,124 @@
+"""Choosing a bucket for each row: an update stays where it is, and a new key takes what is open."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.delta.actions import DataFile
+from headrace.delta.partitions import value_to_text
+from headrace.inputs.values.arrays import Integers, groups_of, one_chunk
+from headrace.options import Options
+from headrace.table.buckets.fill import Counts
+from headrace.table.buckets.fill_counts import FillCounts
+from headrace.table.core.layout import BucketId, Place, partition_of
+from headrace.table.core.view import TableStore
+
+
+@dataclass(frozen=True)
+class Assignment:
+    buckets: list[BucketId]
+    bucket: Integers  # For each row, a number in `buckets`.
+    added: dict[Place, dict[int, int]]  # The keys that are new to each bucket.
+    nearly_full: set[Place]  # Where a new key asks for a refresh.
+
+
+def assign_buckets(
+    store: TableStore,
+    fill_counts: FillCounts,
+    partition_columns: pa.Table,
+    shard: Integers,
+    old_files: Sequence[DataFile],
+    old_file: Integers,
+) -> Assignment:
+    """`old_file` gives, for each row, the number of the file that holds its key now, or -1."""
+    places, place = _group_by_place(partition_columns, shard)
+    place_numbers = {found: number for number, found in enumerate(places)}
+    numbers: dict[BucketId, int] = {}
+
+    # The extra item at the end of both is what -1 selects.
+    old_place, old_bucket = np.full((2, len(old_files) + 1), -1, np.int32)
+    for position, file in enumerate(old_files):
+        if (home := store.layout.bucket_of(file.path)) and home.place in place_numbers:
+            old_place[position] = place_numbers[home.place]
+            old_bucket[position] = numbers.setdefault(home, len(numbers))
+    bucket = old_bucket[old_file]
+    arriving = np.flatnonzero(old_place[old_file] != place)
+
+    newcomers = {places[number]: arriving[rows] for number, rows in groups_of(place[arriving])}
+    fills = fill_counts.load(newcomers)
+    added = {}
+    for found, rows in newcomers.items():
+        added[found] = share_out(len(rows), fills[found], store.options)
+        targets = [numbers.setdefault(BucketId(found, n), len(numbers)) for n in added[found]]
+        bucket[rows] = np.repeat(targets, list(added[found].values()))
+    nearly_full = {
+        found for found in added if _is_nearly_full(added[found], fills[found], store.options)
+    }
+    return Assignment(list(numbers), bucket, added, nearly_full)
+
+
+def _is_nearly_full(shares: Counts, fills: Counts, options: Options) -> bool:
+    """Say whether a new key found its bucket within the threshold, or found them all full."""
+    mark = options.target_row_num - options.empty_bucket_threshold
+    return options.empty_bucket_threshold >= 0 and any(
+        fills.get(bucket, 0) + keys > mark or (bucket > 0 and bucket not in fills)
+        for bucket, keys in shares.items()
+    )
+
+
+def share_out(keys: int, fills: Counts, options: Options) -> dict[int, int]:
+    """Fill the open buckets in order, then new ones, and at the cap the emptiest."""
+    shares: dict[int, int] = {}
+    number = 0
+    while keys and (options.max_buckets is None or number < options.max_buckets):
+        if share := min(keys, max(0, options.target_row_num - fills.get(number, 0))):
+            shares[number] = share
+            keys -= share
+        number += 1
+    if keys:
+        levels = [fills.get(bucket, 0) + shares.get(bucket, 0) for bucket in range(number)]
+        for bucket, extra in enumerate(_level_up(levels, keys)):
+            if extra:
+                shares[bucket] = shares.get(bucket, 0) + extra
+    return shares
+
+
+def _level_up(levels: Sequence[int], keys: int) -> list[int]:
+    """Return what each bucket gets if every key in turn goes to the emptiest."""
+
+    def needed(height: int) -> int:
+        return sum(max(0, height - level) for level in levels)
+
+    height = bisect_right(range(max(levels) + keys + 1), keys, key=needed) - 1
+    extras = [max(0, height - level) for level in levels]
+    lowest = [bucket for bucket, level in enumerate(levels) if level <= height]
+    for bucket in lowest[: keys - sum(extras)]:
+        extras[bucket] += 1
+    return extras
+
+
+def _group_by_place(columns: pa.Table, shard: Integers) -> tuple[list[Place], Integers]:
+    code = shard
+    for column in columns.columns:
+        if not pa.types.is_null(column.type):
+            encoded = one_chunk(column).dictionary_encode(null_encoding="encode")
+            code = _densify(code * len(encoded.dictionary) + encoded.indices.to_numpy())
+    code = _densify(code)
+    examples = np.zeros(code.max(initial=-1) + 1, np.int64)
+    examples[code] = np.arange(len(code))
+    values = columns.take(examples).to_pylist() if columns.num_columns else [{}] * len(examples)
+    places = [
+        Place(int(number), partition_of({name: value_to_text(v) for name, v in example.items()}))
+        for number, example in zip(shard[examples], values, strict=True)
+    ]
+    return places, code
+
+
+def _densify(code: Integers) -> Integers:
+    """Renumber codes from 0, without gaps."""
+    if not code.any():
+        return code
+    return np.asarray(pa.array(code).dictionary_encode().indices, np.int64)

@@ -1,0 +1,135 @@
+"""Journals: records that expire, such as tombstones, kept in a short list of Parquet segments.
+
+A commit adds one segment. Segments of like size are merged as they pile up, so neither the list
+nor the cost of a commit grows with the history.
+"""
+
+import uuid
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.storage.storage import Storage, Uploads
+from headrace.table.core.documents import STATE_ROOT, encode_records, read_records
+
+Loaded = TypeVar("Loaded")
+
+TOMBSTONES = "tombstones"
+IDEMPOTENCY = "idempotency"
+RECEIPTS = "receipts"
+REJECTS = "rejects"
+REPLAYABLE = "misfits"
+REPLAY_STATUSES = "misfit_fates"
+# The option that says how long each journal's records last.
+RETENTION_OPTIONS = {
+    TOMBSTONES: "tombstone_retention",
+    IDEMPOTENCY: "idempotency_retention",
+    RECEIPTS: "receipt_retention",
+    REJECTS: "reject_retention",
+    REPLAYABLE: "reject_retention",
+    REPLAY_STATUSES: "reject_retention",
+}
+
+# A journal's first column is the stamp by which its records expire. Most use this one.
+TIME = "at_ms"
+FOLDED = "folded-"  # Begins the name of a segment that log compaction wrote.
+_MERGE_WIDTH = 8
+_SMALLEST_TIER_BYTES = 16 << 10
+# Larger segments are left alone, so that no commit waits long. They go whole when they expire.
+_MERGED_TIER_MAX = 3
+_REMEMBERED_BYTES_MAX = 256 << 10
+
+# A writer soon reads, and then merges, the small segments that it writes. Their names are unique.
+_just_written: deque[tuple[str, pa.Table]] = deque(maxlen=4 * _MERGE_WIDTH)
+
+
+class Segment(NamedTuple):
+    path: str
+    rows: int
+    size: int
+    oldest: int  # Stamps.
+    newest: int
+
+    @property
+    def tier(self) -> int:
+        return ((self.size // _SMALLEST_TIER_BYTES).bit_length() + 2) // 3
+
+
+def append(
+    storage: Storage,
+    name: str,
+    segments: Sequence[Segment],
+    records: pa.Table,
+    expired: int,
+    uploads: Uploads,
+) -> list[Segment]:
+    """Return the journal with these records. Segments that are merged lose their expired ones."""
+    kept = list(segments)
+    alike = _trailing_alike(kept)
+    if len(alike) >= _MERGE_WIDTH:
+        kept[-len(alike) :] = write_segment(
+            storage, name, read(storage, alike, expired), uploads=uploads
+        )
+    return kept + write_segment(storage, name, records, uploads=uploads)
+
+
+def read(storage: Storage, segments: Sequence[Segment], expired: int) -> pa.Table:
+    """Return the records of one or more segments that have not expired, oldest first."""
+    records = pa.concat_tables([_read_segment(storage, segment.path) for segment in segments])
+    return records.filter(pc.greater(records[0], expired))
+
+
+def write_segment(
+    storage: Storage, name: str, records: pa.Table, prefix: str = "", uploads: Uploads | None = None
+) -> list[Segment]:
+    if len(records) == 0:
+        return []
+    path, content = (
+        f"{STATE_ROOT}/{name}/{prefix}{uuid.uuid4().hex}.parquet",
+        encode_records(records),
+    )
+    storage.write(path, content, uploads)
+    if (
+        len(content) <= _SMALLEST_TIER_BYTES
+        and records.get_total_buffer_size() <= _REMEMBERED_BYTES_MAX
+    ):
+        _just_written.append((path, records))
+    oldest, newest = pc.min_max(records[0]).as_py().values()
+    return [Segment(path, len(records), len(content), oldest, newest)]
+
+
+def _read_segment(storage: Storage, path: str) -> pa.Table:
+    remembered = dict(_just_written.copy())
+    return remembered[path] if path in remembered else read_records(storage, path)
+
+
+def _trailing_alike(segments: Sequence[Segment]) -> Sequence[Segment]:
+    """Find the newest segments that are enough to merge, trying the smallest sizes first."""
+    for tier in range(_MERGED_TIER_MAX + 1):
+        start = len(segments)
+        while start and segments[start - 1].tier <= tier:
+            start -= 1
+        if sum(segment.tier == tier for segment in segments[start:]) >= _MERGE_WIDTH:
+            return segments[start:]
+    return []
+
+
+class SegmentCache(Generic[Loaded]):
+    """Reads each segment once, and forgets those that have left the journal."""
+
+    def __init__(self, storage: Storage, prepare: Callable[[pa.Table], Loaded]) -> None:
+        self._storage, self._prepare = storage, prepare
+        self._loaded: dict[str, Loaded] = {}
+
+    def newest_first(self, segments: Sequence[Segment], expired_ms: int) -> list[Loaded]:
+        paths = [segment.path for segment in reversed(segments) if segment.newest > expired_ms]
+        self._loaded = {
+            path: self._loaded[path]
+            if path in self._loaded
+            else self._prepare(_read_segment(self._storage, path))
+            for path in paths
+        }
+        return list(self._loaded.values())

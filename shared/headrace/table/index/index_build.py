@@ -1,0 +1,134 @@
+"""Making runs: from the key columns of data files, and from other runs."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import BitMap
+
+from headrace.delta.actions import DataFile
+from headrace.delta.parquet import count_rows, read_data_file
+from headrace.delta.vectors import unmasked
+from headrace.errors import DuplicateKeys
+from headrace.inputs.values.arrays import Integers, one_chunk, to_mask
+from headrace.parallel import map_in_threads
+from headrace.table.core.keys import hash_keys
+from headrace.table.core.view import TableStore
+from headrace.table.index.index_folder import IndexFolder, has_shard, table_folder
+from headrace.table.index.index_run import Covered, Entries, Run
+
+# Work on this many entries at a time, whatever the table's size.
+STEP_ENTRIES = 1 << 19
+# A smaller run stays in memory: a restart reads its files again in milliseconds.
+UNSTORED_ENTRIES_MAX = 100_000
+
+
+def file_entries(store: TableStore, rows: pa.Table, mask: BitMap, number: int = 0) -> Entries:
+    """Return the entries of a file's unmasked rows, unsorted."""
+    definition = store.definition
+    schema = store.columns([*definition.key, *definition.sequence])
+    rows, key_count = rows.select(schema.names).cast(schema), len(definition.key)
+    kept = unmasked(mask, len(rows))
+    for column in rows.columns[:key_count]:
+        if column.null_count:  # Another program's row without a key can match no write.
+            kept &= to_mask(pc.is_valid(column))
+    rows = rows if kept.all() else rows.filter(kept)
+    return Entries(
+        hash_keys(rows.select(range(key_count)), definition.hash_types),
+        np.full(len(rows), number, np.uint32),
+        np.flatnonzero(kept).astype(np.uint32),
+        [one_chunk(column) for column in rows.columns[key_count:]],
+    )
+
+
+def offer_run(
+    store: TableStore, cache_dirs: Sequence[Path], shard: int, file: DataFile, rows: pa.Table
+) -> None:
+    """Index a large file that is about to be committed, so that the writer need not stop to."""
+    for cache_dir in cache_dirs if len(rows) > UNSTORED_ENTRIES_MAX else ():
+        if has_shard(cache_dir, store, shard):
+            entries = [file_entries(store, rows, BitMap()).sorted()]
+            covered = [Covered(file.path, len(rows), BitMap())]
+            folder = IndexFolder(table_folder(cache_dir, store), shard)
+            folder.store(covered, entries.copy, store.snapshot.version)
+
+
+def read_run(store: TableStore, shard: int, files: Sequence[DataFile]) -> Run:
+    definition = store.definition
+    schema = store.columns([*definition.key, *definition.sequence])
+    masks = [store.mask(file) for file in files]
+
+    def read_entries(number: int) -> Entries:
+        rows = read_data_file(store.storage, files[number], schema)
+        entries = file_entries(store, rows, masks[number], number)
+        if store.layout.shard_of(files[number].path) is None:
+            return entries.where(entries.keys.shards(definition.shards) == shard)
+        return entries
+
+    parts = map_in_threads(read_entries, range(len(files)))
+    covered = [
+        Covered(file.path, len(part), mask)
+        for file, part, mask in zip(files, parts, masks, strict=True)
+    ]
+    entries = _sorted_and_distinct(store, parts)
+    return Run(covered, [entries] if len(entries) else [], store.snapshot.version)
+
+
+class Merge:
+    """Runs as one, without the entries of files that are gone and of rows that are masked."""
+
+    def __init__(self, store: TableStore, runs: Sequence[tuple[Run, Sequence[bool]]]) -> None:
+        """Each run comes with which of its files it still serves."""
+        self._store = store
+        self._sources: list[tuple[Run, Integers]] = []
+        self.files: list[Covered] = []
+        live = []
+        for run, serves in runs:
+            numbers = np.full(len(run.files), -1)
+            for position in np.flatnonzero(serves).tolist():
+                covered = run.files[position]
+                file = store.snapshot.files[covered.path]
+                mask = store.mask(file)
+                numbers[position] = len(self.files)
+                rows = count_rows(store.storage, file)
+                self.files.append(Covered(file.path, min(covered.entries, rows - len(mask)), mask))
+                live.append(unmasked(mask, rows))
+            self._sources.append((run, numbers))
+        self._first_row = np.cumsum([0, *map(len, live)])
+        self._is_live = np.concatenate(live)
+
+    def slices(self) -> Iterator[Entries]:
+        stored = [entries for run, _ in self._sources for entries in run.slices]
+        if not stored:
+            return
+        first = min(int(entries.keys.high[0]) for entries in stored)
+        last = max(int(entries.keys.high[-1]) for entries in stored)
+        step = (last - first) // (sum(map(len, stored)) // STEP_ENTRIES + 1) + 1
+        for start in range(first, last + 1, step):
+            parts = [
+                self._live(entries.renumbered(numbers))
+                for run, numbers in self._sources
+                for entries in run.between(start, min(start + step - 1, last))
+            ]
+            if any(map(len, parts)):
+                yield _sorted_and_distinct(self._store, parts)
+
+    def _live(self, entries: Entries) -> Entries:
+        entries = entries.where(entries.file >= 0)
+        return entries.where(self._is_live[self._first_row[entries.file] + entries.row])
+
+
+def duplicate_keys(store: TableStore) -> DuplicateKeys:
+    return DuplicateKeys(
+        f"Table {store.storage.location} has two rows for one key, written by another program; "
+        "keep one with 'headrace repair TABLE' or Table.repair, then write again."
+    )
+
+
+def _sorted_and_distinct(store: TableStore, parts: Sequence[Entries]) -> Entries:
+    entries = Entries.concatenate(parts).sorted()
+    if not entries.keys.firsts().all():
+        raise duplicate_keys(store)
+    return entries

@@ -1,0 +1,146 @@
+"""The key index: from a key's hash to its live row and that row's sequence."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyroaring import BitMap
+
+from headrace.delta.actions import DataFile
+from headrace.inputs.values.arrays import Integers, groups_of
+from headrace.table.core.keys import Hashes
+from headrace.table.core.layout import Layout
+from headrace.table.core.view import TableStore
+from headrace.table.index.index_build import duplicate_keys
+from headrace.table.index.index_folder import IndexFolder, discarded_at, drop_shard, table_folder
+from headrace.table.index.index_run import Covered, Entries, Run
+from headrace.table.index.shard_index import ShardIndex
+
+
+@dataclass(frozen=True)
+class Found:
+    """For each probed key: the number in `files` of its file, or -1, and its row there."""
+
+    files: list[DataFile]
+    file: Integers
+    row: Integers
+    sequences: list[tuple[Integers, list[pa.Array]]]  # Groups of probes, with their sequences.
+
+    def rows_by_file(self, probes: Integers) -> Iterator[tuple[DataFile, Integers]]:
+        """Group probes that were found by their file."""
+        for number, members in groups_of(self.file[probes]):
+            yield self.files[number], probes[members]
+
+
+class KeyIndex:
+    """It follows the store's snapshot, and loads a shard only when a key of it is looked up."""
+
+    def __init__(self, store: TableStore, cache_dir: Path) -> None:
+        self._store, self._cache_dir = store, cache_dir
+        self._followed: Layout | None = None
+        self._discarded: int | None = None
+        self._changed: set[str] = set()
+        self._shards: dict[int, ShardIndex] = {}
+
+    def find(self, keys: Hashes) -> Found:
+        """Look up keys that are sorted and distinct."""
+        found = Found([], np.full(len(keys), -1, np.int32), np.zeros(len(keys), np.uint32), [])
+        numbers: dict[str, int] = {}
+        with self._starting_afresh_on_failure():
+            self._follow()
+            for shard, span in self._by_shard(keys):
+                index = self._shard(shard)
+                index.catch_up()
+                for matches in index.find(keys[span]):
+                    probes = matches.probes + span.start
+                    if (found.file[probes] >= 0).any():
+                        raise duplicate_keys(self._store)
+                    # Another program's file may hold keys of several shards.
+                    known = [numbers.setdefault(f.path, len(numbers)) for f in matches.files]
+                    found.file[probes] = np.array(known)[matches.file]
+                    found.row[probes] = matches.row
+                    found.sequences.append((probes, matches.sequence))
+        found.files.extend(self._store.snapshot.files[path] for path in numbers)
+        return found
+
+    def add_written(self, files: Sequence[DataFile], entries: Entries) -> None:
+        """Index files that were just committed, from their sorted entries."""
+        if self._followed is not self._store.layout:
+            self._start_afresh()
+        with self._starting_afresh_on_failure():
+            for shard, span in self._by_shard(entries.keys):
+                shard_of = self._store.layout.shard_of
+                own = [n for n, file in enumerate(files) if shard_of(file.path) == shard]
+                covered = [Covered(files[n].path, files[n].live_rows, BitMap()) for n in own]
+                part = entries[span]
+                if len(own) < len(files):
+                    numbers = np.zeros(len(files), np.uint32)
+                    numbers[own] = np.arange(len(own))
+                    part = part.renumbered(numbers)
+                self._shard(shard).add_written(Run(covered, [part], self._store.snapshot.version))
+
+    def warm(self, shard: int, should_pause: Callable[[], bool]) -> bool:
+        """Bring a shard up to the store's version. Return False if it paused first."""
+        with self._starting_afresh_on_failure():
+            self._follow()
+            return self._shard(shard).catch_up(should_pause)
+
+    def run_files(self, shard: int) -> list[Path]:
+        return self._shard(shard).run_files()
+
+    def folder(self, shard: int) -> IndexFolder:
+        return IndexFolder(table_folder(self._cache_dir, self._store), shard)
+
+    def forget(self, shard: int) -> None:
+        """Let go of a shard's runs, so that the next use looks in its folder afresh."""
+        self._shards.pop(shard, None)
+
+    def drop(self, shards: Iterable[int]) -> None:
+        for shard in shards:
+            self.forget(shard)
+            drop_shard(self._cache_dir, self._store, shard)
+
+    def _by_shard(self, keys: Hashes) -> Iterator[tuple[int, slice]]:
+        count = self._store.definition.shards
+        cuts = [0, len(keys)] if count == 1 else keys.shards(count).searchsorted(range(count + 1))
+        for shard in np.flatnonzero(np.diff(cuts)).tolist():
+            yield shard, slice(int(cuts[shard]), int(cuts[shard + 1]))
+
+    def _shard(self, shard: int) -> ShardIndex:
+        if shard not in self._shards:
+            if not self._shards:
+                self._folder = table_folder(self._cache_dir, self._store)
+            index = ShardIndex(self._store, shard, IndexFolder(self._folder, shard))
+            files, shard_of = self._store.snapshot.files, self._store.layout.shard_of
+            index.note_changes(path for path in files if shard_of(path) in (shard, None))
+            self._shards[shard] = index
+        return self._shards[shard]
+
+    def _follow(self) -> None:
+        discarded, self._discarded = self._discarded, discarded_at(self._cache_dir, self._store)
+        if self._followed is not self._store.layout or discarded != self._discarded:
+            self._start_afresh()
+        changed: dict[int | None, list[str]] = defaultdict(list)
+        while self._changed:
+            path = self._changed.pop()
+            changed[self._store.layout.shard_of(path)].append(path)
+        for shard, index in self._shards.items():
+            index.note_changes(changed[shard] + changed[None])
+
+    def _start_afresh(self) -> None:
+        self._followed, self._shards = self._store.layout, {}
+        self._store.snapshot.unwatch(self._changed)
+        self._changed = self._store.snapshot.watch()
+
+    @contextmanager
+    def _starting_afresh_on_failure(self) -> Iterator[None]:
+        """An interruption can fall between any two steps, and a half-kept index would lose keys."""
+        try:
+            yield
+        except BaseException:
+            self._followed = None
+            raise

@@ -1,0 +1,1 @@
+"""Records that commit with the rows and later expire: idempotency keys and rejects."""

@@ -1,0 +1,105 @@
+"""Journals of what each named write did: by idempotency key, and by a push's id.
+
+Where a table spans groups, each adds a record for the shards that it wrote.
+"""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.errors import IdempotencyConflict, InvalidUsage
+from headrace.storage.storage import Storage
+from headrace.stored import Members
+from headrace.table.core.journal import TIME, Segment, SegmentCache
+from headrace.table.core.keys import Words
+from headrace.table.core.result import WriteResult, result_from_json, result_to_json
+
+KEY_LENGTH_MAX = 1024
+
+_DONE = Members("shards", "result", "content", "error")
+_SCHEMA = pa.schema(
+    {TIME: pa.int64(), "hash_high": pa.uint64(), "hash_low": pa.uint64(), "done": pa.string()}
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Done:
+    """What a write did to some shards."""
+
+    shards: frozenset[int]
+    result: WriteResult
+    content: str | None = None  # Its fingerprint.
+    error: tuple[str, str] | None = None  # Its stored name, and the message.
+
+
+def check_key(key: object) -> None:
+    if not isinstance(key, str) or not 0 < len(key) <= KEY_LENGTH_MAX:
+        raise InvalidUsage(f"idempotency_key must be a text of 1 to {KEY_LENGTH_MAX:,} characters.")
+
+
+def check_content(earlier: Sequence[Done], content: str) -> None:
+    if any(done.content != content for done in earlier):
+        raise IdempotencyConflict(
+            "That idempotency key was already used for other rows, so nothing was written; give "
+            "each batch its own key."
+        )
+
+
+def not_done(shards: Collection[int], earlier: Sequence[Done]) -> frozenset[int]:
+    return frozenset(shards).difference(*(done.shards for done in earlier))
+
+
+def done_records(by_name: Mapping[str, Done], now_ms: int) -> pa.Table:
+    def encode(done: Done) -> str:
+        shards = f"{sum(1 << shard for shard in done.shards):x}"
+        result = result_to_json(done.result)
+        return json.dumps(_DONE.dump(done) | {"shards": shards, "result": result})
+
+    high, low = _hashes(list(by_name))
+    columns = [np.full(len(by_name), now_ms), high, low, list(map(encode, by_name.values()))]
+    return pa.table(columns, schema=_SCHEMA)
+
+
+class DoneJournal:
+    def __init__(self, storage: Storage) -> None:
+        self._cache = SegmentCache(storage, _by_hash)
+
+    def find(
+        self, segments: Sequence[Segment], names: Sequence[str], expired_ms: int
+    ) -> dict[str, list[Done]]:
+        found: dict[str, list[Done]] = {name: [] for name in names}
+        high, low = _hashes(names := list(found))
+        for stored, records in self._cache.newest_first(segments, expired_ms) if names else ():
+            starts, stops = stored.searchsorted(high), stored.searchsorted(high, "right")
+            for at in np.flatnonzero(stops > starts).tolist():
+                for record in records[starts[at] : stops[at]].to_pylist():
+                    if record["hash_low"] == low[at] and record[TIME] > expired_ms:
+                        found[names[at]].append(_decode(record["done"]))
+        return found
+
+
+def _by_hash(records: pa.Table) -> tuple[Words, pa.Table]:
+    ordered = records.sort_by("hash_high")
+    return ordered["hash_high"].to_numpy(), ordered
+
+
+def _decode(text: str) -> Done:
+    fields = json.loads(text)
+    bits = int(fields["shards"], 16)
+    fields |= {
+        "shards": frozenset(shard for shard in range(bits.bit_length()) if bits >> shard & 1),
+        "result": result_from_json(fields["result"]),
+        "error": fields["error"] and tuple(fields["error"]),
+    }
+    return Done(**_DONE.load(fields, "The record of an earlier write"))
+
+
+def _hashes(names: Sequence[str]) -> tuple[Words, Words]:
+    """Only a digest is stored, because keys are sometimes made from tokens."""
+    digests = (hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:16] for name in names)
+    words = np.frombuffer(b"".join(digests), ">u8").astype(np.uint64)
+    return words[0::2], words[1::2]

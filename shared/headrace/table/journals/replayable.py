@@ -1,0 +1,164 @@
+"""Rejected rows that a change to the table could let in, kept so that they can be replayed.
+
+Each has a number, in arrival order. When a later record for its key is written, the commit notes
+that the row is overtaken, so that a replay cannot put it over that record's effect.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.errors import InvalidInput
+from headrace.inputs.batch import Batch, Misfits
+from headrace.inputs.batch_bytes import decode_batch, encode_batch
+from headrace.inputs.fit.fitting import Changes, cast_cells
+from headrace.inputs.roles import Roles
+from headrace.inputs.values.arrays import Integers, Mask, to_mask
+from headrace.storage.storage import Storage
+from headrace.table.core.definition import Definition
+from headrace.table.core.journal import REPLAY_STATUSES, TIME, Segment, SegmentCache
+from headrace.table.core.keys import Grouped, Hashes, hash_keys
+from headrace.table.core.state import State
+
+_NONE: Integers = np.zeros(0, np.int64)
+
+
+class Fate(IntEnum):
+    WAITING = 0
+    PATCHED = 1  # A later record has changed a part of its row, so neither may simply win.
+    OVERTAKEN = 2
+    REPLAYED = 3
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Says that a write's records are misfits, all of one fate."""
+
+    numbers: Integers
+    fate: Fate
+
+
+def misfit_records(misfits: Sequence[Misfits], first: int, now_ms: int) -> pa.Table:
+    counts = [len(found.rejects) for found in misfits]
+    return pa.table(
+        {
+            TIME: np.full(len(misfits), now_ms),
+            "first": first + np.cumsum([0, *counts[:-1]], dtype=np.int64),
+            "batch": pa.array([encode_batch(found.batch) for found in misfits], pa.large_binary()),
+        }
+    )
+
+
+def numbered_batches(records: pa.Table) -> Iterator[tuple[Integers, Batch]]:
+    for first, content in zip(records["first"].to_pylist(), records["batch"], strict=True):
+        batch = decode_batch(content.as_py())
+        yield first + np.arange(len(batch.rows)), batch
+
+
+def fate_records(numbers: Integers, fate: Fate, now_ms: int) -> pa.Table:
+    columns = [np.full(len(numbers), now_ms), numbers, np.full(len(numbers), fate, np.int8)]
+    return pa.table(columns, names=[TIME, "number", "fate"])
+
+
+class Fates:
+    def __init__(self, storage: Storage) -> None:
+        self._cache = SegmentCache(storage, _sorted_fates)
+
+    def of(self, state: State, numbers: Integers) -> Integers:
+        fates = np.zeros(len(numbers), np.int8)
+        for known, theirs in self._cache.newest_first(state.segments(REPLAY_STATUSES), 0):
+            at = known.searchsorted(numbers, "right") - 1
+            np.maximum(fates, np.where(known[at] == numbers, theirs[at], 0), out=fates)
+        return fates
+
+
+def _sorted_fates(records: pa.Table) -> tuple[Integers, Integers]:
+    records = records.sort_by([("number", "ascending"), ("fate", "ascending")])
+    return records["number"].to_numpy(), records["fate"].to_numpy()
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    """Misfits, sorted by the hashes of their keys."""
+
+    keys: Hashes
+    numbers: Integers
+
+    def matching(self, keys: Hashes) -> tuple[Integers, Integers]:
+        """Return the misfits that have one of these sorted keys, and which key each has."""
+        starts = self.keys.high.searchsorted(keys.high)
+        counts = self.keys.high.searchsorted(keys.high, "right") - starts
+        key = np.repeat(np.arange(len(keys)), counts)
+        at = np.arange(len(key)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+        same = self.keys.low[at] == keys.low[key]
+        return self.numbers[at[same]], key[same]
+
+
+class Overtaking:
+    """The writer's side. Keys are hashed when read, since a table may have no key types before."""
+
+    def __init__(self, storage: Storage, definition: Definition, key_schema: pa.Schema) -> None:
+        self.key_schema, self.definition = key_schema, definition
+        self._cache = SegmentCache(storage, lambda records: self._keyed(numbered_batches(records)))
+
+    def overtaken(
+        self,
+        segments: Sequence[Segment],
+        changes: Changes,
+        first_fresh: int,
+        grouped: Grouped,
+        is_applied: Mask,
+        replay: Replay | None,
+    ) -> Iterator[tuple[Integers, Fate]]:
+        """Yield the misfits, stored or of this write, that a record of this write follows."""
+        numbered, number = [], first_fresh
+        for found in changes.misfits:
+            numbered.append((number + np.arange(len(found.rejects)), found.batch))
+            number += len(found.rejects)
+        good_before = np.concatenate([_NONE, *(found.good_before for found in changes.misfits)])
+        all_keyed = [*self._cache.newest_first(segments, 0), self._keyed(iter(numbered))]
+        matches = zip(*(keyed.matching(grouped.keys) for keyed in all_keyed), strict=True)
+        numbers, key = map(np.concatenate, matches)
+        if len(numbers) == 0:
+            return
+        is_whole = np.logical_and.reduce([is_applied, *changes.given.values()])
+        starts = grouped.key.searchsorted(np.arange(len(grouped.keys)))
+        if changes.snapshots is not None:  # They leave no sequence by which to judge a misfit.
+            is_whole &= ~changes.snapshots
+        for counts, fate in [(is_applied, Fate.PATCHED), (is_whole, Fate.OVERTAKEN)]:
+            records = np.where(counts[grouped.record], grouped.record, -1)
+            last = np.maximum.reduceat(records, starts)[key]
+            # The number that a misfit would have had in the last record's place.
+            place = (
+                replay.numbers[last]
+                if replay
+                else first_fresh + good_before.searchsorted(last, "right")
+            )
+            yield numbers[(last >= 0) & (numbers < place)], fate
+
+    def _keyed(self, batches: Iterator[tuple[Integers, Batch]]) -> _Keyed:
+        all_numbers, all_keys = [_NONE], [self.key_schema.empty_table()]
+        for numbers, batch in batches:
+            is_whole, keys = whole_keys(batch, self.key_schema, self.definition.roles)
+            all_numbers.append(numbers[is_whole])
+            all_keys.append(keys)
+        ordered, order = hash_keys(pa.concat_tables(all_keys), self.definition.hash_types).sort()
+        return _Keyed(ordered, np.concatenate(all_numbers)[order])
+
+
+def whole_keys(batch: Batch, key_schema: pa.Schema, roles: Roles) -> tuple[Mask, pa.Table]:
+    """Return which rows have a key that fits the table, and those keys."""
+    spellings = {name.lower(): name for name in batch.rows.column_names}
+    columns = []
+    for column in key_schema:
+        name = spellings[column.name.lower()]
+        try:
+            values, _ = cast_cells(batch, name, batch.rows[name], column.type, roles)
+        except (InvalidInput, pa.ArrowException):  # Then no replay can read these keys either.
+            values = pa.nulls(len(batch.rows), column.type)
+        columns.append(values)
+    is_whole = np.logical_and.reduce([to_mask(column.is_valid()) for column in columns])
+    return is_whole, pa.table(columns, schema=key_schema).filter(is_whole)

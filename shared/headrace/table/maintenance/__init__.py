@@ -1,0 +1,1 @@
+"""Keeping a table quick, small and sound: compaction, checkpoints, vacuum and verify."""

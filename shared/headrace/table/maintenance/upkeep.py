@@ -1,0 +1,96 @@
+"""The maintenance that a table is owed, and doing it where there is no service."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from headrace.table.core.layout import BucketId
+from headrace.table.core.view import TableStore
+from headrace.table.maintenance.compaction import compact_step
+from headrace.table.maintenance.compaction_policy import Effort, due_buckets
+from headrace.table.maintenance.log_compaction import compact_log, is_log_compaction_due
+from headrace.table.maintenance.vacuum import VacuumSchedule, vacuum
+
+_RETRY_SECONDS = 60
+_VACUUM_SECONDS_MAX = 10
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Owed:
+    compactions: list[BucketId]
+    checkpoint: bool
+    vacuum: bool
+
+    def __bool__(self) -> bool:
+        return bool(self.compactions) or self.checkpoint or self.vacuum
+
+
+class Upkeep:
+    """Each step first checks that it is still due, so a second request for it costs nothing."""
+
+    def __init__(self, store: TableStore, cache_dirs: Callable[[], Sequence[Path]] = list) -> None:
+        """`cache_dirs` gives those of the writers on this machine, for whom compaction indexes."""
+        self.store, self._cache_dirs = store, cache_dirs
+        self._vacuums = VacuumSchedule(store)
+        self._retry_at: dict[str, float] = {}
+
+    def owed(self) -> Owed:
+        return self.store.at_latest(self._owed_as_last_seen)
+
+    def _owed_as_last_seen(self) -> Owed:
+        store = self.store
+        return Owed(due_buckets(store), is_log_compaction_due(store), self._vacuums.is_due())
+
+    def compact(self, first: BucketId | None = None) -> str:
+        """Other buckets that are due share the commit if they fit, so as to race writers less."""
+        due = self.owed().compactions
+        if first is not None:
+            due = [first, *(bucket for bucket in due if bucket != first)] if first in due else []
+        done = compact_step(self.store, due, Effort.ROUTINE, self._cache_dirs())
+        return f"{done.files_removed} files into {done.files_added}, {done.rows_rewritten:,} rows"
+
+    def checkpoint(self) -> str:
+        return f"version {compact_log(self.store)}" if self.owed().checkpoint else "not due"
+
+    def vacuum(self) -> str:
+        if not self.owed().vacuum:
+            return "not due"
+        done = vacuum(self.store, is_routine=True, seconds_max=_VACUUM_SECONDS_MAX)
+        return f"{len(done.paths):,} files"
+
+    def run_after_write(self, seconds: float) -> None:
+        """Do what is due, starting no compaction after the given time."""
+        deadline = time.monotonic() + seconds
+        with self._resting_after_failure("maintenance"):
+            owed = self._owed_as_last_seen()
+            with self._resting_after_failure("compaction"):
+                while (
+                    owed.compactions
+                    and time.monotonic() < deadline
+                    and self._is_rested("compaction")
+                ):
+                    self.compact()
+                    owed = self.owed()
+            with self._resting_after_failure("checkpoint"):
+                if owed.checkpoint and self._is_rested("checkpoint"):
+                    self.checkpoint()
+            with self._resting_after_failure("vacuum"):
+                if owed.vacuum and self._is_rested("vacuum"):
+                    self.vacuum()
+
+    def _is_rested(self, step: str) -> bool:
+        return time.monotonic() >= self._retry_at.get(step, 0)
+
+    @contextmanager
+    def _resting_after_failure(self, step: str) -> Iterator[None]:
+        """The write has succeeded, so its caller must not see an error."""
+        try:
+            yield
+        except Exception as error:
+            logger.warning("The write succeeded, but the %s after it failed: %s", step, error)
+            self._retry_at[step] = time.monotonic() + _RETRY_SECONDS

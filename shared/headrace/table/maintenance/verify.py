@@ -1,0 +1,234 @@
+"""Checking a table's files, vectors, keys, index and fill counts against each other."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from headrace.delta.actions import DataFile
+from headrace.delta.checkpoint import read_checkpoint
+from headrace.delta.log import read_commit
+from headrace.delta.log_listing import LAST_CHECKPOINT, LogListing
+from headrace.delta.parquet import check_data_file, read_data_file
+from headrace.delta.vectors import read_vector
+from headrace.errors import CorruptTable
+from headrace.table.buckets.fill_counts import FillStore
+from headrace.table.buckets.refresh import Refresher
+from headrace.table.core.definition import PATH
+from headrace.table.core.documents import STATE_ROOT, check_document, read_records
+from headrace.table.core.keys import Hashes
+from headrace.table.core.subscriptions import FOLDER as SUBSCRIPTIONS
+from headrace.table.core.subscriptions import read_subscription, read_subscriptions
+from headrace.table.core.view import TableStore
+from headrace.table.index.index_build import file_entries
+from headrace.table.index.index_folder import damaged_runs, discard_index, has_index
+from headrace.table.index.index_run import Entries
+from headrace.table.index.key_index import KeyIndex
+from headrace.table.maintenance.vacuum import MARKER
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyResult:
+    """It is true if there are no problems."""
+
+    version: int | None
+    files: int
+    rows: int
+    problems: tuple[str, ...]
+    repaired: tuple[str, ...] = ()
+    """The problems that `repair` mended, by rebuilding the key index and the fill counts."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(
+    store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | None, *, repair: bool
+) -> VerifyResult:
+    """Read every file that the latest version needs, and the indexes that these caches hold."""
+    found = _check(store, cache_dirs, fills)
+    if not repair or (found.version is None and found.problems):
+        return found
+    for cache_dir in cache_dirs:
+        if has_index(cache_dir, store):
+            discard_index(cache_dir, store)
+    if fills is not None:
+        Refresher(store, fills).run_all_now()
+    after = _check(store, cache_dirs, fills)
+    repaired = tuple(problem for problem in found.problems if problem not in after.problems)
+    return replace(after, repaired=repaired)
+
+
+def _check(store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | None) -> VerifyResult:
+    try:
+        store.catch_up()
+    except CorruptTable as error:
+        return VerifyResult(version=None, files=0, rows=0, problems=(str(error),))
+    problems = [*_log_problems(store), *_state_problems(store), *_feed_problems(store)]
+    cache_dirs = [cache_dir for cache_dir in cache_dirs if has_index(cache_dir, store)]
+    runs = {cache_dir: list(damaged_runs(cache_dir, store)) for cache_dir in cache_dirs}
+    indexes = {cache_dir: KeyIndex(store, cache_dir) for cache_dir in runs if not runs[cache_dir]}
+    wrong_indexes: set[Path] = set()
+    keys: list[Hashes] = []
+    for file in list(store.snapshot.files.values()):
+        try:
+            entries = _read_checked(store, file)
+        except FileNotFoundError:
+            problems.append(f"{file.path}, or its deletion vector, is missing; restore it.")
+        except CorruptTable as error:
+            problems.append(str(error))
+        else:
+            keys.append(entries.keys)
+            wrong_indexes |= {
+                cache_dir
+                for cache_dir, index in indexes.items()
+                if cache_dir not in wrong_indexes and not _index_agrees(index, file, entries)
+            }
+    ordered, _ = Hashes.concatenate(keys).sort()
+    if extra := len(ordered) - int(ordered.firsts().sum()):
+        problems.append(f"{extra:,} rows repeat another's key; run 'headrace repair'.")
+    if not problems:  # Otherwise no index can be right, and rebuilding one would not help.
+        problems += [
+            f"The key index in {cache_dir} disagrees with the table; repair rebuilds it."
+            for cache_dir in sorted(wrong_indexes)
+        ]
+    problems += [
+        f"{run}, of the key index, fails its checksum; repair, or the next write, rebuilds it."
+        for damaged in runs.values()
+        for run in damaged
+    ]
+    if fills is not None:
+        problems += _fill_problems(store, fills)
+    files = len(store.snapshot.files)
+    return VerifyResult(
+        version=store.version, files=files, rows=len(ordered), problems=tuple(problems)
+    )
+
+
+def _read_checked(store: TableStore, file: DataFile) -> Entries:
+    def wrong(what: str) -> CorruptTable:
+        return CorruptTable(f"{file.path} {what}; restore the table from a backup.")
+
+    if (size := store.storage.stat(file.storage_path).size) != file.size:
+        raise wrong(f"has {size:,} bytes where the log says {file.size:,}")
+    rows = read_data_file(store.storage, file, store.snapshot.schema)
+    if file.rows not in (None, len(rows)):
+        raise wrong(f"has {len(rows):,} rows where the log says {file.rows:,}")
+    mask = read_vector(store.storage, file.vector)
+    if len(mask) != file.masked_rows or (mask and mask.max() >= len(rows)):
+        raise wrong("has a deletion vector that does not match the log or the file")
+    entries = file_entries(store, rows, mask).sorted()
+    if len(entries) < len(rows) - len(mask):
+        raise CorruptTable(f"{file.path} has rows with a null key; run 'headrace repair'.")
+    shard = store.layout.shard_of(file.path)
+    if shard is not None and (entries.keys.shards(store.definition.shards) != shard).any():
+        raise wrong("holds keys of another shard")
+    return entries
+
+
+def _index_agrees(index: KeyIndex, file: DataFile, entries: Entries) -> bool:
+    try:
+        found = index.find(entries.keys)
+        numbers = [number for number, other in enumerate(found.files) if other.path == file.path]
+        return (
+            bool(np.isin(found.file, numbers).all())
+            and np.array_equal(found.row, entries.row)
+            and all(
+                stored.equals(actual.take(probes))
+                for probes, sequence in found.sequences
+                for stored, actual in zip(sequence, entries.sequence, strict=True)
+            )
+        )
+    except (CorruptTable, FileNotFoundError, IndexError, ValueError):  # It may hold any bytes.
+        return False
+
+
+def _log_problems(store: TableStore) -> Iterator[str]:
+    storage, listing = store.storage, LogListing.read(store.storage)
+    if storage.etag(LAST_CHECKPOINT) is not None and store.log.last_checkpoint() < 0:
+        yield "_last_checkpoint names no checkpoint that is there; run 'headrace compact'."
+    yield from _failures(
+        store,
+        [partial(read_commit, storage, version) for version in listing.commits]
+        + [partial(read_checkpoint, storage, parts) for parts in listing.checkpoints.values()],
+    )
+
+
+def _state_problems(store: TableStore) -> Iterator[str]:
+    storage = store.storage
+    try:
+        segments = [segment for journal in store.state.journals.values() for segment in journal]
+        for segment in segments:
+            try:
+                if len(read_records(storage, segment.path)) != segment.rows:
+                    yield f"{segment.path} has lost records; restore it from a backup."
+            except CorruptTable as error:
+                yield str(error)
+    except FileNotFoundError as error:
+        name = error.filename or str(error).partition("\n")[0]
+        yield f"A file of the state under _headrace/ is missing ({name}); restore it from a backup."
+    except CorruptTable as error:
+        yield str(error)
+    # These appear whole or not at all, unlike the files of a commit that is in flight.
+    reads: list[Callable[[], object]] = [partial(check_document, storage, PATH)]
+    reads.append(partial(check_document, storage, MARKER, "delete it"))
+    for source in storage.names(sources := f"{STATE_ROOT}/landing"):
+        names = storage.names(f"{sources}/{source}")
+        if "folder.json" not in names and any(n.endswith((".json", ".parquet")) for n in names):
+            yield f"{sources}/{source}/folder.json is missing; restore it from a backup."
+        for name in names:
+            if name.endswith((".json", ".parquet")):
+                read = check_document if name.endswith(".json") else read_records
+                reads.append(partial(read, storage, f"{sources}/{source}/{name}"))
+    for name in storage.names(SUBSCRIPTIONS):
+        reads.append(partial(read_subscription, storage, name.removesuffix(".json")))
+    yield from _failures(store, reads)
+
+
+def _feed_problems(store: TableStore) -> Iterator[str]:
+    """Check the files and vectors of earlier versions that named subscriptions have yet to read."""
+    storage, snapshot = store.storage, store.snapshot
+    removed: dict[object, DataFile] = {}
+    with suppress(CorruptTable, FileNotFoundError):  # It is told elsewhere, or has expired.
+        bases = (found.position.base_version for found in read_subscriptions(storage).values())
+        for version in range(min(bases, default=snapshot.version) + 1, snapshot.version + 1):
+            for gone in (a["remove"] for a in read_commit(storage, version) if "remove" in a):
+                if gone.get("size"):
+                    file = DataFile.from_json(gone | {"modificationTime": 0})
+                    removed[file.path, file.vector] = file
+    files = {file.path: file for file in removed.values() if file.path not in snapshot.files}
+    vectors = {file.vector for file in removed.values()}
+    reads: list[Callable[[], object]] = [partial(read_vector, storage, each) for each in vectors]
+    reads += [partial(check_data_file, storage, file) for file in files.values()]
+    yield from sorted(set(_failures(store, reads)))
+
+
+def _failures(store: TableStore, reads: Sequence[Callable[[], object]]) -> Iterator[str]:
+    def failure(read: Callable[[], object]) -> str | None:
+        try:
+            with suppress(FileNotFoundError):  # It has been cleaned up meanwhile.
+                read()
+        except CorruptTable as error:
+            return str(error)
+        return None
+
+    return filter(None, store.storage.map(failure, reads))
+
+
+def _fill_problems(store: TableStore, fills: FillStore) -> Iterator[str]:
+    """A count may be too high until a refresh, but too low only if it is of another version."""
+    counted = fills.read_all()
+    for place, fill in counted.items():
+        for bucket, rows in store.layout.count_rows(place).items():
+            if fill.version == store.snapshot.version and fill.counts.get(bucket, 0) < rows:
+                yield (
+                    f"Bucket {bucket} of {place} is counted at {fill.counts.get(bucket, 0):,} keys "
+                    f"and has {rows:,}; repair recounts it."
+                )

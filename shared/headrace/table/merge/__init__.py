@@ -1,0 +1,1 @@
+"""How records combine with stored rows. The rules do no I/O."""

@@ -1,0 +1,1 @@
+"""The write path, from a source to a commit."""

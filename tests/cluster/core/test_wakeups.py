@@ -1,0 +1,167 @@
+import time
+from dataclasses import replace
+
+import fakeredis
+import pytest
+
+from headrace import InvalidUsage, StorageError, Table
+from headrace.cluster.core import names
+from headrace.cluster.core.fills import RedisFillStore
+from headrace.cluster.core.registry import Registration, Registry
+from headrace.cluster.core.routing import Routing, follow_routing
+from headrace.cluster.core.wakeups import Wakeups
+from headrace.cluster.worker.jobs import Jobs
+from headrace.table.core.layout import Place
+from headrace.table.maintenance.log_compaction import is_log_compaction_due
+from headrace_scheduler.groups import wake_groups
+from headrace_scheduler.survey import Survey
+from support.tables import open_store
+
+QUEUE = names.group_queue(0)
+
+
+class Outbox(list):
+    def __call__(self, task, queue, arguments):
+        self.append((task, queue, *arguments))
+
+
+@pytest.fixture
+def redis():
+    return fakeredis.FakeRedis(decode_responses=True)
+
+
+@pytest.fixture
+def orders(redis, path):
+    Table.create(path, key="id")
+    table = Registration(
+        name="orders", location=str(path), table_id="1", landing={"in": None}, format="auto"
+    )
+    Registry(redis).register(table)
+    follow_routing(redis, table, Routing([0], [0]), Routing([], []))
+    redis.mset({names.lease_key(0): "worker", names.tended_key(0, "orders"): "worker"})
+    for key in names.lease_key(0), names.tended_key(0, "orders"):
+        redis.expire(key, 60)
+    return table
+
+
+def test_two_beats_queue_one_poll_until_it_starts(redis, orders):
+    sent = Outbox()
+    for _ in range(2):
+        wake_groups(redis, Wakeups(sent, redis))
+    assert sent == [(names.POLL, names.group_queue(0), "orders")]
+
+    Wakeups(sent, redis).note_started(names.POLL, QUEUE, "orders")
+    wake_groups(redis, Wakeups(sent, redis))
+    assert len(sent) == 2
+
+
+def test_what_a_killed_run_leaves_in_redis_expires(redis, orders):
+    wake_groups(redis, Wakeups(Outbox(), redis))
+    Registry(redis).note_failure("orders", names.POLL, QUEUE, "no", is_transient=True)
+
+    assert [key for key in redis.scan_iter() if redis.ttl(key) < 0] == [names.TABLES]
+    redis.delete(names.registration_key("orders"))
+    assert (Registry(redis).tables(), redis.exists(names.TABLES)) == ([], 0)
+
+
+def test_a_second_table_cannot_take_a_name_that_is_in_use(redis, orders):
+    with pytest.raises(InvalidUsage, match="already serves a table named 'orders'"):
+        Registry(redis).claim_name(replace(orders, location="elsewhere"), lambda *_: False)
+    assert Registry(redis).tables() == [orders]
+
+
+def test_a_task_can_only_name_a_registered_table(redis, orders):
+    jobs = Jobs(Outbox(), redis, QUEUE, lambda registration, store: store)
+
+    assert jobs.run(names.POLL, orders.location, lambda store: "ran") == "not registered"
+
+
+def test_a_failure_is_shown_and_held_back_until_the_task_succeeds(redis, orders):
+    sent = Outbox()
+    jobs = Jobs(sent, redis, QUEUE, lambda registration, store: store)
+
+    def fail(store):
+        raise StorageError("The disk is full.")
+
+    for _ in range(9):
+        jobs.run(names.POLL, "orders", fail)
+    wake_groups(redis, jobs.wakeups)
+    (failure,) = jobs.registry.failures("orders").values()
+    assert (failure.message, failure.times, sent) == ("The disk is full.", 9, [])
+
+    jobs.run(names.POLL, "orders", lambda store: "fine")
+    assert jobs.registry.failures("orders") == {}
+
+
+def fail_on(redis, queue, *tasks):
+    for task in tasks:
+        Registry(redis).note_failure("orders", task, queue, "The disk is full.", is_transient=True)
+
+
+def failing_tasks(redis):
+    return {failure.task for failure in Registry(redis).failures("orders").values()}
+
+
+@pytest.mark.parametrize("stays_up", [True, False])
+def test_a_groups_failures_end_when_its_last_shard_moves_away(redis, orders, stays_up):
+    tasks = {names.POLL, names.LOAD, names.DRAIN}
+    redis.xadd(names.inbox_keys("orders")[0], {"header": "waiting"})
+    fail_on(redis, QUEUE, *tasks)
+    fail_on(redis, "audit", names.FEED)
+    wake_groups(redis, Wakeups(Outbox(), redis))
+    assert failing_tasks(redis) == tasks | {names.FEED}
+
+    redis.set(names.lease_key(1), "another")
+    follow_routing(redis, orders, Routing([1], [1]), Routing([], []))
+    if not stays_up:
+        redis.delete(names.lease_key(0))
+    wake_groups(redis, Wakeups(Outbox(), redis))
+    assert failing_tasks(redis) == {names.FEED}
+
+
+def test_a_task_that_failed_after_its_last_commit_does_not_stay_failing(redis, orders):
+    sent = Outbox()
+    fail_on(redis, QUEUE, names.DRAIN, names.LOAD)
+
+    wake_groups(redis, Wakeups(sent, redis))
+
+    # Only the load itself can tell that no file is left.
+    assert failing_tasks(redis) == {names.LOAD}
+    assert (names.LOAD, QUEUE, "orders") in sent
+
+
+def test_maintenance_is_failing_only_while_it_is_due(redis, orders, path):
+    Table.open(path).upsert([{"id": 1}])
+    store = open_store(path)
+    while not is_log_compaction_due(store):
+        store.commit("WRITE")
+    fail_on(redis, names.MAINTENANCE_QUEUE, *names.MAINTENANCE_TASKS)
+    fail_on(redis, QUEUE, names.POLL)
+
+    Survey(Outbox(), redis).wake_maintenance()
+
+    assert failing_tasks(redis) == {names.CHECKPOINT, names.POLL}
+
+
+@pytest.mark.parametrize(("retry_in", "failing"), [(600, {names.REFRESH}), (-1, set())])
+def test_a_refresh_stays_failing_while_it_waits_to_be_tried_again(redis, orders, retry_in, failing):
+    def back_off(_, fill):
+        fill.failures, fill.retry_at = 9, time.time() + retry_in
+
+    RedisFillStore(redis, "orders").update([Place(0, ())], back_off)
+    fail_on(redis, names.MAINTENANCE_QUEUE, names.REFRESH)
+
+    Survey(Outbox(), redis).wake_maintenance()
+
+    assert failing_tasks(redis) == failing
+
+
+def test_maintenance_that_keeps_being_killed_is_reported(redis, orders):
+    jobs = Jobs(Outbox(), redis, QUEUE, lambda registration, store: store)
+    for _ in range(3):
+        jobs.registry.count_unfinished("orders", names.COMPACT)
+
+    seen = jobs.run(names.COMPACT, "orders", lambda store: jobs.registry.failures("orders"))
+
+    assert "keeps being killed" in seen[f"{names.COMPACT} {QUEUE}"].message
+    assert (jobs.registry.failures("orders"), redis.keys("headrace:unfinished:*")) == ({}, [])
