@@ -24,7 +24,7 @@ from orders import KEY, generate_orders, make_batches
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support.clock import Clock
-from support.tables import open_store, table_with_clock
+from support.tables import open_view, table_with_clock
 
 QUIET_TABLES, QUIET_GAP_SECONDS = 50, 25
 HOT_ROWS, HOT_BATCH_ROWS = 200_000, 5_000
@@ -59,7 +59,7 @@ def write_history(folder, seconds):
 
 def follow_history(folder, times, expected, *, has_window):
     broker = open_broker(
-        {name: open_store(folder / name) for name in times},
+        {name: open_view(folder / name) for name in times},
         since=1,
         memory_quota=QUOTA,
         syncpoint_interval=SYNCPOINT_SECONDS,

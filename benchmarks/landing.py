@@ -167,7 +167,7 @@ def follow_history(folder, files, retention):
             file.write_text(f"id,file\n{number % FILES_PER_POLL},{number}\n")
             os.utime(file, (clock.now, clock.now))
         worker.run()
-        for log in due_seen_logs(worker.store):
+        for log in due_seen_logs(worker.view):
             series["seen log compaction, ms"].append(1000 * seconds(log.compact))
             series["files"].append(first + FILES_PER_POLL)
             series["seen log entries"].append(len(worker.fates))

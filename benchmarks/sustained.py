@@ -13,7 +13,7 @@ import headrace
 from cluster import running_cluster
 from contenders import Merge
 from headrace.storage.storage import Storage
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from measuring import seconds, written_bytes
 from orders import KEY, UPDATE_SHARE, check_sums, checksum, table_checksum, with_column
 
@@ -82,7 +82,7 @@ def push_for(client, changes, store, minutes):
 def sustained(folder, orders, arguments):
     orders = with_column(orders, KEY, np.arange(len(orders)))
     headrace.Table.create(folder / "orders", key=KEY, options=OPTIONS).upsert(orders)
-    store = TableStore.open(Storage(folder / "orders"))
+    store = TableView.open(Storage(folder / "orders"))
     changes = Changes(orders)
     os.sync()
     with running_cluster(folder, 1) as client:

@@ -4,7 +4,7 @@ from celery import Celery
 
 from headrace.cluster.core import settings
 from headrace.cluster.core.connection import connect
-from headrace.cluster.core.leases import Part
+from headrace.cluster.core.leases import LiveProcess
 from headrace.cluster.core.logs import log_as
 from headrace.cluster.worker.presence import present
 from headrace_scheduler.schedule import SCHEDULE, TableScheduler
@@ -14,7 +14,7 @@ def main() -> None:
     app = Celery("headrace")
     app.conf.update(settings.celery_settings(settings.redis_url()), beat_schedule=SCHEDULE)
     log_as("beat")
-    with present(connect(settings.redis_url()), Part.here("beat")):
+    with present(connect(settings.redis_url()), LiveProcess.here("beat")):
         app.Beat(scheduler_cls=TableScheduler, max_interval=1, quiet=True).run()
 
 

@@ -20,8 +20,12 @@ def wake_groups(redis: Redis, wakeups: Wakeups) -> None:
     groups = {part.group for part in live_parts(redis) if part.group is not None}
     live = lease_holders(redis, groups.union(*(routing.owners for routing in routings)))
     for table, routing in zip(tables, routings, strict=True) if live else ():
-        tended = cast(list[str | None], redis.mget([names.tended_key(g, table.name) for g in live]))
-        owed = [(names.TEND, g) for g, by in zip(live, tended, strict=True) if by != live[g]]
+        reconciled = cast(
+            list[str | None], redis.mget([names.reconciled_key(g, table.name) for g in live])
+        )
+        owed = [
+            (names.RECONCILE, g) for g, by in zip(live, reconciled, strict=True) if by != live[g]
+        ]
         if table.landing:  # A poll wakes the loaders whenever files are owed.
             owed += [(names.POLL, group) for group in routing.owners[:1]]
         if redis.xlen(names.inbox_keys(table.name)[0]):

@@ -6,14 +6,14 @@ from functools import partial
 from redis import Redis
 
 from headrace.cluster.core import names
-from headrace.cluster.core.mirror import Echo
+from headrace.cluster.core.mirror import RedisMirror
 from headrace.cluster.core.registry import Registration
 from headrace.cluster.core.settings import REMOTE_REST_SECONDS
 from headrace.cluster.core.wakeups import Publish
 from headrace.cluster.worker.jobs import Jobs
 from headrace.cluster.worker.maintenance import Maintained
 from headrace.sources.landing.seen_log import due_seen_logs
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 # Each round sends only the most pressing, so that one table cannot fill the queue.
 _TASKS_PER_KIND_MAX = 16
@@ -21,8 +21,8 @@ _TASKS_PER_KIND_MAX = 16
 
 class Survey:
     def __init__(self, publish: Publish, redis: Redis) -> None:
-        def prepare(table: Registration, store: TableStore) -> tuple[Echo, Maintained]:
-            return Echo(redis, table, store), Maintained.open(redis, table.name, store)
+        def prepare(table: Registration, view: TableView) -> tuple[RedisMirror, Maintained]:
+            return RedisMirror(redis, table, view), Maintained.open(redis, table.name, view)
 
         self._jobs = Jobs(publish, redis, names.BEAT, prepare)
         self._rests: dict[str, float] = {}
@@ -34,21 +34,21 @@ class Survey:
                 if "://" in table.location:
                     self._rests[table.name] = time.monotonic() + REMOTE_REST_SECONDS
 
-    def _wake(self, name: str, opened: tuple[Echo, Maintained]) -> str:
+    def _wake(self, name: str, opened: tuple[RedisMirror, Maintained]) -> str:
         due: set[tuple[str, str]] = set()
 
         def send(task: str, *arguments: object) -> None:
             due.add((task, names.MAINTENANCE_QUEUE))
             self._jobs.wakeups.send(task, names.MAINTENANCE_QUEUE, name, *arguments)
 
-        echo, table = opened
-        echo.send()
+        mirror, table = opened
+        mirror.send()
         for shard, partition in table.refresher.request_scheduled()[:_TASKS_PER_KIND_MAX]:
             send(names.REFRESH, shard, dict(partition))
         owed = table.upkeep.owed()
         if owed.checkpoint:
             send(names.CHECKPOINT)
-        if due_seen_logs(table.upkeep.store):
+        if due_seen_logs(table.upkeep.view):
             send(names.COMPACT_SEEN_LOG)
         if owed.vacuum:
             send(names.VACUUM)

@@ -25,7 +25,7 @@ from headrace.table.admin.adoption import adopt
 from headrace.table.admin.repair import RepairResult, repair
 from headrace.table.core.definition import Definition, column_names
 from headrace.table.core.result import WriteResult
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.journals import idempotency
 from headrace.table.maintenance.compaction import CompactionResult, compact_all
 from headrace.table.maintenance.compaction_policy import Effort
@@ -34,7 +34,7 @@ from headrace.table.maintenance.vacuum import VacuumResult, vacuum
 from headrace.table.maintenance.vector_rewriting import rewrite_vectors
 from headrace.table.maintenance.verify import VerifyResult, verify
 from headrace.table.reading import find_row, scan, snapshot_to_read
-from headrace.table.standalone import LoneWriter
+from headrace.table.standalone import StandaloneWriter
 from headrace.table.write.write import Write
 
 
@@ -56,15 +56,15 @@ class Table:
     a pandas DataFrame or any Arrow stream, such as a pyarrow, Polars or DuckDB table.
     """
 
-    def __init__(self, _store: TableStore) -> None:
-        self._store = _store
-        self._lone = LoneWriter(_store)
+    def __init__(self, _view: TableView) -> None:
+        self._view = _view
+        self._standalone = StandaloneWriter(_view)
         self._lock = threading.RLock()
         _open_tables.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the path and the `storage_options`, and opens the table again."""
-        return _reopened, (self._store.storage,)
+        return _reopened, (self._view.storage,)
 
     @classmethod
     def create(
@@ -95,21 +95,19 @@ class Table:
             check_columns(columns.names, definition.roles, "The schema", first=True)
             check_role_types(columns, definition.roles)
             check_new_names(columns, partition_by=definition.partition_by)
-        store = TableStore(Storage(path, storage_options), definition)
-        definition.create(store.storage)
+        view = TableView(Storage(path, storage_options), definition)
+        definition.create(view.storage)
         if schema is not None:
-            store.until_committed(
+            view.until_committed(
                 lambda: (
-                    store.version is not None
-                    or store.commit("CREATE TABLE", schema=columns)
-                    or None
+                    view.version is not None or view.commit("CREATE TABLE", schema=columns) or None
                 )
             )
-        return cls(store)
+        return cls(view)
 
     @classmethod
     def open(cls, path: Location, *, storage_options: Mapping[str, Any] | None = None) -> Self:
-        return cls(TableStore.open(Storage(path, storage_options)))
+        return cls(TableView.open(Storage(path, storage_options)))
 
     @classmethod
     def adopt(
@@ -129,7 +127,7 @@ class Table:
         Its protocol is kept, unless `deletion_vectors` is True. Duplicate or null keys raise
         `DuplicateKeys`, unless `repair` is True.
         """
-        store, _ = adopt(
+        view, _ = adopt(
             Storage(path, storage_options),
             key=column_names("key", key),
             sequence=column_names("sequence", sequence),
@@ -138,21 +136,21 @@ class Table:
             options=parse_options(options or {}),
             may_repair=repair,
         )
-        return cls(store)
+        return cls(view)
 
     def __repr__(self) -> str:
-        return f"<Table {self._store.storage.location!r} key={self._store.definition.key}>"
+        return f"<Table {self._view.storage.location!r} key={self._view.definition.key}>"
 
     @property
     def version(self) -> int | None:
         """The latest Delta version; None while the table has no columns."""
         with self._lock:
-            return self._store.at_latest(lambda: self._store.version)
+            return self._view.at_latest(lambda: self._view.version)
 
     @property
     def schema(self) -> pa.Schema:
         with self._lock:
-            return snapshot_to_read(self._store, None).schema
+            return snapshot_to_read(self._view, None).schema
 
     def upsert(
         self, rows: Any, *, idempotency_key: str | None = None, on_bad_rows: OnBadRows = "raise"
@@ -175,8 +173,8 @@ class Table:
     def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None:
         """Return the row of a key, given as `{"id": 7}`, or None."""
         with self._lock:
-            found = self._store.at_latest(
-                lambda: find_row(self._store, self._lone.writer.index, key)
+            found = self._view.at_latest(
+                lambda: find_row(self._view, self._standalone.writer.index, key)
             )
         columns = zip(found.column_names, found.columns, strict=True)
         return {name: to_python(column)[0] for name, column in columns} if len(found) else None
@@ -184,20 +182,20 @@ class Table:
     def to_arrow(self, version: int | None = None) -> pa.Table:
         """Return all rows, in no particular order, at the latest version or an earlier one."""
         with self._lock:
-            snapshot = snapshot_to_read(self._store, version)
-            parts = list(scan(self._store.storage, snapshot))
+            snapshot = snapshot_to_read(self._view, version)
+            parts = list(scan(self._view.storage, snapshot))
             return pa.concat_tables(parts or [snapshot.schema.empty_table()])
 
     def buckets(self) -> list[Bucket]:
         """Return each bucket that has files, with its exact count of live rows."""
         with self._lock:
-            schema, layout = self.schema, self._store.layout
+            schema, layout = self.schema, self._view.layout
             return [
                 Bucket(
-                    shard=bucket.place.shard,
+                    shard=bucket.shard_partition.shard,
                     partition={
                         name: value_from_text(text, schema.field(name).type).as_py()
-                        for name, text in bucket.place.partition
+                        for name, text in bucket.shard_partition.partition
                     },
                     bucket=bucket.number,
                     rows=sum(file.live_rows for file in layout.files_of(bucket)),
@@ -212,15 +210,17 @@ class Table:
         Writes do this by themselves when it pays. With `full`, large files are rewritten too, until
         no row is masked. Deletion vectors that Trino cannot read are stored anew.
         """
-        store = self._store.reopen()  # Writes in other threads go on meanwhile.
-        done = compact_all(store, Effort.FULL if full else Effort.REQUESTED, [self._lone.cache_dir])
-        rewrite_vectors(store)
-        compact_log(store)
+        view = self._view.reopen()  # Writes in other threads go on meanwhile.
+        done = compact_all(
+            view, Effort.FULL if full else Effort.REQUESTED, [self._standalone.cache_dir]
+        )
+        rewrite_vectors(view)
+        compact_log(view)
         return done
 
     def refresh_buckets(self) -> None:
         """Recount the buckets now, so that new keys reuse the room that deletes have freed."""
-        self._lone.refresher.run_all_now()
+        self._standalone.refresher.run_all_now()
 
     def vacuum(
         self,
@@ -234,20 +234,20 @@ class Table:
         `retention`, such as "2d" or a number of seconds, stands in for the table's
         `history_retention`. One of under an hour needs `force`.
         """
-        return vacuum(
-            self._store.reopen(), parse_retention(retention), dry_run=dry_run, force=force
-        )
+        return vacuum(self._view.reopen(), parse_retention(retention), dry_run=dry_run, force=force)
 
     def verify(self, *, repair: bool = False) -> VerifyResult:
         """Check files, vectors, keys, index and fill counts. `repair` rebuilds the last two."""
-        return verify(self._store.reopen(), [self._lone.cache_dir], self._lone.fills, repair=repair)
+        return verify(
+            self._view.reopen(), [self._standalone.cache_dir], self._standalone.fills, repair=repair
+        )
 
     def repair(self) -> RepairResult:
         """Take out the duplicate and null keys that another program has written.
 
         Each key keeps its row with the highest sequence, or else the one in the newest file.
         """
-        return repair(self._store.reopen())
+        return repair(self._view.reopen())
 
     def _write(
         self, rows: Any, operation: Operation, idempotency_key: str | None, on_bad_rows: str
@@ -258,17 +258,17 @@ class Table:
         batch = replace(batch, is_strict=is_strict(on_bad_rows))
         write = Write(batches=[batch], idempotency_key=idempotency_key)
         with self._lock:
-            return self._lone.write(write)
+            return self._standalone.write(write)
 
 
 def _reopened(storage: Storage) -> Table:
-    return Table(TableStore.open(storage))
+    return Table(TableView.open(storage))
 
 
 def _start_afresh_after_fork() -> None:
     """Another thread of the parent may have held a table's lock, halfway through a change."""
     for table in list(_open_tables):
-        Table.__init__(table, table._store.reopen())
+        Table.__init__(table, table._view.reopen())
 
 
 _open_tables: weakref.WeakSet[Table] = weakref.WeakSet()

@@ -23,11 +23,11 @@ from campaign.load import Load
 from campaign.planted.safeguards import REMOVALS
 from headrace import Table
 from headrace.sources.landing.seen_log import SOURCES, SeenLog
-from headrace.table.core.subscriptions import subscription_figures
+from headrace.table.core.subscriptions import subscription_status
 from support.cluster import Cluster
 from support.processes import Headrace, wait_until
 from support.redis_server import RedisServer
-from support.tables import open_store
+from support.tables import open_view
 
 SHARDS = 4
 OPTIONS = {
@@ -42,7 +42,7 @@ OPTIONS |= {"history_retention": 20, "allow_short_history": True}
 def outstanding(cluster, load):
     """Return, by name, all that a drained cluster would not have."""
     try:
-        figures, store = cluster.figures(), open_store(load.path)
+        figures, store = cluster.figures(), open_view(load.path)
     except RedisError as error:
         return {"Redis": error}
     totals = store.at_latest(lambda: store.state.totals)
@@ -50,7 +50,7 @@ def outstanding(cluster, load):
     logs = [SeenLog(store, source) for source in totals if source.startswith(f"{SOURCES}/")]
     for log in logs:
         log.catch_up()
-    lags = [subscription["lag_versions"] for subscription in subscription_figures(store)]
+    lags = [subscription["lag_versions"] for subscription in subscription_status(store)]
     found = {
         "files": max(0, len(load.files) - loaded),
         "files that a shard lacks": sum(log.waiting for log in logs),  # Only shard 0 counts files.
@@ -104,7 +104,7 @@ def run(folder, arguments):
             for worker in cluster.workers.values():
                 worker.terminate()
             wait_until(lambda: not cli.processes())
-            wait_until(lambda: subscription_figures(open_store(load.path))[0]["lag_versions"] == 0)
+            wait_until(lambda: subscription_status(open_view(load.path))[0]["lag_versions"] == 0)
         history = checks.check_every_version(load, SHARDS)
         syncpoints = checks.check_the_feed(load, history)
         done = checks.count_maintenance(load)

@@ -14,12 +14,12 @@ from headrace.cluster.inbox.inbox import Bookmark
 from headrace.storage.storage import Storage
 from headrace.table.core.documents import STATE
 from headrace.table.core.keys import hash_keys
-from headrace.table.core.state import State
+from headrace.table.core.state import TableState
 from headrace.table.journals.rejects import read_rejects
 from headrace.table.maintenance.vacuum import oldest_kept_version
 from support.files import actions, age, data_files, live_files
 from support.model import Model
-from support.tables import counts, open_store
+from support.tables import counts, open_view
 
 
 class Shard:
@@ -67,14 +67,14 @@ def check_every_version(load, shard_count):
     ]
     (load.mirror / "_delta_log" / "_last_checkpoint").unlink(missing_ok=True)
     history, latest = [], Table.open(load.path).version
-    for version in range(oldest_kept_version(open_store(load.path)), latest + 1):
+    for version in range(oldest_kept_version(open_view(load.path)), latest + 1):
         load.read(version)
     reader = DeltaTable(load.mirror, version=0)
     for version in range(latest + 1):
         for txn in actions(load.mirror, version, "txn"):
             if txn["appId"] != STATE.application:
                 continue
-            state = State.read(Storage(load.mirror), txn["version"])
+            state = TableState.read(Storage(load.mirror), txn["version"])
             for number, shard in enumerate(shards):
                 shard.catch_up(state.shard(number).positions)
         history.append({key: row for shard in shards for key, row in shard.model.rows.items()})
@@ -92,7 +92,7 @@ def check_every_version(load, shard_count):
         assert counts(result) == sum((shard.done[key] for shard in shards), Counter()), (
             f"{key}'s receipt lies."
         )
-    store = open_store(load.path)
+    store = open_view(load.path)
     kept = sorted(found.reject.origin for found in read_rejects(store.storage, store.state, 0))
     assert kept == sorted(load.files), "A bad row is not kept exactly once."
     return history
@@ -151,7 +151,7 @@ def check_no_leaks(load, redis):
     table.vacuum(0, force=True)
     table.vacuum(0, force=True)
     assert data_files(load.path) == live_files(load.path), "Data files are left."
-    store = open_store(load.path)
+    store = open_view(load.path)
     vectors = {file.vector.path for file in store.snapshot.files.values() if file.vector}
     segments = {segment.path for journal in store.state.journals.values() for segment in journal}
     found = [*load.path.glob("deletion_vector_*"), *load.path.glob("_headrace/**/*.parquet")]

@@ -10,7 +10,7 @@ import psutil
 from headrace import Table
 from headrace.cluster.core import names
 from support.processes import wait_until
-from support.tables import open_store
+from support.tables import open_view
 
 LEASE_SECONDS = 4
 ORDERS = [
@@ -138,7 +138,7 @@ class Faults:
     def _stall(self):
         self._order("stall")
         wait_until((marker := self._folder / "stalled").exists)
-        commit, store = self._load.path / marker.read_text(), open_store(self._load.path)
+        commit, store = self._load.path / marker.read_text(), open_view(self._load.path)
         # Cleanup needs a later checkpoint, and spares the newest 50 versions.
         for commits in (2, 52):
             for _ in range(commits):

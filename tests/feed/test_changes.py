@@ -20,7 +20,7 @@ from support.files import age, drop
 from support.processes import wait_until
 from support.readers import by_key, read_deltalake
 from support.replica import Replica, broker_of, drive
-from support.tables import open_store, rows, table_with_clock
+from support.tables import open_view, rows, table_with_clock
 
 DAY = 86_400
 
@@ -80,8 +80,8 @@ def test_compaction_moves_retyping_and_rows_written_again_unchanged_give_no_even
     table.upsert(rows([1, 2], **same))
     table.upsert([*rows([1], **same), *rows([2], **same | {"nested": [{"a": 1.0}]})])
     table.compact(full=True)
-    hand_over(open_store(path), 0, 1, lambda: None)
-    retype(open_store(path), "v", pa.string())
+    hand_over(open_view(path), 0, 1, lambda: None)
+    retype(open_view(path), "v", pa.string())
 
     assert events(path, since=1) == [(1, "update_preimage", 2), (1, "update_postimage", 2)]
     assert [b.version for b in subscribe(path, since=1) if b.kind == "schema"] == [table.version]

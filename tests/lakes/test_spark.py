@@ -14,7 +14,7 @@ from support.cells import CELLS, HIGH, LOW, ODD_TEXTS, SCHEMA
 from support.engines import on_the_java_worker, read_spark
 from support.readers import by_key, read_deltalake
 from support.replica import Replica
-from support.tables import before_next_commit, open_store, rows
+from support.tables import before_next_commit, open_view, rows
 
 pytestmark = on_the_java_worker
 
@@ -35,7 +35,7 @@ def test_spark_reads_every_type_at_several_versions_and_skips_no_file_wrongly(sp
         rows([0, 3], **HIGH, added=None, later="x")
     )  # An inline one, and an untyped column.
     table.delete(rows(range(100, 5000)))
-    retype(open_store(path), "small", pa.string())
+    retype(open_view(path), "small", pa.string())
     table.upsert(rows([7], **HIGH | {"small": "x"}, added=1.5))
 
     for number in (2, 3, table.version):

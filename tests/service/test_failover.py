@@ -9,7 +9,7 @@ from headrace import Table
 from support.cluster import Producer
 from support.processes import wait_until
 from support.readers import by_key, read_deltalake, values
-from support.tables import counts, open_store, rows
+from support.tables import counts, open_view, rows
 
 
 def roles(cluster):
@@ -43,7 +43,7 @@ def test_a_worker_frozen_past_its_lease_commits_nothing_and_then_stands_by(
     for process in frozen:
         process.resume()
     wait_until(lambda: "has taken group 0 over" in cli.stderr and "standby" in roles(cluster))
-    assert (open_store(path).version, values(path)) == (version, {1: "new"})
+    assert (open_view(path).version, values(path)) == (version, {1: "new"})
     logged = [json.loads(line) for line in cli.stderr.splitlines() if line.startswith("{")]
     assert [line["message"] for line in logged if line["part"] == "standby"] == [
         "Taking over group 0."

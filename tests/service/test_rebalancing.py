@@ -12,7 +12,7 @@ from headrace.cluster.rebalance.migration import read_migration
 from support.cluster import Producer
 from support.processes import wait_until
 from support.readers import READERS, by_key, read_deltalake
-from support.tables import counts, open_store, rows
+from support.tables import counts, open_view, rows
 
 STEPS = ["copy out", "copy in", "fence", "sweep", "cleanup"]
 
@@ -21,7 +21,7 @@ def check_settled(cluster, owners, producer, groups=(0, 1)):
     """Each shard has one owner, who takes its writes, and nothing else is left of any move."""
     receipt, expected = producer.push("upsert")
     assert counts(receipt.wait(60)) == expected
-    path, store = cluster.path("t"), open_store(cluster.path("t"))
+    path, store = cluster.path("t"), open_view(cluster.path("t"))
     assert by_key(read_deltalake(path)) == producer.model.rows
     assert (
         cluster.routing("t") == [store.state.shard(n).owner for n in range(len(owners))] == owners

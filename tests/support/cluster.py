@@ -10,7 +10,7 @@ import psutil
 
 import headrace
 from headrace.cluster.core.connection import connect
-from headrace.cluster.status import cluster_figures
+from headrace.cluster.status import read_status
 from support.model import Model
 from support.processes import wait_until
 
@@ -54,7 +54,7 @@ class Cluster:
                 process.kill()
 
     def figures(self):
-        return cluster_figures(connect(self.url), connect(self.url, as_text=False))
+        return read_status(connect(self.url), connect(self.url, as_text=False))
 
     def live_groups(self):
         return [group["group"] for group in self.figures()["groups"] if group["is_live"]]

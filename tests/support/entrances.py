@@ -6,10 +6,10 @@ from headrace import Table
 from headrace.inputs.batch import Operation
 from headrace.inputs.batch_bytes import decode_batch, encode_batch
 from headrace.inputs.rows import batch_from_rows
-from headrace.table.standalone import LoneWriter
+from headrace.table.standalone import StandaloneWriter
 from headrace.table.write.write import Write
 from support.landing import AT_ONCE, load
-from support.tables import open_store
+from support.tables import open_view
 
 
 def create(path, **keywords):
@@ -24,11 +24,11 @@ def by_library(path, records):
 
 def by_push(path, records):
     """As a push travels, to a group for each shard."""
-    store = open_store(path)
+    store = open_view(path)
     batch = batch_from_rows(records, Operation.UPSERT, lambda: store.snapshot.schema)
     batches = [decode_batch(encode_batch(batch))]
     writes = (Write(batches=batches, shards=frozenset([n])) for n in range(store.definition.shards))
-    return [reject for w in writes for reject in LoneWriter(open_store(path)).write(w).rejects]
+    return [reject for w in writes for reject in StandaloneWriter(open_view(path)).write(w).rejects]
 
 
 def by_json_lines(path, records):

@@ -6,9 +6,9 @@ from headrace.sources.landing.loader import Loader
 from headrace.sources.landing.poller import Poller
 from headrace.storage.storage import Storage
 from headrace.table.journals import rejects
-from headrace.table.standalone import LoneWriter
+from headrace.table.standalone import StandaloneWriter
 from support.files import drop
-from support.tables import open_store
+from support.tables import open_view
 
 AT_ONCE = {"settle_time": 0}
 
@@ -17,13 +17,15 @@ class Landing:
     """What a group's worker does for a table, in this process. A new one is a restart."""
 
     def __init__(self, folder, path, clock=None, *, also=(), glob=None, **settings):
-        self.store = open_store(path, clock)
-        folders = LandingFolder.of(self.store, [Folder(Storage(f), glob) for f in (folder, *also)])
+        self.view = open_view(path, clock)
+        folders = LandingFolder.of(self.view, [Folder(Storage(f), glob) for f in (folder, *also)])
         for each in folders:
             each.record()
         self.folder, self.log, self.poll = folders[0], folders[0].log, Poller(folders).poll
-        lone = LoneWriter(self.store)
-        self.loader = Loader(folders, lone.writer, ReadSettings(**settings), lone.cache_dir)
+        standalone = StandaloneWriter(self.view)
+        self.loader = Loader(
+            folders, standalone.writer, ReadSettings(**settings), standalone.cache_dir
+        )
 
     def run(self):
         self.poll()
@@ -31,8 +33,8 @@ class Landing:
 
     @property
     def totals(self):
-        self.store.catch_up()
-        return self.store.state.totals.get(self.log.source, {})
+        self.view.catch_up()
+        return self.view.state.totals.get(self.log.source, {})
 
     @property
     def fates(self):
@@ -41,8 +43,8 @@ class Landing:
 
     @property
     def rejects(self):
-        self.store.catch_up()
-        return [k.reject for k in rejects.read_rejects(self.store.storage, self.store.state, 0)]
+        self.view.catch_up()
+        return [k.reject for k in rejects.read_rejects(self.view.storage, self.view.state, 0)]
 
 
 def load(folder, path, files, key="id", sequence=None, **options):

@@ -1,7 +1,7 @@
 """Consumers of the feed, for tests."""
 
 from headrace.feed.subscription import open_broker
-from support.tables import open_store
+from support.tables import open_view
 
 
 class Replica:
@@ -42,7 +42,7 @@ class Replica:
 def broker_of(clock, *paths, **keywords):
     """Return a broker that no thread drives, of tables named by their folders."""
     return open_broker(
-        {path.name: open_store(path, clock) for path in paths}, clock=clock, **keywords
+        {path.name: open_view(path, clock) for path in paths}, clock=clock, **keywords
     )
 
 

@@ -11,7 +11,7 @@ from headrace.sources.landing.folder import LandingFolder, attach
 from headrace.sources.landing.listing import Folder
 from headrace.storage.storage import Storage
 from headrace.table.journals.rejects import read_rejects
-from support.tables import open_store
+from support.tables import open_view
 
 
 class Rig:
@@ -19,8 +19,8 @@ class Rig:
         self.server, self.path, self._starts = server, path, itertools.count()
         self.table = Table.create(path, key="id", **{"shards": 2 * groups} | definition)
         folders = [Folder(Storage(folder)) for folder in landing]
-        attach(LandingFolder.of(open_store(path), folders), confirms_cleaning=True)
-        declared = Declared("t", lambda: open_store(path), folders, "auto")
+        attach(LandingFolder.of(open_view(path), folders), confirms_cleaning=True)
+        declared = Declared("t", lambda: open_view(path), folders, "auto")
         self.registrar = Registrar(server.client, [declared], groups, "a.toml")
         self.registrar.start()
         self._holders = {}
@@ -51,5 +51,5 @@ class Rig:
         return receipt.wait(0)
 
     def rejects(self):
-        store = open_store(self.path)
+        store = open_view(self.path)
         return [kept.reject for kept in read_rejects(store.storage, store.state, 0)]

@@ -1,19 +1,19 @@
 from headrace import Table
 from headrace.storage.storage import Storage
 from headrace.table.core.definition import Definition
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 
-def open_store(path, clock=None):
+def open_view(path, clock=None):
     storage = Storage(path)
-    store = TableStore(storage, Definition.read(storage), *([clock] if clock else []))
+    store = TableView(storage, Definition.read(storage), *([clock] if clock else []))
     store.catch_up()
     return store
 
 
 def table_with_clock(path, clock, **definition):
     Table.create(path, **definition)
-    return Table(open_store(path, clock))
+    return Table(open_view(path, clock))
 
 
 def rows(keys, **fields):

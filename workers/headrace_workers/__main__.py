@@ -11,7 +11,7 @@ from billiard import active_children
 
 from headrace.cluster.core import names, settings
 from headrace.cluster.core.connection import connect
-from headrace.cluster.core.leases import Part
+from headrace.cluster.core.leases import LiveProcess
 from headrace.cluster.core.logs import log_as
 from headrace.cluster.core.settings import HELD_VARIABLE, PART_VARIABLE
 from headrace.cluster.core.sinks import Sink
@@ -28,7 +28,7 @@ def main(role: str) -> None:
     if role == "flower":
         from headrace_workers.flower import run_flower
 
-        with present(redis, Part.here(role)):
+        with present(redis, LiveProcess.here(role)):
             run_flower(app)
     elif role == "feed":
         from headrace.cluster.worker.publishing import run_sink
@@ -36,7 +36,7 @@ def main(role: str) -> None:
         run_sink(settings.redis_url(), Sink(**json.loads(os.environ[settings.SINK_VARIABLE])))
     elif role == "maintenance":
         _yield_to_writers()
-        with present(redis, Part.here(role)):
+        with present(redis, LiveProcess.here(role)):
             _run_worker(role, [names.MAINTENANCE_QUEUE])
     else:
         wanted = None if role == "standby" else int(role)

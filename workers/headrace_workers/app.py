@@ -76,9 +76,9 @@ def load(table: str) -> str:
     return _group().load(table)
 
 
-@app.task(name=names.TEND)
-def tend(table: str) -> str:
-    return _group().tend(table)
+@app.task(name=names.RECONCILE)
+def reconcile(table: str) -> str:
+    return _group().reconcile(table)
 
 
 @app.task(name=names.MOVE)

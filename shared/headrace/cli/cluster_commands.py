@@ -5,14 +5,8 @@ from functools import partial
 
 import click
 
-from headrace.cli.flags import (
-    GROUPS_MAX,
-    group_count_flag,
-    groups_flag,
-    json_flag,
-    redis_flag,
-    state_dir_flag,
-)
+from headrace.cli.flags import group_count_flag, groups_flag, json_flag, redis_flag, state_dir_flag
+from headrace.cluster.core.settings import GROUPS_MAX
 from headrace.cluster.rebalance.planning import STRATEGIES
 from headrace.errors import InvalidUsage
 from headrace.service.stopping import StopRequest

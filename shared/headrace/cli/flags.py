@@ -1,38 +1,20 @@
 """The flags that several commands share. This module is light, so that `--help` is quick."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
 import click
 
-from headrace.cluster.core.settings import DEFAULT_STATE_DIR, REDIS_VARIABLE, STATE_DIR_VARIABLE
+from headrace.cluster.core.settings import (
+    DEFAULT_STATE_DIR,
+    GROUPS_MAX,
+    REDIS_VARIABLE,
+    STATE_DIR_VARIABLE,
+)
+from headrace.declaration import FORMATS, Declaration, remembered_options
 
 Command = Callable[..., int]
-
-GROUPS_MAX = 256
-FORMATS = ["auto", "csv", "jsonl", "parquet", "arrow", "debezium", "dms"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TableFlags:
-    """None, or nothing, where a flag was not given."""
-
-    key: list[str] | None
-    sequence: list[str] | None
-    partition_by: list[str] | None
-    shards: int | None
-    types: dict[str, str]
-    options: dict[str, str]
-    format: str
-    deletion_vectors: bool | None = None
-
-
-def remembered_options(format: str, delete_when: str | None) -> dict[str, str]:
-    """The table keeps these two as options, because the same files read otherwise would do harm."""
-    options = {} if delete_when is None else {"delete_when": delete_when}
-    return options | ({"format": format} if format in ("debezium", "dms") else {})
 
 
 def _columns(
@@ -106,7 +88,7 @@ def table_flags(command: Command) -> Command:
     @wraps(command)
     def with_flags(**given: Any) -> int:
         given["options"] |= remembered_options(given["format"], given.pop("delete_when"))
-        flags = TableFlags(**{name: given.pop(name) for name in TableFlags.__dataclass_fields__})
+        flags = Declaration(**{name: given.pop(name) for name in Declaration.__dataclass_fields__})
         return command(flags=flags, **given)
 
     decorated: Command = with_flags

@@ -4,14 +4,8 @@ from typing import Any
 
 import click
 
-from headrace.cli.flags import (
-    TableFlags,
-    groups_flag,
-    json_flag,
-    redis_flag,
-    state_dir_flag,
-    table_flags,
-)
+from headrace.cli.flags import groups_flag, json_flag, redis_flag, state_dir_flag, table_flags
+from headrace.declaration import Declaration
 from headrace.service.stopping import StopRequest
 
 
@@ -32,7 +26,7 @@ from headrace.service.stopping import StopRequest
 def run(
     landing: tuple[str, ...],
     table: str,
-    flags: TableFlags,
+    flags: Declaration,
     glob: str | None,
     once: bool,
     groups: int | None,
@@ -72,7 +66,7 @@ def run(
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @table_flags
 @json_flag
-def upsert(table: str, files: tuple[str, ...], flags: TableFlags, as_json: bool) -> int:
+def upsert(table: str, files: tuple[str, ...], flags: Declaration, as_json: bool) -> int:
     """Write files into TABLE, in the order given, without Redis.
 
     A row replaces the one that has its key. Bad rows are kept as rejects, and the rest are written.

@@ -8,7 +8,7 @@ from headrace.inputs.batch import Reject
 from headrace.inputs.fit.leaves import leaves_of
 from headrace.inputs.roles import is_among
 from headrace.table.core.result import COUNTS
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 if TYPE_CHECKING:
     from headrace.sources.landing.folder import LandingFolder
@@ -35,27 +35,27 @@ def note_nulled(columns: Collection[str]) -> None:
         note(f"Columns were missing, so the rows written have null there: {', '.join(columns)}.")
 
 
-def note_unused_flags(store: TableStore, declared: Collection[str]) -> None:
-    present = {name.lower() for name in store.snapshot.schema.names}
-    if present and (unused := [name for name in declared if not _has(store, name)]):
+def note_unused_flags(view: TableView, declared: Collection[str]) -> None:
+    present = {name.lower() for name in view.snapshot.schema.names}
+    if present and (unused := [name for name in declared if not _has(view, name)]):
         note(f"--type names a column that no file has had yet: {', '.join(unused)}.")
-    marker = (store.options.delete_when or "").partition("=")[0].strip()
+    marker = (view.options.delete_when or "").partition("=")[0].strip()
     if present and marker and marker.lower() not in present:
         note(f"--delete-when names a column that the table's rows do not have: {marker}.")
 
 
-def _has(store: TableStore, name: str) -> bool:
-    schema = store.snapshot.schema
+def _has(view: TableView, name: str) -> bool:
+    schema = view.snapshot.schema
     leaves = (leaf for column in schema for leaf in leaves_of(column))
     return is_among(name, schema.names) or any(leaf.is_named_in([name]) for leaf in leaves)
 
 
-def summarise(store: TableStore, totals: Mapping[str, int], *, as_json: bool) -> int:
+def summarise(view: TableView, totals: Mapping[str, int], *, as_json: bool) -> int:
     if as_json:
         counts = {name: totals.get(name, 0) for name in (*FILE_COUNTS, *COUNTS)}
         counts |= {"filtered": totals["filtered"]} if totals.get("filtered") else {}
-        say_json({"table": store.storage.location, "version": store.version, **counts})
+        say_json({"table": view.storage.location, "version": view.version, **counts})
     else:
-        state = "has no rows yet" if store.version is None else f"is at version {store.version}"
+        state = "has no rows yet" if view.version is None else f"is at version {view.version}"
         say(f"{describe_load(totals)} The table {state}.")
     return DONE_WITH_REJECTS if totals.get("rejected") or totals.get("files_rejected") else DONE

@@ -1,4 +1,4 @@
-"""The cluster's figures as Prometheus metrics."""
+"""The cluster's status as Prometheus metrics."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,8 @@ from redis import RedisError
 
 from headrace.cluster.core.connection import connect
 from headrace.cluster.core.leases import ROLES
-from headrace.cluster.rebalance.migration import State
-from headrace.cluster.status import Figures, cluster_figures
+from headrace.cluster.rebalance.migration import MigrationState
+from headrace.cluster.status import Status, read_status
 
 _OF_TABLES = {
     "version": "The table's latest version.",
@@ -40,16 +40,16 @@ class ClusterCollector(Collector):
         self._redis, self._binary_redis = connect(url), connect(url, as_text=False)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        figures = None
+        status = None
         with suppress(RedisError):
-            figures = cluster_figures(self._redis, self._binary_redis)
-        yield _gauge("redis_up", "Whether Redis answered.", [], [(figures is not None,)])
-        if figures is not None:
-            yield from _gauges(figures)
+            status = read_status(self._redis, self._binary_redis)
+        yield _gauge("redis_up", "Whether Redis answered.", [], [(status is not None,)])
+        if status is not None:
+            yield from _gauges(status)
 
 
-def _gauges(figures: Figures) -> Iterator[GaugeMetricFamily]:
-    tables = figures["tables"]
+def _gauges(status: Status) -> Iterator[GaugeMetricFamily]:
+    tables = status["tables"]
     for name, meaning in _OF_TABLES.items():
         yield _gauge(f"table_{name}", meaning, ["table"], [(t["name"], t[name]) for t in tables])
     for name, meaning in _OF_SUBSCRIPTIONS.items():
@@ -59,12 +59,12 @@ def _gauges(figures: Figures) -> Iterator[GaugeMetricFamily]:
     yield _gauge("table_failures", "Errors that its tasks are meeting.", ["table"], failing)
     shards = [(t["name"], *pair) for t in tables for pair in Counter(t["routing"]).items()]
     yield _gauge("table_shards", "Its shards in each group.", ["table", "group"], shards)
-    live = [(group["group"], group["is_live"]) for group in figures["groups"]]
+    live = [(group["group"], group["is_live"]) for group in status["groups"]]
     yield _gauge("group_up", "Whether a worker holds the group's lease.", ["group"], live)
-    roles = Counter(part["role"] for part in figures["parts"])
+    roles = Counter(part["role"] for part in status["parts"])
     parts = [(role, roles[role]) for role in ROLES]
     yield _gauge("parts", "Live processes of each role.", ["role"], parts)
-    states = [(state, state == figures["migration"]["state"]) for state in get_args(State)]
+    states = [(state, state == status["migration"]["state"]) for state in get_args(MigrationState)]
     yield _gauge("migration", "1 for the state of the running or last one.", ["state"], states)
 
 

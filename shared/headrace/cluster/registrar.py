@@ -9,13 +9,13 @@ from functools import partial
 from redis import Redis
 
 from headrace.cluster.core import names
-from headrace.cluster.core.mirror import Echo, stored_routing
+from headrace.cluster.core.mirror import RedisMirror, stored_routing
 from headrace.cluster.core.registry import Failure, Registration, Registry
 from headrace.cluster.inbox.inbox import SOURCE, Bookmark
 from headrace.errors import HeadraceError, InvalidUsage, TableNotFound
 from headrace.sources.landing.listing import Folder
 from headrace.storage.storage import Storage
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 _REOPEN_SECONDS = 5
 
@@ -23,7 +23,7 @@ _REOPEN_SECONDS = 5
 @dataclass(frozen=True)
 class Declared:
     name: str
-    open: Callable[[], TableStore]
+    open: Callable[[], TableView]
     landing: Sequence[Folder]
     format: str
 
@@ -34,7 +34,7 @@ class Registrar:
     ) -> None:
         self._redis, self._registry = redis, Registry(redis)
         self._declared, self._groups, self._config = tables, groups, config
-        self._open: dict[str, tuple[Registration, TableStore]] = {}
+        self._open: dict[str, tuple[Registration, TableView]] = {}
         self._unopened: dict[str, Failure] = {}
         self._definitions: dict[str, object] = {}  # Their numbers, as Redis last gave them.
         self._reopen_at = 0.0
@@ -47,8 +47,8 @@ class Registrar:
     def start(self) -> list[str]:
         """Register the tables. Return those that the file has dropped, but that have pushes."""
         self._open_the_rest()
-        for table, store in self._open.values():
-            self._claim_name(table, store)
+        for table, view in self._open.values():
+            self._claim_name(table, view)
         self.renew()
         kept = []
         for other in self._registry.tables():
@@ -65,21 +65,21 @@ class Registrar:
         absent = [name for name in self._open if self._registry.find(name) is None]
         reasons = {name: failure.message for name, failure in self._unopened.items()}
         self._registry.note_unopened(dict.fromkeys(absent, "It is being registered.") | reasons)
-        for name, (table, store) in self._open.items():
+        for name, (table, view) in self._open.items():
             try:
-                self._claim_name(table, store)
+                self._claim_name(table, view)
                 # First, so that no producer or worker finds a table without its routing.
                 if (
                     not self._redis.exists(names.routing_key(name))
                     or self._registry.find(name) != table
                 ):
-                    Echo(self._redis, table, store).send()
+                    RedisMirror(self._redis, table, view).send()
             except HeadraceError as error:
                 self._unopened[name] = _failure(error)
             else:
                 self._unopened.pop(name, None)
-                self._follow_definition(name, store)
-                self._registry.register(replace(table, options=store.definition.options))
+                self._follow_definition(name, view)
+                self._registry.register(replace(table, options=view.definition.options))
 
     def failures(self) -> list[tuple[str, Failure]]:
         running = (
@@ -95,53 +95,53 @@ class Registrar:
         for name in self._open if self._config is None else ():
             self._registry.unregister(name)
 
-    def _follow_definition(self, name: str, store: TableStore) -> None:
+    def _follow_definition(self, name: str, view: TableView) -> None:
         """Beat reads the table anyway, so storage is asked only once it has seen a change."""
-        number = self._redis.hget(names.figures_key(name), "definition")
+        number = self._redis.hget(names.status_key(name), "definition")
         if number != self._definitions.get(name):
             with suppress(HeadraceError):  # Beat reports it, and the next renewal tries again.
-                store.at_latest(partial(getattr, store, "state"))
+                view.at_latest(partial(getattr, view, "state"))
                 self._definitions[name] = number
 
-    def _claim_name(self, table: Registration, store: TableStore) -> None:
+    def _claim_name(self, table: Registration, view: TableView) -> None:
         def has_left(location: str, table_id: str | None) -> bool:
-            is_ours = table_id == table.table_id if table_id else self._has_read_inbox(table, store)
+            is_ours = table_id == table.table_id if table_id else self._has_read_inbox(table, view)
             return is_ours and _is_gone(table.table_id, location)
 
         self._registry.claim_name(table, has_left)
 
-    def _has_read_inbox(self, table: Registration, store: TableStore) -> bool:
+    def _has_read_inbox(self, table: Registration, view: TableView) -> bool:
         """An era's number is random, so a table that has a position in it took those pushes."""
         era = self._redis.hget(names.inbox_keys(table.name)[2], "era")
-        positions = (store.state.position(n, SOURCE) for n in range(store.definition.shards))
+        positions = (view.state.position(n, SOURCE) for n in range(view.definition.shards))
         return any(int(era or 0) in Bookmark.from_position(at).last for at in positions)
 
     def _open_the_rest(self) -> None:
         fresh = {}
         for declared in (table for table in self._declared if table.name not in self._open):
             try:
-                store = declared.open()
-                store.at_latest(partial(getattr, store, "state"))
+                view = declared.open()
+                view.at_latest(partial(getattr, view, "state"))
             except HeadraceError as error:
                 self._unopened[declared.name] = _failure(error)
             else:
-                fresh[declared.name] = self._registration(declared, store), store
+                fresh[declared.name] = self._registration(declared, view), view
         others = [table for table in self._registry.tables() if table.name not in fresh]
         everyone = [*others, *(table for table, _ in fresh.values())]
-        for name, (table, store) in fresh.items():
+        for name, (table, view) in fresh.items():
             first = sum(len(other.first_owners) for other in everyone if other.order < table.order)
-            owners = [(first + shard) % self._groups for shard in range(store.definition.shards)]
-            self._open[name] = replace(table, first_owners=owners), store
+            owners = [(first + shard) % self._groups for shard in range(view.definition.shards)]
+            self._open[name] = replace(table, first_owners=owners), view
             self._first_groups.update(stored_routing(*self._open[name]).owners)
         self._reopen_at = time.monotonic() + _REOPEN_SECONDS
 
-    def _registration(self, declared: Declared, store: TableStore) -> Registration:
+    def _registration(self, declared: Declared, view: TableView) -> Registration:
         return Registration(
             name=declared.name,
-            location=store.storage.location,
-            table_id=store.definition.id,
-            created_ns=store.definition.created_ns,
-            first_owners=[0] * store.definition.shards,
+            location=view.storage.location,
+            table_id=view.definition.id,
+            created_ns=view.definition.created_ns,
+            first_owners=[0] * view.definition.shards,
             landing={folder.storage.location: folder.glob for folder in declared.landing},
             format=declared.format,
             config=self._config,
@@ -151,7 +151,7 @@ class Registrar:
 def _is_gone(table_id: str, location: str) -> bool:
     """A location that cannot be read may still hold the table."""
     try:
-        return TableStore.open(Storage(location)).definition.id != table_id
+        return TableView.open(Storage(location)).definition.id != table_id
     except HeadraceError as error:
         return isinstance(error, TableNotFound)
 

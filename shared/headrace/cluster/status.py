@@ -1,4 +1,4 @@
-"""The cluster's figures, from Redis alone. `headrace status` and the metrics both show these."""
+"""The cluster's status, from Redis alone. `headrace status` and the metrics both show it."""
 
 import json
 from dataclasses import asdict
@@ -13,20 +13,20 @@ from headrace.cluster.core.routing import read_routing
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.rebalance.migration import MigrationProgress, read_migration
 
-Figures = dict[str, Any]
+Status = dict[str, Any]
 
 
-def cluster_figures(redis: Redis, binary_redis: Redis) -> Figures:
+def read_status(redis: Redis, binary_redis: Redis) -> Status:
     progress, now = read_migration(redis).progress, redis_time(redis)
     tables = [
-        _table_figures(redis, Inbox(binary_redis, table.name), table, progress, now)
+        _table_status(redis, Inbox(binary_redis, table.name), table, progress, now)
         for table in Registry(redis).tables()
     ]
     for name, reason in Registry(redis).unopened().items():
         if name not in (table["name"] for table in tables):
             blank = Registration(name=name, location="", table_id="")
             tables.append(
-                _table_figures(redis, Inbox(binary_redis, name), blank, progress, now)
+                _table_status(redis, Inbox(binary_redis, name), blank, progress, now)
                 | {"failures": [reason]}
             )
     parts = live_parts(redis)
@@ -48,13 +48,13 @@ def cluster_figures(redis: Redis, binary_redis: Redis) -> Figures:
     }
 
 
-def _table_figures(
+def _table_status(
     redis: Redis, inbox: Inbox, table: Registration, progress: MigrationProgress, now: float
-) -> Figures:
-    stored = cast(dict[str, str], redis.hgetall(names.figures_key(table.name)))
-    figures, backlog = {name: json.loads(value) for name, value in stored.items()}, inbox.backlog()
+) -> Status:
+    stored = cast(dict[str, str], redis.hgetall(names.status_key(table.name)))
+    status, backlog = {name: json.loads(value) for name, value in stored.items()}, inbox.backlog()
     waiting_since = [backlog.oldest.microseconds / 1e6] if backlog.oldest else []
-    waiting_since += [figures["oldest_file_ms"] / 1000] if figures.get("files") else []
+    waiting_since += [status["oldest_file_ms"] / 1000] if status.get("files") else []
 
     def age(seconds: float) -> float:
         return round(max(0.0, now - seconds), 3)
@@ -65,19 +65,19 @@ def _table_figures(
     return {
         "name": table.name,
         "table": table.location,
-        "version": figures.get("version"),
-        "rows": figures.get("rows"),
-        "commit_age_seconds": age(figures["committed_ms"] / 1000)
-        if "committed_ms" in figures
+        "version": status.get("version"),
+        "rows": status.get("rows"),
+        "commit_age_seconds": age(status["committed_ms"] / 1000)
+        if "committed_ms" in status
         else None,
         "lag_seconds": age(min(waiting_since, default=now)),
         "backlog_pushes": backlog.pushes,
         "backlog_bytes": backlog.size,
-        "backlog_files": figures.get("files", 0),
-        "rejects": figures.get("rejects"),
+        "backlog_files": status.get("files", 0),
+        "rejects": status.get("rejects"),
         "routing": read_routing(redis, table.name).owners,
         "moves_planned": len(own),
         "moves_completed": sum(own),
-        "subscriptions": figures.get("subscriptions", []),
+        "subscriptions": status.get("subscriptions", []),
         "failures": sorted({f.message for f in Registry(redis).failures(table.name).values()}),
     }

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 TEXT_TYPE = "__CHAR_VARCHAR_TYPE_STRING"
 VARCHAR = re.compile(r"varchar\((\d+)\)")
 
-Mask = npt.NDArray[np.bool_]
+_Faulty = npt.NDArray[np.bool_]
 Constraints = Mapping[str, Mapping[str, Any]]  # The JSON of each column that has any, by its name.
 
 
@@ -23,7 +23,7 @@ def constraints_of(schema: str) -> Constraints:
     return {f["name"]: f for f in fields if any(sign in json.dumps(f) for sign in signs)}
 
 
-def violations(column: Mapping[str, Any], values: pa.Array) -> Iterator[tuple[Mask, str]]:
+def violations(column: Mapping[str, Any], values: pa.Array) -> Iterator[tuple[_Faulty, str]]:
     """Yield the rows that break a constraint, each time with words to follow the value."""
     name = column["name"]
     yield (
@@ -35,7 +35,7 @@ def violations(column: Mapping[str, Any], values: pa.Array) -> Iterator[tuple[Ma
         yield np.asarray(is_long), f"is too long for column {name!r}, a {most[0]}."
 
 
-def _has_null(values: pa.Array, kind: Any, is_nullable: bool) -> Mask:
+def _has_null(values: pa.Array, kind: Any, is_nullable: bool) -> _Faulty:
     found = np.zeros(len(values), np.bool_) if is_nullable else np.array(values.is_null())
     if isinstance(kind, str):
         return found

@@ -1,8 +1,8 @@
 """Following a Delta log, and adding to it with put-if-absent.
 
 Readers fail on a table without columns, so there is no Delta log until the schema is known. What
-must be committed before then (the position after an empty file, say) goes to the prelude: a log of
-the same form, whose last entry is version 0 itself. Whoever finds that entry copies it into place.
+must be committed before then (the position after an empty file, say) goes to the pre-schema log. It
+has the same form, and its last entry is version 0 itself, which whoever finds copies into place.
 """
 
 import json
@@ -19,7 +19,7 @@ from headrace.errors import CommitUnknown, CorruptTable, StorageError, VersionNo
 from headrace.storage.damage import decoding
 from headrace.storage.storage import Storage
 
-PRELUDE = "_headrace/prelude"
+PRE_SCHEMA_LOG = "_headrace/prelude"
 _ATTEMPTS_MAX = 3
 _IDLE_SECONDS = 60
 _PROBED_VERSIONS = 8
@@ -34,7 +34,7 @@ class Log:
         self.snapshot = Snapshot()
         self._checkpoint_version = NO_VERSION
         self._checkpoint_actions = 0
-        self._prelude_length = 0
+        self._pre_schema_length = 0
         self._tried_at = time.monotonic()
         # The path and ETag of the log file that the snapshot ends with. Cleanup deletes the oldest
         # files first, so while this one stands, no later version's name has been freed.
@@ -56,7 +56,7 @@ class Log:
         After any error but `CommitUnknown`, nothing was committed.
         """
         if self.snapshot.version == NO_VERSION:
-            return self._commit_to_prelude(actions)
+            return self._commit_to_pre_schema_log(actions)
         anchor, version = self._anchor, self.snapshot.version + 1
         if anchor is None:
             return False
@@ -141,7 +141,7 @@ class Log:
         for _ in range(_ATTEMPTS_MAX):
             listing = LogListing.read(self.storage)
             if listing.latest is None:
-                if self._follow_prelude():
+                if self._follow_pre_schema_log():
                     continue
                 return
             with suppress(FileNotFoundError):  # Cleanup overtook the listing.
@@ -155,29 +155,29 @@ class Log:
             "restore it from a backup."
         )
 
-    def _follow_prelude(self) -> bool:
-        """Read the prelude's new entries. Return whether it has ended, with version 0."""
+    def _follow_pre_schema_log(self) -> bool:
+        """Read the pre-schema log's new entries. Return whether it has ended, with version 0."""
         if self.snapshot.version != NO_VERSION:
             raise CorruptTable(f"The log of {self.storage.location} is gone; was it deleted?")
         while True:
             try:
-                content = self.storage.read(self._next_prelude_path())
+                content = self.storage.read(self._next_pre_schema_path())
             except FileNotFoundError:
                 return False
-            actions = decode_stored(self.storage, self._next_prelude_path(), content)
+            actions = decode_stored(self.storage, self._next_pre_schema_path(), content)
             if any("metaData" in action for action in actions):
                 self.storage.create(commit_path(0), content)
                 return True
             self.snapshot.apply(actions, NO_VERSION)
-            self._prelude_length += 1
+            self._pre_schema_length += 1
 
-    def _commit_to_prelude(self, actions: Sequence[Action]) -> bool:
+    def _commit_to_pre_schema_log(self, actions: Sequence[Action]) -> bool:
         transactions = self.snapshot.transactions | {
             action["txn"]["appId"]: action["txn"] for action in actions if "txn" in action
         }
         whole = [action for action in actions if "txn" not in action]
         whole += [{"txn": txn} for txn in transactions.values()]
-        if self._create(self._next_prelude_path(), encode_commit(whole)) is None:
+        if self._create(self._next_pre_schema_path(), encode_commit(whole)) is None:
             return False
         try:
             self._reload()
@@ -185,8 +185,8 @@ class Log:
             raise CommitUnknown(f"{error} The write takes effect once that is mended.") from error
         return True
 
-    def _next_prelude_path(self) -> str:
-        return f"{PRELUDE}/{self._prelude_length:020}.json"
+    def _next_pre_schema_path(self) -> str:
+        return f"{PRE_SCHEMA_LOG}/{self._pre_schema_length:020}.json"
 
     def _create(self, path: str, content: bytes) -> str | None:
         """Return the ETag if the file now holds our content, and None if it holds another's."""

@@ -19,7 +19,7 @@ from headrace.errors import InvalidUsage, StorageError
 from headrace.feed.batch import ChangeBatch
 from headrace.feed.commits import Commit
 from headrace.feed.dispatcher import Dispatcher
-from headrace.feed.ledger import Owed
+from headrace.feed.ledger import Delivery
 from headrace.feed.pairing import CHANGE_TYPE
 from headrace.feed.quota import Quota
 from headrace.feed.scanning import TooLarge
@@ -151,7 +151,7 @@ class Broker:
         if dispatcher.owes_schema():
             dispatcher.scanner.check(commit := dispatcher.pending[0])
             rows = commit.schema.append(pa.field(CHANGE_TYPE, pa.string())).empty_table()
-            self._send(dispatcher, "schema", commit, rows, Owed(dispatcher.note_schema_sent()))
+            self._send(dispatcher, "schema", commit, rows, Delivery(dispatcher.note_schema_sent()))
             return True
         commits = dispatcher.due(until)
         share = max(
@@ -180,7 +180,7 @@ class Broker:
                 after = dispatcher.note_scanned(each)
                 if len(each.events):
                     keep(size := each.events.nbytes)
-                    self._send(dispatcher, "rows", each.commit, each.events, Owed(after, size))
+                    self._send(dispatcher, "rows", each.commit, each.events, Delivery(after, size))
                 else:
                     dispatcher.ledger.pass_over(after)
                     self._is_synced = False
@@ -192,7 +192,7 @@ class Broker:
         kind: Literal["rows", "schema"],
         commit: Commit,
         rows: pa.Table,
-        owed: Owed,
+        owed: Delivery,
     ) -> None:
         batch = ChangeBatch(
             kind=kind,
@@ -226,7 +226,7 @@ class Broker:
             self.changed.notify_all()
         self._is_synced = True
 
-    def _acknowledge(self, dispatcher: Dispatcher, owed: Owed) -> None:
+    def _acknowledge(self, dispatcher: Dispatcher, owed: Delivery) -> None:
         with self.changed:
             self.quota.refund(dispatcher.ledger.acknowledge(owed))
             self.starved_by = 0

@@ -15,7 +15,7 @@ from headrace.delta.snapshot import Snapshot
 from headrace.errors import HistoryExpired, StorageError, VersionNotFound
 from headrace.table.core import definition
 from headrace.table.core.subscriptions import FeedPosition, commit_digest
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.maintenance.vacuum import oldest_kept_version
 
 _ONE_BY_ONE = 64  # Only a long backlog is worth requests for commits that may not be there.
@@ -49,21 +49,21 @@ class Commit:
 
 
 class CommitReader:
-    def __init__(self, store: TableStore, start: FeedPosition, clock: Callable[[], float]) -> None:
-        self._storage, self._clock = store.storage, clock
+    def __init__(self, view: TableView, start: FeedPosition, clock: Callable[[], float]) -> None:
+        self._storage, self._clock = view.storage, clock
         self._time = 0.0
         self._snapshot = Snapshot()
         # The version and digest of the last entry that it has read, which a backup may lack.
         self.last_read: tuple[int, int] | None = None
-        if start.base_version < (oldest := oldest_kept_version(store)) and oldest > 0:
+        if start.base_version < (oldest := oldest_kept_version(view)) and oldest > 0:
             raise self.expired(start.version)
-        if start.version > store.snapshot.version + 1:
+        if start.version > view.snapshot.version + 1:
             raise VersionNotFound(
                 f"Table {self._storage.location} has no version {start.version} yet."
             )
         if start.base_version >= 0:
             try:
-                self._snapshot = store.log.snapshot_at(start.base_version)
+                self._snapshot = view.log.snapshot_at(start.base_version)
             except VersionNotFound:
                 raise self.expired(start.version) from None
             check_readable(self._snapshot, self._storage.location)

@@ -12,7 +12,7 @@ from headrace.feed.commits import Commit, CommitReader
 from headrace.feed.ledger import Ledger
 from headrace.feed.scanning import Scanned, Scanner
 from headrace.table.core.subscriptions import FeedPosition, Subscribed
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.reading import check_is_not_live
 
 _READ_AHEAD_COMMITS = 256
@@ -26,7 +26,7 @@ class Dispatcher:
     def __init__(
         self,
         table: str,
-        store: TableStore,
+        view: TableView,
         name: str | None,
         start: Subscribed,
         clock: Callable[[], float],
@@ -35,11 +35,11 @@ class Dispatcher:
         before_images: bool,
     ) -> None:
         self.table, self._clock = table, clock
-        self.position, latest = start.position, store.snapshot.version  # What is scanned next.
-        self._storage = store.storage
-        self.ledger = Ledger(store.storage, name, start.position)
-        self.scanner = Scanner(store.storage, store.definition.roles, before_images=before_images)
-        self._reader = CommitReader(store, start.position, clock)
+        self.position, latest = start.position, view.snapshot.version  # What is scanned next.
+        self._storage = view.storage
+        self.ledger = Ledger(view.storage, name, start.position)
+        self.scanner = Scanner(view.storage, view.definition.roles, before_images=before_images)
+        self._reader = CommitReader(view, start.position, clock)
         self._last = math.inf if follow else latest
         self.pending = deque([self._reader.as_snapshot()] if start.position.is_snapshot else [])
         # An earlier run may have delivered as far as this, so no syncpoint can be true before it.

@@ -15,7 +15,7 @@ from headrace.table.core.subscriptions import (
 
 
 @dataclass(eq=False)
-class Owed:
+class Delivery:
     after: FeedPosition
     size: int = 0
     is_acknowledged: bool = False
@@ -27,11 +27,11 @@ class Ledger:
     def __init__(self, storage: Storage, name: str | None, start: FeedPosition) -> None:
         self._storage, self._name = storage, name
         self._lock, self._storing = threading.Lock(), threading.Lock()
-        self._owed: deque[Owed] = deque()
+        self._owed: deque[Delivery] = deque()
         self.position = start  # All before it is acknowledged.
         self._stored: Subscribed | None = None
 
-    def send(self, owed: Owed) -> None:
+    def send(self, owed: Delivery) -> None:
         with self._lock:
             self._owed.append(owed)
 
@@ -43,7 +43,7 @@ class Ledger:
             else:
                 self.position = after
 
-    def acknowledge(self, owed: Owed) -> int:
+    def acknowledge(self, owed: Delivery) -> int:
         """Return the bytes that it frees. A schema change counts as taken once later rows are."""
         with self._lock:
             if owed.is_acknowledged:
@@ -57,10 +57,10 @@ class Ledger:
                 self.position = self._owed.popleft().after
             return owed.size
 
-    def store(self, **figures: Any) -> None:
+    def store(self, **status: Any) -> None:
         if self._name is not None:
             with self._storing:
-                subscribed = Subscribed(position=self.position, **figures)
+                subscribed = Subscribed(position=self.position, **status)
                 # One that has been dropped, or whose table has gone, is not made again.
                 if subscribed != self._stored and (
                     self._stored is None or is_subscribed(self._storage, self._name)

@@ -24,7 +24,7 @@ from headrace.table.core.subscriptions import (
     delete_subscription,
     read_subscription,
 )
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 Since = str | int | Mapping[Any, str | int]
 
@@ -72,11 +72,11 @@ def unsubscribe(
     """Delete a name's positions, so that vacuum stops sparing them. Return whether it had any."""
     check_name(name)
     stores = _open_tables(tables, storage_options).values()
-    return sum(delete_subscription(store.storage, name) for store in stores) > 0
+    return sum(delete_subscription(view.storage, name) for view in stores) > 0
 
 
 def open_broker(
-    stores: Mapping[str, TableStore],
+    stores: Mapping[str, TableView],
     *,
     name: str | None = None,
     follow: bool = False,
@@ -94,15 +94,15 @@ def open_broker(
     )
     starts = _starts_by_table(stores, since)
     dispatchers = []
-    for table, store in stores.items():
-        store.catch_up()
-        position = _first_position(starts[table], store.snapshot.version)
-        stored = read_subscription(store.storage, name) if name else None
-        if stored and stored.is_ahead_of(store):
-            raise ahead_of_table(store.storage.location)
+    for table, view in stores.items():
+        view.catch_up()
+        position = _first_position(starts[table], view.snapshot.version)
+        stored = read_subscription(view.storage, name) if name else None
+        if stored and stored.is_ahead_of(view):
+            raise ahead_of_table(view.storage.location)
         start = stored or Subscribed(position=position, reached=-1)
         dispatchers.append(
-            Dispatcher(table, store, name, start, clock, follow=follow, before_images=before_images)
+            Dispatcher(table, view, name, start, clock, follow=follow, before_images=before_images)
         )
     broker = Broker(dispatchers, quota, seconds, clock, follow=follow)
     broker.store_positions()
@@ -190,7 +190,7 @@ class _Pump:
 
 def _open_tables(
     tables: Location | Sequence[Location], storage_options: Mapping[str, Any] | None
-) -> dict[str, TableStore]:
+) -> dict[str, TableView]:
     given = (
         [tables]
         if isinstance(tables, str | os.PathLike) or not isinstance(tables, Iterable)
@@ -200,16 +200,16 @@ def _open_tables(
     if not given or len({storage.location for storage in storages}) < len(given):
         raise InvalidUsage("Name one or more tables, each once.")
     return {
-        os.fspath(location): TableStore.open(storage)
+        os.fspath(location): TableView.open(storage)
         for location, storage in zip(given, storages, strict=True)
     }
 
 
-def _starts_by_table(stores: Mapping[str, TableStore], since: Since) -> dict[str, object]:
+def _starts_by_table(stores: Mapping[str, TableView], since: Since) -> dict[str, object]:
     """A table that a dict leaves out starts from a snapshot."""
     if not isinstance(since, Mapping):
         return dict.fromkeys(stores, since)
-    tables = {store.storage.location: table for table, store in stores.items()}
+    tables = {view.storage.location: table for table, view in stores.items()}
     starts: dict[str, object] = dict.fromkeys(stores, "snapshot")
     for given, start in since.items():
         if (table := given if given in stores else tables.get(resolve(given))) is None:

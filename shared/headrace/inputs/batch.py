@@ -106,7 +106,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Misfits:
+class ReplayableRejects:
     """The rejected rows of a batch that were parsed, and so may fit once the table is changed."""
 
     batch: Batch  # Only those rows.

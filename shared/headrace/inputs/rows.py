@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from headrace.errors import InvalidInput, InvalidUsage
 from headrace.inputs.batch import Batch, Operation
-from headrace.inputs.values.names import Path, arrow_name, describe_name
+from headrace.inputs.values.names import FieldPath, arrow_name, describe_name
 from headrace.inputs.values.python_values import NamedBy, column_from_values, table_from_records
 
 _ACCEPTED = "a list of dicts, a pandas or Polars DataFrame, or an Arrow table or stream"
@@ -61,7 +61,7 @@ def batch_from_rows(rows: Any, operation: Operation, read_schema: Callable[[], p
     )
 
 
-def _check_polars_schema(fields: Iterable[tuple[str, Any]], above: Path = ()) -> None:
+def _check_polars_schema(fields: Iterable[tuple[str, Any]], above: FieldPath = ()) -> None:
     """Polars panics if it has to hand over a name with a NUL."""
     for name, kind in fields:
         if "\0" in name:

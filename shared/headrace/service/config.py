@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from headrace.cli.flags import FORMATS, GROUPS_MAX, TableFlags, remembered_options
 from headrace.cluster.core import names
+from headrace.cluster.core.settings import GROUPS_MAX
 from headrace.cluster.core.sinks import Sink
+from headrace.declaration import FORMATS, Declaration, remembered_options
 from headrace.errors import InvalidUsage, did_you_mean
 from headrace.options import Options, duration, parse_argument, parse_options, size
 from headrace.storage.storage import resolve
@@ -50,7 +51,7 @@ _NAME = re.compile(r"\w[\w.-]{0,99}")
 class TableConfig:
     name: str
     path: str
-    flags: TableFlags
+    flags: Declaration
     landing: list[str]
     glob: str | None
 
@@ -179,7 +180,7 @@ def _read_table(name: str, section: _Section) -> TableConfig:
     for option, value in options.items():
         with blaming(section.file, f"{section.prefix}options.{option}"):
             parse_options({option: value})
-    flags = TableFlags(
+    flags = Declaration(
         key=section.texts("key"),
         sequence=section.texts("sequence"),
         partition_by=section.texts("partition_by"),

@@ -16,7 +16,7 @@ from headrace.cluster.core.connection import connect
 from headrace.cluster.core.settings import URL_FILE
 from headrace.errors import ServiceError
 from headrace.service.redis_damage import find_damage, set_aside
-from headrace.service.supervisor import Part, Supervisor
+from headrace.service.supervisor import ChildProcess, Supervisor
 
 _START_SECONDS = 60
 _URL = re.compile(r"redis://:(\w+)@127\.0\.0\.1:(\d{1,5})/0", re.ASCII)
@@ -57,7 +57,7 @@ def _failed_start(cause: str, data: Path, log: str) -> ServiceError:
     )
 
 
-def _try_to_start(supervisor: Supervisor, server: Part, url: str) -> str | None:
+def _try_to_start(supervisor: Supervisor, server: ChildProcess, url: str) -> str | None:
     """Return why the server ended, or None once it answers."""
     supervisor.start(server)
     redis, deadline = connect(url), time.monotonic() + _START_SECONDS
@@ -81,7 +81,7 @@ def _try_to_start(supervisor: Supervisor, server: Part, url: str) -> str | None:
     return " ".join(f"{line.rstrip('. ')}." for line in said) or f"It ended with status {status}."
 
 
-def prepare(state_dir: Path) -> tuple[Part, str]:
+def prepare(state_dir: Path) -> tuple[ChildProcess, str]:
     """Write the server's settings. Return the part to start, and its URL."""
     folder = state_dir / "redis"
     folder.mkdir(0o700, exist_ok=True)
@@ -106,7 +106,7 @@ def prepare(state_dir: Path) -> tuple[Part, str]:
     url = f"redis://:{password}@127.0.0.1:{port}/0"
     write_private(folder / "redis.conf", "\n".join(settings))
     write_private(state_dir / URL_FILE, url)
-    return Part("redis", [find_server(), str(folder / "redis.conf")]), url
+    return ChildProcess("redis", [find_server(), str(folder / "redis.conf")]), url
 
 
 def _earlier_address(state_dir: Path) -> tuple[int, str]:

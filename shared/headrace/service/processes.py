@@ -19,7 +19,7 @@ from headrace.errors import InvalidUsage, ServiceError
 from headrace.service.embedded_redis import is_free, write_private
 from headrace.service.running import required_url
 from headrace.service.stopping import StopRequest
-from headrace.service.supervisor import Part, Supervisor
+from headrace.service.supervisor import ChildProcess, Supervisor
 
 _FLOWER_PORT = 5555
 _MALLOC = {
@@ -31,7 +31,9 @@ _MALLOC = {
 }
 
 
-def part_for(role: str, url: str, state_dir: Path, more: Mapping[str, str] | None = None) -> Part:
+def part_for(
+    role: str, url: str, state_dir: Path, more: Mapping[str, str] | None = None
+) -> ChildProcess:
     """The role is a group's number, standby, maintenance, beat, flower or feed."""
     settings.lease_seconds()  # A mistake in it is better reported here than in a log.
     environment = {settings.REDIS_VARIABLE: url, settings.STATE_DIR_VARIABLE: str(state_dir)}
@@ -39,12 +41,12 @@ def part_for(role: str, url: str, state_dir: Path, more: Mapping[str, str] | Non
     module = ["headrace_scheduler"] if role == "beat" else ["headrace_workers", role]
     # -P keeps the working folder's files from being imported.
     command = [sys.executable, "-P", "-m", *module]
-    return Part(
+    return ChildProcess(
         f"group{role}" if role.isdigit() else role, command, {**environment, **(more or {})}
     )
 
 
-def sink_part(sink: Sink, url: str, state_dir: Path) -> Part:
+def sink_part(sink: Sink, url: str, state_dir: Path) -> ChildProcess:
     part = part_for("feed", url, state_dir, {settings.SINK_VARIABLE: json.dumps(vars(sink))})
     return replace(part, name=f"feed-{sink.name}")
 
@@ -107,7 +109,7 @@ def check_health(role: str | None, redis_url: str | None, state_dir: str) -> int
     return DONE
 
 
-def keep_running(*parts: Part) -> int:
+def keep_running(*parts: ChildProcess) -> int:
     stop = StopRequest()
     with Supervisor(None, note) as supervisor:
         for part in parts:

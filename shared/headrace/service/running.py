@@ -9,7 +9,7 @@ from headrace.errors import ServiceError
 
 if TYPE_CHECKING:
     from headrace.table.buckets.fill_counts import FillStore
-    from headrace.table.core.view import TableStore
+    from headrace.table.core.view import TableView
 
 
 def running_url(redis_url: str | None, state_dir: Path) -> str | None:
@@ -39,9 +39,7 @@ def required_url(redis_url: str | None, state_dir: Path) -> str:
     return url
 
 
-def served_as(
-    store: "TableStore", redis_url: str | None, state_dir: Path
-) -> tuple[str, str] | None:
+def served_as(view: "TableView", redis_url: str | None, state_dir: Path) -> tuple[str, str] | None:
     """Return the URL of the Redis that has a table, and the table's name there."""
     if (url := running_url(redis_url, state_dir)) is None:
         return None
@@ -50,15 +48,13 @@ def served_as(
 
     with reporting_outages():
         for table in Registry(connect(url)).tables():
-            if (table.location, table.table_id) == (store.storage.location, store.definition.id):
+            if (table.location, table.table_id) == (view.storage.location, view.definition.id):
                 return url, table.name
     return None
 
 
-def running_fills(
-    store: "TableStore", redis_url: str | None, state_dir: Path
-) -> "FillStore | None":
-    served = served_as(store, redis_url, state_dir)
+def running_fills(view: "TableView", redis_url: str | None, state_dir: Path) -> "FillStore | None":
+    served = served_as(view, redis_url, state_dir)
     return None if served is None else fills_at(*served)
 
 

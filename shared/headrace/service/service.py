@@ -37,7 +37,7 @@ class Service:
             (inbox, last) for inbox in inboxes if (last := inbox.backlog().newest)
         ]
 
-    def tend(self) -> list[tuple[str | None, Failure]]:
+    def supervise(self) -> list[tuple[str | None, Failure]]:
         """Restart what has died and renew the registrations. Return what is failing, by table."""
         self._supervisor.restart_dead_parts()
         try:

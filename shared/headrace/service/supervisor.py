@@ -22,7 +22,7 @@ _LOG_BYTES_MAX = 10 << 20
 
 
 @dataclass(eq=False)
-class Part:
+class ChildProcess:
     name: str
     command: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class Supervisor:
     def __init__(self, state_dir: Path | None, report: Callable[[str], None]) -> None:
         """Without a folder, the parts write to this process's own output."""
         self._dir, self._report = state_dir, report
-        self._parts: list[Part] = []
+        self._parts: list[ChildProcess] = []
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -62,7 +62,7 @@ class Supervisor:
         with self._cleanup:
             self.stop(list(self._parts))
 
-    def start(self, part: Part) -> None:
+    def start(self, part: ChildProcess) -> None:
         part.failed_starts = 0
         self._parts.append(part)
         self._spawn(part)
@@ -81,7 +81,7 @@ class Supervisor:
             self._report(f"The {part.name} process ended with status {status}; restarting it.")
             self._spawn(part)
 
-    def stop(self, parts: Sequence[Part]) -> None:
+    def stop(self, parts: Sequence[ChildProcess]) -> None:
         """Ask parts to stop, and kill those that do not. Every task can be cut off safely."""
         for part in parts:
             self._parts.remove(part)
@@ -96,16 +96,16 @@ class Supervisor:
                     part.process.wait(max(0, deadline - time.monotonic()))
                 self._end_group(part)
 
-    def log_of(self, part: Part) -> str:
+    def log_of(self, part: ChildProcess) -> str:
         return str(_log_of(self._dir, part)) if self._dir else "its output above"
 
-    def output_of(self, part: Part) -> str:
+    def output_of(self, part: ChildProcess) -> str:
         """Return what the part's latest process has logged."""
         if self._dir is None:
             return ""
         return _log_of(self._dir, part).read_bytes()[part.log_start :].decode(errors="replace")
 
-    def _spawn(self, part: Part) -> None:
+    def _spawn(self, part: ChildProcess) -> None:
         with _explaining_failure(part.name), ExitStack() as files:
             marker, log = _open_files(files, self._dir, part) if self._dir else (None, None)
             part.log_start = log.tell() if log else 0
@@ -123,7 +123,7 @@ class Supervisor:
                 marker.write(str(part.process.pid))
         part.started = time.monotonic()
 
-    def _end_group(self, part: Part) -> None:
+    def _end_group(self, part: ChildProcess) -> None:
         if part.process is not None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(part.process.pid, signal.SIGKILL)
@@ -176,7 +176,7 @@ def _end_orphans(state_dir: Path) -> None:
         marker.unlink()
 
 
-def _open_files(files: ExitStack, state_dir: Path, part: Part) -> tuple[IO[str], IO[bytes]]:
+def _open_files(files: ExitStack, state_dir: Path, part: ChildProcess) -> tuple[IO[str], IO[bytes]]:
     log = _log_of(state_dir, part)
     if log.exists() and log.stat().st_size > _LOG_BYTES_MAX:
         log.replace(log.with_suffix(".old"))
@@ -189,7 +189,7 @@ def _open_files(files: ExitStack, state_dir: Path, part: Part) -> tuple[IO[str],
     return marker, files.enter_context(log.open("ab"))
 
 
-def _log_of(state_dir: Path, part: Part) -> Path:
+def _log_of(state_dir: Path, part: ChildProcess) -> Path:
     return state_dir / "logs" / f"{part.name}.log"
 
 

@@ -1,4 +1,4 @@
-"""Following a running load in the table itself, so that the figures survive any crash of a part."""
+"""Following a running load in the table itself, so that its counts survive any crash of a part."""
 
 import time
 from collections import Counter
@@ -8,9 +8,9 @@ from headrace.cli.output import counted, describe_load, note
 from headrace.cli.summary import REJECTS_SHOWN, note_nulled, note_rejects
 from headrace.cluster.core.settings import REMOTE_REST_SECONDS
 from headrace.sources.landing.folder import PURGED, LandingFolder, Listing
-from headrace.sources.landing.outcomes import Fate
+from headrace.sources.landing.outcomes import FileStatus
 from headrace.sources.landing.seen_log import due_seen_logs
-from headrace.storage.backend import Entry
+from headrace.storage.backend import FileEntry
 from headrace.table.core.journal import REJECTS
 from headrace.table.core.result import NOTICE, NULLED
 from headrace.table.journals import rejects
@@ -21,8 +21,8 @@ _RELIST_SECONDS = 1
 
 class Watch:
     def __init__(self, folders: Sequence[LandingFolder], listings: Sequence[Listing]) -> None:
-        self._folders, self._store = folders, folders[0].store
-        self._upkeep = Upkeep(self._store)
+        self._folders, self._view = folders, folders[0].view
+        self._upkeep = Upkeep(self._view)
         self._before = self._stored_totals()
         self._reported: Counter[str] = Counter()
         self._too_old = [
@@ -43,7 +43,7 @@ class Watch:
     def is_due(self) -> bool:
         """Say whether to look at the table again."""
         if (
-            not self._store.storage.is_local
+            not self._view.storage.is_local
             and time.monotonic() < self._looked + REMOTE_REST_SECONDS
         ):
             return False
@@ -65,11 +65,11 @@ class Watch:
         totals = self._stored_totals() - self._before
         if news := totals - self._reported:
             if count := news["rejected"] + news["files_rejected"] + news["files_skipped"]:
-                store = self._store
-                first = store.at_latest(
+                view = self._view
+                first = view.at_latest(
                     lambda: rejects.latest_rejects(
-                        store.storage,
-                        store.state.segments(REJECTS),
+                        view.storage,
+                        view.state.segments(REJECTS),
                         count,
                         REJECTS_SHOWN,
                     )
@@ -94,30 +94,30 @@ class Watch:
             unlogged = [
                 path
                 for path, entry in awaited.items()
-                if folder.log.latest_fate(entry) is Fate.SKIPPED
+                if folder.log.latest_fate(entry) is FileStatus.SKIPPED
             ]
             if unlogged and is_time_to_list:
                 self._look_again(folder, awaited, unlogged)
             for path in [
                 p
                 for p, e in awaited.items()
-                if folder.log.latest_fate(e) in (Fate.LOADED, Fate.REJECTED)
+                if folder.log.latest_fate(e) in (FileStatus.LOADED, FileStatus.REJECTED)
             ]:
                 del awaited[path]
             left += sum(path in awaited for path in unlogged)
         return left
 
     def is_maintenance_owed(self) -> bool:
-        if self._upkeep.owed() or due_seen_logs(self._store):
+        if self._upkeep.owed() or due_seen_logs(self._view):
             return True
-        cleans = self._store.options.clean_source != "off"
+        cleans = self._view.options.clean_source != "off"
         return cleans and any(folder.list_files().loaded for folder in self._folders)
 
     def _look_again(
-        self, folder: LandingFolder, awaited: dict[str, Entry], paths: list[str]
+        self, folder: LandingFolder, awaited: dict[str, FileEntry], paths: list[str]
     ) -> None:
         new = folder.list_files().new
-        waiting = [e for e in folder.log.latest if folder.log.latest_fate(e) is Fate.WAITING]
+        waiting = [e for e in folder.log.latest if folder.log.latest_fate(e) is FileStatus.WAITING]
         now = {entry.path: entry for entry in (*waiting, *new)}
         for path in paths:
             if path not in now:
@@ -130,5 +130,5 @@ class Watch:
         self._listed = time.monotonic()
 
     def _stored_totals(self) -> Counter[str]:
-        totals = self._store.at_latest(lambda: self._store.state.totals)
+        totals = self._view.at_latest(lambda: self._view.state.totals)
         return sum((Counter(totals.get(f.log.source, {})) for f in self._folders), Counter())

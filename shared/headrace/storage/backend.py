@@ -10,7 +10,7 @@ Bytes = bytes | memoryview
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class FileEntry:
     path: str
     size: int
     modified_ns: int
@@ -29,7 +29,7 @@ class Backend(Protocol):
 
     def etag(self, path: str) -> str: ...
 
-    def stat(self, path: str) -> Entry: ...
+    def stat(self, path: str) -> FileEntry: ...
 
     def begin_write(self, path: str, content: Bytes, *, is_exclusive: bool) -> Callable[[], object]:
         """Return the slow rest of the write, which any thread may do."""
@@ -47,4 +47,4 @@ class Backend(Protocol):
 
     def names(self, folder: str) -> list[str]: ...
 
-    def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[Entry]: ...
+    def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[FileEntry]: ...

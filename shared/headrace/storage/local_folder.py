@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from headrace.storage.backend import Bytes, Entry
+from headrace.storage.backend import Bytes, FileEntry
 
 STAGING = "_headrace/staging"
 
@@ -36,7 +36,7 @@ class LocalFolder:
     def etag(self, path: str) -> str:
         return _etag(os.stat(f"{self._root}/{path}"))
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> FileEntry:
         return _entry(path, os.stat(f"{self._root}/{path}"))
 
     def begin_write(self, path: str, content: Bytes, *, is_exclusive: bool) -> Callable[[], None]:
@@ -79,7 +79,7 @@ class LocalFolder:
     def names(self, folder: str) -> list[str]:
         return os.listdir(f"{self._root}/{folder}")
 
-    def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[Entry]:
+    def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[FileEntry]:
         return list(_walk_folder(self._root, "", skip, frozenset(), follow_links))
 
     def _make_folder(self, folder: str) -> None:
@@ -103,14 +103,14 @@ def _etag(status: os.stat_result) -> str:
     return f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_size:x}"
 
 
-def _entry(path: str, status: os.stat_result) -> Entry:
+def _entry(path: str, status: os.stat_result) -> FileEntry:
     # A file can be dated 1601 or 2300, which 64 bits of nanoseconds do not reach.
-    return Entry(path, status.st_size, max(-(2**63), min(status.st_mtime_ns, 2**63 - 2)))
+    return FileEntry(path, status.st_size, max(-(2**63), min(status.st_mtime_ns, 2**63 - 2)))
 
 
 def _walk_folder(
     folder: str, prefix: str, skip: Callable[[str], bool], ancestors: frozenset[str], links: bool
-) -> Iterator[Entry]:
+) -> Iterator[FileEntry]:
     real = os.path.realpath(folder)
     if real in ancestors:
         return  # A link that leads back up would repeat every file.

@@ -20,7 +20,7 @@ from headrace.errors import InvalidUsage, UnsupportedTable
 from headrace.forking import OBSTORE
 from headrace.options import duration, parse_argument
 from headrace.parallel import map_in_threads
-from headrace.storage.backend import Bytes, Entry
+from headrace.storage.backend import Bytes, FileEntry
 from headrace.storage.s3_listing import list_keys
 
 PROBE = "_headrace/conditional-put"
@@ -54,7 +54,7 @@ class ObjectPrefix:
         self._url, self._options = url, options
         self._is_probed = False
         self._stores: dict[int, ObjectStore] = {}
-        self._empty_objects: dict[Entry, bool] = {}  # Whether each is a file.
+        self._empty_objects: dict[FileEntry, bool] = {}  # Whether each is a file.
 
     @property
     def _store(self) -> ObjectStore:
@@ -131,7 +131,7 @@ class ObjectPrefix:
         with _as_os_errors():
             return obstore.head(self._store, path)["e_tag"] or ""
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> FileEntry:
         with _as_os_errors():
             return _entry(obstore.head(self._store, path))
 
@@ -204,7 +204,7 @@ class ObjectPrefix:
         paths = [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
         return [path.rpartition("/")[2] for path in paths]
 
-    def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[Entry]:
+    def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[FileEntry]:
         entries = [entry for entry in self._list() if not any(map(skip, entry.path.split("/")))]
         # Consoles stand for a folder with an empty object, which obstore lists without its slash.
         folders = {"", *(entry.path.rpartition("/")[0] for entry in entries)}
@@ -215,18 +215,18 @@ class ObjectPrefix:
         self._empty_objects = {entry: known[entry] for entry in empty}
         return [entry for entry in entries if entry.size or known.get(entry)]
 
-    def is_listed(self, entry: Entry) -> bool:
+    def is_listed(self, entry: FileEntry) -> bool:
         # Keys come in order, so one page is enough. This one's may end in a slash.
         nearby = self._list(after=entry.path[:-1].rstrip("./"))
         return entry in takewhile(lambda found: found.path <= f"{entry.path}/", nearby)
 
-    def _is_file(self, entry: Entry) -> bool:
+    def _is_file(self, entry: FileEntry) -> bool:
         try:
             return self.stat(entry.path) == entry
         except (FileNotFoundError, PermissionError, ValueError):  # The last is for an odd name.
             return False
 
-    def _list(self, after: str = "") -> Iterator[Entry]:
+    def _list(self, after: str = "") -> Iterator[FileEntry]:
         listed = set()
         try:
             with _as_os_errors():
@@ -290,7 +290,7 @@ def _as_os_errors() -> Iterator[None]:
         raise (TimeoutError if "TimedOut" in text else OSError)(cause) from error
 
 
-def _entry(item: Mapping[str, Any]) -> Entry:
+def _entry(item: Mapping[str, Any]) -> FileEntry:
     # A listing may give milliseconds where a HEAD request gives only seconds.
     modified_ns = int(item["last_modified"].timestamp()) * 10**9
-    return Entry(item["path"], item["size"], modified_ns, (item["e_tag"] or "").strip('"'))
+    return FileEntry(item["path"], item["size"], modified_ns, (item["e_tag"] or "").strip('"'))

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from headrace.errors import InvalidUsage, StorageError
 from headrace.parallel import Item, Result, map_in_threads
-from headrace.storage.backend import Backend, Bytes, Entry
+from headrace.storage.backend import Backend, Bytes, FileEntry
 from headrace.storage.local_folder import LocalFolder
 from headrace.storage.remote_file import open_remote
 
@@ -137,16 +137,16 @@ class Storage:
             return self._backend.etag(path)
         return None
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> FileEntry:
         with self._translating("read", path):
             return self._backend.stat(path)
 
-    def is_listed(self, entry: Entry) -> bool:
+    def is_listed(self, entry: FileEntry) -> bool:
         """Say whether an object store lists a file so, whatever it answers when asked for it."""
         with self._translating("list", ""):
             return self._objects is not None and self._objects.is_listed(entry)
 
-    def last_touched(self, entry: Entry) -> float:
+    def last_touched(self, entry: FileEntry) -> float:
         """Return when a file last changed. A copy may set its modification time to anything."""
         if self._root is not None:
             with suppress(OSError):
@@ -229,7 +229,7 @@ class Storage:
             return sorted(self._backend.names(folder))
         return []
 
-    def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[Entry]:
+    def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[FileEntry]:
         """Return every file, but for those whose own name or whose folder's name is skipped."""
         with self._translating("list", ""):
             return self._backend.walk(skip, follow_links=follow_links)

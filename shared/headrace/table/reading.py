@@ -19,20 +19,20 @@ from headrace.inputs.values.python_values import table_from_records
 from headrace.parallel import map_in_threads
 from headrace.storage.storage import Storage
 from headrace.table.core.keys import hash_keys
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.index.key_index import KeyIndex
 
 _FILES_AT_ONCE = 4
 
 
-def snapshot_to_read(store: TableStore, version: int | None) -> Snapshot:
+def snapshot_to_read(view: TableView, version: int | None) -> Snapshot:
     if version is None:
-        store.catch_up()
-        return store.snapshot
+        view.catch_up()
+        return view.snapshot
     if isinstance(version, bool) or not hasattr(version, "__index__"):
         raise InvalidUsage(f"version must be a whole number, not {version!r}.")
-    snapshot = store.log.snapshot_at(int(version))
-    check_readable(snapshot, store.storage.location)
+    snapshot = view.log.snapshot_at(int(version))
+    check_readable(snapshot, view.storage.location)
     return snapshot
 
 
@@ -71,9 +71,9 @@ def read_live_rows(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Ta
     return rows.filter(unmasked(read_vector(storage, file.vector), len(rows)))
 
 
-def find_row(store: TableStore, index: KeyIndex, key: Mapping[str, Any]) -> pa.Table:
-    """Return the row of a key at the store's version, or no row. Other columns are ignored."""
-    definition, schema = store.definition, store.snapshot.schema
+def find_row(view: TableView, index: KeyIndex, key: Mapping[str, Any]) -> pa.Table:
+    """Return the row of a key at the view's version, or no row. Other columns are ignored."""
+    definition, schema = view.definition, view.snapshot.schema
     if not isinstance(key, Mapping) or not {name.lower() for name in definition.key} <= {
         str(name).lower() for name in key
     }:
@@ -83,12 +83,12 @@ def find_row(store: TableStore, index: KeyIndex, key: Mapping[str, Any]) -> pa.T
         return schema.empty_table()
     batch = Batch(rows=table_from_records([key], schema), operation=Operation.DELETE)
     roles = Roles(key=definition.key, types=definition.roles.types)
-    changes = conform([batch], store.columns(definition.key), roles)
+    changes = conform([batch], view.columns(definition.key), roles)
     if changes.rejects:
         raise InvalidUsage(f"No row can have that key: {changes.rejects[0].reason}")
-    if changes.rows.schema != store.columns(definition.key):  # No stored key is that wide.
+    if changes.rows.schema != view.columns(definition.key):  # No stored key is that wide.
         return schema.empty_table()
     found = index.find(hash_keys(changes.rows, definition.hash_types))
     if found.file[0] < 0:
         return schema.empty_table()
-    return read_rows(store.storage, found.files[found.file[0]], schema, found.row)
+    return read_rows(view.storage, found.files[found.file[0]], schema, found.row)

@@ -8,18 +8,18 @@ import headrace
 from headrace import Table
 from headrace.cluster.core import names
 from headrace.cluster.core.fills import RedisFillStore
-from headrace.cluster.core.mirror import Echo
+from headrace.cluster.core.mirror import RedisMirror
 from headrace.cluster.core.registry import Registry
 from headrace.cluster.core.routing import Routing, follow_routing, read_routing
 from headrace.cluster.registrar import Declared, Registrar
 from support.readers import values
-from support.tables import open_store, rows
+from support.tables import open_view, rows
 
 LOSSES = ["nothing", "its registration", "all but the inbox"]
 
 
 def serve(rig, path):
-    declared = Declared("t", lambda: open_store(path), [], "auto")
+    declared = Declared("t", lambda: open_view(path), [], "auto")
     registrar = Registrar(rig.server.client, [declared], 1, str(path.with_suffix(".toml")))
     registrar.start()
     return registrar
@@ -82,7 +82,7 @@ def test_fill_counts_start_afresh_when_the_table_is_restored(rig, path):
     shutil.rmtree(path)
     backup.rename(path)
 
-    Echo(redis, Registry(redis).find("t"), open_store(path)).send()
+    RedisMirror(redis, Registry(redis).find("t"), open_view(path)).send()
     rig.groups = [rig.start(0)]
     rig.wait(rig.client.upsert("t", rows([1])))
 

@@ -11,11 +11,11 @@ from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import Routing, follow_routing
 from headrace.cluster.core.wakeups import Wakeups
 from headrace.cluster.worker.jobs import Jobs
-from headrace.table.core.layout import Place
+from headrace.table.core.layout import ShardPartition
 from headrace.table.maintenance.log_compaction import is_log_compaction_due
 from headrace_scheduler.groups import wake_groups
 from headrace_scheduler.survey import Survey
-from support.tables import open_store
+from support.tables import open_view
 
 QUEUE = names.group_queue(0)
 
@@ -38,8 +38,8 @@ def orders(redis, path):
     )
     Registry(redis).register(table)
     follow_routing(redis, table, Routing([0], [0]), Routing([], []))
-    redis.mset({names.lease_key(0): "worker", names.tended_key(0, "orders"): "worker"})
-    for key in names.lease_key(0), names.tended_key(0, "orders"):
+    redis.mset({names.lease_key(0): "worker", names.reconciled_key(0, "orders"): "worker"})
+    for key in names.lease_key(0), names.reconciled_key(0, "orders"):
         redis.expire(key, 60)
     return table
 
@@ -132,7 +132,7 @@ def test_a_task_that_failed_after_its_last_commit_does_not_stay_failing(redis, o
 
 def test_maintenance_is_failing_only_while_it_is_due(redis, orders, path):
     Table.open(path).upsert([{"id": 1}])
-    store = open_store(path)
+    store = open_view(path)
     while not is_log_compaction_due(store):
         store.commit("WRITE")
     fail_on(redis, names.MAINTENANCE_QUEUE, *names.MAINTENANCE_TASKS)
@@ -148,7 +148,7 @@ def test_a_refresh_stays_failing_while_it_waits_to_be_tried_again(redis, orders,
     def back_off(_, fill):
         fill.failures, fill.retry_at = 9, time.time() + retry_in
 
-    RedisFillStore(redis, "orders").update([Place(0, ())], back_off)
+    RedisFillStore(redis, "orders").update([ShardPartition(0, ())], back_off)
     fail_on(redis, names.MAINTENANCE_QUEUE, names.REFRESH)
 
     Survey(Outbox(), redis).wake_maintenance()

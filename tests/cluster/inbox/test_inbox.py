@@ -19,7 +19,7 @@ from support.landing import Landing
 from support.model import Model
 from support.processes import wait_until
 from support.readers import by_key, read_deltalake, values
-from support.tables import before_next_commit, counts, open_store, rows
+from support.tables import before_next_commit, counts, open_view, rows
 
 COLUMNS = pa.schema(dict.fromkeys(["id", "v", "w"], pa.int64()))
 
@@ -252,8 +252,8 @@ def test_an_old_epoch_cannot_commit(rig, path, monkeypatch, ousted_by):
     rig = rig(schema=COLUMNS, shards=1)
     rig.client.upsert("t", rows([1]))
     ousters = {
-        "a standby": lambda: rig.start(0, has_ousted=True).tend("t"),
-        "a move": lambda: hand_over(open_store(path), 0, 1, lambda: None),
+        "a standby": lambda: rig.start(0, has_ousted=True).reconcile("t"),
+        "a move": lambda: hand_over(open_view(path), 0, 1, lambda: None),
     }
     before_next_commit(monkeypatch, ousters[ousted_by])
 
@@ -288,7 +288,7 @@ def test_groups_at_any_pace_and_shards_moved_at_any_moment_equal_the_model(
             case "load":
                 group.load("t")
             case "move":
-                hand_over(open_store(path), chance.randrange(5), chance.randrange(3), lambda: None)
+                hand_over(open_view(path), chance.randrange(5), chance.randrange(3), lambda: None)
                 rig.recover()
     rig.drain()
     for group in rig.groups:
@@ -350,11 +350,11 @@ def test_a_fence_that_stalled_cannot_land_after_its_move_is_undone(rig, path, mo
         if is_undone:
             raise Overtaken
 
-    before_next_commit(monkeypatch, lambda: is_undone.append(keep_with(open_store(path), 0, 0)))
+    before_next_commit(monkeypatch, lambda: is_undone.append(keep_with(open_view(path), 0, 0)))
     with pytest.raises(Overtaken):
-        hand_over(open_store(path), 0, 1, check)
+        hand_over(open_view(path), 0, 1, check)
 
-    assert (is_undone, open_store(path).state.shard(0).owner) == ([True], 0)
+    assert (is_undone, open_view(path).state.shard(0).owner) == ([True], 0)
 
 
 def test_pushes_are_held_back_before_redis_is_too_full_to_drain(rig):

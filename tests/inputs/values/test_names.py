@@ -9,7 +9,7 @@ from headrace import Table
 from headrace.table.write.retyping import retype
 from support.entrances import ENTRANCES, by_file, create
 from support.readers import READERS, by_key
-from support.tables import open_store
+from support.tables import open_view
 
 UNREADABLE = [
     {"a\0b": 1},
@@ -83,7 +83,7 @@ def test_a_declared_column_may_not_have_an_unreadable_name(tmp_path, path):
     create(path).upsert([{"id": 1}])
 
     with pytest.raises(headrace.InvalidInput, match="reserved by Spark"):
-        retype(open_store(path), "_metadata", pa.string())
+        retype(open_view(path), "_metadata", pa.string())
 
 
 def test_a_column_that_a_table_has_already_stays_writable(path, released):

@@ -129,7 +129,7 @@ def test_a_large_file_continues_from_its_committed_position_in_each_task(landing
 
     (file,) = worker.log.latest.values()
     assert tasks > 4
-    assert (file.rows, file.rejected, file.version) == (40, 1, worker.store.version)
+    assert (file.rows, file.rejected, file.version) == (40, 1, worker.view.version)
     assert values(path) == {n % 7: n for n in range(40)}
 
 

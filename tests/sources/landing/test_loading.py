@@ -10,7 +10,7 @@ import pytest
 from headrace import StorageError, Table
 from headrace.options import Options
 from headrace.sources.landing.poller import split_into_batches
-from headrace.storage.backend import Entry
+from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage
 from support.files import drop
 from support.landing import AT_ONCE, Landing
@@ -73,7 +73,7 @@ def test_a_fresh_copy_with_an_old_date_waits_too(landing, path):
 
 
 def test_batches_respect_their_limits_but_a_first_file_always_fits():
-    files = [Entry(str(size), size, 0) for size in (150, 40, 70, 10)]
+    files = [FileEntry(str(size), size, 0) for size in (150, 40, 70, 10)]
 
     def sizes(**limits):
         return [[f.size for f in batch] for batch in split_into_batches(files, Options(**limits))]

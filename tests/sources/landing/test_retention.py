@@ -6,7 +6,7 @@ from headrace.table.admin.altering import set_options
 from support.files import age, drop
 from support.landing import AT_ONCE, Landing
 from support.readers import values
-from support.tables import open_store
+from support.tables import open_view
 
 DAY = 86_400
 
@@ -19,7 +19,7 @@ def start(landing, path, clock):
     def with_changes(**options):
         if not path.exists():
             Table.create(path, key="id", options=AT_ONCE)
-        store = open_store(path)
+        store = open_view(path)
         set_options(store, options)
         return Landing(landing, path, clock)
 
@@ -187,7 +187,7 @@ def test_the_log_stays_level_and_outcomes_outlive_their_journal(start, land, pat
         clock.now += DAY
         land(0, key)
         worker.run()
-        for log in due_seen_logs(worker.store):
+        for log in due_seen_logs(worker.view):
             log.compact()
             compactions += 1
 

@@ -14,7 +14,7 @@ from support.files import age, drop
 from support.landing import load
 from support.processes import wait_until
 from support.readers import values
-from support.tables import before_next_commit, counts, open_store, rows
+from support.tables import before_next_commit, counts, open_view, rows
 
 
 def test_an_open_table_follows_a_declared_type_and_an_option(cli, path):
@@ -49,12 +49,12 @@ def test_a_type_that_is_declared_during_a_widening_stands(cli, path, monkeypatch
 
 def test_two_changes_of_options_at_once_both_hold(path):
     Table.create(path, key="id").upsert(rows([1]))
-    stores = {name: open_store(path) for name in ("max_buckets", "max_fetchers", "target_row_num")}
+    stores = {name: open_view(path) for name in ("max_buckets", "max_fetchers", "target_row_num")}
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda name: set_options(stores[name], {name: 7}), stores))
 
-    assert open_store(path).definition.options == dict.fromkeys(stores, 7)
+    assert open_view(path).definition.options == dict.fromkeys(stores, 7)
 
 
 def test_a_running_service_follows_an_option_at_its_next_write(cli, landing, path):
@@ -72,7 +72,7 @@ def test_a_running_service_follows_an_option_at_its_next_write(cli, landing, pat
 def test_files_that_were_read_ahead_are_read_again_after_a_change(landing, path, monkeypatch):
     worker = load(landing, path, {"1.csv": "id,op\n1,I\n"})
     drop(landing, "2.csv", "id,op\n1,D\n")
-    before_next_commit(monkeypatch, lambda: set_options(open_store(path), {"delete_when": "op=D"}))
+    before_next_commit(monkeypatch, lambda: set_options(open_view(path), {"delete_when": "op=D"}))
 
     worker.run()
 
@@ -82,14 +82,14 @@ def test_files_that_were_read_ahead_are_read_again_after_a_change(landing, path,
 def test_vacuum_keeps_only_the_current_definition(path):
     table = Table.create(path, key="id")
     table.upsert(rows([1]))
-    set_options(open_store(path), {"max_buckets": 3})
+    set_options(open_view(path), {"max_buckets": 3})
     age(path, 60)
     table.upsert(rows([1]))
 
     table.vacuum(0, force=True)
 
     assert len(list(path.glob("_headrace/definitions/*"))) == 1
-    assert open_store(path).options.max_buckets == 3
+    assert open_view(path).options.max_buckets == 3
 
 
 @pytest.mark.parametrize("by_hand", [False, True], ids=["by a later release", "by hand"])

@@ -10,27 +10,27 @@ from hypothesis import strategies as st
 from headrace import Table
 from headrace.table.admin.replay import replay_rejects
 from headrace.table.journals.rejects import read_rejects
-from headrace.table.standalone import LoneWriter
+from headrace.table.standalone import StandaloneWriter
 from headrace.table.write.retyping import retype
 from support.files import drop
 from support.landing import load
 from support.model import Model
 from support.readers import by_key, read_deltalake, values
-from support.tables import before_next_commit, open_store, table_with_clock
+from support.tables import before_next_commit, open_view, table_with_clock
 
 NUMBERS = pa.schema({"id": pa.int64(), "n": pa.int64(), "v": pa.int64()})
 
 
 def replay(path, clock=None, **types):
-    store = open_store(path, clock)
+    store = open_view(path, clock)
     for name, kind in types.items():
         retype(store, name, kind)
-    totals, _ = replay_rejects(LoneWriter(store))
+    totals, _ = replay_rejects(StandaloneWriter(store))
     return +totals
 
 
 def left(path):
-    store = open_store(path)
+    store = open_view(path)
     return [kept.reject.record for kept in read_rejects(store.storage, store.state, 0)]
 
 
@@ -98,7 +98,7 @@ def test_a_delete_outlasts_its_tombstone(path, clock):
 def test_a_write_that_races_the_replay_is_not_overwritten(path, monkeypatch):
     table = Table.create(path, key="id", schema=NUMBERS)
     table.upsert([{"id": 1, "v": "old"}, {"id": 2, "v": "kept"}], on_bad_rows="reject")
-    retype(open_store(path), "v", pa.string())
+    retype(open_view(path), "v", pa.string())
     before_next_commit(monkeypatch, lambda: table.upsert([{"id": 1, "v": "new"}]))
 
     assert replay(path) == {"inserted": 1, "stale": 1}

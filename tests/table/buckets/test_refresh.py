@@ -10,16 +10,16 @@ from headrace.inputs.rows import batch_from_rows
 from headrace.table.buckets import refresh
 from headrace.table.buckets.fill_counts import FillCounts, LocalFillStore
 from headrace.table.buckets.refresh import Refresher
-from headrace.table.core.layout import Place
+from headrace.table.core.layout import ShardPartition
 from headrace.table.index.index_folder import default_cache_dir
 from headrace.table.write.write import Write
 from headrace.table.write.writer import Writer
 from support.processes import wait_until
 from support.readers import values
-from support.tables import open_store, rows, table_with_clock
+from support.tables import open_view, rows, table_with_clock
 
 DAY = 86_400
-ONLY = Place(0, ())
+ONLY = ShardPartition(0, ())
 
 
 class Rig:
@@ -28,11 +28,11 @@ class Rig:
     def __init__(self, path, clock, fills, partition_by=None, **options):
         self.table = Table.create(path, key="id", partition_by=partition_by, options=options)
         self.fills, self.requests = fills, []
-        store = open_store(path, clock)
+        store = open_view(path, clock)
         self._writer = Writer(
             store, default_cache_dir(), FillCounts(store, fills, self.requests.append)
         )
-        self._reader = open_store(path, clock)
+        self._reader = open_view(path, clock)
         self.refresher = Refresher(self._reader, fills)
 
     def write(self, keys, operation=Operation.UPSERT, **fields):
@@ -113,7 +113,7 @@ def test_one_hot_partition_among_500_refreshes_alone(rig):
     )
     rig.write(range(1000, 1009), p=7)
 
-    assert rig.requests == [Place(0, (("p", "7"),))]
+    assert rig.requests == [ShardPartition(0, (("p", "7"),))]
     assert rig.refresher.run(rig.fills.read_all()) == 1
 
 
@@ -215,7 +215,7 @@ def test_beat_requests_a_refresh_only_where_rows_were_lost(rig, clock, is_on):
     assert rig.refresher.request_scheduled() == []
     rig.delete([0])
 
-    owed = [Place(0, (("p", "a"),))] * is_on
+    owed = [ShardPartition(0, (("p", "a"),))] * is_on
     assert rig.refresher.request_scheduled() == owed
     assert rig.refresher.request_scheduled() == owed, "it is owed until it has run"
     rig.refresher.run(owed)
@@ -267,4 +267,4 @@ def test_a_lone_table_refreshes_on_request_and_once_in_each_interval(path, clock
 
     clock.now += DAY
     table.delete(rows([2]))
-    wait_until(lambda: table._lone.fills.read_all()[ONLY].counts == {0: 2, 1: 1})
+    wait_until(lambda: table._standalone.fills.read_all()[ONLY].counts == {0: 2, 1: 1})

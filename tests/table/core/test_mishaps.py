@@ -14,7 +14,7 @@ from headrace import Table
 from headrace.options import DAY
 from headrace.table.maintenance.upkeep import Upkeep
 from support.readers import values
-from support.tables import counts, open_store, rows, table_with_clock
+from support.tables import counts, open_view, rows, table_with_clock
 
 
 @pytest.mark.parametrize("days", [30, -30, 36_500])
@@ -24,18 +24,18 @@ def test_what_a_table_remembers_outlasts_a_clock_that_leaps_and_comes_back(path,
     table.delete(rows([1], n=5))
 
     clock.now += days * DAY
-    leapt = Table(open_store(path, clock))
+    leapt = Table(open_view(path, clock))
     leapt.delete(rows([2], n=5), idempotency_key="during")
     assert counts(leapt.upsert(rows([1, 2], n=2))) == {"stale": 2}
     leapt.compact()
-    Upkeep(open_store(path, clock)).vacuum()
+    Upkeep(open_view(path, clock)).vacuum()
     clock.now -= days * DAY
 
     table.compact()
     assert counts(table.upsert(rows([1, 2], n=2))) == {"stale": 2}
     assert table.upsert(rows([1, 2, None], n=1), idempotency_key="before").repeated
     assert table.delete(rows([2], n=5), idempotency_key="during").repeated
-    assert len(open_store(path).state.segments("rejects")) == 1
+    assert len(open_view(path).state.segments("rejects")) == 1
     assert len(table.to_arrow(0)) == 2
 
 
@@ -46,7 +46,7 @@ def test_commits_that_a_slow_clock_has_dated_cost_no_history(path):
     for version in (3, 4, 5):
         os.utime(path / f"_delta_log/{version:020}.json", (time.time() - 30 * DAY,) * 2)
 
-    Upkeep(open_store(path)).vacuum()
+    Upkeep(open_view(path)).vacuum()
 
     assert [table.to_arrow(n)["v"].to_pylist() for n in range(6)] == [[n] for n in range(6)]
 
@@ -88,7 +88,7 @@ def test_a_table_that_is_written_once_a_month_still_forgets_and_is_vacuumed(path
         clock.now += 30 * DAY
         table.upsert(rows([0], n=1))
 
-    assert open_store(path).state.segments("tombstones") == []
+    assert open_view(path).state.segments("tombstones") == []
     with pytest.raises(headrace.VersionNotFound):
         table.to_arrow(0)
 

@@ -9,7 +9,7 @@ import pytest
 from deltalake import ColumnProperties, WriterProperties, write_deltalake
 
 from headrace import CommitUnknown, CorruptTable, HeadraceError, StorageError, Table
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.maintenance import compaction_policy
 from support.files import actions, data_files, live_files
 from support.tables import before_next_commit, rows
@@ -178,7 +178,7 @@ def test_running_out_of_memory_is_a_clear_error(path, monkeypatch):
     def fail(*_):
         raise pa.ArrowMemoryError("malloc of size 1073741824 failed")
 
-    monkeypatch.setattr(TableStore, "write_file", fail)
+    monkeypatch.setattr(TableView, "write_file", fail)
     with pytest.raises(HeadraceError, match="ran out of memory"):
         table.compact()
 
@@ -186,7 +186,7 @@ def test_running_out_of_memory_is_a_clear_error(path, monkeypatch):
 @pytest.mark.parametrize("error", [StorageError("No space left on device."), RuntimeError("bug")])
 def test_a_failure_after_some_outputs_deletes_them(path, monkeypatch, error):
     write_deltalake(path, pa.table({"id": range(100)}))
-    table, write, written = Table.adopt(path, key="id", shards=4), TableStore.write_file, []
+    table, write, written = Table.adopt(path, key="id", shards=4), TableView.write_file, []
 
     def write_two(*given):
         if len(written) == 2:
@@ -194,7 +194,7 @@ def test_a_failure_after_some_outputs_deletes_them(path, monkeypatch, error):
         written.append(write(*given))
         return written[-1]
 
-    monkeypatch.setattr(TableStore, "write_file", write_two)
+    monkeypatch.setattr(TableView, "write_file", write_two)
     with pytest.raises(type(error)):
         table.compact(full=True)
 
@@ -219,12 +219,12 @@ def test_a_damaged_input_leaves_no_output(path, peak_steps):
 def test_a_failed_commit_keeps_outputs_and_vectors_only_if_it_may_have_landed(
     path, monkeypatch, has_landed
 ):
-    table, commit, before = two_buckets(path), TableStore.commit, set()
+    table, commit, before = two_buckets(path), TableView.commit, set()
 
     def race_and_fail():
         Table.open(path).delete(rows([0]))
         before.update(stored(path) - outputs())
-        monkeypatch.setattr(TableStore, "commit", fail)
+        monkeypatch.setattr(TableView, "commit", fail)
 
     def outputs():
         return data_files(path) - inputs

@@ -9,7 +9,7 @@ from headrace import Table
 from headrace.table.maintenance.upkeep import Upkeep
 from support.files import age
 from support.readers import READERS, by_key, read_deltalake
-from support.tables import before_next_commit, counts, open_store, rows, table_with_clock
+from support.tables import before_next_commit, counts, open_view, rows, table_with_clock
 
 DAY = 86_400
 
@@ -77,18 +77,18 @@ def test_each_journal_expires_within_a_day_without_a_write(path, clock):
     clock.now += DAY
     table.delete(rows([3], n=1))
     table.compact()
-    upkeep = Upkeep(open_store(path, clock))
+    upkeep = Upkeep(open_view(path, clock))
 
     def records_after(seconds):
         clock.now += seconds
         upkeep.checkpoint()
         assert not upkeep.owed().checkpoint
-        journals = upkeep.store.state.journals
+        journals = upkeep.view.state.journals
         return [
             sum(s.rows for s in journals[name]) for name in ("tombstones", "idempotency", "rejects")
         ]
 
-    assert len(open_store(path).state.journals["tombstones"]) == 1
+    assert len(open_view(path).state.journals["tombstones"]) == 1
     assert records_after(6 * DAY - 1) == [2, 1, 1]
     assert records_after(3601) == [2, 1, 1]  # So long a silence may be a clock that has leapt.
     assert records_after(DAY) == [0, 0, 1]
@@ -113,7 +113,7 @@ def test_folding_journals_beside_a_busy_writer_rewrites_once_and_loses_nothing(p
     before_next_commit(monkeypatch, delete_and_vacuum, times=6)
     Table.open(path).compact()
 
-    assert [s.rows for s in open_store(path).state.journals["tombstones"]] == [2] + [1] * 6
+    assert [s.rows for s in open_view(path).state.journals["tombstones"]] == [2] + [1] * 6
     assert len(list(path.glob("_headrace/tombstones/folded-*"))) == 1
     assert counts(Table.open(path).upsert(rows(range(9), n=1))) == {"stale": 8, "inserted": 1}
 

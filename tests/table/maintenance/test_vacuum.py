@@ -14,7 +14,7 @@ from headrace.table.maintenance.upkeep import Upkeep
 from support.files import age, data_files, drop, live_files
 from support.landing import AT_ONCE, Landing
 from support.readers import READERS, read_deltalake, values
-from support.tables import before_next_commit, counts, open_store, rows, table_with_clock
+from support.tables import before_next_commit, counts, open_view, rows, table_with_clock
 
 HOUR, DAY = 3600, 86_400
 
@@ -132,7 +132,7 @@ def test_work_that_stalls_until_its_files_are_vacuumed_commits_none_of_them(
 
     def a_long_stall():
         clock.now += 8 * DAY
-        deleted = Table(open_store(path, clock)).vacuum().paths
+        deleted = Table(open_view(path, clock)).vacuum().paths
         assert sum(name.endswith(".parquet") for name in deleted) == 1
         clock.now -= 7 * DAY  # The files written from here on have the machine's real time.
 
@@ -183,10 +183,10 @@ def test_writes_vacuum_by_themselves_at_most_once_an_hour(path, clock):
     assert len(data_files(path)) == 3
 
     clock.now += 1
-    assert counts(Table(open_store(path, clock)).upsert(rows([3]))) == {"inserted": 1}
+    assert counts(Table(open_view(path, clock)).upsert(rows([3]))) == {"inserted": 1}
 
     assert data_files(path) == live_files(path)
-    assert not Upkeep(open_store(path, clock)).owed().vacuum
+    assert not Upkeep(open_view(path, clock)).owed().vacuum
 
 
 def test_log_entries_go_oldest_first(path, table, monkeypatch):
@@ -233,7 +233,7 @@ def test_a_vacuum_that_another_overtakes_finds_nothing_wrong(path, table, monkey
 def test_a_vacuum_that_runs_out_of_time_makes_progress_and_stays_due(path, table, monkeypatch):
     churn(table, 16)
     age(path, 8 * DAY)
-    store = open_store(path)
+    store = open_view(path)
     monkeypatch.setattr(vacuum, "time", SimpleNamespace(monotonic=itertools.count().__next__))
 
     first = vacuum.vacuum(store, seconds_max=8)

@@ -6,7 +6,7 @@ import pytest
 from deltalake import write_deltalake
 
 from headrace import Table
-from headrace.table.core.layout import Place
+from headrace.table.core.layout import ShardPartition
 from support.files import data_files
 from support.tables import counts, rows
 
@@ -78,7 +78,9 @@ def test_a_wrong_index_is_found_and_rebuilt_even_for_a_writer_that_has_it_open(p
 
 def test_a_fill_count_that_is_too_low_is_found_and_recounted(table):
     table.upsert(rows([-1], n=1))
-    table._lone.fills.update([Place(0, ())], lambda _, fill: fill.counts.update({0: 5}))
+    table._standalone.fills.update(
+        [ShardPartition(0, ())], lambda _, fill: fill.counts.update({0: 5})
+    )
 
     assert "is counted at 5 keys" in table.verify().problems[0]
     assert table.verify(repair=True).ok

@@ -10,12 +10,12 @@ from deltalake import write_deltalake
 import headrace
 from headrace import Table
 from headrace.inputs.batch import Batch
-from headrace.table.standalone import LoneWriter
+from headrace.table.standalone import StandaloneWriter
 from headrace.table.write.retyping import retype
 from headrace.table.write.write import Write
 from support.entrances import ENTRANCES, create
 from support.readers import values
-from support.tables import counts, open_store, rows
+from support.tables import counts, open_view, rows
 
 ASCENDING = {
     "digits": ["9", "10"],
@@ -90,7 +90,7 @@ def test_a_sequence_whose_order_is_in_doubt_is_refused_until_it_is_declared(path
     with pytest.raises(headrace.InvalidInput, match="--type n=string"):
         table.upsert(rows([1], n=cell))
 
-    retype(open_store(path), "n", pa.string())
+    retype(open_view(path), "n", pa.string())
     table.upsert(rows([1], n=cell) + rows([3], n="9") + rows([3], n="10"))
     assert values(path, "n").items() >= {1: cell, 3: "9"}.items()
 
@@ -120,7 +120,7 @@ def write(path, records):
         snapshots=np.array(kinds) == "snapshot",
         deletes=np.array(kinds) == "delete",
     )
-    LoneWriter(open_store(path)).write(Write(batches=[batch]))
+    StandaloneWriter(open_view(path)).write(Write(batches=[batch]))
 
 
 @pytest.mark.parametrize("seed", range(12))

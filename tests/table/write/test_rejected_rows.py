@@ -11,11 +11,11 @@ from deltalake import write_deltalake
 import headrace
 from headrace import Table
 from headrace.table.admin.replay import replay_rejects
-from headrace.table.standalone import LoneWriter
+from headrace.table.standalone import StandaloneWriter
 from headrace.table.write.retyping import retype
 from support.entrances import ENTRANCES, by_file, by_library, by_push, create
 from support.readers import by_key, values
-from support.tables import open_store
+from support.tables import open_view
 
 SEEDS = 8
 STORED = [{"id": 0, "at": 0, "n": 1, "flag": True, "s": {"a": 1}, "untyped": None}]
@@ -135,9 +135,9 @@ def test_a_replay_brings_only_the_columns_of_the_rows_that_it_writes(path, write
     create(path).upsert([{"id": 1, "n": 1, "flag": True}])
     write(path, [{"id": 2, "flag": "maybe", "own": 1}, {"id": None, "n": 0.5, "extra": 1}])
     write(path, [{"id": 3, "flag": "maybe", "own": "text"}])
-    retype(open_store(path), "flag", pa.string())
+    retype(open_view(path), "flag", pa.string())
 
-    totals, reasons = replay_rejects(LoneWriter(open_store(path)))
+    totals, reasons = replay_rejects(StandaloneWriter(open_view(path)))
 
     assert (totals["inserted"], sorted(reasons)) == (1, [1, 2])
     assert content(path)[0] == pa.schema(

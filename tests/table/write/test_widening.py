@@ -14,7 +14,7 @@ from deltalake import write_deltalake
 import headrace
 from headrace import Table
 from headrace.table.core.keys import hash_keys
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.journals.copies import all_copies
 from headrace.table.write import retyping
 from headrace.table.write.retyping import retype
@@ -22,7 +22,7 @@ from support.entrances import ENTRANCES, create
 from support.files import age, data_files, drop, live_files
 from support.landing import Landing, load
 from support.readers import READERS, by_key, values
-from support.tables import before_next_commit, counts, open_store, rows
+from support.tables import before_next_commit, counts, open_view, rows
 
 DAY, NOON = dt.date(2026, 3, 1), dt.datetime(2026, 3, 1, 12)
 MIDNIGHT = NOON.replace(hour=0)
@@ -86,7 +86,7 @@ def test_a_key_widens_and_keeps_its_hash_its_shard_and_its_tombstone(path, tmp_p
     assert (len(copy.to_arrow()), copy.verify().problems) == (39 + len(later), ())
     keys = pa.table({"k": ["a"] * 40, "id": first})
     wide = keys.cast(table.schema.empty_table().select(["k", "id"]).schema)
-    hashes = hash_keys(wide, open_store(path).definition.hash_types)
+    hashes = hash_keys(wide, open_view(path).definition.hash_types)
     assert not hashes.differs_from(hash_keys(keys)).any()
 
 
@@ -238,8 +238,8 @@ def test_a_compaction_does_not_bring_back_a_type_that_changed_while_it_ran(path,
     table = Table.create(path, key="id")
     for key in range(3):
         table.upsert(rows([key]))
-    retype(open_store(path), "v", pa.int64())
-    before_next_commit(monkeypatch, lambda: retype(open_store(path), "v", pa.string()))
+    retype(open_view(path), "v", pa.int64())
+    before_next_commit(monkeypatch, lambda: retype(open_view(path), "v", pa.string()))
 
     table.compact()
 
@@ -250,7 +250,7 @@ def test_alter_declares_a_field_of_a_column_that_has_had_no_value(path):
     table = Table.create(path, key="id")
     table.upsert([{"id": 1, "p": None, "items": []}])
     for name in ("p.amt", "items.amt"):
-        retype(open_store(path), name, pa.string())
+        retype(open_view(path), name, pa.string())
 
     table.upsert([{"id": 2, "p": {"amt": 1}, "items": [{"amt": 2}]}])
 
@@ -300,11 +300,11 @@ def test_alter_mends_a_declared_key_but_does_not_make_it_text(path):
     with pytest.raises(headrace.BadRows):
         table.upsert(rows([1000]))
 
-    retype(open_store(path), "id", pa.decimal128(10, 2))
+    retype(open_view(path), "id", pa.decimal128(10, 2))
 
     assert counts(table.upsert(rows([*range(20), 1000]))) == {"updated": 20, "inserted": 1}
     with pytest.raises(headrace.InvalidUsage, match="a key column"):
-        retype(open_store(path), "id", pa.string())
+        retype(open_view(path), "id", pa.string())
 
 
 @pytest.fixture
@@ -317,7 +317,7 @@ def large(path, monkeypatch):
 
 
 def test_a_widening_resumes_after_a_crash_and_a_vacuum(path, large, monkeypatch):
-    written, write = [], TableStore.write_file
+    written, write = [], TableView.write_file
 
     def write_file(*arguments):
         if len(written) == 4:
@@ -326,10 +326,10 @@ def test_a_widening_resumes_after_a_crash_and_a_vacuum(path, large, monkeypatch)
         written.append(write(*arguments))
         return written[-1]
 
-    monkeypatch.setattr(TableStore, "write_file", write_file)
+    monkeypatch.setattr(TableView, "write_file", write_file)
     with pytest.raises(KeyboardInterrupt):
         large.upsert(rows([0], v=0.5))
-    assert len(all_copies(open_store(path))) == 4
+    assert len(all_copies(open_view(path))) == 4
     Table.open(path).delete(rows(range(5, 60, 10)))
     age(path, 30 * 86_400)
     Table.open(path).vacuum()
@@ -338,7 +338,7 @@ def test_a_widening_resumes_after_a_crash_and_a_vacuum(path, large, monkeypatch)
 
     assert len(written) == 4 + 1 + 2 + 1
     assert values(path) == {key: 1 if key else 0.5 for key in range(60) if key % 10 != 5}
-    assert (all_copies(open_store(path)), large.verify().problems) == ([], ())
+    assert (all_copies(open_view(path)), large.verify().problems) == ([], ())
 
 
 def test_a_loader_pauses_between_the_steps_of_a_widening(landing, path, large):
@@ -347,7 +347,7 @@ def test_a_loader_pauses_between_the_steps_of_a_widening(landing, path, large):
     worker.poll()
 
     assert worker.loader.load(lambda: True) == 1
-    assert (values(path)[0], len(all_copies(open_store(path)))) == (1, 1)
+    assert (values(path)[0], len(all_copies(open_view(path)))) == (1, 1)
     worker.run()
     assert values(path)[0] == 0.5
 
@@ -358,7 +358,7 @@ def test_files_that_are_older_than_a_column_are_not_rewritten_for_it(path, large
 
     large.upsert(rows([101], v=1, new=0.5))
 
-    assert before <= {path / name for name in open_store(path).snapshot.files}
+    assert before <= {path / name for name in open_view(path).snapshot.files}
     assert values(path, "new") == dict.fromkeys(range(60)) | {100: 1, 101: 0.5}
 
 

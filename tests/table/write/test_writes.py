@@ -12,7 +12,7 @@ import headrace
 from headrace import Table
 from support.files import actions, data_files
 from support.readers import READERS, by_key, read_deltalake, values
-from support.tables import counts, open_store, rows, table_with_clock
+from support.tables import counts, open_view, rows, table_with_clock
 
 DAY = 86_400
 
@@ -84,7 +84,7 @@ def test_a_tombstone_stops_late_updates_until_it_expires(path, clock):
         clock.now += DAY - (day == 0)
         table.upsert(rows([3], n=1))
     table.delete(rows([3], n=1))
-    assert counts(Table(open_store(path, clock)).upsert(rows([1, 2], n=4))) == {"stale": 2}
+    assert counts(Table(open_view(path, clock)).upsert(rows([1, 2], n=4))) == {"stale": 2}
     assert len(read_deltalake(path)) == 0
     clock.now += 1
     assert counts(table.upsert(rows([1, 2], n=4))) == {"inserted": 2}
@@ -95,7 +95,7 @@ def test_the_state_stays_small_however_many_commits_add_to_it(path):
     for key in range(100):
         table.delete(rows([key], n=5), idempotency_key=str(key))
 
-    journals = open_store(path).state.journals
+    journals = open_view(path).state.journals
     assert [len(segments) <= 9 for segments in journals.values()] == [True, True]
     assert counts(Table.open(path).upsert(rows(range(101), n=4))) == {"stale": 100, "inserted": 1}
     assert Table.open(path).delete(rows([3], n=5), idempotency_key="3").repeated
@@ -107,7 +107,7 @@ def test_a_repeated_idempotency_key_has_no_effect_until_it_expires(path, clock):
     table.upsert(rows([1], v="b"))
 
     same_content = pl.DataFrame({"v": ["a"], "id": pl.Series([1], dtype=pl.Int32)})
-    again = Table(open_store(path, clock)).upsert(same_content, idempotency_key="batch-1")
+    again = Table(open_view(path, clock)).upsert(same_content, idempotency_key="batch-1")
 
     assert (again, again.repeated, values(path)) == (first, True, {1: "b"})
     clock.now += 7 * DAY

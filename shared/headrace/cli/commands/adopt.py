@@ -22,7 +22,7 @@ def adopt_table(
     repair: bool,
     as_json: bool,
 ) -> int:
-    store, repaired = adopt(
+    view, repaired = adopt(
         Storage(table),
         key=column_names("--key", key),
         sequence=column_names("--sequence", sequence),
@@ -31,25 +31,25 @@ def adopt_table(
         options=parse_options(options),
         may_repair=repair,
     )
-    rows = sum(file.live_rows for file in store.snapshot.files.values())
-    if not store.may_mask and deletion_vectors is None:
+    rows = sum(file.live_rows for file in view.snapshot.files.values())
+    if not view.may_mask and deletion_vectors is None:
         note(
             "The table has no deletion vectors, so an update rewrites the files that hold its keys."
         )
-    if not store.options.auto_vacuum:
+    if not view.options.auto_vacuum:
         note("Its history is not vacuumed until 'headrace alter TABLE --set auto_vacuum=true'.")
     if as_json:
         say_json(
             {
-                "version": store.version,
+                "version": view.version,
                 "rows": rows,
-                "deletion_vectors": store.may_mask,
+                "deletion_vectors": view.may_mask,
                 **asdict(repaired),
             }
         )
     else:
         outcome = f" {_describe(repaired)}" if repair else ""
-        say(f"Adopted {counted(rows, 'row')}, at version {store.version}.{outcome}")
+        say(f"Adopted {counted(rows, 'row')}, at version {view.version}.{outcome}")
     return DONE if repaired == RepairResult() else DONE_WITH_REJECTS
 
 

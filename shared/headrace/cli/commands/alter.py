@@ -18,16 +18,16 @@ def alter_table(
     if not types and not options:
         raise InvalidUsage("Say what to change, with --type COLUMN=TYPE or --set OPTION=VALUE.")
     kinds, parsed = {name: parse_type(kind) for name, kind in types.items()}, parse_options(options)
-    store = open_table(table)
-    store.catch_up()
-    store.definition.with_options(parsed)  # A mistake in them must come before any change.
+    view = open_table(table)
+    view.catch_up()
+    view.definition.with_options(parsed)  # A mistake in them must come before any change.
     for name, kind in kinds.items():
-        retype(store, name, kind)
-    set_options(store, parsed)
+        retype(view, name, kind)
+    set_options(view, parsed)
     if as_json:
         say_json(
             {
-                "version": store.version,
+                "version": view.version,
                 "types": {n: type_name(k) for n, k in kinds.items()},
                 "options": parsed,
             }

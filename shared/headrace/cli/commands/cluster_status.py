@@ -20,7 +20,7 @@ from headrace.cli.output import (
 from headrace.cluster.core.connection import connect, reporting_outages
 from headrace.cluster.rebalance.migration import MigrationProgress
 from headrace.cluster.rebalance.planning import Move
-from headrace.cluster.status import Figures, cluster_figures
+from headrace.cluster.status import Status, read_status
 from headrace.errors import ServiceError
 from headrace.service.running import required_url
 from headrace.service.stopping import StopRequest
@@ -28,33 +28,33 @@ from headrace.service.stopping import StopRequest
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
-def read_figures(url: str) -> Figures:
+def fetch_status(url: str) -> Status:
     with reporting_outages():
-        return cluster_figures(connect(url), connect(url, as_text=False))
+        return read_status(connect(url), connect(url, as_text=False))
 
 
 def print_cluster(redis_url: str | None, state_dir: str, *, as_json: bool) -> int:
-    figures = read_figures(required_url(redis_url, Path(state_dir)))
+    status = fetch_status(required_url(redis_url, Path(state_dir)))
     if as_json:
-        say_json(figures)
+        say_json(status)
         return DONE
-    print_tables(figures["tables"])
-    print_subscriptions({table["name"]: table["subscriptions"] for table in figures["tables"]})
+    print_tables(status["tables"])
+    print_subscriptions({table["name"]: table["subscriptions"] for table in status["tables"]})
     say("")
-    groups = (f"{g['group']} {'live' if g['is_live'] else 'DOWN'}" for g in figures["groups"])
-    roles = Counter(part["role"] for part in figures["parts"])
+    groups = (f"{g['group']} {'live' if g['is_live'] else 'DOWN'}" for g in status["groups"])
+    roles = Counter(part["role"] for part in status["parts"])
     others = (f"{roles[role] or 'NO'} {role}" for role in ("maintenance", "beat"))
     say(f"Groups: {', '.join(groups) or 'none'}.")
     more = "".join(f", {roles[role]} {role}" for role in ("flower", "feed") if roles[role])
     say(f"Other parts: {', '.join(others)}, {roles['standby']} standby{more}.")
-    migration = figures["migration"]
+    migration = status["migration"]
     if migration["state"] != "idle":
         moves = tuple(Move(**move) for move in migration["moves"])
         say(describe_migration(MigrationProgress(**migration | {"moves": moves})))
     return DONE
 
 
-def print_tables(tables: list[Figures]) -> None:
+def print_tables(tables: list[Status]) -> None:
     header = ["table", "version", "rows", "last commit", "lag", "pushes", "files", "rejects"]
     print_columns([*header, "shards by group", "moves"], map(_cells, tables))
     for table in tables:
@@ -79,7 +79,7 @@ def keep_showing(show: Callable[[], int], *, as_json: bool) -> int:
     return DONE
 
 
-def _cells(table: Figures) -> list[str]:
+def _cells(table: Status) -> list[str]:
     def number(name: str) -> str:
         return "-" if table[name] is None else f"{table[name]:,}"
 

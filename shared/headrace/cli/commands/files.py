@@ -11,9 +11,9 @@ from headrace.cli.tables import open_table
 from headrace.errors import InvalidUsage, StorageError
 from headrace.sources.landing.folder import LandingFolder, Listing
 from headrace.sources.landing.listing import arrival_order, is_ignored
-from headrace.sources.landing.outcomes import Fate, Logged
+from headrace.sources.landing.outcomes import FileStatus, Logged
 from headrace.sources.landing.poller import log_again
-from headrace.storage.backend import Entry
+from headrace.storage.backend import FileEntry
 from headrace.storage.storage import resolve
 
 
@@ -93,7 +93,7 @@ def _names_in(folder: LandingFolder, path: str) -> set[str]:
 
 
 def _reports(folder: LandingFolder, path: str | None) -> Iterator[_Report]:
-    def report(entry: Entry, status: Fate, reason: str | None) -> _Report:
+    def report(entry: FileEntry, status: FileStatus, reason: str | None) -> _Report:
         modified = dt.datetime.fromtimestamp(entry.modified_ns // 10**9, dt.UTC).isoformat()
         location = folder.storage.location
         return _Report(
@@ -115,14 +115,18 @@ def _reports(folder: LandingFolder, path: str | None) -> Iterator[_Report]:
         note(f"Showing only the files that were logged: {error}")
         listing = Listing()
     found = {entry: of_logged(file) for entry, file in folder.log.latest.items()}
-    found |= {entry: report(entry, Fate.WAITING, "It is not logged yet.") for entry in listing.new}
-    found |= {entry: report(entry, Fate.SKIPPED, why) for entry, why in listing.too_old.items()}
+    found |= {
+        entry: report(entry, FileStatus.WAITING, "It is not logged yet.") for entry in listing.new
+    }
+    found |= {
+        entry: report(entry, FileStatus.SKIPPED, why) for entry, why in listing.too_old.items()
+    }
     is_asked = _asked_for(folder, path)
     yield from (found[entry] for entry in sorted(found, key=arrival_order) if is_asked(entry.path))
     for name in _names_in(folder, path) if path else ():
         if reason := _why_unlisted(folder, name):
             with suppress(FileNotFoundError, StorageError):
-                yield report(folder.storage.stat(name), Fate.SKIPPED, reason)
+                yield report(folder.storage.stat(name), FileStatus.SKIPPED, reason)
 
 
 def _why_unlisted(folder: LandingFolder, name: str) -> str | None:
@@ -141,7 +145,7 @@ def _cells(report: _Report, *, with_folder: bool) -> list[str]:
         f"{report.rejected:,}",
         "" if report.version is None else str(report.version),
     ]
-    is_read = report.rows or report.status == Fate.LOADED
+    is_read = report.rows or report.status == FileStatus.LOADED
     name = f"{report.folder}/{report.path}" if with_folder else report.path
     return [
         name,

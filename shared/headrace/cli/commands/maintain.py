@@ -19,10 +19,10 @@ from headrace.table.maintenance.verify import verify
 
 
 def compact_table(table: str, *, full: bool, as_json: bool) -> int:
-    store = open_table(table)
-    done = compact_all(store, Effort.FULL if full else Effort.REQUESTED, [default_cache_dir()])
-    rewritten = rewrite_vectors(store)
-    version = compact_log(store)
+    view = open_table(table)
+    done = compact_all(view, Effort.FULL if full else Effort.REQUESTED, [default_cache_dir()])
+    rewritten = rewrite_vectors(view)
+    version = compact_log(view)
     if as_json:
         say_json({**asdict(done), "vectors_rewritten": rewritten, "version": version})
         return DONE
@@ -35,7 +35,7 @@ def compact_table(table: str, *, full: bool, as_json: bool) -> int:
         say("No file is worth rewriting.")
     if rewritten:
         say(f"Rewrote {counted(rewritten, 'deletion vector')}, without rewriting their data.")
-    if (left := len(unportable_files(store))) and not store.options.inline_vectors:
+    if (left := len(unportable_files(view))) and not view.options.inline_vectors:
         say(
             f"Trino cannot read the deletion vectors of {counted(left, 'file')}; compact again "
             "with --full, or after setting max_vectors_on_disk=none."
@@ -44,9 +44,9 @@ def compact_table(table: str, *, full: bool, as_json: bool) -> int:
 
 
 def refresh_table(table: str, redis_url: str | None, state_dir: str, *, as_json: bool) -> int:
-    store = open_table(table)
-    fills = running_fills(store, redis_url, Path(state_dir))
-    refreshed = Refresher(store, fills).run_all_now() if fills else 0
+    view = open_table(table)
+    fills = running_fills(view, redis_url, Path(state_dir))
+    refreshed = Refresher(view, fills).run_all_now() if fills else 0
     if as_json:
         say_json({"is_served": fills is not None, "refreshed": refreshed})
     elif fills:
@@ -76,9 +76,9 @@ def vacuum_table(
 def verify_table(
     table: str, redis_url: str | None, state_dir: str, *, repair: bool, as_json: bool
 ) -> int:
-    store = open_table(table)
+    view = open_table(table)
     caches = [default_cache_dir(), *group_cache_dirs(Path(state_dir))]
-    found = verify(store, caches, running_fills(store, redis_url, Path(state_dir)), repair=repair)
+    found = verify(view, caches, running_fills(view, redis_url, Path(state_dir)), repair=repair)
     if as_json:
         say_json({"ok": found.ok, **asdict(found)})
     else:

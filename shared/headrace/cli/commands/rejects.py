@@ -10,9 +10,9 @@ from headrace.cli.tables import open_table
 from headrace.inputs.batch import Reject
 from headrace.table.admin.replay import replay_rejects
 from headrace.table.core.result import COUNTS
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.journals.rejects import Kept, read_rejects
-from headrace.table.standalone import LoneWriter
+from headrace.table.standalone import StandaloneWriter
 
 
 def print_rejects(table: str, *, as_json: bool) -> int:
@@ -31,11 +31,11 @@ def print_rejects(table: str, *, as_json: bool) -> int:
 
 
 def replay(table: str, *, as_json: bool) -> int:
-    store = open_table(table)
-    totals, reasons = replay_rejects(LoneWriter(store))
+    view = open_table(table)
+    totals, reasons = replay_rejects(StandaloneWriter(view))
     shown: list[Reject] = []
     left = files = 0
-    for _, reject, misfit, _ in _kept(store):
+    for _, reject, misfit, _ in _kept(view):
         left, files = left + 1, files + (reject.line is None)
         if len(shown) < REJECTS_SHOWN:
             has_new_reason = misfit is not None and misfit in reasons
@@ -47,7 +47,7 @@ def replay(table: str, *, as_json: bool) -> int:
         )
     if as_json:
         counts = {name: totals[name] for name in COUNTS}
-        say_json({"version": store.version, **counts, "rejected": left})
+        say_json({"version": view.version, **counts, "rejected": left})
     else:
         say(
             f"Replayed {counted(totals.total(), 'row')}: {totals['inserted']:,} inserted, "
@@ -57,6 +57,6 @@ def replay(table: str, *, as_json: bool) -> int:
     return DONE_WITH_REJECTS if left else DONE
 
 
-def _kept(store: TableStore) -> Iterator[Kept]:
-    state = store.at_latest(lambda: store.state)
-    return read_rejects(store.storage, state, store.expired_ms(store.options.reject_retention))
+def _kept(view: TableView) -> Iterator[Kept]:
+    state = view.at_latest(lambda: view.state)
+    return read_rejects(view.storage, state, view.expired_ms(view.options.reject_retention))

@@ -4,14 +4,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from headrace.cli import tables
-from headrace.cli.flags import TableFlags
 from headrace.cli.output import DONE, FAILED, counted, note, show_status
 from headrace.cli.summary import note_moves, note_unused_flags, summarise
 from headrace.cluster.core import names
 from headrace.cluster.core.connection import check_redis
 from headrace.cluster.core.registry import Failure
 from headrace.cluster.registrar import Declared
+from headrace.declaration import Declaration
 from headrace.errors import HeadraceError, InvalidInput, ServiceError, StorageError
 from headrace.inputs.fit.conform import check_batches
 from headrace.inputs.formats.input_file import ReadSettings
@@ -30,6 +29,7 @@ from headrace.sources.landing.folder import (
 from headrace.sources.landing.listing import Folder
 from headrace.sources.landing.pieces import input_file
 from headrace.storage.storage import Storage
+from headrace.table.admin import declare
 
 _TICK_SECONDS = 0.1
 _FAILURES_MAX = 5  # With --once, of an error that may pass.
@@ -38,7 +38,7 @@ _FAILURES_MAX = 5  # With --once, of an error that may pass.
 def run_service(
     landing: Sequence[str],
     table: str,
-    flags: TableFlags,
+    flags: Declaration,
     stop: StopRequest,
     *,
     glob: str | None,
@@ -50,13 +50,13 @@ def run_service(
 ) -> int:
     given = [Folder.from_argument(name, glob) for name in landing]
     state = Path(state_dir).absolute()
-    store, is_new = tables.open_or_define(table, flags)
-    check_apart([folder.storage for folder in given], store.storage, Storage(state))
-    folders = LandingFolder.of(store, given)
+    view, is_new = declare.open_or_define(table, flags)
+    check_apart([folder.storage for folder in given], view.storage, Storage(state))
+    folders = LandingFolder.of(view, given)
     listings = [_first_listing(folder, may_wait=not (once or is_new)) for folder in folders]
     if is_new or (once and flags.format != "auto"):
         _check_some_file_fits(
-            folders, listings, store.read_settings(ReadSettings(format=flags.format))
+            folders, listings, view.read_settings(ReadSettings(format=flags.format))
         )
     confirms_cleaning = "clean_source" in flags.options
     check_cleaning(folders, confirms_cleaning=confirms_cleaning)
@@ -64,14 +64,14 @@ def run_service(
         check_redis(redis_url)
 
     with Supervisor(state, note) as supervisor:
-        store = tables.save(store, flags, is_new=is_new)
-        folders = LandingFolder.of(store, given)
+        view = declare.save(view, flags, is_new=is_new)
+        folders = LandingFolder.of(view, given)
         note_moves(folders)
         attach(folders, confirms_cleaning=confirms_cleaning)
         watch = Watch(folders, listings)
         watch.report_too_old()
-        name = store.storage.location.rpartition("/")[2]
-        declared = Declared(name, store.reopen, given, flags.format)
+        name = view.storage.location.rpartition("/")[2]
+        declared = Declared(name, view.reopen, given, flags.format)
         with serving([declared], redis_url, supervisor, state, groups=groups) as service:
             if not once:
                 note(f"Watching {', '.join(landing)} for files to load into {table}. Ctrl-C stops.")
@@ -79,8 +79,8 @@ def run_service(
             show_status("Stopping...")
     watch.report()
     show_status("")
-    note_unused_flags(store, flags.types)
-    status = summarise(store, watch.totals, as_json=as_json)
+    note_unused_flags(view, flags.types)
+    status = summarise(view, watch.totals, as_json=as_json)
     if once and not is_done:
         note("headrace: Stopped before the work was done; run the command again to carry on.")
         return FAILED
@@ -102,7 +102,7 @@ def _supervise(service: Service, watch: Watch, stop: StopRequest, *, once: bool)
     told: set[str] = set()
     own_failures, left = 0, 1
     while not stop.is_set:
-        failures = [failure for _, failure in service.tend()]
+        failures = [failure for _, failure in service.supervise()]
         try:
             if not watch.is_due():
                 time.sleep(_TICK_SECONDS)
@@ -145,7 +145,7 @@ def _check_some_file_fits(
             try:
                 chunk = next(read_chunks(input_file(folder.storage, entry, settings)))
                 check_batches(
-                    [chunk.batch], folder.store.snapshot.schema, folder.store.definition.roles
+                    [chunk.batch], folder.view.snapshot.schema, folder.view.definition.roles
                 )
             except InvalidInput as error:
                 errors.append(error)

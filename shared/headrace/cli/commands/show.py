@@ -13,7 +13,7 @@ from headrace.cli.output import DONE, FAILED, note, print_columns, printable, sa
 from headrace.cli.tables import open_table
 from headrace.errors import InvalidUsage
 from headrace.inputs.values.json_values import to_json, to_records, to_text
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.index.index_folder import default_cache_dir
 from headrace.table.index.key_index import KeyIndex
 from headrace.table.reading import find_row, scan, snapshot_to_read
@@ -23,10 +23,10 @@ _NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]|^$')
 
 
 def print_rows(table: str, version: int | None, output: str, limit: int | None) -> int:
-    store = open_table(table)
-    snapshot = snapshot_to_read(store, version)
+    view = open_table(table)
+    snapshot = snapshot_to_read(view, version)
     names = snapshot.schema.names
-    rows = islice(chain.from_iterable(map(to_records, scan(store.storage, snapshot))), limit)
+    rows = islice(chain.from_iterable(map(to_records, scan(view.storage, snapshot))), limit)
     if not names:
         note("The table has no rows yet.")
     elif output == "jsonl":
@@ -42,9 +42,9 @@ def print_rows(table: str, version: int | None, output: str, limit: int | None) 
 
 
 def print_row(table: str, arguments: Sequence[str], *, as_json: bool) -> int:
-    store = open_table(table)
-    index = KeyIndex(store, default_cache_dir())
-    found = store.at_latest(lambda: find_row(store, index, _parse_key(store, arguments)))
+    view = open_table(table)
+    index = KeyIndex(view, default_cache_dir())
+    found = view.at_latest(lambda: find_row(view, index, _parse_key(view, arguments)))
     if len(found) == 0:
         note(f"headrace: No row has the key {' '.join(arguments)}.")
         return FAILED
@@ -56,21 +56,21 @@ def print_row(table: str, arguments: Sequence[str], *, as_json: bool) -> int:
     return DONE
 
 
-def _parse_key(store: TableStore, arguments: Sequence[str]) -> dict[str, object]:
-    columns = store.definition.key
+def _parse_key(view: TableView, arguments: Sequence[str]) -> dict[str, object]:
+    columns = view.definition.key
     named = {
         name.lower(): value
         for name, is_pair, value in (a.partition("=") for a in arguments)
         if is_pair
     }
     is_named = all(column.lower() in named for column in columns)
-    if len(arguments) != len(columns) or (named and not is_named and not _takes_text(store)):
+    if len(arguments) != len(columns) or (named and not is_named and not _takes_text(view)):
         wanted = " ".join(f"{column}=VALUE" for column in columns)
         raise InvalidUsage(f"Give the table's whole key, as in: headrace get TABLE {wanted}")
     values = [named[column.lower()] for column in columns] if is_named else arguments
     key: dict[str, object] = dict(zip(columns, values, strict=True))
     for column, field in zip(
-        columns, store.columns(columns) if store.snapshot.schema else [], strict=False
+        columns, view.columns(columns) if view.snapshot.schema else [], strict=False
     ):
         if field.type == pa.binary():
             with suppress(ValueError):  # Bytes are given as `cat` prints them.
@@ -78,9 +78,9 @@ def _parse_key(store: TableStore, arguments: Sequence[str]) -> dict[str, object]
     return key
 
 
-def _takes_text(store: TableStore) -> bool:
+def _takes_text(view: TableView) -> bool:
     """Only then can an argument with `=` in it be a bare value."""
-    key = store.columns(store.definition.key) if store.snapshot.schema else []
+    key = view.columns(view.definition.key) if view.snapshot.schema else []
     return any(field.type in (pa.string(), pa.binary()) for field in key)
 
 

@@ -8,26 +8,30 @@ from headrace.cli.commands.subscriptions import print_subscriptions
 from headrace.cli.output import DONE, counted, describe_size, print_columns, say, say_json
 from headrace.cli.tables import open_table
 from headrace.service.running import fills_at, served_as
-from headrace.table.core.subscriptions import subscription_figures
+from headrace.table.core.subscriptions import subscription_status
 from headrace.table.maintenance.upkeep import Upkeep
 
 _BAR_WIDTH = 30
 
 
 def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: bool) -> int:
-    store = open_table(table)
-    owed = Upkeep(store).owed()
-    served = served_as(store, redis_url, Path(state_dir))
+    view = open_table(table)
+    owed = Upkeep(view).owed()
+    served = served_as(view, redis_url, Path(state_dir))
     fills = fills_at(*served).read_all() if served else {}
     buckets = []
-    for bucket in store.layout.buckets():
-        files = store.layout.files_of(bucket)
+    for bucket in view.layout.buckets():
+        files = view.layout.files_of(bucket)
         rows = sum(file.live_rows for file in files)
-        taken = fills[bucket.place].counts.get(bucket.number, 0) if bucket.place in fills else 0
+        taken = (
+            fills[bucket.shard_partition].counts.get(bucket.number, 0)
+            if bucket.shard_partition in fills
+            else 0
+        )
         buckets.append(
             {
-                "shard": bucket.place.shard,
-                "partition": dict(bucket.place.partition),
+                "shard": bucket.shard_partition.shard,
+                "partition": dict(bucket.shard_partition.partition),
                 "bucket": bucket.number,
                 "rows": rows,
                 "counted": max(rows, taken),
@@ -35,15 +39,15 @@ def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: 
                 "files": len(files),
             }
         )
-    files = list(store.snapshot.files.values())
+    files = list(view.snapshot.files.values())
     report: dict[str, Any] = {
-        "table": store.storage.location,
-        "version": store.version,
-        "key": store.definition.key,
+        "table": view.storage.location,
+        "version": view.version,
+        "key": view.definition.key,
         "rows": sum(file.live_rows for file in files),
         "files": len(files),
         "size": sum(file.size for file in files),
-        "target_row_num": store.options.target_row_num,
+        "target_row_num": view.options.target_row_num,
         "is_served": served is not None,
         "due": {
             "compactions": len(owed.compactions),
@@ -51,8 +55,8 @@ def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: 
             "vacuum": owed.vacuum,
         },
         "buckets": buckets,
-        "subscriptions": subscription_figures(store),
-        "cluster": _cluster_figures(*served) if served else None,
+        "subscriptions": subscription_status(view),
+        "cluster": _cluster_status(*served) if served else None,
     }
     if as_json:
         say_json(report)
@@ -67,10 +71,10 @@ def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: 
     return DONE
 
 
-def _cluster_figures(url: str, name: str) -> object:
-    from headrace.cli.commands.cluster_status import read_figures
+def _cluster_status(url: str, name: str) -> object:
+    from headrace.cli.commands.cluster_status import fetch_status
 
-    return next((table for table in read_figures(url)["tables"] if table["name"] == name), None)
+    return next((table for table in fetch_status(url)["tables"] if table["name"] == name), None)
 
 
 def _print_report(report: dict[str, Any]) -> None:

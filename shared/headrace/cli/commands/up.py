@@ -4,7 +4,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-from headrace.cli import tables
 from headrace.cli.output import DONE, note
 from headrace.cli.summary import note_moves
 from headrace.cluster.core import settings
@@ -20,7 +19,8 @@ from headrace.service.supervisor import Supervisor
 from headrace.sources.landing.folder import LandingFolder, attach, check_apart, check_cleaning
 from headrace.sources.landing.listing import Folder
 from headrace.storage.storage import Storage, is_within
-from headrace.table.core.view import TableStore
+from headrace.table.admin import declare
+from headrace.table.core.view import TableView
 
 
 def run_cluster(
@@ -84,7 +84,7 @@ def run_feeds(file: str, redis_url: str | None, state_dir: str | None) -> int:
 def _supervise(service: Service, stop: StopRequest) -> None:
     told: set[str] = set()
     while not stop.is_set:
-        failures = ((f"{name}: " if name else "", failure) for name, failure in service.tend())
+        failures = ((f"{name}: " if name else "", failure) for name, failure in service.supervise())
         messages = {prefix + failure.message for prefix, failure in failures if failure.times}
         for message in sorted(messages - told):
             note(f"Retrying: {message}")
@@ -113,9 +113,9 @@ def _declared(config: Config, state_dir: Path) -> list[Declared]:
                     )
             locations[table.name] = storage.location
             try:
-                store, _ = tables.open_or_define(table.path, table.flags, sets_any_option=True)
+                view, _ = declare.open_or_define(table.path, table.flags, sets_any_option=True)
                 check_cleaning(
-                    LandingFolder.of(store, folders), confirms_cleaning=_confirms_cleaning(table)
+                    LandingFolder.of(view, folders), confirms_cleaning=_confirms_cleaning(table)
                 )
             except InvalidUsage:
                 raise
@@ -127,12 +127,12 @@ def _declared(config: Config, state_dir: Path) -> list[Declared]:
     return declared
 
 
-def _open(table: TableConfig, folders: list[Folder]) -> TableStore:
-    store, is_new = tables.open_or_define(table.path, table.flags, sets_any_option=True)
-    store = tables.save(store, table.flags, is_new=is_new)
-    note_moves(landing := LandingFolder.of(store, folders))
+def _open(table: TableConfig, folders: list[Folder]) -> TableView:
+    view, is_new = declare.open_or_define(table.path, table.flags, sets_any_option=True)
+    view = declare.save(view, table.flags, is_new=is_new)
+    note_moves(landing := LandingFolder.of(view, folders))
     attach(landing, confirms_cleaning=_confirms_cleaning(table))
-    return store
+    return view
 
 
 def _confirms_cleaning(table: TableConfig) -> bool:

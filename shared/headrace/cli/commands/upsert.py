@@ -9,8 +9,6 @@ from itertools import chain, islice
 
 import pyarrow as pa
 
-from headrace.cli import tables
-from headrace.cli.flags import TableFlags
 from headrace.cli.output import describe_load, note, show_status
 from headrace.cli.summary import (
     REJECTS_SHOWN,
@@ -19,6 +17,7 @@ from headrace.cli.summary import (
     note_unused_flags,
     summarise,
 )
+from headrace.declaration import Declaration
 from headrace.errors import HeadraceError, InvalidInput, InvalidUsage, UnreadableFile
 from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.fit.conform import check_batches
@@ -28,8 +27,9 @@ from headrace.inputs.formats.readers import read_chunks
 from headrace.inputs.roles import Roles
 from headrace.parallel import one_ahead
 from headrace.storage.storage import Storage, is_addressable, is_within
+from headrace.table.admin import declare
 from headrace.table.core.result import counts_of
-from headrace.table.standalone import LoneWriter
+from headrace.table.standalone import StandaloneWriter
 from headrace.table.write.preparing import prepare_ahead
 from headrace.table.write.write import Write
 
@@ -40,7 +40,7 @@ _FULL_LOAD_AGAIN = (
 )
 
 
-def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json: bool) -> int:
+def upsert_files(table: str, paths: Sequence[str], flags: Declaration, *, as_json: bool) -> int:
     try:
         return _upsert_files(table, paths, flags, as_json=as_json)
     except MemoryError as error:
@@ -49,13 +49,13 @@ def upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json
         ) from error
 
 
-def _upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_json: bool) -> int:
-    store, is_new = tables.open_or_define(table, flags)
-    roles, schema = store.definition.roles, store.snapshot.schema
-    settings = store.read_settings(ReadSettings(format=flags.format))
+def _upsert_files(table: str, paths: Sequence[str], flags: Declaration, *, as_json: bool) -> int:
+    view, is_new = declare.open_or_define(table, flags)
+    roles, schema = view.definition.roles, view.snapshot.schema
+    settings = view.read_settings(ReadSettings(format=flags.format))
     files = [_find_file(path, settings) for path in paths]
     for file in files:
-        if is_within(file.storage.location, store.storage.location):
+        if is_within(file.storage.location, view.storage.location):
             raise InvalidUsage(
                 f"{file.origin} is in the table's folder, which is vacuumed; move it."
             )
@@ -71,15 +71,15 @@ def _upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_jso
         show_status("Checking the files...")
         for _ in _checked_batches(files, schema, roles, chunks_max=1):
             pass
-    store = tables.save(store, flags, is_new=is_new)
+    view = declare.save(view, flags, is_new=is_new)
 
-    writer = LoneWriter(store)
+    writer = StandaloneWriter(view)
     totals: Counter[str] = Counter()
     shown: list[Reject] = []
     nulled: dict[str, None] = {}
     try:
         for write in one_ahead(
-            Write(batches=group, prepared=prepare_ahead(store, group))
+            Write(batches=group, prepared=prepare_ahead(view, group))
             for group in chain((ahead.pop(0) for _ in range(len(ahead))), groups)
         ):
             result = writer.write(write)
@@ -97,8 +97,8 @@ def _upsert_files(table: str, paths: Sequence[str], flags: TableFlags, *, as_jso
     note_nulled(nulled)
     if is_reload:
         note(_FULL_LOAD_AGAIN)
-    note_unused_flags(store, flags.types)
-    return summarise(store, {**totals, "files_loaded": len(files)}, as_json=as_json)
+    note_unused_flags(view, flags.types)
+    return summarise(view, {**totals, "files_loaded": len(files)}, as_json=as_json)
 
 
 def _find_file(path: str, settings: ReadSettings) -> InputFile:

@@ -1,4 +1,4 @@
-"""Fill counts in Redis: one hash a table, with a field of JSON for each place."""
+"""Fill counts in Redis: one hash a table, with a field of JSON for each shard partition."""
 
 import json
 from collections.abc import Callable, Collection
@@ -13,7 +13,7 @@ from headrace.cluster.core.registry import REGISTRATION_SECONDS
 from headrace.stored import Members
 from headrace.table.buckets.fill import Fill
 from headrace.table.buckets.fill_counts import Result
-from headrace.table.core.layout import Place
+from headrace.table.core.layout import ShardPartition
 
 _FILL = Members(
     "counts",
@@ -36,16 +36,21 @@ class RedisFillStore:
         self._swap = load_script(redis, "swap_fields")
 
     def update(
-        self, places: Collection[Place], change: Callable[[Place, Fill], Result]
-    ) -> dict[Place, Result]:
-        fields = {place: json.dumps([place.shard, place.partition]) for place in places}
+        self,
+        shard_partitions: Collection[ShardPartition],
+        change: Callable[[ShardPartition, Fill], Result],
+    ) -> dict[ShardPartition, Result]:
+        fields = {
+            shard_partition: json.dumps([shard_partition.shard, shard_partition.partition])
+            for shard_partition in shard_partitions
+        }
 
         with reporting_outages():
             while fields:
                 results, changes = {}, []
                 found = cast(list[str | None], self._redis.hmget(self._key, fields.values()))
-                for (place, field), stored in zip(fields.items(), found, strict=True):
-                    results[place] = change(place, fill := _decode(stored))
+                for (shard_partition, field), stored in zip(fields.items(), found, strict=True):
+                    results[shard_partition] = change(shard_partition, fill := _decode(stored))
                     if (encoded := json.dumps(_FILL.dump(fill))) != stored:
                         changes += [field, stored or "", encoded]
                 # The table's registration renews the lifetime.
@@ -53,11 +58,12 @@ class RedisFillStore:
                     return results
         return {}
 
-    def read_all(self) -> dict[Place, Fill]:
+    def read_all(self) -> dict[ShardPartition, Fill]:
         with reporting_outages():
             stored = cast(dict[str, str], self._redis.hgetall(self._key))
         return {
-            Place.from_json(*json.loads(field)): _decode(fill) for field, fill in stored.items()
+            ShardPartition.from_json(*json.loads(field)): _decode(fill)
+            for field, fill in stored.items()
         }
 
     def clear(self) -> None:

@@ -39,18 +39,18 @@ def lease_holders(redis: Redis, groups: Iterable[int]) -> dict[int, str]:
     return {group: holder for group, holder in zip(numbers, held, strict=True) if holder}
 
 
-class Part(NamedTuple):
+class LiveProcess(NamedTuple):
     role: str
     group: int | None
     host: str
     pid: int
 
     @classmethod
-    def here(cls, role: str, group: int | None = None) -> "Part":
+    def here(cls, role: str, group: int | None = None) -> "LiveProcess":
         return cls(role, group, socket.gethostname(), os.getpid())
 
     @classmethod
-    def from_json(cls, stored: str) -> "Part":
+    def from_json(cls, stored: str) -> "LiveProcess":
         role, group, host, pid = json.loads(stored)
         return cls(role=role, group=group, host=host, pid=pid)
 
@@ -58,7 +58,7 @@ class Part(NamedTuple):
         return json.dumps([self.role, self.group, self.host, self.pid])
 
 
-def announce(redis: Redis, part: Part, seconds: float) -> None:
+def announce(redis: Redis, part: LiveProcess, seconds: float) -> None:
     """Say that a part will be alive for this long. Only Redis's clock is used."""
     now = redis_time(redis)
     with redis.pipeline() as pipeline:
@@ -68,13 +68,13 @@ def announce(redis: Redis, part: Part, seconds: float) -> None:
         pipeline.execute()
 
 
-def withdraw(redis: Redis, part: Part) -> None:
+def withdraw(redis: Redis, part: LiveProcess) -> None:
     redis.zrem(names.ALIVE, part.to_json())
 
 
-def live_parts(redis: Redis) -> list[Part]:
+def live_parts(redis: Redis) -> list[LiveProcess]:
     found = cast(list[str], redis.zrangebyscore(names.ALIVE, redis_time(redis), "+inf"))
-    parts = map(Part.from_json, found)
+    parts = map(LiveProcess.from_json, found)
     return sorted(parts, key=lambda part: (part.role, part.group or 0, part.host, part.pid))
 
 

@@ -8,7 +8,7 @@ DELETE = "headrace.delete"
 POLL = "headrace.poll"
 LOAD = "headrace.load"
 DRAIN = "headrace.drain"
-TEND = "headrace.tend"
+RECONCILE = "headrace.tend"
 MOVE = "headrace.move"
 REFRESH = "headrace.refresh"
 COMPACT = "headrace.compact"
@@ -17,7 +17,7 @@ VACUUM = "headrace.vacuum"
 COMPACT_SEEN_LOG = "headrace.compact_seen_log"
 FEED = "headrace.feed"  # Not a task, but its failures are kept as theirs are.
 SURVEY = "headrace.survey"  # Beat does it itself, to find what maintenance is due.
-GROUP_TASKS = (POLL, LOAD, DRAIN, TEND)
+GROUP_TASKS = (POLL, LOAD, DRAIN, RECONCILE)
 MAINTENANCE_TASKS = (REFRESH, COMPACT, CHECKPOINT, VACUUM, COMPACT_SEEN_LOG)
 URGENT_TASKS = (DRAIN, MOVE)  # A load makes way for these.
 
@@ -49,7 +49,7 @@ def sink_lease_key(name: str) -> str:
     return f"headrace:sink:{name}"
 
 
-def tended_key(group: int, table: str) -> str:
+def reconciled_key(group: int, table: str) -> str:
     return f"headrace:tended:{group}:{table}"
 
 
@@ -65,7 +65,7 @@ def schema_key(table: str) -> str:
     return f"headrace:schema:{table}"
 
 
-def figures_key(table: str) -> str:
+def status_key(table: str) -> str:
     return f"headrace:figures:{table}"
 
 

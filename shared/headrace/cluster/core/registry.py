@@ -203,5 +203,5 @@ class Registry:
 
 
 def _derived_keys(name: str) -> list[str]:
-    kinds = names.routing_key, names.schema_key, names.figures_key, names.fills_key
+    kinds = names.routing_key, names.schema_key, names.status_key, names.fills_key
     return [key(name) for key in kinds]

@@ -1,4 +1,4 @@
-"""The routing table: which group has each shard. The tables decide, and Redis is their echo."""
+"""The routing table: which group has each shard. The tables decide, and Redis mirrors them."""
 
 import json
 from collections.abc import Sequence

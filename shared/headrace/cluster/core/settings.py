@@ -18,6 +18,7 @@ SINK_VARIABLE = "HEADRACE_SINK"
 PART_VARIABLE = "HEADRACE_PART"
 HELD_VARIABLE = "HEADRACE_HELD_GROUP"
 FLOWER_USER = "headrace"
+GROUPS_MAX = 256
 DEFAULT_STATE_DIR = ".headrace"
 URL_FILE = "redis/url"  # In the state folder: where the embedded Redis is.
 

@@ -35,7 +35,7 @@ class EntryId(NamedTuple):
         return f"{self.era}-{self.microseconds}"
 
 
-class Header(NamedTuple):
+class PushHeader(NamedTuple):
     push: str
     key: str | None = None  # The idempotency key.
     is_strict: bool = False
@@ -43,9 +43,9 @@ class Header(NamedTuple):
     asks_after: tuple[int, int] | None = None
 
 
-class Entry(NamedTuple):
+class InboxEntry(NamedTuple):
     id: EntryId
-    header: Header
+    header: PushHeader
     cost: int
 
 
@@ -62,7 +62,7 @@ class Bookmark:
     def has_passed(self, entry: EntryId) -> bool:
         return entry.microseconds <= self.last.get(entry.era, -1)
 
-    def position_after(self, entries: Sequence[Entry]) -> tuple[int, ...]:
+    def position_after(self, entries: Sequence[InboxEntry]) -> tuple[int, ...]:
         last = {**self.last, **dict(entry.id for entry in entries)}
         return tuple(chain.from_iterable(list(last.items())[-_ERAS_MAX:]))
 
@@ -80,7 +80,7 @@ class Inbox:
         self._redis, self._table, self._keys = redis, table, names.inbox_keys(table)
         self._append, self._settle = load_script(redis, "append"), load_script(redis, "settle")
 
-    def append(self, header: Header, rows: bytes, location: str, bytes_max: int) -> EntryId:
+    def append(self, header: PushHeader, rows: bytes, location: str, bytes_max: int) -> EntryId:
         text = encode_record(_HEADER.dump(header))
         cost = len(text) + len(rows) + _ENTRY_BYTES
         reply = self._append(
@@ -96,7 +96,7 @@ class Inbox:
             )
         return EntryId.parse(cast(bytes, reply))
 
-    def after(self, bookmark: Bookmark) -> list[Entry]:
+    def after(self, bookmark: Bookmark) -> list[InboxEntry]:
         """Return the next entries of a shard."""
         start = "-"
         while first := self._range(start, "+", _FIRST_LOOK_ENTRIES):
@@ -107,7 +107,7 @@ class Inbox:
             start = f"({first[0].id.era}-{bookmark.last[first[0].id.era]}"
         return []
 
-    def passed_by_all(self, bookmarks: Sequence[Bookmark]) -> list[Entry]:
+    def passed_by_all(self, bookmarks: Sequence[Bookmark]) -> list[InboxEntry]:
         end = min(max(bookmark.last.items(), default=(0, 0)) for bookmark in bookmarks)
         entries = self._range("-", str(EntryId(*end)), ENTRIES_AT_ONCE)
         return [
@@ -116,11 +116,11 @@ class Inbox:
             if all(bookmark.has_passed(entry.id) for bookmark in bookmarks)
         ]
 
-    def rows_of(self, entries: Sequence[Entry]) -> list[bytes | None]:
+    def rows_of(self, entries: Sequence[InboxEntry]) -> list[bytes | None]:
         ids = [str(entry.id) for entry in entries]
         return cast(list[bytes | None], self._redis.hmget(self._keys[1], ids))
 
-    def settle(self, outcomes: Sequence[tuple[Entry, str]]) -> None:
+    def settle(self, outcomes: Sequence[tuple[InboxEntry, str]]) -> None:
         receipts = [names.receipt_key(entry.header.push) for entry, _ in outcomes]
         each = ((str(entry.id), str(entry.cost), outcome) for entry, outcome in outcomes)
         self._settle([*self._keys, *receipts], [_RECEIPT_SECONDS, *chain.from_iterable(each)])
@@ -149,12 +149,12 @@ class Inbox:
         oldest, newest = (EntryId.parse(end[0][0]) if end else None for end in ends)
         return Backlog(count, int(size or 0), oldest, newest)
 
-    def _range(self, start: str, end: str, count: int) -> list[Entry]:
+    def _range(self, start: str, end: str, count: int) -> list[InboxEntry]:
         found = cast(list[Any], self._redis.xrange(self._keys[0], start, end, count))
         return [
-            Entry(
+            InboxEntry(
                 EntryId.parse(at),
-                Header(**decode_record(_HEADER, fields[b"header"], "a push")),
+                PushHeader(**decode_record(_HEADER, fields[b"header"], "a push")),
                 int(fields[b"cost"]),
             )
             for at, fields in found

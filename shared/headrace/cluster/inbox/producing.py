@@ -15,7 +15,7 @@ from headrace.cluster.core import names
 from headrace.cluster.core.registry import Registration
 from headrace.cluster.core.routing import Routing
 from headrace.cluster.core.wakeups import Wakeups
-from headrace.cluster.inbox.inbox import EntryId, Header, Inbox
+from headrace.cluster.inbox.inbox import EntryId, Inbox, PushHeader
 from headrace.cluster.inbox.pushes import encode_push, read_outcome
 from headrace.delta.schema import schema_from_json
 from headrace.errors import (
@@ -74,10 +74,10 @@ class ServedTable:
     ) -> "Receipt":
         if idempotency_key is not None:
             check_key(idempotency_key)
-        header = Header(uuid.uuid4().hex, idempotency_key, is_strict(on_bad_rows))
+        header = PushHeader(uuid.uuid4().hex, idempotency_key, is_strict(on_bad_rows))
         batch = batch_from_rows(rows, operation, lambda: _parse_schema(self._schema))
         if len(batch.rows) == 0:
-            version = cast(bytes | None, self._redis.hget(names.figures_key(self.name), "version"))
+            version = cast(bytes | None, self._redis.hget(names.status_key(self.name), "version"))
             return Receipt(
                 self, header.push, WriteResult(version=int(version) if version else None)
             )
@@ -96,7 +96,7 @@ class ServedTable:
                     raise
                 time.sleep(min(left, pause := min(2 * pause, _FULL_PAUSE_SECONDS_MAX)))
 
-    def append(self, header: Header, content: bytes) -> EntryId:
+    def append(self, header: PushHeader, content: bytes) -> EntryId:
         location = self._registration.location
         entry = self.inbox.append(header, content, location, self._option("inbox_max_bytes"))
         with suppress(RedisError):  # It is accepted, and beat wakes the groups too.
@@ -189,6 +189,6 @@ class Receipt:
             self._outcome = read_outcome(posted)
         elif not is_there:
             # Redis has lost the push, or only its outcome. The table knows which.
-            question = Header(self._push, asks_after=self._entry)
+            question = PushHeader(self._push, asks_after=self._entry)
             self._watched = self._table.reread().append(question, b"")
         return posted is None and self._watched == self._entry

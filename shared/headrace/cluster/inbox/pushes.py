@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from headrace.cluster.core.records import refusing_unknown
-from headrace.cluster.inbox.inbox import Bookmark, Entry, EntryId
+from headrace.cluster.inbox.inbox import Bookmark, EntryId, InboxEntry
 from headrace.errors import (
     BadRows,
     HeadraceError,
@@ -27,7 +27,7 @@ from headrace.inputs.values.json_values import to_json, to_python
 from headrace.table.core.result import WriteResult, combined, result_from_json, result_to_json
 from headrace.table.core.state import Position
 from headrace.table.journals.fingerprint import fingerprint
-from headrace.table.journals.idempotency import Done, check_content, not_done
+from headrace.table.journals.idempotency import RecordedWrite, check_content, not_done
 
 # What a push can meet, by the names that receipts store. A subclass is stored as its base.
 _ERRORS: dict[str, type[HeadraceError]] = {
@@ -53,16 +53,16 @@ _EXPIRED = ReceiptExpired(
 
 @dataclass(frozen=True)
 class Push:
-    entry: Entry
+    entry: InboxEntry
     owed: frozenset[int]  # The shards that have yet to answer for it.
     batch: Batch | None = None
-    earlier: Sequence[Done] = ()  # Under its idempotency key.
+    earlier: Sequence[RecordedWrite] = ()  # Under its idempotency key.
     content: str | None = None  # Set if its idempotency key is to be recorded.
     error: HeadraceError | None = None
     # Other groups' answers. The table may have changed since, so the first of them binds the rest.
-    verdicts: Sequence[Done] = ()
+    verdicts: Sequence[RecordedWrite] = ()
 
-    def stands_beside(self, verdicts: Sequence[Done]) -> bool:
+    def stands_beside(self, verdicts: Sequence[RecordedWrite]) -> bool:
         """Say whether it would be treated the same, now that there are these answers."""
         if self.error is not None:
             return len(verdicts) == len(self.verdicts)
@@ -88,15 +88,17 @@ class Push:
             verdicts=self.verdicts,
         )
 
-    def answer(self, written: WriteResult | None) -> Done:
+    def answer(self, written: WriteResult | None) -> RecordedWrite:
         if self.error is not None:
             error = _error_to_json(self.error)
-            return Done(shards=self.owed, result=WriteResult(version=None), error=error)
+            return RecordedWrite(shards=self.owed, result=WriteResult(version=None), error=error)
         # Of the groups that share an earlier record's shards now, only one may count it.
         parts = [
             replace(d.result, repeated=True) for d in self.earlier if min(d.shards) in self.owed
         ]
-        return Done(shards=self.owed, result=combined([*parts, *([written] if written else [])]))
+        return RecordedWrite(
+            shards=self.owed, result=combined([*parts, *([written] if written else [])])
+        )
 
 
 def encode_push(batch: Batch) -> bytes:
@@ -116,11 +118,11 @@ def _decode_push(content: bytes) -> Batch:
 
 
 def read_push(
-    entry: Entry,
+    entry: InboxEntry,
     rows: bytes,
     owed: Mapping[int, Position],
-    verdicts: Sequence[Done],
-    earlier: Sequence[Done],
+    verdicts: Sequence[RecordedWrite],
+    earlier: Sequence[RecordedWrite],
 ) -> Push:
     push, header = Push(entry, frozenset(owed), verdicts=verdicts), entry.header
     if not owed:
@@ -152,7 +154,7 @@ def read_push(
     return push if push.shards_to_write else replace(push, batch=None, content=None)
 
 
-def outcome_of(answers: Sequence[Done], shards: int) -> str:
+def outcome_of(answers: Sequence[RecordedWrite], shards: int) -> str:
     failures = sorted((answer.error for answer in answers if answer.error), reverse=True)
     if not failures and not_done(range(shards), answers):
         failures = [_error_to_json(_EXPIRED)]

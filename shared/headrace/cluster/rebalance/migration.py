@@ -20,7 +20,7 @@ from headrace.cluster.rebalance.planning import Move, Plan
 from headrace.errors import MigrationFailed, MigrationRefused, ServiceError
 from headrace.stored import Members
 
-State = Literal["idle", "running", "completed", "cancelled", "failed"]
+MigrationState = Literal["idle", "running", "completed", "cancelled", "failed"]
 
 _OUTAGE_SECONDS_MAX = 60
 _LOCK_SECONDS = 30
@@ -41,7 +41,7 @@ class Step(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class MigrationProgress:
-    state: State = "idle"
+    state: MigrationState = "idle"
     moves: tuple[Move, ...] = ()
     completed: int = 0
     """How many of the moves are done. They run in order."""
@@ -53,7 +53,7 @@ class MigrationProgress:
 @dataclass(frozen=True, kw_only=True)
 class Migration:
     id: str = ""
-    state: State = "idle"
+    state: MigrationState = "idle"
     moves: tuple[Move, ...] = ()
     completed: int = 0
     step: Step = Step.EXPORT
@@ -122,7 +122,7 @@ class Migrations:
         return read_migration(self._redis)
 
     def start(self, plan: Plan) -> Migration:
-        state: State = "running" if plan.moves else "completed"
+        state: MigrationState = "running" if plan.moves else "completed"
         migration = Migration(id=uuid.uuid4().hex, state=state, moves=plan.moves)
         with self._locked(migration):
             if tuple(cluster_routing(self._redis)) != plan._routing:

@@ -16,11 +16,11 @@ from headrace.cluster.rebalance.migration import Migration, Migrations, Step
 from headrace.cluster.rebalance.planning import Move
 from headrace.errors import HeadraceError, MigrationFailed, TableNotFound
 from headrace.table.core.fence import Overtaken, hand_over, keep_with
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.index import index_copy
 from headrace.table.index.key_index import KeyIndex
 
-Open = Callable[[Registration], tuple[TableStore, KeyIndex | None]]
+Open = Callable[[Registration], tuple[TableView, KeyIndex | None]]
 
 _SLICE_SECONDS = 0.1  # A step then lets the group's writes have a turn.
 _TRIES_MAX = 3
@@ -33,13 +33,13 @@ logger = logging.getLogger(__name__)
 class _Task:
     migration: Migration
     table: Registration
-    store: TableStore
+    view: TableView
     index: KeyIndex | None
     should_pause: Callable[[], bool]
 
     def warm(self) -> bool:
         index, shard = self.index, self.migration.move.shard
-        return index is None or self.store.at_latest(lambda: index.warm(shard, self.should_pause))
+        return index is None or self.view.at_latest(lambda: index.warm(shard, self.should_pause))
 
 
 class Mover:
@@ -121,7 +121,7 @@ class Mover:
             if not task.warm():
                 return self._go_to(migration, Step.EXPORT, "indexing")
             runs = task.index.run_files(move.shard)
-            self._export = index_copy.Export(task.store.storage, migration.move_id, runs)
+            self._export = index_copy.Export(task.view.storage, migration.move_id, runs)
         is_done = self._export.send(task.should_pause)
         outcome = f"sent {self._export.sent_bytes:,} bytes"
         if is_done:
@@ -134,14 +134,14 @@ class Mover:
             task.index.forget(shard)
             folder = task.index.folder(shard).path
             size = index_copy.receive(
-                task.store.storage, migration.move_id, folder, task.should_pause
+                task.view.storage, migration.move_id, folder, task.should_pause
             )
             if size is None:
                 return self._go_to(migration, Step.IMPORT, "receiving")
             self._received = migration.move_id, size
         if not (task.warm() and self._received):
             return self._go_to(migration, Step.IMPORT, "catching up")
-        outcome = f"received {self._received[1]:,} bytes, caught up to version {task.store.version}"
+        outcome = f"received {self._received[1]:,} bytes, caught up to version {task.view.version}"
         return self._go_to(migration, Step.FENCE, outcome)
 
     def _fence(self, task: _Task) -> str:
@@ -154,14 +154,14 @@ class Mover:
 
         task.warm()  # The less is left for the sweep, the shorter the shard's writes wait.
         try:
-            epoch = hand_over(task.store, move.shard, move.target, check)
+            epoch = hand_over(task.view, move.shard, move.target, check)
         except Overtaken:
             return self._go_to(migration, Step.ROLLBACK, "cancelled")
         self._flip(task)
         return f"epoch {epoch}"
 
     def _flip(self, task: _Task) -> None:
-        fenced, shard = stored_routing(task.table, task.store), task.migration.move.shard
+        fenced, shard = stored_routing(task.table, task.view), task.migration.move.shard
         self._migrations.change(
             task.migration,
             lambda migration: migration.at(Step.SWEEP),
@@ -175,25 +175,25 @@ class Mover:
         self._wakeups.send(
             names.DRAIN, names.group_queue(task.migration.move.target), task.table.name
         )
-        return f"caught up to version {task.store.version}"
+        return f"caught up to version {task.view.version}"
 
     def _clean_up(self, task: _Task) -> str:
         move = task.migration.move
         if task.index is not None and self._group == move.source:
             task.index.drop([move.shard])
-        index_copy.clear(task.store.storage)
+        index_copy.clear(task.view.storage)
         self._end(task.migration, is_done=True)
         logger.info("Moved %s.", move, extra={"table": move.table})
         return "moved"
 
     def _roll_back(self, task: _Task) -> str:
-        move, store = task.migration.move, task.store
-        if task.migration.may_be_fenced and not keep_with(store, move.shard, move.source):
+        move, view = task.migration.move, task.view
+        if task.migration.may_be_fenced and not keep_with(view, move.shard, move.source):
             self._flip(task)
             return "the fence had landed, so the move goes on"
         if task.index is not None and self._group == move.target:
             task.index.drop([move.shard])
-        index_copy.clear(store.storage)
+        index_copy.clear(view.storage)
         self._end(task.migration, is_done=False)
         return "undone"
 
@@ -224,7 +224,7 @@ class Mover:
         move = migration.move
         if error or self._group != (move.source if is_done else move.target):
             self._redis.delete(
-                *(names.tended_key(g, move.table) for g in (move.source, move.target))
+                *(names.reconciled_key(g, move.table) for g in (move.source, move.target))
             )
 
     def let_go(self) -> None:

@@ -13,7 +13,7 @@ from redis import RedisError
 from headrace.cluster.core import names
 from headrace.cluster.core.connection import connect, reporting_outages
 from headrace.cluster.core.fills import RedisFillStore
-from headrace.cluster.core.mirror import send_figures
+from headrace.cluster.core.mirror import send_status
 from headrace.cluster.core.registry import Registration
 from headrace.cluster.core.routing import Routing, read_routing
 from headrace.cluster.core.settings import REMOTE_REST_SECONDS, STEP_SECONDS, group_cache_dir
@@ -33,16 +33,18 @@ from headrace.sources.landing.loader import Loader
 from headrace.sources.landing.poller import Poller
 from headrace.storage.storage import Storage
 from headrace.table.buckets.fill_counts import FillCounts
-from headrace.table.core.fence import Tenure
-from headrace.table.core.layout import Place
-from headrace.table.core.view import TableStore
+from headrace.table.core.fence import ShardFence
+from headrace.table.core.layout import ShardPartition
+from headrace.table.core.view import TableView
 from headrace.table.index import index_copy
 from headrace.table.index.key_index import KeyIndex
 from headrace.table.write.writer import Writer
 
 _DRAIN_SECONDS = 0.25  # Then the group's other tables have a turn.
 _LOAD_SECONDS_MIN = 1  # Pausing wastes what was read ahead.
-_TENDED_SECONDS = 60  # A Redis that was rolled back may have forgotten a move, and says nothing.
+_RECONCILED_SECONDS = (
+    60  # A Redis that was rolled back may have forgotten a move, and says nothing.
+)
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Served:
     writer: Writer
-    tenure: Tenure
+    fence: ShardFence
     folders: list[LandingFolder]
     poller: Poller
     loader: Loader
@@ -77,7 +79,7 @@ class Group:
             finally:
                 # Listing a large folder must leave most of the time for loading.
                 seconds = time.monotonic() - started
-                if not all(f.storage.is_local and f.store.storage.is_local for f in table.folders):
+                if not all(f.storage.is_local and f.view.storage.is_local for f in table.folders):
                     seconds = max(seconds, REMOTE_REST_SECONDS / 4)
                 if seconds > 0.1:
                     self._wakeups.hold_back(
@@ -148,15 +150,13 @@ class Group:
             raise
         return f"accepted as push {receipt.id}"
 
-    def tend(self, name: str) -> str:
+    def reconcile(self, name: str) -> str:
         """Fence an ousted worker, and delete what a move that was cut off has left."""
 
         def work(table: _Served) -> str:
-            store = table.writer.store
+            view = table.writer.view
             ours = (
-                table.tenure.take_over()
-                if self._has_ousted
-                else store.at_latest(table.tenure.shards)
+                table.fence.take_over() if self._has_ousted else view.at_latest(table.fence.shards)
             )
             routing, migration = read_routing(self._redis, name), read_migration(self._redis)
             is_moving = migration.state == "running" and migration.move.table == name
@@ -164,11 +164,13 @@ class Group:
             table.writer.index.drop(others - ({migration.move.shard} if is_moving else set()))
             if migration.state != "running":
                 self.mover.let_go()
-                index_copy.clear(store.storage)
-            self._redis.set(names.tended_key(self._number, name), self._holder, ex=_TENDED_SECONDS)
+                index_copy.clear(view.storage)
+            self._redis.set(
+                names.reconciled_key(self._number, name), self._holder, ex=_RECONCILED_SECONDS
+            )
             return f"{len(ours)} shards"
 
-        return self._jobs.run(names.TEND, name, work)
+        return self._jobs.run(names.RECONCILE, name, work)
 
     def _wake_loaders(self, name: str, table: _Served) -> None:
         behind, owners = table.loader.shards_behind(), read_routing(self._redis, name).owners
@@ -176,11 +178,11 @@ class Group:
             self._wakeups.send(names.LOAD, names.group_queue(group), name)
         logs = [folder.log for folder in table.folders if folder.log.waiting]
         nexts = (log.batches[log.position.batch][log.position.file] for log in logs)
-        figures = {
+        status = {
             "files": sum(log.waiting for log in logs),
             "oldest_file_ms": min((file.entry.modified_ns // 10**6 for file in nexts), default=0),
         }
-        send_figures(self._redis, name, figures)
+        send_status(self._redis, name, status)
 
     def _routed(self, name: str) -> list[int]:
         keys = names.lease_key(self._number), names.routing_key(name)
@@ -189,29 +191,27 @@ class Group:
             Routing.from_json(routing).writable_by(self._number) if holder == self._holder else []
         )
 
-    def _open_to_move(self, registration: Registration) -> tuple[TableStore, KeyIndex]:
+    def _open_to_move(self, registration: Registration) -> tuple[TableView, KeyIndex]:
         writer = self._jobs.opened(registration).writer
-        return writer.store, writer.index
+        return writer.view, writer.index
 
-    def _serve(self, registration: Registration, store: TableStore) -> _Served:
+    def _serve(self, registration: Registration, view: TableView) -> _Served:
         name, local_dir = registration.name, self._cache_dir
         folders = LandingFolder.of(
-            store, [Folder(Storage(at), glob) for at, glob in registration.landing.items()]
+            view, [Folder(Storage(at), glob) for at, glob in registration.landing.items()]
         )
 
-        def start_refresh(place: Place) -> None:
+        def start_refresh(shard_partition: ShardPartition) -> None:
             with suppress(RedisError):  # Beat sends what is still requested.
-                arguments = name, place.shard, dict(place.partition)
+                arguments = name, shard_partition.shard, dict(shard_partition.partition)
                 self._wakeups.send(names.REFRESH, names.MAINTENANCE_QUEUE, *arguments)
 
-        fill_counts = FillCounts(store, RedisFillStore(self._redis, name), start_refresh)
-        writer = Writer(store, local_dir, fill_counts)
-        tenure = Tenure(store, self._number, lambda: self._routed(name))
-        loader = Loader(
-            folders, writer, ReadSettings(format=registration.format), local_dir, tenure
-        )
-        drainer = Drainer(Inbox(self._binary_redis, name), writer, tenure, local_dir)
-        return _Served(writer, tenure, folders, Poller(folders), loader, drainer)
+        fill_counts = FillCounts(view, RedisFillStore(self._redis, name), start_refresh)
+        writer = Writer(view, local_dir, fill_counts)
+        fence = ShardFence(view, self._number, lambda: self._routed(name))
+        loader = Loader(folders, writer, ReadSettings(format=registration.format), local_dir, fence)
+        drainer = Drainer(Inbox(self._binary_redis, name), writer, fence, local_dir)
+        return _Served(writer, fence, folders, Poller(folders), loader, drainer)
 
 
 def _after(seconds: float) -> Callable[[], bool]:

@@ -12,7 +12,7 @@ from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.wakeups import Publish, Wakeups
 from headrace.errors import HeadraceError, ServiceError, StorageError
 from headrace.storage.storage import Storage
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 Opened = TypeVar("Opened")
 
@@ -30,7 +30,7 @@ class Jobs(Generic[Opened]):
         publish: Publish,
         redis: Redis,
         queue: str,
-        prepare: Callable[[Registration, TableStore], Opened],
+        prepare: Callable[[Registration, TableView], Opened],
     ) -> None:
         self.registry, self.wakeups = Registry(redis), Wakeups(publish, redis)
         self.queue, self._prepare = queue, prepare
@@ -67,8 +67,8 @@ class Jobs(Generic[Opened]):
     def opened(self, registration: Registration) -> Opened:
         name = registration.name
         if name not in self._open or self._open[name][0] != registration:
-            store = TableStore.open(Storage(registration.location))
-            self._open[name] = registration, self._prepare(registration, store)
+            view = TableView.open(Storage(registration.location))
+            self._open[name] = registration, self._prepare(registration, view)
         return self._open[name][1]
 
     def _note_failure(self, error: Exception, task: str, name: str, *more: object) -> str:

@@ -16,8 +16,8 @@ from headrace.cluster.rebalance.mover import Mover
 from headrace.cluster.worker.jobs import Jobs
 from headrace.sources.landing.seen_log import due_seen_logs
 from headrace.table.buckets.refresh import Refresher
-from headrace.table.core.layout import BucketId, Place
-from headrace.table.core.view import TableStore
+from headrace.table.core.layout import BucketId, ShardPartition
+from headrace.table.core.view import TableView
 from headrace.table.maintenance.upkeep import Upkeep
 
 PartitionValues = dict[str, str | None]
@@ -33,34 +33,34 @@ class Maintained:
         cls,
         redis: Redis,
         name: str,
-        store: TableStore,
+        view: TableView,
         cache_dirs: Callable[[], Sequence[Path]] = list,
     ) -> "Maintained":
-        return cls(Upkeep(store, cache_dirs), Refresher(store, RedisFillStore(redis, name)))
+        return cls(Upkeep(view, cache_dirs), Refresher(view, RedisFillStore(redis, name)))
 
 
 class Maintenance:
     def __init__(self, publish: Publish, redis: Redis, state_dir: Path) -> None:
-        def prepare(table: Registration, store: TableStore) -> Maintained:
-            return Maintained.open(redis, table.name, store, partial(group_cache_dirs, state_dir))
+        def prepare(table: Registration, view: TableView) -> Maintained:
+            return Maintained.open(redis, table.name, view, partial(group_cache_dirs, state_dir))
 
         self._jobs = Jobs(publish, redis, names.MAINTENANCE_QUEUE, prepare)
         self.mover = Mover(
             redis,
             self._jobs.wakeups,
             None,
-            lambda table: (self._jobs.opened(table).upkeep.store, None),
+            lambda table: (self._jobs.opened(table).upkeep.view, None),
         )
 
     def refresh(self, name: str, shard: int, partition: PartitionValues) -> str:
         def work(table: Maintained) -> str:
-            done = table.refresher.run([Place.from_json(shard, partition)])
+            done = table.refresher.run([ShardPartition.from_json(shard, partition)])
             return "recounted" if done else "not requested, or too late"
 
         return self._jobs.run(names.REFRESH, name, work, shard, partition)
 
     def compact(self, name: str, shard: int, partition: PartitionValues, number: int) -> str:
-        bucket = BucketId(Place.from_json(shard, partition), number)
+        bucket = BucketId(ShardPartition.from_json(shard, partition), number)
         return self._jobs.run(
             names.COMPACT,
             name,
@@ -75,7 +75,7 @@ class Maintenance:
 
     def compact_seen_log(self, name: str) -> str:
         def work(table: Maintained) -> str:
-            logs = due_seen_logs(table.upkeep.store)
+            logs = due_seen_logs(table.upkeep.view)
             return f"{sum(log.compact() for log in logs):,} files purged" if logs else "not due"
 
         return self._jobs.run(names.COMPACT_SEEN_LOG, name, work)

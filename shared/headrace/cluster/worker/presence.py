@@ -14,14 +14,16 @@ from typing import cast
 from redis import Redis, RedisError
 
 from headrace.cluster.core import names, settings
-from headrace.cluster.core.leases import Lease, Part, announce, withdraw
+from headrace.cluster.core.leases import Lease, LiveProcess, announce, withdraw
 from headrace.cluster.rebalance.migration import cluster_routing
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def present(redis: Redis, part: Part, also: Callable[[], None] = lambda: None) -> Iterator[None]:
+def present(
+    redis: Redis, part: LiveProcess, also: Callable[[], None] = lambda: None
+) -> Iterator[None]:
     has_left = threading.Event()
 
     def keep_announcing() -> None:
@@ -60,7 +62,7 @@ def holding_a_group(
             if wanted is None
             else take_seat(stack, settings.group_cache_dir(state_dir, wanted))
         )
-        with present(redis, Part.here("standby", wanted)):
+        with present(redis, LiveProcess.here("standby", wanted)):
             held = _stand_by(redis, wanted, seat)
 
         def renew() -> None:
@@ -70,7 +72,7 @@ def holding_a_group(
 
         logger.info("%s group %d.", "Taking over" if held.has_ousted else "Serving", held.group)
         try:
-            with present(redis, Part.here("group", held.group), renew):
+            with present(redis, LiveProcess.here("group", held.group), renew):
                 yield held
         finally:
             with suppress(RedisError):

@@ -12,7 +12,7 @@ from redis import RedisError
 
 from headrace.cluster.core import names, settings
 from headrace.cluster.core.connection import connect
-from headrace.cluster.core.leases import Lease, Part
+from headrace.cluster.core.leases import Lease, LiveProcess
 from headrace.cluster.core.logs import without_passwords
 from headrace.cluster.core.registry import Registry
 from headrace.cluster.core.sinks import Sink
@@ -21,7 +21,7 @@ from headrace.errors import HeadraceError, ServiceError
 from headrace.feed.lines import messages
 from headrace.feed.subscription import Subscription, open_broker
 from headrace.storage.storage import Storage
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 _RETRY_SECONDS = 1
 _FULL_SECONDS = 0.05
@@ -42,7 +42,7 @@ class Publisher:
     def run(self) -> NoReturn:
         """Whatever goes wrong, it starts again from the stored positions."""
         try:
-            with present(self._redis, Part.here("feed"), self._renew):
+            with present(self._redis, LiveProcess.here("feed"), self._renew):
                 while True:
                     self._try_publishing()
                     time.sleep(_RETRY_SECONDS)
@@ -70,7 +70,7 @@ class Publisher:
         sink, channel = self._sink, connection.default_channel
         queue = Queue(sink.queue, Exchange(sink.exchange, "direct"), sink.name, channel=channel)
         queue.declare()
-        stores = {name: TableStore.open(Storage(at)) for name, at in sink.tables.items()}
+        stores = {name: TableView.open(Storage(at)) for name, at in sink.tables.items()}
         broker = open_broker(stores, name=sink.name, follow=True, **sink.keywords)
         # A crash repeats two seconds more, and each batch is quicker.
         broker.stores_each_ack = False

@@ -10,7 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import BadRows, InvalidInput
-from headrace.inputs.batch import Batch, Misfits, Notation, Operation, Reject, count_from_one
+from headrace.inputs.batch import (
+    Batch,
+    Notation,
+    Operation,
+    Reject,
+    ReplayableRejects,
+    count_from_one,
+)
 from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.fit.feed_rows import with_feed_changes
 from headrace.inputs.fit.fitting import Changes, Share, fit_batch
@@ -75,7 +82,7 @@ def _settled(
 def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Changes:
     parts = []
     rejects: list[Reject] = []
-    misfits: list[Misfits] = []
+    misfits: list[ReplayableRejects] = []
     shares: list[Share] = []
     good = 0
     nulled: dict[str, None] = {}

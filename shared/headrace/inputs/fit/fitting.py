@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from headrace.delta.constraints import violations
 from headrace.delta.schema import type_name
 from headrace.errors import InvalidInput
-from headrace.inputs.batch import Batch, Misfits, Notation, Operation, Reject
+from headrace.inputs.batch import Batch, Notation, Operation, Reject, ReplayableRejects
 from headrace.inputs.fit.casting import cast_column, is_moment, is_number, is_text, take_plain
 from headrace.inputs.fit.faults import find_faults, rejects_for
 from headrace.inputs.fit.growth import for_each_column, grow_schema
@@ -61,7 +61,7 @@ class Changes:
     # For each column that some record leaves alone: the records that do set it.
     given: Mapping[str, Mask]
     rejects: Sequence[Reject]
-    misfits: Sequence[Misfits] = ()
+    misfits: Sequence[ReplayableRejects] = ()
     nulled_columns: Sequence[str]
     shares: Sequence[Share] = ()
     snapshots: Mask | None = None
@@ -110,7 +110,7 @@ def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
     rows = np.array(sorted(by_row))
     rejects = [by_row[row] for row in rows.tolist()]
     kept = _as_read(batch, rows, changes.rows.schema if len(changes.rows) else schema, roles)
-    misfits = Misfits(kept, rejects, rows - np.arange(len(rows)))
+    misfits = ReplayableRejects(kept, rejects, rows - np.arange(len(rows)))
     return replace(changes, rejects=rejects, misfits=[misfits])
 
 

@@ -8,16 +8,15 @@ import pyarrow as pa
 from headrace.inputs.fit.casting import is_sequence, map_entries, simplify
 from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import children_of
+from headrace.inputs.values.names import FieldPath
 from headrace.inputs.values.python_values import UNCONVERTIBLE
 
 ELEMENT, VALUE = "element", "value"  # Delta's steps into a list and into a map.
 
-Path = tuple[str, ...]
-
 
 class Leaf(NamedTuple):
-    path: Path  # From the column's name on.
-    fields: Path  # The same, without the steps into lists and maps that lead to a struct.
+    path: FieldPath  # From the column's name on.
+    fields: FieldPath  # The same, without the steps into lists and maps that lead to a struct.
     type: pa.DataType
     values: Sequence[pa.Array]  # What some input has there, of whatever types.
 
@@ -69,7 +68,7 @@ def _members(values: pa.Array) -> Iterator[pa.Array]:
         yield values
 
 
-def with_type_at(kind: pa.DataType, steps: Path, new: pa.DataType) -> pa.DataType:
+def with_type_at(kind: pa.DataType, steps: FieldPath, new: pa.DataType) -> pa.DataType:
     """Return a type with another at the end of some steps. A struct gains a field that it lacks."""
     if not steps:
         return new
@@ -83,7 +82,7 @@ def with_type_at(kind: pa.DataType, steps: Path, new: pa.DataType) -> pa.DataTyp
     return pa.struct(list(fields.values()))
 
 
-def find_path(schema: pa.Schema, name: str) -> Path | None:
+def find_path(schema: pa.Schema, name: str) -> FieldPath | None:
     """Return the place that a dotted name stands for, which may be a struct's new field."""
     for column in schema:
         if column.name.lower() == name.lower():
@@ -102,7 +101,7 @@ def find_path(schema: pa.Schema, name: str) -> Path | None:
     return None
 
 
-def type_at(schema: pa.Schema, path: Path) -> pa.DataType:
+def type_at(schema: pa.Schema, path: FieldPath) -> pa.DataType:
     kind = pa.struct(list(schema))
     for step in path:
         if pa.types.is_struct(kind):
@@ -112,10 +111,10 @@ def type_at(schema: pa.Schema, path: Path) -> pa.DataType:
     return kind
 
 
-def _structs_above(schema: pa.Schema, path: Path) -> Iterator[Path]:
+def _structs_above(schema: pa.Schema, path: FieldPath) -> Iterator[FieldPath]:
     above = (path[:length] for length in range(1, len(path)))
     return (each for each in above if pa.types.is_struct(type_at(schema, each)))
 
 
-def _is_step_in(schema: pa.Schema, path: Path, position: int) -> bool:
+def _is_step_in(schema: pa.Schema, path: FieldPath, position: int) -> bool:
     return not pa.types.is_struct(type_at(schema, path[:position]))

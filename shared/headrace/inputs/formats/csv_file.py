@@ -16,7 +16,7 @@ from headrace.delta.arrow_reading import reader_of_copy
 from headrace.errors import InvalidInput
 from headrace.inputs.batch import Batch, Located, Notation, Reject
 from headrace.inputs.fit.subsets import only_rows
-from headrace.inputs.formats.csv_header import Header, bare_name, doubtful_quote, read_header
+from headrace.inputs.formats.csv_header import CsvHeader, bare_name, doubtful_quote, read_header
 from headrace.inputs.formats.csv_locale import Shown, may_hold
 from headrace.inputs.formats.csv_quotes import Dialect, Quoting, find_quoting
 from headrace.inputs.formats.input_file import HEAD_BYTES, Chunk, InputFile, Offset
@@ -55,7 +55,7 @@ def read_csv(text: TextStream, start: Offset) -> Iterator[Chunk]:
 
 def _parse(
     stream: TextStream,
-    header: Header,
+    header: CsvHeader,
     dialect: Dialect,
     block: bytes,
     lines_before: int,
@@ -125,7 +125,7 @@ def _parse(
     return _without_empty_rows(_without_headers(batch, header)), end
 
 
-def _without_headers(batch: Batch, header: Header) -> Batch:
+def _without_headers(batch: Batch, header: CsvHeader) -> Batch:
     """Files that are joined with `cat` repeat their header, which must steer no type."""
     named = [position for position, name in enumerate(header.names) if name]
     if not named or not len(batch.rows):
@@ -170,7 +170,7 @@ def _without_empty_rows(batch: Batch) -> Batch:
 
 
 def _parse_cells(
-    file: InputFile, header: Header, content: bytes | memoryview, quoting: Quoting
+    file: InputFile, header: CsvHeader, content: bytes | memoryview, quoting: Quoting
 ) -> tuple[pa.Table, dict[bytes, int]]:
     """Return the rows, and the field count of each record that does not match the header."""
     ragged: dict[bytes, int] = {}

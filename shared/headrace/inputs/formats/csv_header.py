@@ -22,7 +22,7 @@ _BINARY = re.compile(rb"[^\r\n]{0,4096}?([^,\t;|\r\n]\0|\0[^,\t;|\r\n])")
 
 
 @dataclass(frozen=True)
-class Header:
+class CsvHeader:
     """A file's column names, how its lines are written, and where its rows begin."""
 
     names: list[str]
@@ -51,19 +51,19 @@ class Header:
         )
 
 
-def read_header(text: TextStream) -> Header:
+def read_header(text: TextStream) -> CsvHeader:
     """The header is the first line that names the key. Failing that, the first with any text."""
     file, head = text.file, text.head
     if _BINARY.match(head):
         raise file.unreadable("is not CSV, JSON, Parquet or Arrow; save it as one of them.")
     candidates = _candidates(text)
-    first = next(candidates, Header([], ",", b"\n", Offset(len(head))))
+    first = next(candidates, CsvHeader([], ",", b"\n", Offset(len(head))))
     check_column_count(len(first.names), file.origin)
     wanted = {
         name.lower() for name in file.settings.roles.key if not is_among(name, file.constants)
     }
 
-    def names_the_key(header: Header) -> bool:
+    def names_the_key(header: CsvHeader) -> bool:
         return wanted <= {name.lower() for name in header.names}
 
     header = first
@@ -71,7 +71,7 @@ def read_header(text: TextStream) -> Header:
         top = _top_lines(chain([first], candidates), file)
         if (own := _own_header(top[-1], file)) is None:
             names = _columns_without_header(file, first.names)
-            return Header(names, first.separator, first.line_end, text.start)
+            return CsvHeader(names, first.separator, first.line_end, text.start)
         header = own
     elif first.names and not names_the_key(first):
         header = next(filter(names_the_key, islice(candidates, _LINES_ABOVE_MAX)), first)
@@ -103,7 +103,7 @@ def _patterns(quote: str, escape: str, separators: str) -> tuple[re.Pattern[byte
     return re.compile(quoted.encode(), re.DOTALL), re.compile(record.encode(), re.DOTALL)
 
 
-def _candidates(text: TextStream) -> Iterator[Header]:
+def _candidates(text: TextStream) -> Iterator[CsvHeader]:
     """Yield each record that is not empty, as the header that it would be."""
     head, at, options = text.head, text.start.at, text.file.settings.options
     quote, escape = _quote_and_escape(options)
@@ -133,12 +133,12 @@ def _candidates(text: TextStream) -> Iterator[Header]:
         if any(names := [cell.strip() for cell in cells]):
             line_end = found[1][-1:] or b"\n"
             is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-            yield Header(
+            yield CsvHeader(
                 names, separator, line_end, Offset(at, head.count(line_end, 0, at)), is_spaced
             )
 
 
-def _with_unnamed_last_column(header: Header, records: Iterator[Header]) -> Header:
+def _with_unnamed_last_column(header: CsvHeader, records: Iterator[CsvHeader]) -> CsvHeader:
     """Some programs end each row with a separator, but not the header."""
     ends_in_one = (r.names[len(header.names) :] == [""] for r in islice(records, 3))
     if next(ends_in_one, False) and all(ends_in_one):
@@ -146,7 +146,7 @@ def _with_unnamed_last_column(header: Header, records: Iterator[Header]) -> Head
     return header
 
 
-def _top_lines(records: Iterator[Header], file: InputFile) -> list[Header]:
+def _top_lines(records: Iterator[CsvHeader], file: InputFile) -> list[CsvHeader]:
     """Return the lines up to the first that cannot be a title above the `csv_columns`."""
     width, top = len(file.settings.options.csv_columns or ()), []
     for record in islice(records, _LINES_ABOVE_MAX):
@@ -157,7 +157,7 @@ def _top_lines(records: Iterator[Header], file: InputFile) -> list[Header]:
     return top
 
 
-def _own_header(record: Header, file: InputFile) -> Header | None:
+def _own_header(record: CsvHeader, file: InputFile) -> CsvHeader | None:
     """A line is a header if it has most of the `csv_columns`, however it spaces and cases them."""
     given = {bare_name(name): name for name in file.settings.options.csv_columns or ()}
     if 2 * len(given.keys() & set(map(bare_name, record.names))) <= len(given):

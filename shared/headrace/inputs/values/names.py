@@ -10,7 +10,9 @@ import pyarrow.compute as pc
 from headrace.errors import InvalidInput
 from headrace.inputs.values.arrays import Mask, to_mask
 
-Path = tuple[str, ...]  # A column, and the struct fields below it. Lists and maps take no step.
+FieldPath = tuple[
+    str, ...
+]  # A column, and the struct fields below it. Lists and maps take no step.
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 # Readers add columns of these names to apply deletion vectors.
@@ -28,7 +30,7 @@ def check_new_names(
         raise InvalidInput(f"A table cannot have {describe_name(path, fault)}")
 
 
-def describe_name(path: Path, fault: str) -> str:
+def describe_name(path: FieldPath, fault: str) -> str:
     column, field = (f"{name[:60]!r}{'...' * (len(name) > 60)}" for name in (path[0], path[-1]))
     named = f"the field {field} of column {column}" if path[1:] else f"the column {column}"
     return f"{named}, whose name {fault}; rename it."
@@ -36,7 +38,7 @@ def describe_name(path: Path, fault: str) -> str:
 
 def unreadable_names(
     schema: pa.Schema, stored: pa.Schema, partition_by: Sequence[str]
-) -> Iterator[tuple[Path, str]]:
+) -> Iterator[tuple[FieldPath, str]]:
     """Yield each new column or field that a reader could not handle, with words that say why."""
     known, paths = set(paths_in(pa.struct(stored))), list(paths_in(pa.struct(schema)))
     dotted_fields = {".".join(path) for path in paths if path[1:]}
@@ -80,7 +82,7 @@ def arrow_name(name: str) -> str:
     return _NOT_TEXT.sub("\0", name)
 
 
-def paths_in(kind: pa.DataType, above: Path = ()) -> Iterator[Path]:
+def paths_in(kind: pa.DataType, above: FieldPath = ()) -> Iterator[FieldPath]:
     if pa.types.is_struct(kind):
         for field in kind:
             yield (path := (*above, field.name))
@@ -92,7 +94,7 @@ def paths_in(kind: pa.DataType, above: Path = ()) -> Iterator[Path]:
         yield from paths_in(kind.value_type, above)
 
 
-def rows_with_value(values: pa.Array, fields: Path) -> Mask:
+def rows_with_value(values: pa.Array, fields: FieldPath) -> Mask:
     """Return the rows of a column that have a value at the end of these fields."""
     kind = values.type
     if not fields:

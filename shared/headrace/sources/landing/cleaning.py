@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from headrace.storage.backend import Entry
+from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage
 
 ARCHIVE = "_archive"
 
 
-def clean(folder: Storage, entry: Entry, how: str) -> None:
+def clean(folder: Storage, entry: FileEntry, how: str) -> None:
     path = PurePosixPath(entry.path)
     if how == "archive":
         aside = _free_name(folder, ARCHIVE / path)

@@ -15,11 +15,11 @@ from headrace.sources.landing.folder_records import (
 )
 from headrace.sources.landing.full_loads import loading_order
 from headrace.sources.landing.listing import Folder, is_ignored
-from headrace.sources.landing.outcomes import Fate, Logged
+from headrace.sources.landing.outcomes import FileStatus, Logged
 from headrace.sources.landing.seen_log import SeenLog
-from headrace.storage.backend import Entry
+from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage, is_within
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 PURGED = (
     "It is older than the files that input_retention has purged from the seen log, so it may be "
@@ -31,33 +31,33 @@ PURGED = (
 class Listing:
     """A folder's files at one moment, each in the order of loading."""
 
-    new: list[Entry] = field(default_factory=list)
-    too_old: dict[Entry, str] = field(default_factory=dict)  # With the limit that says so.
-    loaded: list[Entry] = field(default_factory=list)  # And so due for cleaning.
+    new: list[FileEntry] = field(default_factory=list)
+    too_old: dict[FileEntry, str] = field(default_factory=dict)  # With the limit that says so.
+    loaded: list[FileEntry] = field(default_factory=list)  # And so due for cleaning.
 
 
 class LandingFolder:
-    def __init__(self, store: TableStore, folder: Folder, record: SourceRecord | None) -> None:
+    def __init__(self, view: TableView, folder: Folder, record: SourceRecord | None) -> None:
         """Get one from `of` or `all_of`."""
-        self.store, self.folder, self.storage = store, folder, folder.storage
+        self.view, self.folder, self.storage = view, folder, folder.storage
         self._record = record
-        name = record.name if record else new_source_name(store, self.storage.location)
-        self.log = SeenLog(store, name)
-        self._first_seen: dict[Entry, float] = {}
+        name = record.name if record else new_source_name(view, self.storage.location)
+        self.log = SeenLog(view, name)
+        self._first_seen: dict[FileEntry, float] = {}
 
     @classmethod
-    def of(cls, store: TableStore, folders: Sequence[Folder]) -> list["LandingFolder"]:
+    def of(cls, view: TableView, folders: Sequence[Folder]) -> list["LandingFolder"]:
         """Return the folders that a table is about to be run with. Nothing is written."""
-        check_apart([folder.storage for folder in folders], store.storage)
-        records = find_sources(store, folders)
-        return [cls(store, folder, record) for folder, record in zip(folders, records, strict=True)]
+        check_apart([folder.storage for folder in folders], view.storage)
+        records = find_sources(view, folders)
+        return [cls(view, folder, record) for folder, record in zip(folders, records, strict=True)]
 
     @classmethod
-    def all_of(cls, store: TableStore) -> list["LandingFolder"]:
+    def all_of(cls, view: TableView) -> list["LandingFolder"]:
         """Return the folders that a table has been run with."""
         return [
-            cls(store, Folder(Storage(record.location), record.glob), record)
-            for record in read_sources(store.storage)
+            cls(view, Folder(Storage(record.location), record.glob), record)
+            for record in read_sources(view.storage)
         ]
 
     @property
@@ -68,7 +68,7 @@ class LandingFolder:
     @property
     def is_known(self) -> bool:
         """Only a folder that the table has been run with may be cleaned."""
-        table, location = self.store.storage.location, self.storage.location
+        table, location = self.view.storage.location, self.storage.location
         if (record := self._record) is None:
             return False
         is_here = location in (record.location, Storage(record.location).location)
@@ -80,15 +80,15 @@ class LandingFolder:
             name=self.log.source,
             location=self.storage.location,
             glob=self.folder.glob,
-            table=self.store.storage.location,
+            table=self.view.storage.location,
         )
         if record != self._record:
-            self.store.leave_format_1()
-            record.write(self.store.storage)
+            self.view.leave_format_1()
+            record.write(self.view.storage)
             self._record = record
 
-    def order(self, entry: Entry) -> tuple[bool, int, str]:
-        return loading_order(self.store.options, entry)
+    def order(self, entry: FileEntry) -> tuple[bool, int, str]:
+        return loading_order(self.view.options, entry)
 
     def list_files(self) -> Listing:
         # The log first: a listing older than the log could bring back a file's earlier content.
@@ -99,7 +99,7 @@ class LandingFolder:
         for entry in (entry for entry in entries if entry not in restored):
             logged = self.log.latest.get(entry)
             # One that was skipped had gone, or changed, and is now back as it was.
-            if logged is None or self.log.fate_of(logged) is Fate.SKIPPED:
+            if logged is None or self.log.fate_of(logged) is FileStatus.SKIPPED:
                 if reason := next((why for ns, why in limits if entry.modified_ns < ns), None):
                     listing.too_old[entry] = reason
                 else:
@@ -108,17 +108,17 @@ class LandingFolder:
                 listing.loaded.append(entry)
         return listing
 
-    def _restored(self, entries: Sequence[Entry]) -> set[Entry]:
+    def _restored(self, entries: Sequence[FileEntry]) -> set[FileEntry]:
         """Return the loaded files that are back from an archive, which keeps whole seconds."""
         log, entries = self.log, entries if self.storage.is_local else []
         cut = {e for e in entries if e.modified_ns % 10**9 == 0 and e not in log.latest}
-        loaded = (e for e in log.latest if log.latest_fate(e) is Fate.LOADED)
+        loaded = (e for e in log.latest if log.latest_fate(e) is FileStatus.LOADED)
         return cut and cut.intersection(map(in_seconds, loaded))
 
-    def first_unsettled(self, new: Sequence[Entry]) -> Entry | None:
-        now = self.store.clock()
+    def first_unsettled(self, new: Sequence[FileEntry]) -> FileEntry | None:
+        now = self.view.clock()
         self._first_seen = {entry: self._first_seen.get(entry, now) for entry in new}
-        settled_before = now - self.store.options.settle_time
+        settled_before = now - self.view.options.settle_time
         for entry in new:
             # Watching a file settles it even if its clock runs ahead of ours.
             if (
@@ -130,8 +130,8 @@ class LandingFolder:
 
     def _is_done_with(self, file: Logged) -> bool:
         """A file that gave only rejects is kept, and so is one that a link leads out to."""
-        is_cleaned = self.store.options.clean_source != "off" and self.is_known
-        if not is_cleaned or self.log.fate_of(file) is not Fate.LOADED:
+        is_cleaned = self.view.options.clean_source != "off" and self.is_known
+        if not is_cleaned or self.log.fate_of(file) is not FileStatus.LOADED:
             return False
         return bool(file.rows or not file.rejected) and not self.storage.is_behind_link(
             file.entry.path
@@ -139,12 +139,12 @@ class LandingFolder:
 
     def _limits(self) -> list[tuple[int, str]]:
         """Return each time before which files are not read, with the reason."""
-        options, log = self.store.options, self.log
+        options, log = self.view.options, self.log
         limits = []
         if log.compacted.floor_ns is not None:
             limits.append((log.compacted.floor_ns, PURGED))
         if options.input_retention is not None:
-            oldest_ns = int((self.store.clock() - options.input_retention) * 1e9)
+            oldest_ns = int((self.view.clock() - options.input_retention) * 1e9)
             limits.append((oldest_ns, "It is older than input_retention."))
         if options.max_file_age is not None and log.newest_ns is not None:
             oldest_ns = log.newest_ns - int(options.max_file_age * 1e9)
@@ -159,15 +159,15 @@ def attach(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None
     check_cleaning(folders, confirms_cleaning=confirms_cleaning)
     for folder in folders:
         folder.record()
-    for store in {folder.store for folder in folders}:
-        forget_deleted_sources(store)
+    for view in {folder.view for folder in folders}:
+        forget_deleted_sources(view)
 
 
 def check_cleaning(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None:
     """A stored clean_source must not reach a folder that was only meant for a backfill."""
     for folder in folders if not confirms_cleaning else ():
-        how = folder.store.options.clean_source
-        if how != "off" and not folder.is_known and read_sources(folder.store.storage):
+        how = folder.view.options.clean_source
+        if how != "off" and not folder.is_known and read_sources(folder.view.storage):
             raise InvalidUsage(
                 f"This table has clean_source={how}, and {folder.storage.location} is new to it; "
                 "confirm or change that with --set."

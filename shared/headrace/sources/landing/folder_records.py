@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from headrace.errors import CorruptTable, InvalidUsage
 from headrace.sources.landing.listing import Folder
 from headrace.sources.landing.seen_log import SOURCES, SeenLog
-from headrace.storage.backend import Entry
+from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage
 from headrace.stored import Members
 from headrace.table.core.documents import STATE_ROOT, document, encode_document
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 _MEMBERS = Members("location", "glob", "table")
 _COMPARED_FILES_MAX = 16
@@ -64,50 +64,50 @@ def read_sources(storage: Storage) -> list[SourceRecord]:
     return records
 
 
-def find_sources(store: TableStore, folders: Sequence[Folder]) -> list[SourceRecord | None]:
+def find_sources(view: TableView, folders: Sequence[Folder]) -> list[SourceRecord | None]:
     """Return the record of each folder, at this location or an earlier one. Nothing is written."""
-    unclaimed = {record.location: record for record in read_sources(store.storage)}
+    unclaimed = {record.location: record for record in read_sources(view.storage)}
     found = [unclaimed.pop(folder.storage.location, None) for folder in folders]
     for number, folder in enumerate(folders):
-        if found[number] is None and (record := _moved_here(store, folder, unclaimed.values())):
+        if found[number] is None and (record := _moved_here(view, folder, unclaimed.values())):
             found[number] = unclaimed.pop(record.location)
     return found
 
 
-def new_source_name(store: TableStore, location: str) -> str:
+def new_source_name(view: TableView, location: str) -> str:
     """The hash of the location may be taken, by a folder that was there and has moved."""
-    taken = {record.name for record in read_sources(store.storage)}
-    taken |= store.at_latest(lambda: store.state.totals.keys())
+    taken = {record.name for record in read_sources(view.storage)}
+    taken |= view.at_latest(lambda: view.state.totals.keys())
     seeds = (os.fsencode(location) + b"\0" * tries for tries in itertools.count())
     names = (f"{SOURCES}/{hashlib.sha256(seed).hexdigest()[:16]}" for seed in seeds)
     return next(name for name in names if name not in taken)
 
 
-def forget_deleted_sources(store: TableStore) -> None:
+def forget_deleted_sources(view: TableView) -> None:
     """A seen log that was deleted by hand leaves a journal whose files are gone."""
 
     def attempt() -> bool | None:
-        journals = store.state.journals
+        journals = view.state.journals
         kept = {
             name: segments
             for name, segments in journals.items()
             if not name.startswith(f"{SOURCES}/")
-            or store.storage.names(f"{STATE_ROOT}/{name.rpartition('/')[0]}")
+            or view.storage.names(f"{STATE_ROOT}/{name.rpartition('/')[0]}")
         }
         if kept == journals:
             return True
-        return store.commit("FORGET SOURCE", state=replace(store.state, journals=kept)) or None
+        return view.commit("FORGET SOURCE", state=replace(view.state, journals=kept)) or None
 
-    store.until_committed(attempt)
+    view.until_committed(attempt)
 
 
 def _moved_here(
-    store: TableStore, folder: Folder, records: Collection[SourceRecord]
+    view: TableView, folder: Folder, records: Collection[SourceRecord]
 ) -> SourceRecord | None:
-    table, location = store.storage.location, folder.storage.location
+    table, location = view.storage.location, folder.storage.location
     listed = folder.list_files() if records else []
     for record in sorted(records, key=lambda record: not record.is_beside(table, location)):
-        (log := SeenLog(store, record.name)).catch_up()
+        (log := SeenLog(view, record.name)).catch_up()
         logged = {(entry.path, entry.size): entry for entry in log.latest}
         alike = [entry for entry in listed if entry.size and (entry.path, entry.size) in logged]
         same = [entry for entry in alike if entry in log.latest]
@@ -123,7 +123,7 @@ def _moved_here(
             if not alike or is_same is False or (is_same and not has_table_moved):
                 continue
             if not (is_same or record.is_gone or has_table_moved):
-                if store.options.clean_source != "off":  # That is why the old folder lacks them.
+                if view.options.clean_source != "off":  # That is why the old folder lacks them.
                     continue
                 raise InvalidUsage(
                     f"{location} has files, such as {alike[0].path}, with the names, sizes and "
@@ -141,11 +141,11 @@ def _moved_here(
     return None
 
 
-def in_seconds(entry: Entry) -> Entry:
+def in_seconds(entry: FileEntry) -> FileEntry:
     return replace(entry, modified_ns=entry.modified_ns // 10**9 * 10**9)
 
 
-def _compare_content(old: Storage, new: Storage, files: Sequence[Entry]) -> bool | None:
+def _compare_content(old: Storage, new: Storage, files: Sequence[FileEntry]) -> bool | None:
     """Say whether the old folder's files are the same, or None if it no longer has them.
 
     Two folders out of one archive can have files of one name, size and time.

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from headrace.delta.partitions import NULL_LABEL
 from headrace.errors import StorageError
-from headrace.storage.backend import Entry
+from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage
 
 _IGNORED_PREFIXES = (".", "_", "~$", "lost+found")
@@ -29,7 +29,7 @@ class Folder:
             return cls(Storage(argument), glob)
         return cls(Storage(pattern[1] or "."), "/" + pattern[2])
 
-    def list_files(self) -> list[Entry]:
+    def list_files(self) -> list[FileEntry]:
         try:
             entries = self.storage.walk(skip=is_ignored, follow_links=True)
         except FileNotFoundError:
@@ -53,7 +53,7 @@ def is_ignored(name: str) -> bool:
     return name.startswith(_IGNORED_PREFIXES) or name.lower().endswith(_IGNORED_SUFFIXES)
 
 
-def arrival_order(entry: Entry) -> tuple[int, str]:
+def arrival_order(entry: FileEntry) -> tuple[int, str]:
     return entry.modified_ns, entry.path
 
 

@@ -18,10 +18,10 @@ from headrace.sources.landing.fetchers import Fetched, FetcherPool, FetchTask
 from headrace.sources.landing.folder import LandingFolder
 from headrace.sources.landing.handover import HandoverQueue
 from headrace.sources.landing.listing import arrival_order
-from headrace.sources.landing.pieces import Piece, read_pieces
+from headrace.sources.landing.pieces import FilePiece, read_pieces
 from headrace.sources.landing.seen_log import FilePosition
-from headrace.table.core.fence import Overtaken, Tenure
-from headrace.table.write.crash_guard import STRIKES_MAX, Suspects
+from headrace.table.core.fence import Overtaken, ShardFence
+from headrace.table.write.crash_guard import STRIKES_MAX, CrashGuard
 from headrace.table.write.preparing import Prepared, prepare_ahead
 from headrace.table.write.retyping import Paused
 from headrace.table.write.writer import Writer
@@ -52,17 +52,17 @@ class Loader:
         writer: Writer,
         settings: ReadSettings,
         local_dir: Path,
-        tenure: Tenure | None = None,
+        fence: ShardFence | None = None,
     ) -> None:
-        """Without a tenure, it loads every shard."""
+        """Without a fence, it loads every shard."""
         self._folders, self._writer, self._settings = folders, writer, settings
-        self._tenure, store = tenure, writer.store
-        self._suspects = Suspects(local_dir / "loading" / f"{store.definition.id}.json")
+        self._fence, view = fence, writer.view
+        self._crash_guard = CrashGuard(local_dir / "loading" / f"{view.definition.id}.json")
         self._commits = 0
-        self._size_fetchers(store.options)
+        self._size_fetchers(view.options)
 
     def _size_fetchers(self, options: Options) -> None:
-        queue: HandoverQueue[Fetched[Piece]] = HandoverQueue(
+        queue: HandoverQueue[Fetched[FilePiece]] = HandoverQueue(
             _QUEUED_BATCHES_MAX, options.fetch_buffer
         )
         self.fetchers, self._sized_by = FetcherPool(options.max_fetchers, queue), options
@@ -74,7 +74,7 @@ class Loader:
         return {
             shard
             for log in (folder.log for folder in self._folders if folder.log.waiting)
-            for shard in range(self._writer.store.definition.shards)
+            for shard in range(self._writer.view.definition.shards)
             if log.position_of(shard).batch < log.end
         }
 
@@ -85,7 +85,7 @@ class Loader:
         """
         self._commits = 0
         unreachable: dict[LandingFolder, StorageError] = {}
-        with self._suspects.loading() as is_careful:
+        with self._crash_guard.loading() as is_careful:
             while not (self._commits and should_pause()):
                 ready = [turn for turn in self._turns() if turn.folder not in unreachable]
                 if not ready:
@@ -107,10 +107,10 @@ class Loader:
         return self._commits
 
     def _turns(self) -> Iterator[_Turn]:
-        store = self._writer.store
+        view = self._writer.view
         for folder in self._folders:
             folder.log.catch_up()
-        shards = self._tenure.shards() if self._tenure else range(store.definition.shards)
+        shards = self._fence.shards() if self._fence else range(view.definition.shards)
         for folder in self._folders if shards else ():
             positions = {shard: folder.log.position_of(shard) for shard in shards}
             start, *later = sorted(set(positions.values()))
@@ -119,26 +119,30 @@ class Loader:
                 yield _Turn(folder, behind, start, min(later, default=None))
 
     def _load_batches(
-        self, turn: _Turn, files: list[Piece], should_pause: Callable[[], bool], is_careful: bool
+        self,
+        turn: _Turn,
+        files: list[FilePiece],
+        should_pause: Callable[[], bool],
+        is_careful: bool,
     ) -> None:
-        store, folder = self._writer.store, turn.folder
-        settings = store.read_settings(self._settings)
+        view, folder = self._writer.view, turn.folder
+        settings = view.read_settings(self._settings)
         if settings.options != self._sized_by:
             self._size_fetchers(settings.options)
-        committer = Committer(self._writer, folder.log, turn.shards, self._tenure, settings.options)
+        committer = Committer(self._writer, folder.log, turn.shards, self._fence, settings.options)
 
-        def has_joined(piece: Piece) -> bool:
+        def has_joined(piece: FilePiece) -> bool:
             return turn.joins_at is not None and piece.end >= turn.joins_at
 
-        def ends_commit(piece: Piece) -> bool:
+        def ends_commit(piece: FilePiece) -> bool:
             # On slow storage, a commit must come before the task's time is up.
             return piece.end.batch != piece.start.batch or has_joined(piece) or should_pause()
 
         def prepared_groups(
-            pieces: Iterator[Piece],
-        ) -> Iterator[tuple[list[Piece], Prepared | None]]:
-            for group in commit_sized(pieces, Piece.to_write, settings, ends_commit):
-                yield group, prepare_ahead(store, [p.to_write() for p in group], turn.shards)
+            pieces: Iterator[FilePiece],
+        ) -> Iterator[tuple[list[FilePiece], Prepared | None]]:
+            for group in commit_sized(pieces, FilePiece.to_write, settings, ends_commit):
+                yield group, prepare_ahead(view, [p.to_write() for p in group], turn.shards)
 
         with ExitStack() as stack:
             if is_careful:
@@ -159,27 +163,27 @@ class Loader:
                     return
 
     def _read_singly(
-        self, folder: LandingFolder, files: list[Piece], settings: ReadSettings
-    ) -> Iterator[Piece]:
-        store = self._writer.store
+        self, folder: LandingFolder, files: list[FilePiece], settings: ReadSettings
+    ) -> Iterator[FilePiece]:
+        view = self._writer.view
         for unread in files:
             pieces, start = read_pieces(folder.storage, unread, settings), unread.start
             while start != unread.next_file:
                 chunk = f"{folder.log.source} {start.batch} {start.file} {start.at}"
-                if self._suspects.is_guilty(chunk):
+                if self._crash_guard.is_guilty(chunk):
                     reason = f"reading it stopped the worker {STRIKES_MAX} times; check the file."
                     piece = replace(unread, start=start).set_aside(reason)
                 else:
-                    with self._suspects.decoding(chunk):
+                    with self._crash_guard.decoding(chunk):
                         piece = next(pieces)
                         # Casting is part of reading, and can kill too.
                         with suppress(InvalidInput):
-                            conform([piece.to_write()], store.snapshot.schema, settings.roles)
+                            conform([piece.to_write()], view.snapshot.schema, settings.roles)
                 start = piece.end
                 yield piece
 
 
-def _unread_files(turn: _Turn, batches: int) -> list[Piece]:
+def _unread_files(turn: _Turn, batches: int) -> list[FilePiece]:
     """Return a blank piece for each file that is left of the next batches."""
     log, position = turn.folder.log, turn.start
     stop = min(position.batch + batches, log.end)
@@ -187,13 +191,13 @@ def _unread_files(turn: _Turn, batches: int) -> list[Piece]:
     later = [FilePosition(file.batch, file.number) for file in files[1:]]
     starts = [position, *later, FilePosition(stop)]
     return [
-        Piece(file=file.entry, start=start, next_file=next_file)
+        FilePiece(file=file.entry, start=start, next_file=next_file)
         for file, start, next_file in zip(files, starts, starts[1:], strict=False)
     ]
 
 
 def _fetch(
-    folder: LandingFolder, unread: Piece, settings: ReadSettings
-) -> Iterator[Fetched[Piece]]:
+    folder: LandingFolder, unread: FilePiece, settings: ReadSettings
+) -> Iterator[Fetched[FilePiece]]:
     for piece in read_pieces(folder.storage, unread, settings):
         yield Fetched(piece, piece.to_write().size, is_last=piece.next is None)

@@ -6,10 +6,10 @@ from enum import StrEnum
 
 import pyarrow as pa
 
-from headrace.storage.backend import Entry
+from headrace.storage.backend import FileEntry
 
 
-class Fate(StrEnum):
+class FileStatus(StrEnum):
     WAITING = "waiting"
     LOADED = "loaded"
     SKIPPED = "skipped"
@@ -20,10 +20,10 @@ class Fate(StrEnum):
 class Logged:
     """A file of the seen log. The counts are of all its commits, the last of them `version`."""
 
-    entry: Entry
+    entry: FileEntry
     batch: int
     number: int
-    fate: Fate = Fate.WAITING
+    fate: FileStatus = FileStatus.WAITING
     rows: int = 0
     rejected: int = 0
     version: int | None = None
@@ -31,7 +31,7 @@ class Logged:
 
     def followed_by(self, later: "Logged") -> "Logged":
         """Each group reads the file for itself. If any had to set it aside, that stands."""
-        is_aside = self.fate in (Fate.SKIPPED, Fate.REJECTED)
+        is_aside = self.fate in (FileStatus.SKIPPED, FileStatus.REJECTED)
         return replace(later, fate=self.fate, reason=self.reason) if is_aside else later
 
 
@@ -57,10 +57,10 @@ def to_records(files: Sequence[Logged]) -> pa.Table:
 
 
 def from_records(records: pa.Table) -> Iterator[Logged]:
-    fates = {fate.value: fate for fate in Fate}
+    fates = {fate.value: fate for fate in FileStatus}
     columns = (records[name].to_pylist() for name in _SCHEMA.names)
     for batch, number, rows, rejected, version, fate, reason, path, *rest in zip(
         *columns, strict=True
     ):
-        entry = Entry(path.decode(errors="surrogateescape"), *rest)
+        entry = FileEntry(path.decode(errors="surrogateescape"), *rest)
         yield Logged(entry, batch, number, fates[fate], rows, rejected, version, reason)

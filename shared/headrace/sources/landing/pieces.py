@@ -14,22 +14,22 @@ from headrace.inputs.fit.conform import check_bare_header
 from headrace.inputs.formats.input_file import InputFile, Offset, ReadSettings
 from headrace.inputs.formats.readers import read_chunks
 from headrace.sources.landing.listing import columns_in, is_ignored
-from headrace.sources.landing.outcomes import Fate
+from headrace.sources.landing.outcomes import FileStatus
 from headrace.sources.landing.seen_log import FilePosition
-from headrace.storage.backend import Entry
+from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage, is_addressable_file
 
 _OTHERS_TRIED_MAX = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class Piece:
-    file: Entry
+class FilePiece:
+    file: FileEntry
     start: FilePosition
     next_file: FilePosition
     batch: Batch | None = None  # None for a file that is set aside, or not read yet.
     next: Offset | None = None  # Where its file goes on, or None if this ends it.
-    fate: Fate = Fate.LOADED
+    fate: FileStatus = FileStatus.LOADED
     reason: str | None = None
 
     @property
@@ -38,7 +38,7 @@ class Piece:
             return self.next_file
         return self.start._replace(at=self.next.at, lines=self.next.lines)
 
-    def set_aside(self, reason: str, fate: Fate = Fate.REJECTED) -> Self:
+    def set_aside(self, reason: str, fate: FileStatus = FileStatus.REJECTED) -> Self:
         """Give up on the rest of the file, and keep the reason."""
         named = reason if self.file.path in reason else f"{self.file.path}: {reason}"
         return replace(self, batch=None, next=None, fate=fate, reason=named)
@@ -51,14 +51,14 @@ class Piece:
         )
 
 
-def input_file(folder: Storage, entry: Entry, settings: ReadSettings) -> InputFile:
+def input_file(folder: Storage, entry: FileEntry, settings: ReadSettings) -> InputFile:
     """Return a file that storage is willing to open."""
     if refusal := _odd_name(entry) or _forbidden_alone(folder, entry):
         raise UnreadableFile(refusal)
     return _unchecked_file(folder, entry, settings)
 
 
-def _unchecked_file(folder: Storage, entry: Entry, settings: ReadSettings) -> InputFile:
+def _unchecked_file(folder: Storage, entry: FileEntry, settings: ReadSettings) -> InputFile:
     return InputFile(
         storage=folder,
         path=entry.path,
@@ -69,7 +69,7 @@ def _unchecked_file(folder: Storage, entry: Entry, settings: ReadSettings) -> In
     )
 
 
-def read_pieces(folder: Storage, unread: Piece, settings: ReadSettings) -> Iterator[Piece]:
+def read_pieces(folder: Storage, unread: FilePiece, settings: ReadSettings) -> Iterator[FilePiece]:
     """Yield the rest of a file. The last piece ends it, or sets it aside."""
     entry = unread.file
     if refusal := _odd_name(entry):
@@ -96,14 +96,14 @@ def read_pieces(folder: Storage, unread: Piece, settings: ReadSettings) -> Itera
         if folder.is_listed(entry) and _what_changed(folder, entry):
             yield unread.set_aside("storage lists it, but has no such file; upload it again.")
         else:
-            yield unread.set_aside(f"{entry.path} {change}", Fate.SKIPPED)
+            yield unread.set_aside(f"{entry.path} {change}", FileStatus.SKIPPED)
     elif isinstance(failure, InvalidInput):
         yield unread.set_aside(str(failure))
     else:
         raise failure
 
 
-def _what_changed(folder: Storage, entry: Entry) -> str | None:
+def _what_changed(folder: Storage, entry: FileEntry) -> str | None:
     try:
         if folder.stat(entry.path) == entry:
             return None
@@ -113,13 +113,13 @@ def _what_changed(folder: Storage, entry: Entry) -> str | None:
     return "changed before it was loaded, so its new content is loaded instead."
 
 
-def _odd_name(entry: Entry) -> str | None:
+def _odd_name(entry: FileEntry) -> str | None:
     if is_addressable_file(entry.path):
         return None
     return f"{entry.path!r} has a name that storage cannot open; rename it."
 
 
-def _forbidden_alone(folder: Storage, entry: Entry) -> str | None:
+def _forbidden_alone(folder: Storage, entry: FileEntry) -> str | None:
     """Bad credentials get a 403 too. The object is at fault only if another one can be read."""
     if folder.is_local or not _is_forbidden(folder, entry):
         return None
@@ -133,7 +133,7 @@ def _forbidden_alone(folder: Storage, entry: Entry) -> str | None:
     return None
 
 
-def _is_forbidden(folder: Storage, entry: Entry) -> bool | None:
+def _is_forbidden(folder: Storage, entry: FileEntry) -> bool | None:
     """Return None for a file that is gone."""
     with suppress(FileNotFoundError):
         try:

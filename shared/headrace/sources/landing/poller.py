@@ -10,8 +10,8 @@ from headrace.sources.landing.cleaning import clean
 from headrace.sources.landing.folder import PURGED, LandingFolder, Listing
 from headrace.sources.landing.full_loads import follows_full_load, has_waiting_full_load
 from headrace.sources.landing.listing import arrival_order
-from headrace.sources.landing.outcomes import Fate
-from headrace.storage.backend import Entry
+from headrace.sources.landing.outcomes import FileStatus
+from headrace.storage.backend import FileEntry
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 class Poller:
     def __init__(self, folders: Sequence[LandingFolder]) -> None:
         self._folders = folders
-        self._reported: dict[LandingFolder, set[Entry]] = {}
+        self._reported: dict[LandingFolder, set[FileEntry]] = {}
 
     def poll(self, should_pause: Callable[[], bool] = lambda: False) -> int:
         """Return how many files were logged. A folder's failure is raised after the rest."""
@@ -35,7 +35,7 @@ class Poller:
             for entry in listing.loaded:
                 if should_pause():
                     break
-                clean(folder.storage, entry, folder.store.options.clean_source)
+                clean(folder.storage, entry, folder.view.options.clean_source)
         if failures:
             raise failures[0]
         return logged
@@ -53,18 +53,20 @@ class Poller:
         self._reported[folder] = skipped
 
 
-def log_again(folder: LandingFolder, files: Sequence[Entry]) -> None:
+def log_again(folder: LandingFolder, files: Sequence[FileEntry]) -> None:
     """Log files whatever became of them before, but for those that are waiting already."""
     log = folder.log
-    for batch in split_into_batches(files, folder.store.options):
-        while owed := [entry for entry in batch if log.latest_fate(entry) is not Fate.WAITING]:
+    for batch in split_into_batches(files, folder.view.options):
+        while owed := [
+            entry for entry in batch if log.latest_fate(entry) is not FileStatus.WAITING
+        ]:
             if log.append(owed):
                 break
             log.catch_up()
 
 
-def split_into_batches(files: Sequence[Entry], options: Options) -> Iterator[list[Entry]]:
-    batch: list[Entry] = []
+def split_into_batches(files: Sequence[FileEntry], options: Options) -> Iterator[list[FileEntry]]:
+    batch: list[FileEntry] = []
     size = 0
     for entry in files:
         is_full = len(batch) >= options.max_files_per_batch
@@ -91,12 +93,12 @@ def _log_in_order(listings: dict[LandingFolder, Listing], should_pause: Callable
     ready.sort(key=lambda file: file[1].order(file[0]))
     logged = 0
     for (folder, follows), files in groupby(
-        ready, lambda file: (file[1], follows_full_load(file[1].store.options, file[0]))
+        ready, lambda file: (file[1], follows_full_load(file[1].view.options, file[0]))
     ):
         # The loader takes the folders by their files' times, so these wait for a later poll.
         if follows and any(has_waiting_full_load(f.log) for f in listings if f is not folder):
             break
-        for batch in split_into_batches([entry for entry, _ in files], folder.store.options):
+        for batch in split_into_batches([entry for entry, _ in files], folder.view.options):
             if (logged and should_pause()) or not folder.log.append(batch):
                 return logged
             logged += len(batch)

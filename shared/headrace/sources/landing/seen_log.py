@@ -12,8 +12,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from headrace.errors import CorruptTable
-from headrace.sources.landing.outcomes import Fate, Logged, from_records, to_records
-from headrace.storage.backend import Entry
+from headrace.sources.landing.outcomes import FileStatus, Logged, from_records, to_records
+from headrace.storage.backend import FileEntry
 from headrace.stored import Members, refuse_unknown
 from headrace.table.core.documents import (
     STATE_ROOT,
@@ -23,7 +23,7 @@ from headrace.table.core.documents import (
     read_annotated_records,
     read_records,
 )
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 SOURCES = "landing"
 _BATCH = re.compile(r"(\d{20})\.json")
@@ -50,12 +50,12 @@ class Compacted:
 
 
 class SeenLog:
-    def __init__(self, store: TableStore, source: str) -> None:
-        self._store, self.source = store, source
+    def __init__(self, view: TableView, source: str) -> None:
+        self._view, self.source = view, source
         self._folder = f"{STATE_ROOT}/{source}"
-        self._subject = f"{store.storage.location}/{self._folder}"
+        self._subject = f"{view.storage.location}/{self._folder}"
         self.journal = f"{source}/outcomes"
-        self._followed = store.snapshot
+        self._followed = view.snapshot
         self.position = FilePosition()  # Of the shard that is furthest behind.
         self._applied: set[str] = set()  # The segments of outcomes that have been read.
         self._start_from(0, Compacted(), [])
@@ -64,24 +64,24 @@ class SeenLog:
     def end(self) -> int:
         return self.compacted.through + len(self.batches)
 
-    def fate_of(self, file: Logged) -> Fate:
+    def fate_of(self, file: Logged) -> FileStatus:
         """A file waits until every shard is past it."""
         if (file.batch, file.number) >= self.position[:2]:
-            return Fate.WAITING
+            return FileStatus.WAITING
         # Format 1 could log a file behind the position of a table that had been restored.
-        return Fate.SKIPPED if file.fate is Fate.WAITING else file.fate
+        return FileStatus.SKIPPED if file.fate is FileStatus.WAITING else file.fate
 
-    def latest_fate(self, entry: Entry) -> Fate:
+    def latest_fate(self, entry: FileEntry) -> FileStatus:
         """A file that is not in the log counts as skipped: either way, it is still to be logged."""
         logged = self.latest.get(entry)
-        return Fate.SKIPPED if logged is None else self.fate_of(logged)
+        return FileStatus.SKIPPED if logged is None else self.fate_of(logged)
 
     def files(self) -> Iterator[Logged]:
         """Yield the files in the order of their logging. One that was logged again comes twice."""
         return chain(self._compacted_files, *self.batches.values())
 
     def position_of(self, shard: int) -> FilePosition:
-        return FilePosition(*self._store.state.position(shard, self.source))
+        return FilePosition(*self._view.state.position(shard, self.source))
 
     @property
     def waiting(self) -> int:
@@ -89,31 +89,31 @@ class SeenLog:
         return sum(len(self.batches[batch]) for batch in pending) - self.position.file
 
     def catch_up(self) -> None:
-        self._store.at_latest(self._catch_up)
+        self._view.at_latest(self._catch_up)
 
-    def append(self, files: Sequence[Entry]) -> bool:
+    def append(self, files: Sequence[FileEntry]) -> bool:
         """Log the next batch. Return False if another process logged it first."""
-        self._store.leave_format_1()
+        self._view.leave_format_1()
         stored = [list(_ENTRY_MEMBERS.dump(file).values()) for file in files]
-        content = encode_document({"logged_ms": self._store.now_ms(), "files": stored})
+        content = encode_document({"logged_ms": self._view.now_ms(), "files": stored})
         if (
             not self.stands()
-            or self._store.storage.create(self._batch_path(self.end), content) is None
+            or self._view.storage.create(self._batch_path(self.end), content) is None
         ):
             return False
         # A compaction frees the names of its batches, so this one may have gone to a dead name.
         if self._list()[0] != self._generation:
             return False
-        self._remember(list(files), self._store.now_ms())
+        self._remember(list(files), self._view.now_ms())
         return True
 
-    def holds(self, position: FilePosition, entry: Entry) -> bool:
+    def holds(self, position: FilePosition, entry: FileEntry) -> bool:
         files = self.batches.get(position.batch, [])
         return position.file < len(files) and files[position.file].entry == entry
 
     def stands(self) -> bool:
         """Say whether the stored log still has what was read. A restored backup has less."""
-        storage = self._store.storage
+        storage = self._view.storage
         if self.batches:
             return storage.etag(self._batch_path(self.end - 1)) is not None
         return (
@@ -126,19 +126,19 @@ class SeenLog:
         committed = self._stored_position().batch
         return (
             sum(batch < committed for batch in self._list()[1])
-            >= self._store.options.log_compact_interval
+            >= self._view.options.log_compact_interval
         )
 
     def compact(self) -> int:
         """Fold the committed batches into a new compaction. Return how many files it purged."""
         self.catch_up()
-        store, through, floor_ns = self._store, self.position.batch, self.compacted.floor_ns
+        view, through, floor_ns = self._view, self.position.batch, self.compacted.floor_ns
         files = {file.entry: file for file in self._compacted_files}
         for batch in range(self.compacted.through, through):
             files |= {file.entry: file for file in self.batches[batch]}
         kept = list(files.values())
-        if (retention := store.options.input_retention) is not None:
-            oldest_ns = int((store.clock() - retention) * 1e9)
+        if (retention := view.options.input_retention) is not None:
+            oldest_ns = int((view.clock() - retention) * 1e9)
             kept = [file for file in kept if file.entry.modified_ns >= oldest_ns]
             if len(kept) < len(files):
                 above = (
@@ -153,36 +153,36 @@ class SeenLog:
             )
         )
         path = self._compaction_path(self._generation + 1)
-        store.leave_format_1()
-        if store.storage.create(path, encode_records(to_records(kept), notes)) is None:
+        view.leave_format_1()
+        if view.storage.create(path, encode_records(to_records(kept), notes)) is None:
             return 0
-        names = store.storage.names(self._folder)
+        names = view.storage.names(self._folder)
         old = [n for n in names if (m := _BATCH.fullmatch(n)) and int(m[1]) < notes["through"]]
         old += [
             n for n in names if (m := _COMPACTION.fullmatch(n)) and int(m[1]) <= self._generation
         ]
-        store.storage.delete([f"{self._folder}/{name}" for name in old])
+        view.storage.delete([f"{self._folder}/{name}" for name in old])
         return len(files) - len(kept)
 
     def _catch_up(self) -> None:
         # The table is read before the log, so the log has every batch that the table mentions.
-        if self._followed is not self._store.snapshot:
+        if self._followed is not self._view.snapshot:
             # The table was loaded afresh, so it may have been replaced by its backup.
-            self._followed = self._store.snapshot
+            self._followed = self._view.snapshot
             self._start_from(0, Compacted(), [])
         position = self._stored_position()
         while not self._read_log():
             pass
         if position.batch < self.compacted.through:
-            self._store.catch_up()  # A compaction has come since the table was read.
+            self._view.catch_up()  # A compaction has come since the table was read.
             if self._stored_position().batch < self.compacted.through:
                 raise self._mismatch("is newer than the table")
             return self._catch_up()
         self._log_lost_batches()
-        segments = self._store.state.segments(self.journal)
+        segments = self._view.state.segments(self.journal)
         for segment in segments:
             if segment.path not in self._applied and segment.newest >= self.compacted.through:
-                for outcome in from_records(read_records(self._store.storage, segment.path)):
+                for outcome in from_records(read_records(self._view.storage, segment.path)):
                     self._apply(outcome)
         self._applied = {segment.path for segment in segments}
         self.position = position
@@ -190,12 +190,12 @@ class SeenLog:
 
     def _log_lost_batches(self) -> None:
         """Log again, from their outcomes, the batches that the table is past and the log lacks."""
-        store = self._store
-        furthest = max(map(self.position_of, range(store.definition.shards)))
+        view = self._view
+        furthest = max(map(self.position_of, range(view.definition.shards)))
         if furthest <= FilePosition(self.end):
             return
-        segments = store.state.segments(self.journal)
-        outcomes = (from_records(read_records(store.storage, each.path)) for each in segments)
+        segments = view.state.segments(self.journal)
+        outcomes = (from_records(read_records(view.storage, each.path)) for each in segments)
         entries = {(file.batch, file.number): file.entry for file in chain.from_iterable(outcomes)}
         while furthest > FilePosition(self.end):
             files = [entries[at] for at in sorted(entries) if at[0] == self.end]
@@ -212,7 +212,7 @@ class SeenLog:
 
     def _read_log(self) -> bool:
         """Return False if a compaction came between, so that what was read cannot be trusted."""
-        storage = self._store.storage
+        storage = self._view.storage
         generation, stored = self._list()
         if generation < self._generation or (
             generation == self._generation and self.batches and self.end - 1 not in stored
@@ -229,12 +229,12 @@ class SeenLog:
                 self._remember(*self._read_batch(self.end))
         return self._list()[0] == generation
 
-    def _read_batch(self, batch: int) -> tuple[list[Entry], int]:
-        with document(self._store.storage, self._batch_path(batch)) as stored:
-            subject = f"{self._store.storage.location}/{self._batch_path(batch)}"
+    def _read_batch(self, batch: int) -> tuple[list[FileEntry], int]:
+        with document(self._view.storage, self._batch_path(batch)) as stored:
+            subject = f"{self._view.storage.location}/{self._batch_path(batch)}"
             refuse_unknown("member", stored, ("files", "logged_ms"), subject)
             files = (dict(zip(_ENTRY_MEMBERS.names, file, strict=True)) for file in stored["files"])
-            entries = [Entry(**_ENTRY_MEMBERS.load(file, self._subject)) for file in files]
+            entries = [FileEntry(**_ENTRY_MEMBERS.load(file, self._subject)) for file in files]
             return entries, int(stored["logged_ms"])
 
     def _start_from(self, generation: int, compacted: Compacted, files: list[Logged]) -> None:
@@ -244,7 +244,7 @@ class SeenLog:
         self.latest = {file.entry: file for file in files}  # A file may be logged again.
         self._applied = set()
 
-    def _remember(self, entries: list[Entry], logged_ms: int) -> None:
+    def _remember(self, entries: list[FileEntry], logged_ms: int) -> None:
         files = [Logged(entry, self.end, number) for number, entry in enumerate(entries)]
         self.batches[self.end] = files
         self.latest |= {file.entry: file for file in files}
@@ -264,12 +264,12 @@ class SeenLog:
             files[outcome.number] = outcome
 
     def _stored_position(self) -> FilePosition:
-        state, shards = self._store.state, range(self._store.definition.shards)
+        state, shards = self._view.state, range(self._view.definition.shards)
         return FilePosition(*min(state.position(shard, self.source) for shard in shards))
 
     def _list(self) -> tuple[int, set[int]]:
         """Return the latest compaction's generation, from 1, and the batches that are stored."""
-        names = self._store.storage.names(self._folder)
+        names = self._view.storage.names(self._folder)
         generations = [int(match[1]) for name in names if (match := _COMPACTION.fullmatch(name))]
         return max(generations, default=0), {int(m[1]) for n in names if (m := _BATCH.fullmatch(n))}
 
@@ -280,9 +280,9 @@ class SeenLog:
         return f"{self._folder}/compaction-{generation:020}.parquet"
 
 
-def due_seen_logs(store: TableStore) -> list[SeenLog]:
+def due_seen_logs(view: TableView) -> list[SeenLog]:
     def due() -> list[SeenLog]:
-        sources = [source for source in store.state.totals if source.startswith(f"{SOURCES}/")]
-        return [log for source in sources if (log := SeenLog(store, source)).is_compaction_due()]
+        sources = [source for source in view.state.totals if source.startswith(f"{SOURCES}/")]
+        return [log for source in sources if (log := SeenLog(view, source)).is_compaction_due()]
 
-    return store.at_latest(due)
+    return view.at_latest(due)

@@ -27,7 +27,7 @@ from headrace.storage.storage import Storage
 from headrace.table.admin.repair import Faults, RepairResult, find_faults, repair
 from headrace.table.core.definition import MARK_LENGTH, PATH, Definition, check_is_not_lost
 from headrace.table.core.documents import DEFINITION, STATE
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 _EXAMPLES = 3
 
@@ -41,7 +41,7 @@ def adopt(
     deletion_vectors: bool | None,
     options: dict[str, Any],
     may_repair: bool,
-) -> tuple[TableStore, RepairResult]:
+) -> tuple[TableView, RepairResult]:
     """Everything is checked before anything is written."""
     if not isinstance(deletion_vectors, bool | None) or not isinstance(may_repair, bool):
         raise InvalidUsage("deletion_vectors and repair must be True or False.")
@@ -73,34 +73,34 @@ def adopt(
     )
     check_columns(schema.names, definition.roles, f"Table {storage.location}", first=True)
     check_role_types(schema, Roles(key=key, sequence=sequence))
-    store = TableStore(storage, definition)
-    store.log = log
-    faults = store.at_latest(lambda: _check(store))
+    view = TableView(storage, definition)
+    view.log = log
+    faults = view.at_latest(lambda: _check(view))
     if len(faults.key) and not may_repair:
-        raise _describe(store, faults)
+        raise _describe(view, faults)
 
     definition.create(storage)
     if deletion_vectors:
-        store.switch("deletionVectors", DELETION_VECTORS, on=True)
+        view.switch("deletionVectors", DELETION_VECTORS, on=True)
     if "change_data_feed" in options:
-        store.switch("changeDataFeed", CHANGE_DATA_FEED, on=options["change_data_feed"])
-    return store, repair(store) if len(faults.key) else RepairResult()
+        view.switch("changeDataFeed", CHANGE_DATA_FEED, on=options["change_data_feed"])
+    return view, repair(view) if len(faults.key) else RepairResult()
 
 
-def _check(store: TableStore) -> Faults:
-    store.check_writable()
-    if store.options.change_data_feed:
-        check_change_columns(store.snapshot.schema)
-    for column in store.columns(store.definition.partition_by):
+def _check(view: TableView) -> Faults:
+    view.check_writable()
+    if view.options.change_data_feed:
+        check_change_columns(view.snapshot.schema)
+    for column in view.columns(view.definition.partition_by):
         if column.type == pa.binary():
             raise UnsupportedTable(
-                f"Table {store.storage.location} is partitioned by {column.name!r}, of type "
+                f"Table {view.storage.location} is partitioned by {column.name!r}, of type "
                 "binary, which readers spell differently; partition it by another column."
             )
-    return find_faults(store)
+    return find_faults(view)
 
 
-def _describe(store: TableStore, faults: Faults) -> DuplicateKeys:
+def _describe(view: TableView, faults: Faults) -> DuplicateKeys:
     counts, found = faults.counts, []
     if counts.duplicate_rows:
         first = np.unique(faults.key, return_index=True)[1][bool(counts.null_key_rows) :][
@@ -108,14 +108,14 @@ def _describe(store: TableStore, faults: Faults) -> DuplicateKeys:
         ]
         first.sort()
         some = Faults(faults.files, faults.file[first], faults.row[first], faults.key[first])
-        keys = map(to_json, to_records(some.read(store, store.columns(store.definition.key))))
+        keys = map(to_json, to_records(some.read(view, view.columns(view.definition.key))))
         found.append(
             f"rows that repeat another's key ({counts.duplicate_rows:,}, such as {', '.join(keys)})"
         )
     if counts.null_key_rows:
         found.append(f"rows with a null key ({counts.null_key_rows:,})")
     return DuplicateKeys(
-        f"Table {store.storage.location} has {' and '.join(found)}, so it is not adopted. Choose "
+        f"Table {view.storage.location} has {' and '.join(found)}, so it is not adopted. Choose "
         "another key, or use --repair (repair=True) to keep one row of each key and move the "
         "others to the rejects."
     )

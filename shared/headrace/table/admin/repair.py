@@ -19,10 +19,10 @@ from headrace.parallel import map_in_threads
 from headrace.table.core import journal
 from headrace.table.core.journal import REJECTS
 from headrace.table.core.keys import Hashes, hashes_of
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.journals import rejects
 from headrace.table.merge.ordering import is_open_text, sort_keys
-from headrace.table.write.staged_files import Draft
+from headrace.table.write.staged_files import StagedFiles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,22 +50,22 @@ class Faults:
             null_key_rows=len(self.key) - len(doubled),
         )
 
-    def read(self, store: TableStore, schema: pa.Schema) -> pa.Table:
+    def read(self, view: TableView, schema: pa.Schema) -> pa.Table:
         parts = (
-            read_rows(store.storage, self.files[number], schema, self.row[members])
+            read_rows(view.storage, self.files[number], schema, self.row[members])
             for number, members in groups_of(self.file)
         )
         return pa.concat_tables(parts)
 
 
-def find_faults(store: TableStore) -> Faults:
+def find_faults(view: TableView) -> Faults:
     """Read every key. The faults are in the order in which their files were written."""
-    files = sorted(store.snapshot.files.values(), key=lambda file: file.modified_ms)
-    schema = store.columns(store.definition.key)
+    files = sorted(view.snapshot.files.values(), key=lambda file: file.modified_ms)
+    schema = view.columns(view.definition.key)
 
     def read_keys(file: DataFile) -> tuple[Integers, Mask, Hashes]:
-        keys = read_data_file(store.storage, file, schema)
-        live = unmasked(store.mask(file), len(keys))
+        keys = read_data_file(view.storage, file, schema)
+        live = unmasked(view.mask(file), len(keys))
         return np.flatnonzero(live).astype(np.uint32), *hashes_of(keys.filter(live))
 
     found = map_in_threads(read_keys, files)
@@ -81,15 +81,15 @@ def find_faults(store: TableStore) -> Faults:
     return Faults(files, file, row[faulty], key[faulty])
 
 
-def repair(store: TableStore) -> RepairResult:
+def repair(view: TableView) -> RepairResult:
     """Keep each key's row with the highest sequence, or else the one in the newest file."""
 
     def attempt() -> RepairResult | None:
-        store.check_writable()
-        if store.version is None or not len((faults := find_faults(store)).key):
+        view.check_writable()
+        if view.version is None or not len((faults := find_faults(view)).key):
             return RepairResult()
-        rows, draft = faults.read(store, store.snapshot.schema), Draft(store)
-        kept = _winners(store, faults, rows)
+        rows, draft = faults.read(view, view.snapshot.schema), StagedFiles(view)
+        kept = _winners(view, faults, rows)
         replaced = [
             (faults.files[n], to_bitmap(faults.row[own])) for n, own in groups_of(faults.file)
         ]
@@ -101,26 +101,24 @@ def repair(store: TableStore) -> RepairResult:
                 draft.write_file(None, rows.take(kept[members]), partition).add()
             )
         lost = np.delete(np.arange(len(rows)), kept)
-        records = rejects.reject_records(
-            list(_as_rejects(faults, rows, lost)), {}, store.stamp_ms()
-        )
-        segments = store.state.segments(REJECTS)
-        segments = journal.append(store.storage, REJECTS, segments, records, 0, draft.uploads)
-        state = store.state.with_journal(REJECTS, segments)
-        if store.commit("DELETE", written.actions, state=state, uploads=draft.uploads):
+        records = rejects.reject_records(list(_as_rejects(faults, rows, lost)), {}, view.stamp_ms())
+        segments = view.state.segments(REJECTS)
+        segments = journal.append(view.storage, REJECTS, segments, records, 0, draft.uploads)
+        state = view.state.with_journal(REJECTS, segments)
+        if view.commit("DELETE", written.actions, state=state, uploads=draft.uploads):
             return faults.counts
         with suppress(HeadraceError):  # Vacuum finds what is left.
             draft.discard(None)
         return None
 
-    return store.until_committed(attempt)
+    return view.until_committed(attempt)
 
 
-def _winners(store: TableStore, faults: Faults, rows: pa.Table) -> Integers:
+def _winners(view: TableView, faults: Faults, rows: pa.Table) -> Integers:
     columns = [faults.key]
-    for column in store.columns(store.definition.sequence):
+    for column in view.columns(view.definition.sequence):
         values = one_chunk(rows[column.name])
-        is_open = is_open_text(store.definition, column.name, column.type)
+        is_open = is_open_text(view.definition, column.name, column.type)
         columns += sort_keys(column.name, values, faults.key + 1) if is_open else [values]
     ranked = pa.table(columns, names=list(map(str, range(len(columns)))))
     keys = [(name, "ascending", "at_start") for name in ranked.column_names]

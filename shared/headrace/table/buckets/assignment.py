@@ -13,20 +13,20 @@ from headrace.inputs.values.arrays import Integers, groups_of, one_chunk
 from headrace.options import Options
 from headrace.table.buckets.fill import Counts
 from headrace.table.buckets.fill_counts import FillCounts
-from headrace.table.core.layout import BucketId, Place, partition_of
-from headrace.table.core.view import TableStore
+from headrace.table.core.layout import BucketId, ShardPartition, partition_of
+from headrace.table.core.view import TableView
 
 
 @dataclass(frozen=True)
 class Assignment:
     buckets: list[BucketId]
     bucket: Integers  # For each row, a number in `buckets`.
-    added: dict[Place, dict[int, int]]  # The keys that are new to each bucket.
-    nearly_full: set[Place]  # Where a new key asks for a refresh.
+    added: dict[ShardPartition, dict[int, int]]  # The keys that are new to each bucket.
+    nearly_full: set[ShardPartition]  # Where a new key asks for a refresh.
 
 
 def assign_buckets(
-    store: TableStore,
+    view: TableView,
     fill_counts: FillCounts,
     partition_columns: pa.Table,
     shard: Integers,
@@ -34,28 +34,33 @@ def assign_buckets(
     old_file: Integers,
 ) -> Assignment:
     """`old_file` gives, for each row, the number of the file that holds its key now, or -1."""
-    places, place = _group_by_place(partition_columns, shard)
-    place_numbers = {found: number for number, found in enumerate(places)}
+    shard_partitions, shard_partition = _group_by_shard_partition(partition_columns, shard)
+    shard_partition_numbers = {found: number for number, found in enumerate(shard_partitions)}
     numbers: dict[BucketId, int] = {}
 
     # The extra item at the end of both is what -1 selects.
-    old_place, old_bucket = np.full((2, len(old_files) + 1), -1, np.int32)
+    old_shard_partition, old_bucket = np.full((2, len(old_files) + 1), -1, np.int32)
     for position, file in enumerate(old_files):
-        if (home := store.layout.bucket_of(file.path)) and home.place in place_numbers:
-            old_place[position] = place_numbers[home.place]
+        if (
+            home := view.layout.bucket_of(file.path)
+        ) and home.shard_partition in shard_partition_numbers:
+            old_shard_partition[position] = shard_partition_numbers[home.shard_partition]
             old_bucket[position] = numbers.setdefault(home, len(numbers))
     bucket = old_bucket[old_file]
-    arriving = np.flatnonzero(old_place[old_file] != place)
+    arriving = np.flatnonzero(old_shard_partition[old_file] != shard_partition)
 
-    newcomers = {places[number]: arriving[rows] for number, rows in groups_of(place[arriving])}
+    newcomers = {
+        shard_partitions[number]: arriving[rows]
+        for number, rows in groups_of(shard_partition[arriving])
+    }
     fills = fill_counts.load(newcomers)
     added = {}
     for found, rows in newcomers.items():
-        added[found] = share_out(len(rows), fills[found], store.options)
+        added[found] = share_out(len(rows), fills[found], view.options)
         targets = [numbers.setdefault(BucketId(found, n), len(numbers)) for n in added[found]]
         bucket[rows] = np.repeat(targets, list(added[found].values()))
     nearly_full = {
-        found for found in added if _is_nearly_full(added[found], fills[found], store.options)
+        found for found in added if _is_nearly_full(added[found], fills[found], view.options)
     }
     return Assignment(list(numbers), bucket, added, nearly_full)
 
@@ -100,7 +105,9 @@ def _level_up(levels: Sequence[int], keys: int) -> list[int]:
     return extras
 
 
-def _group_by_place(columns: pa.Table, shard: Integers) -> tuple[list[Place], Integers]:
+def _group_by_shard_partition(
+    columns: pa.Table, shard: Integers
+) -> tuple[list[ShardPartition], Integers]:
     code = shard
     for column in columns.columns:
         if not pa.types.is_null(column.type):
@@ -110,11 +117,13 @@ def _group_by_place(columns: pa.Table, shard: Integers) -> tuple[list[Place], In
     examples = np.zeros(code.max(initial=-1) + 1, np.int64)
     examples[code] = np.arange(len(code))
     values = columns.take(examples).to_pylist() if columns.num_columns else [{}] * len(examples)
-    places = [
-        Place(int(number), partition_of({name: value_to_text(v) for name, v in example.items()}))
+    shard_partitions = [
+        ShardPartition(
+            int(number), partition_of({name: value_to_text(v) for name, v in example.items()})
+        )
         for number, example in zip(shard[examples], values, strict=True)
     ]
-    return places, code
+    return shard_partitions, code
 
 
 def _densify(code: Integers) -> Integers:

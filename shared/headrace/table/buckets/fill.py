@@ -1,4 +1,4 @@
-"""How many keys each bucket of one place has taken, and the rules for recounting them.
+"""How many keys each bucket of a shard partition has taken, and when to recount them.
 
 The write path only adds to the counts. A bucket that filled up therefore stays closed, and new keys
 go to one file a commit, not to one for each bucket that has lost a row. A refresh reopens buckets.

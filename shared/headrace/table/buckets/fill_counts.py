@@ -8,8 +8,8 @@ from typing import Protocol, TypeVar
 
 from headrace.errors import ServiceError
 from headrace.table.buckets.fill import Counts, Fill
-from headrace.table.core.layout import Place
-from headrace.table.core.view import TableStore
+from headrace.table.core.layout import ShardPartition
+from headrace.table.core.view import TableView
 
 Result = TypeVar("Result")
 
@@ -18,11 +18,13 @@ class FillStore(Protocol):
     """Raises `ServiceError` while it cannot be reached."""
 
     def update(
-        self, places: Collection[Place], change: Callable[[Place, Fill], Result]
-    ) -> dict[Place, Result]:
-        """Apply a change to each place's fill, atomically. It may be called more than once."""
+        self,
+        shard_partitions: Collection[ShardPartition],
+        change: Callable[[ShardPartition, Fill], Result],
+    ) -> dict[ShardPartition, Result]:
+        """Apply a change to the fill of each, atomically. It may be called more than once."""
 
-    def read_all(self) -> dict[Place, Fill]: ...
+    def read_all(self) -> dict[ShardPartition, Fill]: ...
 
 
 class LocalFillStore:
@@ -30,15 +32,22 @@ class LocalFillStore:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._fills: dict[Place, Fill] = {}
+        self._fills: dict[ShardPartition, Fill] = {}
 
     def update(
-        self, places: Collection[Place], change: Callable[[Place, Fill], Result]
-    ) -> dict[Place, Result]:
+        self,
+        shard_partitions: Collection[ShardPartition],
+        change: Callable[[ShardPartition, Fill], Result],
+    ) -> dict[ShardPartition, Result]:
         with self._lock:
-            return {place: change(place, self._fills.setdefault(place, Fill())) for place in places}
+            return {
+                shard_partition: change(
+                    shard_partition, self._fills.setdefault(shard_partition, Fill())
+                )
+                for shard_partition in shard_partitions
+            }
 
-    def read_all(self) -> dict[Place, Fill]:
+    def read_all(self) -> dict[ShardPartition, Fill]:
         with self._lock:
             return copy.deepcopy(self._fills)
 
@@ -47,51 +56,56 @@ class FillCounts:
     """The write path's side. The counts only steer new keys, so no write fails for lack of them."""
 
     def __init__(
-        self, store: TableStore, fills: FillStore, start_refresh: Callable[[Place], None]
+        self, view: TableView, fills: FillStore, start_refresh: Callable[[ShardPartition], None]
     ) -> None:
         """`start_refresh` has `Refresher.run` called elsewhere, and does not wait for it."""
-        self._store, self.fills, self._start_refresh = store, fills, start_refresh
+        self._view, self.fills, self._start_refresh = view, fills, start_refresh
 
-    def load(self, places: Collection[Place]) -> Mapping[Place, Counts]:
-        store = self._store
-        exact = {place: store.layout.count_rows(place) for place in places}
+    def load(self, shard_partitions: Collection[ShardPartition]) -> Mapping[ShardPartition, Counts]:
+        view = self._view
+        exact = {
+            shard_partition: view.layout.count_rows(shard_partition)
+            for shard_partition in shard_partitions
+        }
 
-        def raised(place: Place, fill: Fill) -> Counts:
-            fill.raise_to(exact[place], store.snapshot.version, store.clock())
+        def raised(shard_partition: ShardPartition, fill: Fill) -> Counts:
+            fill.raise_to(exact[shard_partition], view.snapshot.version, view.clock())
             return dict(fill.counts)
 
         with suppress(ServiceError):
-            return self.fills.update(places, raised)
+            return self.fills.update(shard_partitions, raised)
         return exact
 
-    def add(self, added: Mapping[Place, Counts], nearly_full: Collection[Place]) -> None:
-        """Count the commit that the store has just made, and request the refreshes it earns."""
-        store = self._store
+    def add(
+        self, added: Mapping[ShardPartition, Counts], nearly_full: Collection[ShardPartition]
+    ) -> None:
+        """Count the commit that has just been made, and request the refreshes it earns."""
+        view = self._view
 
-        def counted(place: Place, fill: Fill) -> bool:
-            fill.add(added[place], store.snapshot.version, store.clock())
-            return place in nearly_full and fill.request(store.clock(), store.options)
+        def counted(shard_partition: ShardPartition, fill: Fill) -> bool:
+            fill.add(added[shard_partition], view.snapshot.version, view.clock())
+            return shard_partition in nearly_full and fill.request(view.clock(), view.options)
 
         with suppress(ServiceError):
             self._start(self.fills.update(added, counted))
 
-    def refresh_if_long_unchecked(self, places: Collection[Place]) -> None:
+    def refresh_if_long_unchecked(self, shard_partitions: Collection[ShardPartition]) -> None:
         """Stand in for beat. The interval runs from the first count, which was exact."""
-        store, options = self._store, self._store.options
+        view, options = self._view, self._view.options
 
-        def requested(place: Place, fill: Fill) -> bool:
-            now, since = store.clock(), fill.first_counted_at
+        def requested(shard_partition: ShardPartition, fill: Fill) -> bool:
+            now, since = view.clock(), fill.first_counted_at
             is_old = since is not None and now >= since + options.min_refresh_interval
             return (
                 is_old
-                and fill.has_lost_rows(store.layout.count_rows(place))
+                and fill.has_lost_rows(view.layout.count_rows(shard_partition))
                 and fill.request(now, options)
             )
 
         if options.scheduled_refresh:
-            self._start(self.fills.update(places, requested))
+            self._start(self.fills.update(shard_partitions, requested))
 
-    def _start(self, requested: Mapping[Place, bool]) -> None:
-        for place, is_requested in requested.items():
+    def _start(self, requested: Mapping[ShardPartition, bool]) -> None:
+        for shard_partition, is_requested in requested.items():
             if is_requested:
-                self._start_refresh(place)
+                self._start_refresh(shard_partition)

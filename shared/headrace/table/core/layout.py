@@ -14,14 +14,14 @@ _NAME = re.compile(r"(?:^|/)shard(\d+)-bucket(\d+)-([0-9a-f]{32})\.parquet$")
 Partition = tuple[tuple[str, str | None], ...]
 
 
-class Place(NamedTuple):
+class ShardPartition(NamedTuple):
     """One shard's part of one partition. Each has its own buckets."""
 
     shard: int
     partition: Partition
 
     @classmethod
-    def from_json(cls, shard: int, partition: Any) -> "Place":
+    def from_json(cls, shard: int, partition: Any) -> "ShardPartition":
         return cls(shard, partition_of(dict(partition)))
 
     def __str__(self) -> str:
@@ -31,7 +31,7 @@ class Place(NamedTuple):
 
 
 class BucketId(NamedTuple):
-    place: Place
+    shard_partition: ShardPartition
     number: int
 
 
@@ -59,11 +59,11 @@ class Layout:
         self._changed = snapshot.watch()
         self._bucket_of: dict[str, BucketId] = {}
         self._unsettled: set[BucketId] = set()
-        self._places: dict[Place, dict[int, dict[str, DataFile]]] = {}
+        self._shard_partitions: dict[ShardPartition, dict[int, dict[str, DataFile]]] = {}
 
     def file_name(self, bucket: BucketId | None) -> str:
         """Name a new file of a bucket, or one that holds another program's rows."""
-        owner = f"shard{bucket.place.shard}-bucket{bucket.number}" if bucket else "part"
+        owner = f"shard{bucket.shard_partition.shard}-bucket{bucket.number}" if bucket else "part"
         return f"{owner}-{self.mark}{uuid.uuid4().hex[len(self.mark) :]}.parquet"
 
     def shard_of(self, path: str) -> int | None:
@@ -74,17 +74,25 @@ class Layout:
     def buckets(self, *, with_foreign: bool = False) -> list[BucketId]:
         """Return the buckets that have files, by partition, shard and number."""
         self._follow()
-        places = sorted(
-            (place for place in self._places if with_foreign or place.shard != FOREIGN),
+        shard_partitions = sorted(
+            (
+                shard_partition
+                for shard_partition in self._shard_partitions
+                if with_foreign or shard_partition.shard != FOREIGN
+            ),
             key=lambda p: ([text or "" for _, text in p.partition], p.shard),
         )
         return [
-            BucketId(place, number) for place in places for number in sorted(self._places[place])
+            BucketId(shard_partition, number)
+            for shard_partition in shard_partitions
+            for number in sorted(self._shard_partitions[shard_partition])
         ]
 
     def files_of(self, bucket: BucketId) -> list[DataFile]:
         self._follow()
-        return list(self._places.get(bucket.place, {}).get(bucket.number, {}).values())
+        return list(
+            self._shard_partitions.get(bucket.shard_partition, {}).get(bucket.number, {}).values()
+        )
 
     def unsettled(self) -> set[BucketId]:
         """Return the buckets that have changed. The caller removes those that it is done with."""
@@ -94,14 +102,14 @@ class Layout:
     def bucket_of(self, path: str) -> BucketId | None:
         self._follow()
         bucket = self._bucket_of.get(path)
-        return None if bucket is None or bucket.place.shard == FOREIGN else bucket
+        return None if bucket is None or bucket.shard_partition.shard == FOREIGN else bucket
 
-    def count_rows(self, place: Place) -> dict[int, int]:
+    def count_rows(self, shard_partition: ShardPartition) -> dict[int, int]:
         """Return the exact fill of each bucket that has files."""
         self._follow()
         return {
             number: sum(file.live_rows for file in files.values())
-            for number, files in self._places.get(place, {}).items()
+            for number, files in self._shard_partitions.get(shard_partition, {}).items()
         }
 
     def _follow(self) -> None:
@@ -114,11 +122,13 @@ class Layout:
             if path not in self._bucket_of:
                 shard, number = self._named_in(path)
                 self._bucket_of[path] = BucketId(
-                    Place(shard, partition_of(file.partition_values)), number
+                    ShardPartition(shard, partition_of(file.partition_values)), number
                 )
             self._unsettled.add(self._bucket_of[path])
-            place, number = self._bucket_of[path]
-            self._places.setdefault(place, {}).setdefault(number, {})[path] = file
+            shard_partition, number = self._bucket_of[path]
+            self._shard_partitions.setdefault(shard_partition, {}).setdefault(number, {})[path] = (
+                file
+            )
 
     def _named_in(self, path: str) -> tuple[int, int]:
         name = _NAME.search(path)
@@ -128,9 +138,9 @@ class Layout:
     def _forget(self, path: str) -> None:
         if bucket := self._bucket_of.pop(path, None):
             self._unsettled.add(bucket)
-            buckets = self._places[bucket.place]
+            buckets = self._shard_partitions[bucket.shard_partition]
             del buckets[bucket.number][path]
             if not buckets[bucket.number]:
                 del buckets[bucket.number]
             if not buckets:
-                del self._places[bucket.place]
+                del self._shard_partitions[bucket.shard_partition]

@@ -31,7 +31,7 @@ _UNWRITTEN = ShardState()
 
 
 @dataclass(frozen=True, kw_only=True)
-class State:
+class TableState:
     shards: Mapping[int, ShardState] = field(default_factory=dict)
     journals: Mapping[str, list[Segment]] = field(default_factory=dict)
     totals: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # By source.

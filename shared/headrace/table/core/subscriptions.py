@@ -11,14 +11,14 @@ from headrace.errors import InvalidUsage
 from headrace.storage.storage import Storage
 from headrace.stored import Members
 from headrace.table.core.documents import STATE_ROOT, document, encode_document
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 FOLDER = f"{STATE_ROOT}/subscriptions"
 WAY_BACK = "drop that subscription, and start it again from a snapshot"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 _POSITION_MEMBERS = Members("version", "is_snapshot", "has_schema", "keys_done")
-_FIGURES = "quota_bytes", "quota_used_bytes", "window_seconds"
-_MEMBERS = Members("position", "reached", *_FIGURES, "last_read")
+_STATUS_MEMBERS = "quota_bytes", "quota_used_bytes", "window_seconds"
+_MEMBERS = Members("position", "reached", *_STATUS_MEMBERS, "last_read")
 
 
 class FeedPosition(NamedTuple):
@@ -45,14 +45,14 @@ class Subscribed:
     window_seconds: float = 0.0
     last_read: tuple[int, int] | None = None  # A commit's version and `commit_digest`.
 
-    def is_ahead_of(self, store: TableStore) -> bool:
+    def is_ahead_of(self, view: TableView) -> bool:
         """Say whether it has read commits that the table, having been restored, no longer has."""
         version, digest = self.last_read or (self.position.base_version, None)
         with suppress(FileNotFoundError):
-            found = commit_digest(store.storage.read(commit_path(version)))
+            found = commit_digest(view.storage.read(commit_path(version)))
             return digest not in (None, found)
-        store.catch_up()
-        return version > store.snapshot.version
+        view.catch_up()
+        return version > view.snapshot.version
 
 
 def commit_digest(content: bytes) -> int:
@@ -97,22 +97,22 @@ def delete_subscription(storage: Storage, name: str) -> bool:
     return existed
 
 
-def subscription_figures(store: TableStore) -> list[dict[str, Any]]:
+def subscription_status(view: TableView) -> list[dict[str, Any]]:
     """Lag is worked out here, so that it is right for a subscriber that has died."""
-    figures = []
-    for name, found in read_subscriptions(store.storage).items():
-        behind = max(0, store.snapshot.version + 1 - found.position.version)
+    status = []
+    for name, found in read_subscriptions(view.storage).items():
+        behind = max(0, view.snapshot.version + 1 - found.position.version)
         seconds = None if behind else 0.0
         with suppress(FileNotFoundError):
             if behind:
-                committed = (
-                    store.storage.stat(commit_path(found.position.version)).modified_ns / 1e9
-                )
-                seconds = round(max(0.0, store.clock() - committed), 3)
-        own = {name: value for name, value in _MEMBERS.dump(found).items() if name in _FIGURES}
-        own["is_ahead"] = found.is_ahead_of(store)
-        figures.append({"name": name, "lag_versions": behind, "lag_seconds": seconds, **own})
-    return figures
+                committed = view.storage.stat(commit_path(found.position.version)).modified_ns / 1e9
+                seconds = round(max(0.0, view.clock() - committed), 3)
+        own = {
+            name: value for name, value in _MEMBERS.dump(found).items() if name in _STATUS_MEMBERS
+        }
+        own["is_ahead"] = found.is_ahead_of(view)
+        status.append({"name": name, "lag_versions": behind, "lag_seconds": seconds, **own})
+    return status
 
 
 def _path(name: str) -> str:

@@ -46,7 +46,7 @@ from headrace.table.core.definition import PATH, Definition, stored_names
 from headrace.table.core.documents import DEFINITION, STATE, Pointer, encode_document
 from headrace.table.core.journal import RETENTION_OPTIONS
 from headrace.table.core.layout import BucketId, Layout
-from headrace.table.core.state import State
+from headrace.table.core.state import TableState
 from headrace.table.core.trusted_time import TrustedTime
 
 Result = TypeVar("Result")
@@ -59,7 +59,7 @@ _PAUSE_SECONDS_MAX = 0.05
 _SKEW_MS = 60_000  # Sound clocks may differ by this much.
 
 
-class TableStore:
+class TableView:
     """Not safe to share between threads: give each its own, from `reopen`."""
 
     def __init__(self, storage: Storage, definition: Definition, clock: Clock = time.time) -> None:
@@ -72,20 +72,20 @@ class TableStore:
         self._is_format_1 = not definition.features
         self.clock = clock
         self.log = Log(storage)
-        self._state: tuple[int | None, State] = None, State()
+        self._state: tuple[int | None, TableState] = None, TableState()
         self._followed: Snapshot | None = None
         self._layout: Layout
         self._checked_metadata: object = None
         self._masks: dict[str, tuple[Vector, BitMap]] = {}
 
     @classmethod
-    def open(cls, storage: Storage) -> "TableStore":
+    def open(cls, storage: Storage) -> "TableView":
         return cls(storage, Definition.read(storage))
 
-    def reopen(self) -> "TableStore":
-        store = TableStore(self.storage, self.definition, self.clock)
-        store.definition_number, store._is_format_1 = self.definition_number, self._is_format_1
-        return store
+    def reopen(self) -> "TableView":
+        view = TableView(self.storage, self.definition, self.clock)
+        view.definition_number, view._is_format_1 = self.definition_number, self._is_format_1
+        return view
 
     def propose_options(self, options: Mapping[str, Any]) -> None:
         """Work as if these were set, for a command that checks its input before it sets them."""
@@ -106,10 +106,10 @@ class TableStore:
         return self._layout
 
     @property
-    def state(self) -> State:
+    def state(self) -> TableState:
         number = self.number_of(STATE)
         if number != self._state[0]:
-            self._state = number, State.read(self.storage, number)
+            self._state = number, TableState.read(self.storage, number)
         return self._state[1]
 
     def number_of(self, pointer: Pointer) -> int | None:
@@ -288,7 +288,7 @@ class TableStore:
         *,
         schema: pa.Schema | None = None,
         settings: Mapping[str, str] | None = None,
-        state: State | None = None,
+        state: TableState | None = None,
         definition: Definition | None = None,
         uploads: Uploads | None = None,
     ) -> bool:
@@ -326,7 +326,7 @@ class TableStore:
             self._is_format_1 = False
 
     def _point_to(
-        self, definition: Definition, state: State, uploads: Uploads, now_ms: int
+        self, definition: Definition, state: TableState, uploads: Uploads, now_ms: int
     ) -> list[Action]:
         """Store what has changed of the two, and return the actions that point to it."""
         actions, time = [], self.trusted_time()

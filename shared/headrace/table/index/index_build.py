@@ -15,7 +15,7 @@ from headrace.errors import DuplicateKeys
 from headrace.inputs.values.arrays import Integers, one_chunk, to_mask
 from headrace.parallel import map_in_threads
 from headrace.table.core.keys import hash_keys
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.index.index_folder import IndexFolder, has_shard, table_folder
 from headrace.table.index.index_run import Covered, Entries, Run
 
@@ -25,10 +25,10 @@ STEP_ENTRIES = 1 << 19
 UNSTORED_ENTRIES_MAX = 100_000
 
 
-def file_entries(store: TableStore, rows: pa.Table, mask: BitMap, number: int = 0) -> Entries:
+def file_entries(view: TableView, rows: pa.Table, mask: BitMap, number: int = 0) -> Entries:
     """Return the entries of a file's unmasked rows, unsorted."""
-    definition = store.definition
-    schema = store.columns([*definition.key, *definition.sequence])
+    definition = view.definition
+    schema = view.columns([*definition.key, *definition.sequence])
     rows, key_count = rows.select(schema.names).cast(schema), len(definition.key)
     kept = unmasked(mask, len(rows))
     for column in rows.columns[:key_count]:
@@ -44,26 +44,26 @@ def file_entries(store: TableStore, rows: pa.Table, mask: BitMap, number: int = 
 
 
 def offer_run(
-    store: TableStore, cache_dirs: Sequence[Path], shard: int, file: DataFile, rows: pa.Table
+    view: TableView, cache_dirs: Sequence[Path], shard: int, file: DataFile, rows: pa.Table
 ) -> None:
     """Index a large file that is about to be committed, so that the writer need not stop to."""
     for cache_dir in cache_dirs if len(rows) > UNSTORED_ENTRIES_MAX else ():
-        if has_shard(cache_dir, store, shard):
-            entries = [file_entries(store, rows, BitMap()).sorted()]
+        if has_shard(cache_dir, view, shard):
+            entries = [file_entries(view, rows, BitMap()).sorted()]
             covered = [Covered(file.path, len(rows), BitMap())]
-            folder = IndexFolder(table_folder(cache_dir, store), shard)
-            folder.store(covered, entries.copy, store.snapshot.version)
+            folder = IndexFolder(table_folder(cache_dir, view), shard)
+            folder.store(covered, entries.copy, view.snapshot.version)
 
 
-def read_run(store: TableStore, shard: int, files: Sequence[DataFile]) -> Run:
-    definition = store.definition
-    schema = store.columns([*definition.key, *definition.sequence])
-    masks = [store.mask(file) for file in files]
+def read_run(view: TableView, shard: int, files: Sequence[DataFile]) -> Run:
+    definition = view.definition
+    schema = view.columns([*definition.key, *definition.sequence])
+    masks = [view.mask(file) for file in files]
 
     def read_entries(number: int) -> Entries:
-        rows = read_data_file(store.storage, files[number], schema)
-        entries = file_entries(store, rows, masks[number], number)
-        if store.layout.shard_of(files[number].path) is None:
+        rows = read_data_file(view.storage, files[number], schema)
+        entries = file_entries(view, rows, masks[number], number)
+        if view.layout.shard_of(files[number].path) is None:
             return entries.where(entries.keys.shards(definition.shards) == shard)
         return entries
 
@@ -72,16 +72,16 @@ def read_run(store: TableStore, shard: int, files: Sequence[DataFile]) -> Run:
         Covered(file.path, len(part), mask)
         for file, part, mask in zip(files, parts, masks, strict=True)
     ]
-    entries = _sorted_and_distinct(store, parts)
-    return Run(covered, [entries] if len(entries) else [], store.snapshot.version)
+    entries = _sorted_and_distinct(view, parts)
+    return Run(covered, [entries] if len(entries) else [], view.snapshot.version)
 
 
-class Merge:
+class RunMerge:
     """Runs as one, without the entries of files that are gone and of rows that are masked."""
 
-    def __init__(self, store: TableStore, runs: Sequence[tuple[Run, Sequence[bool]]]) -> None:
+    def __init__(self, view: TableView, runs: Sequence[tuple[Run, Sequence[bool]]]) -> None:
         """Each run comes with which of its files it still serves."""
-        self._store = store
+        self._view = view
         self._sources: list[tuple[Run, Integers]] = []
         self.files: list[Covered] = []
         live = []
@@ -89,10 +89,10 @@ class Merge:
             numbers = np.full(len(run.files), -1)
             for position in np.flatnonzero(serves).tolist():
                 covered = run.files[position]
-                file = store.snapshot.files[covered.path]
-                mask = store.mask(file)
+                file = view.snapshot.files[covered.path]
+                mask = view.mask(file)
                 numbers[position] = len(self.files)
-                rows = count_rows(store.storage, file)
+                rows = count_rows(view.storage, file)
                 self.files.append(Covered(file.path, min(covered.entries, rows - len(mask)), mask))
                 live.append(unmasked(mask, rows))
             self._sources.append((run, numbers))
@@ -113,22 +113,22 @@ class Merge:
                 for entries in run.between(start, min(start + step - 1, last))
             ]
             if any(map(len, parts)):
-                yield _sorted_and_distinct(self._store, parts)
+                yield _sorted_and_distinct(self._view, parts)
 
     def _live(self, entries: Entries) -> Entries:
         entries = entries.where(entries.file >= 0)
         return entries.where(self._is_live[self._first_row[entries.file] + entries.row])
 
 
-def duplicate_keys(store: TableStore) -> DuplicateKeys:
+def duplicate_keys(view: TableView) -> DuplicateKeys:
     return DuplicateKeys(
-        f"Table {store.storage.location} has two rows for one key, written by another program; "
+        f"Table {view.storage.location} has two rows for one key, written by another program; "
         "keep one with 'headrace repair TABLE' or Table.repair, then write again."
     )
 
 
-def _sorted_and_distinct(store: TableStore, parts: Sequence[Entries]) -> Entries:
+def _sorted_and_distinct(view: TableView, parts: Sequence[Entries]) -> Entries:
     entries = Entries.concatenate(parts).sorted()
     if not entries.keys.firsts().all():
-        raise duplicate_keys(store)
+        raise duplicate_keys(view)
     return entries

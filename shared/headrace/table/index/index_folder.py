@@ -25,7 +25,7 @@ from pyroaring import BitMap
 from headrace.options import DAY, HOUR
 from headrace.parallel import CORES, map_in_threads
 from headrace.table.core.keys import Hashes
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.index.index_run import Covered, Entries, Run
 
 _SUFFIX = ".v2.arrow"  # The format's version: a run of another is never opened.
@@ -43,53 +43,53 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "headrace")
 
 
-def table_folder(cache_dir: Path, store: TableStore) -> Path:
+def table_folder(cache_dir: Path, view: TableView) -> Path:
     """Return the folder for a table's index. Making one clears out those of forgotten tables."""
-    folder = _folder_path(cache_dir, store)
+    folder = _folder_path(cache_dir, view)
     with suppress(OSError):
         if not folder.exists():
             folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             _remove_forgotten(folder.parent)
             folder.mkdir(exist_ok=True)
-        (folder / _LOCATION_FILE).write_text(store.storage.location)
+        (folder / _LOCATION_FILE).write_text(view.storage.location)
     return folder
 
 
-def has_index(cache_dir: Path, store: TableStore) -> bool:
-    return os.path.isdir(_folder_path(cache_dir, store))
+def has_index(cache_dir: Path, view: TableView) -> bool:
+    return os.path.isdir(_folder_path(cache_dir, view))
 
 
-def has_shard(cache_dir: Path, store: TableStore, shard: int) -> bool:
-    return IndexFolder(_folder_path(cache_dir, store), shard).path.is_dir()
+def has_shard(cache_dir: Path, view: TableView, shard: int) -> bool:
+    return IndexFolder(_folder_path(cache_dir, view), shard).path.is_dir()
 
 
-def drop_shard(cache_dir: Path, store: TableStore, shard: int) -> None:
-    shutil.rmtree(IndexFolder(_folder_path(cache_dir, store), shard).path, ignore_errors=True)
+def drop_shard(cache_dir: Path, view: TableView, shard: int) -> None:
+    shutil.rmtree(IndexFolder(_folder_path(cache_dir, view), shard).path, ignore_errors=True)
 
 
-def discard_index(cache_dir: Path, store: TableStore) -> None:
+def discard_index(cache_dir: Path, view: TableView) -> None:
     """Delete a table's runs, and tell the processes that have them mapped to let them go."""
-    folder = table_folder(cache_dir, store)
+    folder = table_folder(cache_dir, view)
     for run in folder.glob("*/*"):
         run.unlink(missing_ok=True)
     (folder / _DISCARDED_FILE).touch()
 
 
-def damaged_runs(cache_dir: Path, store: TableStore) -> Iterator[Path]:
-    for path in sorted(_folder_path(cache_dir, store).glob(f"*/*{_SUFFIX}")):
+def damaged_runs(cache_dir: Path, view: TableView) -> Iterator[Path]:
+    for path in sorted(_folder_path(cache_dir, view).glob(f"*/*{_SUFFIX}")):
         with suppress(FileNotFoundError):
             if not _is_sound(path, _mapped(path)):
                 yield path
 
 
-def discarded_at(cache_dir: Path, store: TableStore) -> int | None:
+def discarded_at(cache_dir: Path, view: TableView) -> int | None:
     with suppress(OSError):
-        return (_folder_path(cache_dir, store) / _DISCARDED_FILE).stat().st_mtime_ns
+        return (_folder_path(cache_dir, view) / _DISCARDED_FILE).stat().st_mtime_ns
     return None
 
 
-def _folder_path(cache_dir: Path, store: TableStore) -> Path:
-    identity = f"{store.definition.id}{store.definition.mark} {store.storage.location}"
+def _folder_path(cache_dir: Path, view: TableView) -> Path:
+    identity = f"{view.definition.id}{view.definition.mark} {view.storage.location}"
     return cache_dir / "index" / hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
@@ -212,8 +212,10 @@ def _write(path: Path, files: list[Covered], slices: Iterator[Entries], version:
 
 
 def _to_batch(entries: Entries) -> pa.RecordBatch:
-    places = [column.astype(np.uint32, copy=False) for column in (entries.file, entries.row)]
-    columns = [entries.keys.high, entries.keys.low, *places, *entries.sequence]
+    shard_partitions = [
+        column.astype(np.uint32, copy=False) for column in (entries.file, entries.row)
+    ]
+    columns = [entries.keys.high, entries.keys.low, *shard_partitions, *entries.sequence]
     sequence = [f"sequence_{position}" for position in range(len(entries.sequence))]
     return pa.record_batch(columns, names=["hash_high", "hash_low", "file", "row", *sequence])
 

@@ -14,7 +14,7 @@ from headrace.delta.actions import DataFile
 from headrace.inputs.values.arrays import Integers, groups_of
 from headrace.table.core.keys import Hashes
 from headrace.table.core.layout import Layout
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.index.index_build import duplicate_keys
 from headrace.table.index.index_folder import IndexFolder, discarded_at, drop_shard, table_folder
 from headrace.table.index.index_run import Covered, Entries, Run
@@ -37,10 +37,10 @@ class Found:
 
 
 class KeyIndex:
-    """It follows the store's snapshot, and loads a shard only when a key of it is looked up."""
+    """It follows the view's snapshot, and loads a shard only when a key of it is looked up."""
 
-    def __init__(self, store: TableStore, cache_dir: Path) -> None:
-        self._store, self._cache_dir = store, cache_dir
+    def __init__(self, view: TableView, cache_dir: Path) -> None:
+        self._view, self._cache_dir = view, cache_dir
         self._followed: Layout | None = None
         self._discarded: int | None = None
         self._changed: set[str] = set()
@@ -58,22 +58,22 @@ class KeyIndex:
                 for matches in index.find(keys[span]):
                     probes = matches.probes + span.start
                     if (found.file[probes] >= 0).any():
-                        raise duplicate_keys(self._store)
+                        raise duplicate_keys(self._view)
                     # Another program's file may hold keys of several shards.
                     known = [numbers.setdefault(f.path, len(numbers)) for f in matches.files]
                     found.file[probes] = np.array(known)[matches.file]
                     found.row[probes] = matches.row
                     found.sequences.append((probes, matches.sequence))
-        found.files.extend(self._store.snapshot.files[path] for path in numbers)
+        found.files.extend(self._view.snapshot.files[path] for path in numbers)
         return found
 
     def add_written(self, files: Sequence[DataFile], entries: Entries) -> None:
         """Index files that were just committed, from their sorted entries."""
-        if self._followed is not self._store.layout:
+        if self._followed is not self._view.layout:
             self._start_afresh()
         with self._starting_afresh_on_failure():
             for shard, span in self._by_shard(entries.keys):
-                shard_of = self._store.layout.shard_of
+                shard_of = self._view.layout.shard_of
                 own = [n for n, file in enumerate(files) if shard_of(file.path) == shard]
                 covered = [Covered(files[n].path, files[n].live_rows, BitMap()) for n in own]
                 part = entries[span]
@@ -81,10 +81,10 @@ class KeyIndex:
                     numbers = np.zeros(len(files), np.uint32)
                     numbers[own] = np.arange(len(own))
                     part = part.renumbered(numbers)
-                self._shard(shard).add_written(Run(covered, [part], self._store.snapshot.version))
+                self._shard(shard).add_written(Run(covered, [part], self._view.snapshot.version))
 
     def warm(self, shard: int, should_pause: Callable[[], bool]) -> bool:
-        """Bring a shard up to the store's version. Return False if it paused first."""
+        """Bring a shard up to the view's version. Return False if it paused first."""
         with self._starting_afresh_on_failure():
             self._follow()
             return self._shard(shard).catch_up(should_pause)
@@ -93,7 +93,7 @@ class KeyIndex:
         return self._shard(shard).run_files()
 
     def folder(self, shard: int) -> IndexFolder:
-        return IndexFolder(table_folder(self._cache_dir, self._store), shard)
+        return IndexFolder(table_folder(self._cache_dir, self._view), shard)
 
     def forget(self, shard: int) -> None:
         """Let go of a shard's runs, so that the next use looks in its folder afresh."""
@@ -102,10 +102,10 @@ class KeyIndex:
     def drop(self, shards: Iterable[int]) -> None:
         for shard in shards:
             self.forget(shard)
-            drop_shard(self._cache_dir, self._store, shard)
+            drop_shard(self._cache_dir, self._view, shard)
 
     def _by_shard(self, keys: Hashes) -> Iterator[tuple[int, slice]]:
-        count = self._store.definition.shards
+        count = self._view.definition.shards
         cuts = [0, len(keys)] if count == 1 else keys.shards(count).searchsorted(range(count + 1))
         for shard in np.flatnonzero(np.diff(cuts)).tolist():
             yield shard, slice(int(cuts[shard]), int(cuts[shard + 1]))
@@ -113,28 +113,28 @@ class KeyIndex:
     def _shard(self, shard: int) -> ShardIndex:
         if shard not in self._shards:
             if not self._shards:
-                self._folder = table_folder(self._cache_dir, self._store)
-            index = ShardIndex(self._store, shard, IndexFolder(self._folder, shard))
-            files, shard_of = self._store.snapshot.files, self._store.layout.shard_of
+                self._folder = table_folder(self._cache_dir, self._view)
+            index = ShardIndex(self._view, shard, IndexFolder(self._folder, shard))
+            files, shard_of = self._view.snapshot.files, self._view.layout.shard_of
             index.note_changes(path for path in files if shard_of(path) in (shard, None))
             self._shards[shard] = index
         return self._shards[shard]
 
     def _follow(self) -> None:
-        discarded, self._discarded = self._discarded, discarded_at(self._cache_dir, self._store)
-        if self._followed is not self._store.layout or discarded != self._discarded:
+        discarded, self._discarded = self._discarded, discarded_at(self._cache_dir, self._view)
+        if self._followed is not self._view.layout or discarded != self._discarded:
             self._start_afresh()
         changed: dict[int | None, list[str]] = defaultdict(list)
         while self._changed:
             path = self._changed.pop()
-            changed[self._store.layout.shard_of(path)].append(path)
+            changed[self._view.layout.shard_of(path)].append(path)
         for shard, index in self._shards.items():
             index.note_changes(changed[shard] + changed[None])
 
     def _start_afresh(self) -> None:
-        self._followed, self._shards = self._store.layout, {}
-        self._store.snapshot.unwatch(self._changed)
-        self._changed = self._store.snapshot.watch()
+        self._followed, self._shards = self._view.layout, {}
+        self._view.snapshot.unwatch(self._changed)
+        self._changed = self._view.snapshot.watch()
 
     @contextmanager
     def _starting_afresh_on_failure(self) -> Iterator[None]:

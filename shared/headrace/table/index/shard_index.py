@@ -15,11 +15,11 @@ from headrace.delta.vectors import to_bitmap, to_rows
 from headrace.inputs.values.arrays import Integers, Mask, groups_of
 from headrace.parallel import CORES, map_in_threads
 from headrace.table.core.keys import Hashes
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.index.index_build import (
     STEP_ENTRIES,
     UNSTORED_ENTRIES_MAX,
-    Merge,
+    RunMerge,
     duplicate_keys,
     read_run,
 )
@@ -50,8 +50,8 @@ class _Use:
 
 
 class ShardIndex:
-    def __init__(self, store: TableStore, shard: int, folder: IndexFolder) -> None:
-        self._store, self._shard, self._folder = store, shard, folder
+    def __init__(self, view: TableView, shard: int, folder: IndexFolder) -> None:
+        self._view, self._shard, self._folder = view, shard, folder
         self._runs: dict[Run, _Use] = {}
         self._served_by: dict[str, tuple[Run, int]] = {}
         self._unindexed: set[str] = set()
@@ -60,7 +60,7 @@ class ShardIndex:
     def note_changes(self, paths: Iterable[str]) -> None:
         """Take note of files that were added, removed or masked. This reads no data file."""
         for path in paths:
-            file = self._store.snapshot.files.get(path)
+            file = self._view.snapshot.files.get(path)
             if path in self._served_by:
                 run, number = self._served_by[path]
                 if file is not None and self._still_covers(run, number, file):
@@ -116,24 +116,24 @@ class ShardIndex:
             files: list[DataFile] = []
             for number, members in groups_of(entries.file):
                 if use.serves[number]:
-                    files.append(self._store.snapshot.files[run.files[number].path])
+                    files.append(self._view.snapshot.files[run.files[number].path])
                     numbers[self._unmasked(files[-1], entries.row, members)] = len(files) - 1
             if len(live := np.flatnonzero(numbers >= 0)):
                 sequence = [column.take(live) for column in entries.sequence]
                 yield Matches(found[live], files, numbers[live], entries.row[live], sequence)
 
     def _unmasked(self, file: DataFile, rows: Integers, members: Integers) -> Integers:
-        if file.vector and (masked := self._store.mask(file) & to_bitmap(own := rows[members])):
+        if file.vector and (masked := self._view.mask(file) & to_bitmap(own := rows[members])):
             dead = to_rows(masked)
             return members.compress(dead.take(dead.searchsorted(own), mode="clip") != own)
         return members
 
     def _still_covers(self, run: Run, number: int, file: DataFile) -> bool:
         left_out: BitMap = run.files[number].left_out
-        return not left_out or left_out.issubset(self._store.mask(file))
+        return not left_out or left_out.issubset(self._view.mask(file))
 
     def _adopt(self, run: Run) -> bool:
-        files = self._store.snapshot.files
+        files = self._view.snapshot.files
         serves = np.array(
             [
                 covered.path in self._unindexed and self._still_covers(run, n, files[covered.path])
@@ -158,7 +158,7 @@ class ShardIndex:
             self._folder.forget(run)
 
     def _adopt_stored_runs(self) -> None:
-        snapshot = self._store.snapshot
+        snapshot = self._view.snapshot
         for run in sorted(self._folder.discover(snapshot.version), key=len, reverse=True):
             # Later on, a run that is no use here may be what another process leaves for the next.
             if not self._adopt(run) and (
@@ -172,14 +172,14 @@ class ShardIndex:
         files: list[DataFile] = []
         rows = 0
         for path in sorted(self._unindexed):
-            files.append(self._store.snapshot.files[path])
+            files.append(self._view.snapshot.files[path])
             rows += files[-1].rows or STEP_ENTRIES
             if rows >= STEP_ENTRIES:
                 break
-        run = read_run(self._store, self._shard, files)
-        is_foreign = any(self._store.layout.shard_of(file.path) is None for file in files)
+        run = read_run(self._view, self._shard, files)
+        is_foreign = any(self._view.layout.shard_of(file.path) is None for file in files)
         if is_foreign and any(any(self.find(entries.keys)) for entries in run.slices):
-            raise duplicate_keys(self._store)
+            raise duplicate_keys(self._view)
         self._adopt(self._stored_if_large(run))
 
     def _stored_if_large(self, run: Run) -> Run:
@@ -198,8 +198,8 @@ class ShardIndex:
     def _merge(self, runs: list[Run]) -> None:
         merged = None
         if any(self._runs[run].serves.any() for run in runs):
-            merge = Merge(self._store, [(run, self._runs[run].serves.tolist()) for run in runs])
-            version = self._store.snapshot.version
+            merge = RunMerge(self._view, [(run, self._runs[run].serves.tolist()) for run in runs])
+            version = self._view.snapshot.version
             if _is_worth_storing(sum(file.entries for file in merge.files), len(merge.files)):
                 merged = self._folder.store(merge.files, merge.slices, version)
             else:

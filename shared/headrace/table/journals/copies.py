@@ -11,40 +11,40 @@ from headrace.delta.actions import DataFile
 from headrace.options import DAY
 from headrace.storage.storage import Uploads
 from headrace.table.core import journal
-from headrace.table.core.state import State
-from headrace.table.core.view import TableStore
+from headrace.table.core.state import TableState
+from headrace.table.core.view import TableView
 
 JOURNAL = "copies"
 RETENTION_SECONDS = 7 * DAY  # Then a change that nobody has finished is given up.
 
 
-def read_copies(store: TableStore, target: str) -> dict[str, DataFile]:
+def read_copies(view: TableView, target: str) -> dict[str, DataFile]:
     """Return the copies that have some target types, by the paths of their originals."""
-    return {original: copy for own, original, copy in all_copies(store) if own == target}
+    return {original: copy for own, original, copy in all_copies(view) if own == target}
 
 
-def all_copies(store: TableStore) -> list[tuple[str, str, DataFile]]:
-    if not (segments := store.state.segments(JOURNAL)):
+def all_copies(view: TableView) -> list[tuple[str, str, DataFile]]:
+    if not (segments := view.state.segments(JOURNAL)):
         return []
     return [
         (record["target"], record["original"], DataFile.from_json(json.loads(record["add"])))
-        for record in journal.read(store.storage, segments, 0).to_pylist()
+        for record in journal.read(view.storage, segments, 0).to_pylist()
     ]
 
 
 def with_copies(
-    store: TableStore, target: str, copies: Mapping[str, DataFile], uploads: Uploads
-) -> State:
+    view: TableView, target: str, copies: Mapping[str, DataFile], uploads: Uploads
+) -> TableState:
     records = {
-        journal.TIME: np.full(len(copies), store.stamp_ms()),
+        journal.TIME: np.full(len(copies), view.stamp_ms()),
         "target": [target] * len(copies),
         "original": list(copies),
         "add": [json.dumps(copy.add()["add"]) for copy in copies.values()],
     }
-    segments = store.state.segments(JOURNAL)
-    segments = journal.append(store.storage, JOURNAL, segments, pa.table(records), 0, uploads)
-    return store.state.with_journal(JOURNAL, segments)
+    segments = view.state.segments(JOURNAL)
+    segments = journal.append(view.storage, JOURNAL, segments, pa.table(records), 0, uploads)
+    return view.state.with_journal(JOURNAL, segments)
 
 
-def without_copies(state: State) -> State:
+def without_copies(state: TableState) -> TableState:
     return replace(state, journals={n: s for n, s in state.journals.items() if n != JOURNAL})

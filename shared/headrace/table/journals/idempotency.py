@@ -20,14 +20,14 @@ from headrace.table.core.result import WriteResult, result_from_json, result_to_
 
 KEY_LENGTH_MAX = 1024
 
-_DONE = Members("shards", "result", "content", "error")
+_RECORDED = Members("shards", "result", "content", "error")
 _SCHEMA = pa.schema(
     {TIME: pa.int64(), "hash_high": pa.uint64(), "hash_low": pa.uint64(), "done": pa.string()}
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Done:
+class RecordedWrite:
     """What a write did to some shards."""
 
     shards: frozenset[int]
@@ -41,7 +41,7 @@ def check_key(key: object) -> None:
         raise InvalidUsage(f"idempotency_key must be a text of 1 to {KEY_LENGTH_MAX:,} characters.")
 
 
-def check_content(earlier: Sequence[Done], content: str) -> None:
+def check_content(earlier: Sequence[RecordedWrite], content: str) -> None:
     if any(done.content != content for done in earlier):
         raise IdempotencyConflict(
             "That idempotency key was already used for other rows, so nothing was written; give "
@@ -49,29 +49,29 @@ def check_content(earlier: Sequence[Done], content: str) -> None:
         )
 
 
-def not_done(shards: Collection[int], earlier: Sequence[Done]) -> frozenset[int]:
+def not_done(shards: Collection[int], earlier: Sequence[RecordedWrite]) -> frozenset[int]:
     return frozenset(shards).difference(*(done.shards for done in earlier))
 
 
-def done_records(by_name: Mapping[str, Done], now_ms: int) -> pa.Table:
-    def encode(done: Done) -> str:
+def write_records(by_name: Mapping[str, RecordedWrite], now_ms: int) -> pa.Table:
+    def encode(done: RecordedWrite) -> str:
         shards = f"{sum(1 << shard for shard in done.shards):x}"
         result = result_to_json(done.result)
-        return json.dumps(_DONE.dump(done) | {"shards": shards, "result": result})
+        return json.dumps(_RECORDED.dump(done) | {"shards": shards, "result": result})
 
     high, low = _hashes(list(by_name))
     columns = [np.full(len(by_name), now_ms), high, low, list(map(encode, by_name.values()))]
     return pa.table(columns, schema=_SCHEMA)
 
 
-class DoneJournal:
+class WriteJournal:
     def __init__(self, storage: Storage) -> None:
         self._cache = SegmentCache(storage, _by_hash)
 
     def find(
         self, segments: Sequence[Segment], names: Sequence[str], expired_ms: int
-    ) -> dict[str, list[Done]]:
-        found: dict[str, list[Done]] = {name: [] for name in names}
+    ) -> dict[str, list[RecordedWrite]]:
+        found: dict[str, list[RecordedWrite]] = {name: [] for name in names}
         high, low = _hashes(names := list(found))
         for stored, records in self._cache.newest_first(segments, expired_ms) if names else ():
             starts, stops = stored.searchsorted(high), stored.searchsorted(high, "right")
@@ -87,7 +87,7 @@ def _by_hash(records: pa.Table) -> tuple[Words, pa.Table]:
     return ordered["hash_high"].to_numpy(), ordered
 
 
-def _decode(text: str) -> Done:
+def _decode(text: str) -> RecordedWrite:
     fields = json.loads(text)
     bits = int(fields["shards"], 16)
     fields |= {
@@ -95,7 +95,7 @@ def _decode(text: str) -> Done:
         "result": result_from_json(fields["result"]),
         "error": fields["error"] and tuple(fields["error"]),
     }
-    return Done(**_DONE.load(fields, "The record of an earlier write"))
+    return RecordedWrite(**_RECORDED.load(fields, "The record of an earlier write"))
 
 
 def _hashes(names: Sequence[str]) -> tuple[Words, Words]:

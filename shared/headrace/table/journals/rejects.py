@@ -10,8 +10,8 @@ from headrace.storage.storage import Storage
 from headrace.table.core import journal
 from headrace.table.core.journal import REJECTS, TIME, Segment, SegmentCache
 from headrace.table.core.result import REJECT, reject_from_json
-from headrace.table.core.state import State
-from headrace.table.journals.replayable import Fate, Fates
+from headrace.table.core.state import TableState
+from headrace.table.journals.replayable import ReplayStatus, ReplayStatuses
 
 _TEXT_FIELDS = [name for name in REJECT.names if name != "line"]
 
@@ -36,30 +36,34 @@ def reject_records(rejects: Sequence[Reject], numbers: Mapping[int, int], now_ms
     )
 
 
-def read_rejects(storage: Storage, state: State, after_ms: int) -> Iterator[Kept]:
+def read_rejects(storage: Storage, state: TableState, after_ms: int) -> Iterator[Kept]:
     """Yield the rejects that have not been replayed, oldest first."""
-    fates = Fates(storage)
+    fates = ReplayStatuses(storage)
     for segment in state.segments(REJECTS):
         if segment.newest > after_ms:
             for records in journal.read(storage, [segment], after_ms).to_batches(10_000):
                 theirs = fates.of(state, records["misfit"].fill_null(-1).to_numpy())
                 for record, fate in zip(records.to_pylist(), theirs.tolist(), strict=True):
-                    if fate != Fate.REPLAYED:
+                    if fate != ReplayStatus.REPLAYED:
                         at_ms, misfit = record.pop(TIME), record.pop("misfit")
-                        yield Kept(at_ms, reject_from_json(record), misfit, fate != Fate.WAITING)
+                        yield Kept(
+                            at_ms, reject_from_json(record), misfit, fate != ReplayStatus.WAITING
+                        )
 
 
 class RejectCounter:
     def __init__(self, storage: Storage) -> None:
-        self._fates = Fates(storage)
+        self._fates = ReplayStatuses(storage)
         self._cache = SegmentCache(storage, lambda records: records.select([TIME, "misfit"]))
 
-    def count(self, state: State, after_ms: int) -> int:
+    def count(self, state: TableState, after_ms: int) -> int:
         """Return how many `read_rejects` would yield."""
         total = 0
         for records in self._cache.newest_first(state.segments(REJECTS), after_ms):
             fates = self._fates.of(state, records["misfit"].fill_null(-1).to_numpy())
-            total += int(((fates != Fate.REPLAYED) & (records[TIME].to_numpy() > after_ms)).sum())
+            total += int(
+                ((fates != ReplayStatus.REPLAYED) & (records[TIME].to_numpy() > after_ms)).sum()
+            )
         return total
 
 

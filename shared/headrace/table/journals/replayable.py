@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import InvalidInput
-from headrace.inputs.batch import Batch, Misfits
+from headrace.inputs.batch import Batch, ReplayableRejects
 from headrace.inputs.batch_bytes import decode_batch, encode_batch
 from headrace.inputs.fit.fitting import Changes, cast_cells
 from headrace.inputs.roles import Roles
@@ -21,12 +21,12 @@ from headrace.storage.storage import Storage
 from headrace.table.core.definition import Definition
 from headrace.table.core.journal import REPLAY_STATUSES, TIME, Segment, SegmentCache
 from headrace.table.core.keys import Grouped, Hashes, hash_keys
-from headrace.table.core.state import State
+from headrace.table.core.state import TableState
 
 _NONE: Integers = np.zeros(0, np.int64)
 
 
-class Fate(IntEnum):
+class ReplayStatus(IntEnum):
     WAITING = 0
     PATCHED = 1  # A later record has changed a part of its row, so neither may simply win.
     OVERTAKEN = 2
@@ -38,10 +38,10 @@ class Replay:
     """Says that a write's records are misfits, all of one fate."""
 
     numbers: Integers
-    fate: Fate
+    fate: ReplayStatus
 
 
-def misfit_records(misfits: Sequence[Misfits], first: int, now_ms: int) -> pa.Table:
+def misfit_records(misfits: Sequence[ReplayableRejects], first: int, now_ms: int) -> pa.Table:
     counts = [len(found.rejects) for found in misfits]
     return pa.table(
         {
@@ -58,16 +58,16 @@ def numbered_batches(records: pa.Table) -> Iterator[tuple[Integers, Batch]]:
         yield first + np.arange(len(batch.rows)), batch
 
 
-def fate_records(numbers: Integers, fate: Fate, now_ms: int) -> pa.Table:
+def fate_records(numbers: Integers, fate: ReplayStatus, now_ms: int) -> pa.Table:
     columns = [np.full(len(numbers), now_ms), numbers, np.full(len(numbers), fate, np.int8)]
     return pa.table(columns, names=[TIME, "number", "fate"])
 
 
-class Fates:
+class ReplayStatuses:
     def __init__(self, storage: Storage) -> None:
         self._cache = SegmentCache(storage, _sorted_fates)
 
-    def of(self, state: State, numbers: Integers) -> Integers:
+    def of(self, state: TableState, numbers: Integers) -> Integers:
         fates = np.zeros(len(numbers), np.int8)
         for known, theirs in self._cache.newest_first(state.segments(REPLAY_STATUSES), 0):
             at = known.searchsorted(numbers, "right") - 1
@@ -112,7 +112,7 @@ class Overtaking:
         grouped: Grouped,
         is_applied: Mask,
         replay: Replay | None,
-    ) -> Iterator[tuple[Integers, Fate]]:
+    ) -> Iterator[tuple[Integers, ReplayStatus]]:
         """Yield the misfits, stored or of this write, that a record of this write follows."""
         numbered, number = [], first_fresh
         for found in changes.misfits:
@@ -128,7 +128,10 @@ class Overtaking:
         starts = grouped.key.searchsorted(np.arange(len(grouped.keys)))
         if changes.snapshots is not None:  # They leave no sequence by which to judge a misfit.
             is_whole &= ~changes.snapshots
-        for counts, fate in [(is_applied, Fate.PATCHED), (is_whole, Fate.OVERTAKEN)]:
+        for counts, fate in [
+            (is_applied, ReplayStatus.PATCHED),
+            (is_whole, ReplayStatus.OVERTAKEN),
+        ]:
             records = np.where(counts[grouped.record], grouped.record, -1)
             last = np.maximum.reduceat(records, starts)[key]
             # The number that a misfit would have had in the last record's place.

@@ -25,8 +25,8 @@ from headrace.parallel import CORES, THREADS_MAX, map_in_threads
 from headrace.table.buckets.assignment import share_out
 from headrace.table.core.definition import stored_names
 from headrace.table.core.keys import hashes_of
-from headrace.table.core.layout import FOREIGN, BucketId, Place
-from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableStore
+from headrace.table.core.layout import FOREIGN, BucketId, ShardPartition
+from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableView
 from headrace.table.index.index_build import offer_run
 from headrace.table.maintenance import compaction_policy
 from headrace.table.maintenance.compaction_policy import (
@@ -71,63 +71,63 @@ class _Rewrite:
     moved: list[_Moved]
 
 
-def compact_all(store: TableStore, effort: Effort, cache_dirs: Sequence[Path]) -> CompactionResult:
+def compact_all(view: TableView, effort: Effort, cache_dirs: Sequence[Path]) -> CompactionResult:
     """Compact the files that are there now. Those added meanwhile cannot prolong it."""
-    store.catch_up()
-    original, total = set(store.snapshot.files), CompactionResult()
+    view.catch_up()
+    original, total = set(view.snapshot.files), CompactionResult()
     while owed := [
         bucket
-        for bucket in store.layout.buckets(with_foreign=True)
-        if any(f.path in original for f in choose_files(store, bucket, effort))
+        for bucket in view.layout.buckets(with_foreign=True)
+        if any(f.path in original for f in choose_files(view, bucket, effort))
     ]:
-        total += compact_step(store, owed, effort, cache_dirs)
+        total += compact_step(view, owed, effort, cache_dirs)
     return total
 
 
 def compact_step(
-    store: TableStore, buckets: Sequence[BucketId], effort: Effort, cache_dirs: Sequence[Path]
+    view: TableView, buckets: Sequence[BucketId], effort: Effort, cache_dirs: Sequence[Path]
 ) -> CompactionResult:
     """Compact the first bucket that needs it, and as many more as fit in one step."""
-    started = store.clock()
-    store.catch_up()
-    store.check_writable()
-    jobs, schema = _choose_jobs(store, buckets, effort), store.snapshot.schema
-    store.layout.buckets()  # It follows the snapshot now, and not in the threads.
+    started = view.clock()
+    view.catch_up()
+    view.check_writable()
+    jobs, schema = _choose_jobs(view, buckets, effort), view.snapshot.schema
+    view.layout.buckets()  # It follows the snapshot now, and not in the threads.
     uncommitted: list[str] = []
     try:
-        outcomes = _rewrite_all(store, jobs, cache_dirs, uncommitted)
+        outcomes = _rewrite_all(view, jobs, cache_dirs, uncommitted)
         rewrites = [outcome for outcome in outcomes if isinstance(outcome, _Rewrite)]
-        result = store.until_committed(
-            partial(_attempt_commit, store, rewrites, schema, started, uncommitted)
+        result = view.until_committed(
+            partial(_attempt_commit, view, rewrites, schema, started, uncommitted)
         )
     except MemoryError as error:
-        raise _out_of_memory(store) from error
+        raise _out_of_memory(view) from error
     finally:
         with suppress(HeadraceError):  # Vacuum finds what is left.
-            store.storage.delete(uncommitted)
+            view.storage.delete(uncommitted)
     for (_, files), outcome in zip(jobs, outcomes, strict=True):
         if isinstance(outcome, FileNotFoundError):
             # Vacuum may have taken it, but only if the bucket has changed since.
-            if all(store.snapshot.files.get(file.path) == file for file in files):
-                raise store.lost_file(outcome)
+            if all(view.snapshot.files.get(file.path) == file for file in files):
+                raise view.lost_file(outcome)
         elif isinstance(outcome, Exception):
             raise outcome
     return result
 
 
-def _out_of_memory(store: TableStore) -> HeadraceError:
+def _out_of_memory(view: TableView) -> HeadraceError:
     return HeadraceError(
-        f"Compaction of {store.storage.location} ran out of memory, and no row has changed; "
+        f"Compaction of {view.storage.location} ran out of memory, and no row has changed; "
         "it needs up to 1 GB, so free that much and run it again."
     )
 
 
-def _choose_jobs(store: TableStore, buckets: Sequence[BucketId], effort: Effort) -> list[_Job]:
+def _choose_jobs(view: TableView, buckets: Sequence[BucketId], effort: Effort) -> list[_Job]:
     jobs: list[_Job] = []
     size = 0
     for bucket in buckets:
-        if files := choose_files(store, bucket, effort):
-            size += sum(live_bytes(store, files))
+        if files := choose_files(view, bucket, effort):
+            size += sum(live_bytes(view, files))
             if jobs and (
                 size > compaction_policy.STEP_BYTES or len(jobs) >= _BUCKETS_PER_COMMIT_MAX
             ):
@@ -137,7 +137,7 @@ def _choose_jobs(store: TableStore, buckets: Sequence[BucketId], effort: Effort)
 
 
 def _rewrite_all(
-    store: TableStore, jobs: Sequence[_Job], cache_dirs: Sequence[Path], uncommitted: list[str]
+    view: TableView, jobs: Sequence[_Job], cache_dirs: Sequence[Path], uncommitted: list[str]
 ) -> list[_Rewrite | Exception | None]:
     """Return each job's outcome, which is None if the step was used up before its turn."""
     spent: list[int] = []
@@ -146,16 +146,16 @@ def _rewrite_all(
         if sum(spent) > full_bytes():
             return None
         try:
-            done = _rewrite(store, *job, cache_dirs, uncommitted)
+            done = _rewrite(view, *job, cache_dirs, uncommitted)
         except MemoryError:
-            return _out_of_memory(store)  # The error itself would keep the rows alive.
+            return _out_of_memory(view)  # The error itself would keep the rows alive.
         except (HeadraceError, FileNotFoundError, pa.ArrowException) as error:
             clear_frames(error.__traceback__)
             return error  # One bucket's trouble must not hold up the others.
-        spent.append(sum(live_bytes(store, done.outputs)))
+        spent.append(sum(live_bytes(view, done.outputs)))
         return done
 
-    largest = max((live_bytes_max(store, files) for _, files in jobs), default=1)
+    largest = max((live_bytes_max(view, files) for _, files in jobs), default=1)
     return map_in_threads(rewrite, jobs, min(THREADS_MAX, _times_in_a_step(largest)))
 
 
@@ -164,7 +164,7 @@ def _times_in_a_step(size: float) -> int:
 
 
 def _rewrite(
-    store: TableStore,
+    view: TableView,
     bucket: BucketId,
     files: Sequence[DataFile],
     cache_dirs: Sequence[Path],
@@ -175,13 +175,13 @@ def _rewrite(
     Without vectors every row must move, so each step's worth becomes an output of its own.
     """
     done = _Rewrite([], [])
-    streams = list(_streams(store, files))
+    streams = list(_streams(view, files))
     # Each reader holds a batch and a page of every column, beside the rows that are counted.
-    threads = min(CORES, max(2, _times_in_a_step(live_bytes_max(store, files))))
+    threads = min(CORES, max(2, _times_in_a_step(live_bytes_max(view, files))))
     while pieces := _read_step(streams, threads):
         origins = [(path, positions) for path, positions, _ in pieces]
         start = sum(output.live_rows for output in done.outputs)
-        rows, shares = _sorted_rows(store, bucket, pieces)
+        rows, shares = _sorted_rows(view, bucket, pieces)
         order, at = np.concatenate([members for _, members in shares]), 0
         new_rows = np.empty(len(order), np.uint32)
         new_rows[order] = np.arange(start, start + len(order))
@@ -189,32 +189,32 @@ def _rewrite(
             done.moved.append(_Moved(path, positions, new_rows[at : (at := at + len(positions))]))
         for target, members in shares:
             part, rows = rows.slice(0, len(members)), rows.slice(len(members))
-            output = store.write_file(target, part, dict(bucket.place.partition))
+            output = view.write_file(target, part, dict(bucket.shard_partition.partition))
             uncommitted.append(output.path)
             done.outputs.append(output)
-            offer_run(store, cache_dirs, target.place.shard, output, part)
+            offer_run(view, cache_dirs, target.shard_partition.shard, output, part)
         del rows, part
-        if sum(live_bytes(store, done.outputs)) > _LARGE_BYTES:
+        if sum(live_bytes(view, done.outputs)) > _LARGE_BYTES:
             pa.default_memory_pool().release_unused()
-        if store.may_mask:
+        if view.may_mask:
             break
     # A file that has no row left is removed too.
-    empty = [file for file in files if len(store.mask(file)) == count_rows(store.storage, file)]
+    empty = [file for file in files if len(view.mask(file)) == count_rows(view.storage, file)]
     done.moved.extend(_Moved(file.path, BitMap(), np.empty(0, np.uint32)) for file in empty)
     return done
 
 
-def _streams(store: TableStore, files: Sequence[DataFile]) -> Iterator[Iterator[_Piece]]:
+def _streams(view: TableView, files: Sequence[DataFile]) -> Iterator[Iterator[_Piece]]:
     def stream(file: DataFile, wanted: BitMap) -> Iterator[_Piece]:
-        for positions, rows in stream_rows(store.storage, file, store.snapshot.schema, wanted):
+        for positions, rows in stream_rows(view.storage, file, view.snapshot.schema, wanted):
             yield file.path, positions, rows
 
-    for file, size in zip(files, live_bytes(store, files), strict=True):
-        live = store.mask(file).flip(0, count_rows(store.storage, file))
+    for file, size in zip(files, live_bytes(view, files), strict=True):
+        live = view.mask(file).flip(0, count_rows(view.storage, file))
         # A file that is moved in parts is read from its start, so that their keys do not overlap.
         parts = min(CORES, len(live) // _PIECE_ROWS_MIN + 1) if size <= full_bytes() else 1
         cuts = [live[len(live) * part // parts] for part in range(parts)] if live else []
-        for start, stop in pairwise([*cuts, count_rows(store.storage, file)]):
+        for start, stop in pairwise([*cuts, count_rows(view.storage, file)]):
             yield stream(file, live & BitMap(range(start, stop)))
 
 
@@ -235,7 +235,7 @@ def _read_step(streams: Sequence[Iterator[_Piece]], threads: int) -> list[_Piece
 
 
 def _sorted_rows(
-    store: TableStore, bucket: BucketId, pieces: list[_Piece]
+    view: TableView, bucket: BucketId, pieces: list[_Piece]
 ) -> tuple[pa.Table, list[tuple[BucketId, Integers]]]:
     """Return the rows in the order of the outputs, and which of the pieces' rows each output has.
 
@@ -254,52 +254,55 @@ def _sorted_rows(
                 pa.default_memory_pool().release_unused()
         return pa.table(columns, schema=schema)
 
-    keys = replace_each(one_chunk).select(stored_names(store.definition.key, schema.names))
+    keys = replace_each(one_chunk).select(stored_names(view.definition.key, schema.names))
     numbered = [str(number) for number in range(keys.num_columns)]  # A name is no field path.
     order = pc.sort_indices(keys.rename_columns(numbered), [(n, "ascending") for n in numbered])
-    shares = list(_share_out(store, bucket, keys, order.to_numpy().astype(np.int64)))
+    shares = list(_share_out(view, bucket, keys, order.to_numpy().astype(np.int64)))
     del keys
     order = np.concatenate([members for _, members in shares])
     return replace_each(lambda column: column.take(order)), shares
 
 
 def _share_out(
-    store: TableStore, bucket: BucketId, keys: pa.Table, order: Integers
+    view: TableView, bucket: BucketId, keys: pa.Table, order: Integers
 ) -> Iterator[tuple[BucketId, Integers]]:
     """Yield each output's bucket and rows. Other programs' rows join buckets as new keys do."""
-    if bucket.place.shard != FOREIGN:
+    if bucket.shard_partition.shard != FOREIGN:
         yield bucket, order
         return
     has_key, hashes = hashes_of(
-        keys.cast(store.columns(store.definition.key)), store.definition.hash_types
+        keys.cast(view.columns(view.definition.key)), view.definition.hash_types
     )
     shard = np.zeros(len(keys), np.int64)
-    shard[has_key] = hashes.shards(store.definition.shards)
+    shard[has_key] = hashes.shards(view.definition.shards)
     for number, members in groups_of(shard[order]):
-        place, start = Place(number, bucket.place.partition), 0
+        shard_partition, start = ShardPartition(number, bucket.shard_partition.partition), 0
         for target, count in share_out(
-            len(members), store.layout.count_rows(place), store.options
+            len(members), view.layout.count_rows(shard_partition), view.options
         ).items():
-            yield BucketId(place, target), order[members[start : (start := start + count)]]
+            yield (
+                BucketId(shard_partition, target),
+                order[members[start : (start := start + count)]],
+            )
 
 
 def _attempt_commit(
-    store: TableStore,
+    view: TableView,
     rewrites: Sequence[_Rewrite],
     schema: pa.Schema,
     started: float,
     uncommitted: list[str],
 ) -> CompactionResult | None:
     """Leave in `uncommitted` the files that no commit can have used."""
-    store.check_writable()
-    pack = store.new_vectors()
+    view.check_writable()
+    pack = view.new_vectors()
     actions: list[Action] = []
     result = CompactionResult()
-    is_fresh = store.clock() - started < UNCOMMITTED_SECONDS_MAX
+    is_fresh = view.clock() - started < UNCOMMITTED_SECONDS_MAX
     # An output has every column, also one that its inputs lack and that has been retyped since.
-    is_fresh &= not changed_columns(schema, store.snapshot.schema)
+    is_fresh &= not changed_columns(schema, view.snapshot.schema)
     for rewrite in rewrites:
-        if is_fresh and (swap := _swap_actions(store, rewrite, pack)):
+        if is_fresh and (swap := _swap_actions(view, rewrite, pack)):
             actions += swap
             outputs = {output.path for output in rewrite.outputs}
             added = [action["add"]["path"] for action in swap if "add" in action]
@@ -312,11 +315,11 @@ def _attempt_commit(
     if not actions:
         return result
     uncommitted += [pack.path] if pack.path else []
-    pack.write(store.storage)
+    pack.write(view.storage)
     used = {pack.path, *(action["add"]["path"] for action in actions if "add" in action)}
     may_have_landed = True
     try:
-        may_have_landed = store.commit("OPTIMIZE", actions)
+        may_have_landed = view.commit("OPTIMIZE", actions)
     except (HeadraceError, FileNotFoundError) as error:
         may_have_landed = isinstance(error, CommitUnknown)
         raise
@@ -326,28 +329,28 @@ def _attempt_commit(
     return result if may_have_landed else None
 
 
-def _swap_actions(store: TableStore, rewrite: _Rewrite, pack: VectorPack) -> list[Action]:
+def _swap_actions(view: TableView, rewrite: _Rewrite, pack: VectorPack) -> list[Action]:
     """Put the output in place of its inputs as they are now, or return nothing if it is no use.
 
     A row that has left its old file since, for whatever reason, is masked in the new one. So no row
     is revived or doubled, and losing a race never costs a second rewrite.
     """
-    snapshot, now_ms = store.snapshot, store.now_ms()
+    snapshot, now_ms = view.snapshot, view.now_ms()
     gone, taken = BitMap(), defaultdict[str, BitMap](BitMap)
     for moved in rewrite.moved:
         if (file := snapshot.files.get(moved.path)) is None:
             gone |= to_bitmap(moved.new_rows)
             continue
         taken[moved.path] |= moved.old_rows
-        if left := moved.old_rows & store.mask(file):
+        if left := moved.old_rows & view.mask(file):
             gone |= to_bitmap(moved.new_rows[to_rows(moved.old_rows).searchsorted(to_rows(left))])
     remaining = []
     for path, old_rows in taken.items():
         file = snapshot.files[path]
-        mask, total = store.mask(file) | old_rows, count_rows(store.storage, file)
+        mask, total = view.mask(file) | old_rows, count_rows(view.storage, file)
         remaining.append((file, None if len(mask) == total else mask, total))
     needs_vectors = bool(gone) or any(mask is not None for _, mask, _ in remaining)
-    if needs_vectors and not store.may_mask:
+    if needs_vectors and not view.may_mask:
         return []
     actions, start = [], 0
     for output in rewrite.outputs:

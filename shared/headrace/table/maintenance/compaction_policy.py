@@ -10,7 +10,7 @@ from headrace.delta.decoded_size import null_row_bytes
 from headrace.delta.parquet import decoded_bytes
 from headrace.options import MIB, Options
 from headrace.table.core.layout import FOREIGN, BucketId
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 # One step of compaction decodes about this much, which bounds its time and memory.
 STEP_BYTES = 256 * MIB
@@ -41,9 +41,9 @@ def full_bytes() -> int:
     return STEP_BYTES + STEP_BYTES // 16
 
 
-def live_bytes(store: TableStore, files: Sequence[DataFile]) -> list[int]:
+def live_bytes(view: TableView, files: Sequence[DataFile]) -> list[int]:
     """Estimate from the log alone what each file's unmasked rows take, with today's columns."""
-    width = null_row_bytes(store.snapshot.schema) if files else 0
+    width = null_row_bytes(view.snapshot.schema) if files else 0
     sizes = []
     for file in files:
         share = (decoded_bytes(file) or file.size) * file.live_rows // max(file.rows or 0, 1)
@@ -51,21 +51,21 @@ def live_bytes(store: TableStore, files: Sequence[DataFile]) -> list[int]:
     return sizes
 
 
-def live_bytes_max(store: TableStore, files: Sequence[DataFile]) -> float:
+def live_bytes_max(view: TableView, files: Sequence[DataFile]) -> float:
     """Return the most that they can take: the masked rows may be the short ones."""
     rows = sum(file.live_rows for file in files)
-    added = counted_bytes(rows * null_row_bytes(store.snapshot.schema), rows)
+    added = counted_bytes(rows * null_row_bytes(view.snapshot.schema), rows)
     return added + sum(decoded_bytes(file) or math.inf for file in files)
 
 
-def choose_files(store: TableStore, bucket: BucketId, effort: Effort) -> list[DataFile]:
+def choose_files(view: TableView, bucket: BucketId, effort: Effort) -> list[DataFile]:
     """Return the files to rewrite as one, or none."""
-    files, options = store.layout.files_of(bucket), store.options
-    takes_all = effort is Effort.FULL and bucket.place.shard == FOREIGN
+    files, options = view.layout.files_of(bucket), view.options
+    takes_all = effort is Effort.FULL and bucket.shard_partition.shard == FOREIGN
     worn = [file for file in files if takes_all or _is_worn(file, options, effort)]
     if not worn and len(files) < _files_min(options, effort):
         return []
-    sizes = {file.path: size for file, size in zip(files, live_bytes(store, files), strict=True)}
+    sizes = {file.path: size for file, size in zip(files, live_bytes(view, files), strict=True)}
     ascending = sorted(files, key=lambda file: (sizes[file.path], file.path))
     small = _small_files(ascending, [sizes[file.path] for file in ascending], options, effort)
     if not worn:
@@ -81,12 +81,12 @@ def choose_files(store: TableStore, bucket: BucketId, effort: Effort) -> list[Da
     return chosen
 
 
-def due_buckets(store: TableStore) -> list[BucketId]:
+def due_buckets(view: TableView) -> list[BucketId]:
     """Return the buckets that routine compaction owes, those with the most files first."""
-    layout = store.layout
+    layout = view.layout
     # Only a bucket that has changed can have become due.
     unsettled = layout.unsettled()
-    unsettled -= {b for b in unsettled if not choose_files(store, b, Effort.ROUTINE)}
+    unsettled -= {b for b in unsettled if not choose_files(view, b, Effort.ROUTINE)}
     return sorted(unsettled, key=lambda bucket: -len(layout.files_of(bucket)))
 
 

@@ -9,7 +9,7 @@ from headrace.delta.protocol import FILE_RETENTION, interval_seconds
 from headrace.options import HOUR
 from headrace.table.core import journal
 from headrace.table.core.journal import RETENTION_OPTIONS, Segment
-from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableStore
+from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableView
 from headrace.table.maintenance.vacuum import oldest_kept_version
 
 
@@ -20,73 +20,73 @@ class _Fold:
     new: list[Segment]
 
 
-def is_log_compaction_due(store: TableStore) -> bool:
-    if store.version is None:
+def is_log_compaction_due(view: TableView) -> bool:
+    if view.version is None:
         return False
     return (
-        _has_expired_records(store, store.surely_expired_ms)
-        or _has_unnoted_leap(store)
-        or store.log.has_outgrown_checkpoint(store.options.checkpoint_interval)
+        _has_expired_records(view, view.surely_expired_ms)
+        or _has_unnoted_leap(view)
+        or view.log.has_outgrown_checkpoint(view.options.checkpoint_interval)
     )
 
 
-def compact_log(store: TableStore) -> int | None:
+def compact_log(view: TableView) -> int | None:
     """Return the version of the checkpoint, or None if the table has no log yet."""
 
     def checkpoint() -> int | None:
-        if store.version is not None:
-            store.check_writable()
-            theirs = interval_seconds(store.snapshot.configuration, FILE_RETENTION)
-            expired_ms = store.expired_ms(max(store.options.history_retention, theirs))
-            write_checkpoint(store.log, expired_ms, oldest_kept_version(store))
-        return store.version
+        if view.version is not None:
+            view.check_writable()
+            theirs = interval_seconds(view.snapshot.configuration, FILE_RETENTION)
+            expired_ms = view.expired_ms(max(view.options.history_retention, theirs))
+            write_checkpoint(view.log, expired_ms, oldest_kept_version(view))
+        return view.version
 
-    started = store.clock()
-    if store.at_latest(lambda: _has_unnoted_leap(store)):
-        store.until_committed(lambda: store.commit("COMPACT STATE") or None)
-    if folds := store.at_latest(lambda: _fold_journals(store)):
-        store.until_committed(lambda: _splice(store, folds, started) or None)
-    return store.at_latest(checkpoint)
+    started = view.clock()
+    if view.at_latest(lambda: _has_unnoted_leap(view)):
+        view.until_committed(lambda: view.commit("COMPACT STATE") or None)
+    if folds := view.at_latest(lambda: _fold_journals(view)):
+        view.until_committed(lambda: _splice(view, folds, started) or None)
+    return view.at_latest(checkpoint)
 
 
-def _has_unnoted_leap(store: TableStore) -> bool:
+def _has_unnoted_leap(view: TableView) -> bool:
     """Until a commit notes the time, a table without writes never comes to believe it."""
-    is_new = store.trusted_time().leap_ms not in (None, store.stored_time.leap_ms)
-    return is_new and _has_expired_records(store, store.expired_ms)
+    is_new = view.trusted_time().leap_ms not in (None, view.stored_time.leap_ms)
+    return is_new and _has_expired_records(view, view.expired_ms)
 
 
-def _has_expired_records(store: TableStore, expired_ms: Callable[[float], int]) -> bool:
+def _has_expired_records(view: TableView, expired_ms: Callable[[float], int]) -> bool:
     """Records stop counting on time. Their removal may lag a little, so that it is not constant."""
     for name in RETENTION_OPTIONS:
-        segments = store.state.segments(name)
-        retention = store.journal_retention(name)
+        segments = view.state.segments(name)
+        retention = view.journal_retention(name)
         overdue_ms = expired_ms(retention + min(HOUR, max(1, retention / 10)))
         if any(segment.oldest <= overdue_ms for segment in segments):
             return True
     return False
 
 
-def _fold_journals(store: TableStore) -> list[_Fold]:
-    store.check_writable()
+def _fold_journals(view: TableView) -> list[_Fold]:
+    view.check_writable()
     folds = []
-    for name in RETENTION_OPTIONS.keys() & store.state.journals.keys():
-        expired_ms = store.surely_expired_ms(store.journal_retention(name))
-        for is_small, neighbours in groupby(store.state.journals[name], lambda s: s.tier == 0):
+    for name in RETENTION_OPTIONS.keys() & view.state.journals.keys():
+        expired_ms = view.surely_expired_ms(view.journal_retention(name))
+        for is_small, neighbours in groupby(view.state.journals[name], lambda s: s.tier == 0):
             alike = list(neighbours)
             for group in [alike] if is_small else [[segment] for segment in alike]:
                 if all(segment.newest <= expired_ms for segment in group):
                     folds.append(_Fold(name, group, []))
                 elif len(group) > 1 or group[0].oldest <= expired_ms:
-                    records = journal.read(store.storage, group, expired_ms)
-                    new = journal.write_segment(store.storage, name, records, journal.FOLDED)
+                    records = journal.read(view.storage, group, expired_ms)
+                    new = journal.write_segment(view.storage, name, records, journal.FOLDED)
                     folds.append(_Fold(name, group, new))
     return folds
 
 
-def _splice(store: TableStore, folds: list[_Fold], started: float) -> bool:
+def _splice(view: TableView, folds: list[_Fold], started: float) -> bool:
     """Put in the folds whose segments are still there, so that a lost race costs no rewrite."""
-    state, unused = store.state, []
-    is_fresh = store.clock() - started < UNCOMMITTED_SECONDS_MAX
+    state, unused = view.state, []
+    is_fresh = view.clock() - started < UNCOMMITTED_SECONDS_MAX
     for fold in folds:
         segments = state.journals[fold.journal]
         start = segments.index(fold.old[0]) if fold.old[0] in segments else len(segments)
@@ -97,7 +97,7 @@ def _splice(store: TableStore, folds: list[_Fold], started: float) -> bool:
             )
         else:
             unused += [segment.path for segment in fold.new]
-    if state != store.state and not store.commit("COMPACT STATE", state=state):
+    if state != view.state and not view.commit("COMPACT STATE", state=state):
         return False
-    store.storage.delete(unused)
+    view.storage.delete(unused)
     return True

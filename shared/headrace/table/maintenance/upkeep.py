@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace.table.core.layout import BucketId
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.maintenance.compaction import compact_step
 from headrace.table.maintenance.compaction_policy import Effort, due_buckets
 from headrace.table.maintenance.log_compaction import compact_log, is_log_compaction_due
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Owed:
+class DueMaintenance:
     compactions: list[BucketId]
     checkpoint: bool
     vacuum: bool
@@ -33,34 +33,36 @@ class Owed:
 class Upkeep:
     """Each step first checks that it is still due, so a second request for it costs nothing."""
 
-    def __init__(self, store: TableStore, cache_dirs: Callable[[], Sequence[Path]] = list) -> None:
+    def __init__(self, view: TableView, cache_dirs: Callable[[], Sequence[Path]] = list) -> None:
         """`cache_dirs` gives those of the writers on this machine, for whom compaction indexes."""
-        self.store, self._cache_dirs = store, cache_dirs
-        self._vacuums = VacuumSchedule(store)
+        self.view, self._cache_dirs = view, cache_dirs
+        self._vacuums = VacuumSchedule(view)
         self._retry_at: dict[str, float] = {}
 
-    def owed(self) -> Owed:
-        return self.store.at_latest(self._owed_as_last_seen)
+    def owed(self) -> DueMaintenance:
+        return self.view.at_latest(self._owed_as_last_seen)
 
-    def _owed_as_last_seen(self) -> Owed:
-        store = self.store
-        return Owed(due_buckets(store), is_log_compaction_due(store), self._vacuums.is_due())
+    def _owed_as_last_seen(self) -> DueMaintenance:
+        view = self.view
+        return DueMaintenance(
+            due_buckets(view), is_log_compaction_due(view), self._vacuums.is_due()
+        )
 
     def compact(self, first: BucketId | None = None) -> str:
         """Other buckets that are due share the commit if they fit, so as to race writers less."""
         due = self.owed().compactions
         if first is not None:
             due = [first, *(bucket for bucket in due if bucket != first)] if first in due else []
-        done = compact_step(self.store, due, Effort.ROUTINE, self._cache_dirs())
+        done = compact_step(self.view, due, Effort.ROUTINE, self._cache_dirs())
         return f"{done.files_removed} files into {done.files_added}, {done.rows_rewritten:,} rows"
 
     def checkpoint(self) -> str:
-        return f"version {compact_log(self.store)}" if self.owed().checkpoint else "not due"
+        return f"version {compact_log(self.view)}" if self.owed().checkpoint else "not due"
 
     def vacuum(self) -> str:
         if not self.owed().vacuum:
             return "not due"
-        done = vacuum(self.store, is_routine=True, seconds_max=_VACUUM_SECONDS_MAX)
+        done = vacuum(self.view, is_routine=True, seconds_max=_VACUUM_SECONDS_MAX)
         return f"{len(done.paths):,} files"
 
     def run_after_write(self, seconds: float) -> None:

@@ -19,14 +19,14 @@ from headrace.delta.log_upkeep import entries_before
 from headrace.delta.protocol import FILE_RETENTION, interval_seconds
 from headrace.errors import CorruptTable, InvalidUsage, VersionNotFound
 from headrace.options import DAY, HOUR, SAFE_RETENTION
-from headrace.storage.backend import Entry
+from headrace.storage.backend import FileEntry
 from headrace.storage.local_folder import STAGING
 from headrace.storage.storage import Storage
 from headrace.table.core.documents import DEFINITION, STATE, STATE_ROOT, document, encode_document
 from headrace.table.core.journal import FOLDED
 from headrace.table.core.subscriptions import read_subscriptions
 from headrace.table.core.trusted_time import TrustedTime
-from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableStore
+from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableView
 from headrace.table.journals.copies import all_copies
 
 MARKER = f"{STATE_ROOT}/vacuum.json"
@@ -61,8 +61,8 @@ class VacuumResult:
 class _Garbage:
     oldest_version: int
     is_all: bool
-    superseded: list[Entry]
-    orphans: list[Entry]
+    superseded: list[FileEntry]
+    orphans: list[FileEntry]
     log_entries: list[str]
     notes: dict[str, Any]  # Which commits are not ours, so that the next vacuum need not look.
 
@@ -70,23 +70,23 @@ class _Garbage:
 class VacuumSchedule:
     """The time of the last vacuum is in the table, so that cron jobs and beats agree on it."""
 
-    def __init__(self, store: TableStore) -> None:
-        self._store = store
+    def __init__(self, view: TableView) -> None:
+        self._view = view
         self._last: float | None = None
 
     def is_due(self) -> bool:
-        store = self._store
-        if store.snapshot.metadata is None or not store.options.auto_vacuum:
+        view = self._view
+        if view.snapshot.metadata is None or not view.options.auto_vacuum:
             return False
-        interval = min(HOUR, max(1, store.options.history_retention / 4))
-        if self._last is None or abs(store.clock() - self._last) >= interval:
-            created_ms = store.snapshot.metadata.get("createdTime") or 0
-            self._last = _read_marker(store).get("at_ms", created_ms) / 1000
-        return abs(store.clock() - self._last) >= interval
+        interval = min(HOUR, max(1, view.options.history_retention / 4))
+        if self._last is None or abs(view.clock() - self._last) >= interval:
+            created_ms = view.snapshot.metadata.get("createdTime") or 0
+            self._last = _read_marker(view).get("at_ms", created_ms) / 1000
+        return abs(view.clock() - self._last) >= interval
 
 
 def vacuum(
-    store: TableStore,
+    view: TableView,
     retention: float | None = None,
     *,
     dry_run: bool = False,
@@ -98,42 +98,40 @@ def vacuum(
 
     Nobody has asked for a routine vacuum, so it waits to believe a clock that has leapt.
     """
-    store.catch_up()
+    view.catch_up()
     is_dangerous = retention is not None and retention < min(
-        SAFE_RETENTION, store.options.history_retention
+        SAFE_RETENTION, view.options.history_retention
     )
     if is_dangerous and not (force or dry_run):
         raise InvalidUsage(
             "A retention of under an hour can delete files that a running query is reading; "
             "give a longer one, or use --force."
         )
-    theirs = interval_seconds(store.snapshot.configuration, FILE_RETENTION)
+    theirs = interval_seconds(view.snapshot.configuration, FILE_RETENTION)
     if retention is not None and retention < theirs and not (force or dry_run):
         raise InvalidUsage(
             f"The table's {FILE_RETENTION} is longer; give as long a one, or use --force."
         )
-    trusted = store.at_latest(partial(_trusted_time, store))
-    now = min(store.clock(), trusted.at_ms / 1000 if is_routine and trusted.leap_ms else math.inf)
-    find = partial(
-        store.at_latest, partial(_find_beside_others, store, retention, now, seconds_max)
-    )
+    trusted = view.at_latest(partial(_trusted_time, view))
+    now = min(view.clock(), trusted.at_ms / 1000 if is_routine and trusted.leap_ms else math.inf)
+    find = partial(view.at_latest, partial(_find_beside_others, view, retention, now, seconds_max))
     garbage = find()
     if garbage is None:
         return VacuumResult()
     freed = [] if dry_run else garbage.superseded
     # First, because on a full disk nothing can be written until something has been deleted.
-    store.storage.delete([entry.path for entry in freed])
+    view.storage.delete([entry.path for entry in freed])
     if garbage.orphans and not dry_run:
         # Their writer may only be stalled. A commit makes it lose, and it then writes them again.
-        store.until_committed(lambda: store.commit("VACUUM START") or None)
+        view.until_committed(lambda: view.commit("VACUUM START") or None)
         fenced, garbage = set(garbage.orphans), find() or garbage
         garbage.orphans[:] = [entry for entry in garbage.orphans if entry in fenced]
     rest = {*garbage.superseded, *garbage.orphans}.difference(freed)
     files = [*freed, *rest]
-    oldest = max(garbage.oldest_version, oldest_kept_version(store))
+    oldest = max(garbage.oldest_version, oldest_kept_version(view))
     if not dry_run:
         # The log goes last: it is how a vacuum that is cut off would know these files again.
-        store.storage.delete([entry.path for entry in rest])
+        view.storage.delete([entry.path for entry in rest])
         deadline, stays_due = (
             time.monotonic() + seconds_max,
             garbage.log_entries and not garbage.is_all,
@@ -142,12 +140,12 @@ def vacuum(
             if deleted >= _LOG_ENTRIES_MIN and time.monotonic() > deadline:
                 stays_due, garbage.log_entries[deleted:] = True, []
                 break
-            store.storage.delete([path])
+            view.storage.delete([path])
         marker: dict[str, Any]
-        marker = {"at_ms": 0 if stays_due else store.now_ms(), "oldest_version": oldest}
+        marker = {"at_ms": 0 if stays_due else view.now_ms(), "oldest_version": oldest}
         marker["time"] = {"at_ms": trusted.at_ms, "leap_ms": trusted.leap_ms}
-        store.leave_format_1()
-        store.storage.replace(MARKER, encode_document(marker | garbage.notes))
+        view.leave_format_1()
+        view.storage.replace(MARKER, encode_document(marker | garbage.notes))
     return VacuumResult(
         paths=(*sorted(entry.path for entry in files), *garbage.log_entries),
         size=sum(entry.size for entry in files),
@@ -155,46 +153,46 @@ def vacuum(
     )
 
 
-def oldest_kept_version(store: TableStore) -> int:
-    return int(_read_marker(store).get("oldest_version", 0))
+def oldest_kept_version(view: TableView) -> int:
+    return int(_read_marker(view).get("oldest_version", 0))
 
 
-def _trusted_time(store: TableStore) -> TrustedTime:
+def _trusted_time(view: TableView) -> TrustedTime:
     """A table without writes has only its vacuums to show that time goes by."""
-    of_commits, stored = store.trusted_time(), _read_marker(store).get("time")
+    of_commits, stored = view.trusted_time(), _read_marker(view).get("time")
     if stored is None:
         return of_commits
-    of_vacuums = TrustedTime(stored["at_ms"], stored["leap_ms"]).after(store.now_ms())
+    of_vacuums = TrustedTime(stored["at_ms"], stored["leap_ms"]).after(view.now_ms())
     return max(of_commits, of_vacuums, key=lambda trusted: (trusted.at_ms, -(trusted.leap_ms or 0)))
 
 
-def _read_marker(store: TableStore) -> dict[str, Any]:
+def _read_marker(view: TableView) -> dict[str, Any]:
     # Without it, a vacuum only comes early.
-    with suppress(FileNotFoundError, CorruptTable), document(store.storage, MARKER) as marker:
+    with suppress(FileNotFoundError, CorruptTable), document(view.storage, MARKER) as marker:
         return marker
     return {}
 
 
 def _find_beside_others(
-    store: TableStore, retention: float | None, now: float, seconds_max: float
+    view: TableView, retention: float | None, now: float, seconds_max: float
 ) -> _Garbage | None:
-    if store.version is None:
+    if view.version is None:
         return None
     try:
-        return _find_garbage(store, retention, now, time.monotonic() + seconds_max)
+        return _find_garbage(view, retention, now, time.monotonic() + seconds_max)
     except VersionNotFound as error:  # Another vacuum is cleaning the log, so look again.
         raise FileNotFoundError(str(error)) from error
 
 
 def _find_garbage(
-    store: TableStore, retention: float | None, now: float, deadline: float
+    view: TableView, retention: float | None, now: float, deadline: float
 ) -> _Garbage:
-    storage = store.storage
+    storage = view.storage
     # Files are listed before the log is read, so the log accounts for every committed one.
     present = storage.walk(skip=_is_left_alone, follow_links=False)
-    store.catch_up()
-    store.check_writable()
-    latest, listing = store.snapshot.version, LogListing.read(storage)
+    view.catch_up()
+    view.check_writable()
+    latest, listing = view.snapshot.version, LogListing.read(storage)
 
     def committed_at(version: int) -> float:
         return storage.stat(commit_path(version)).modified_ns / 1e9
@@ -211,17 +209,17 @@ def _find_garbage(
         return max(listing.oldest, first - 1 + sum(1 for _ in old))
 
     settled = version_at(now - SAFE_RETENTION)
-    settings = store.snapshot.configuration
+    settings = view.snapshot.configuration
     capped = 0
     if retention is None:
         theirs = interval_seconds(settings, FILE_RETENTION)
-        retention = max(store.options.history_retention, theirs)
+        retention = max(view.options.history_retention, theirs)
         capped = min(
-            latest + 1 - store.options.history_max_versions, settled, version_at(now - theirs)
+            latest + 1 - view.options.history_max_versions, settled, version_at(now - theirs)
         )
     wanted = max(surely_at(now - retention), capped)
     if bases := [found.position.base_version for found in read_subscriptions(storage).values()]:
-        spared_from = surely_at(now - store.options.subscription_retention)
+        spared_from = surely_at(now - view.options.subscription_retention)
         wanted = min([wanted, *(max(base, 0) for base in bases if max(base, 0) >= spared_from)])
     expired: set[str] = set()
     oldest = listing.oldest
@@ -231,9 +229,9 @@ def _find_garbage(
         expired.update(_paths_of(_files_in(next(commits), "remove")))
 
     retained = range(oldest + 1, latest + 1)
-    needed = _paths_in_use(store) | set(_paths_of(store.log.snapshot_at(oldest).files.values()))
+    needed = _paths_in_use(view) | set(_paths_of(view.log.snapshot_at(oldest).files.values()))
     # Only another program brings a removed file back, as RESTORE does.
-    marker = _read_marker(store)
+    marker = _read_marker(view)
     unsorted = range(max(oldest, marker.get("sorted_through", 0)) + 1, latest + 1)
     are_ours = zip(unsorted, storage.map(partial(is_ours, storage), unsorted), strict=True)
     foreign = [version for version in marker.get("foreign_versions", ()) if version in retained]
@@ -261,10 +259,8 @@ def _find_garbage(
             unknown = [e for e in unknown if e.path not in added and time.monotonic() < deadline]
 
     # Readers start from `_last_checkpoint`, so what it names must stay.
-    cleanable = min(oldest, max(latest - _LOG_VERSIONS_MIN, settled), store.log.last_checkpoint())
-    is_inherited = (
-        store.definition.is_adopted and "history_retention" not in store.definition.options
-    )
+    cleanable = min(oldest, max(latest - _LOG_VERSIONS_MIN, settled), view.log.last_checkpoint())
+    is_inherited = view.definition.is_adopted and "history_retention" not in view.definition.options
     log_seconds = interval_seconds(settings, "delta.logRetentionDuration")
     log_seconds = log_seconds or (_DELTAS_LOG_SECONDS if is_inherited else 0)
     cleanable = min(cleanable, version_at(now - log_seconds))
@@ -276,11 +272,11 @@ def _find_garbage(
     return _Garbage(oldest, oldest >= wanted, superseded, orphans + unknown, log_entries, notes)
 
 
-def _paths_in_use(store: TableStore) -> set[str]:
-    paths = set(_paths_of(store.snapshot.files.values()))
-    paths.update(_paths_of(copy for *_, copy in all_copies(store)))
-    paths.update(segment.path for journal in store.state.journals.values() for segment in journal)
-    return paths | {each.path(n) for each in (STATE, DEFINITION) if (n := store.number_of(each))}
+def _paths_in_use(view: TableView) -> set[str]:
+    paths = set(_paths_of(view.snapshot.files.values()))
+    paths.update(_paths_of(copy for *_, copy in all_copies(view)))
+    paths.update(segment.path for journal in view.state.journals.values() for segment in journal)
+    return paths | {each.path(n) for each in (STATE, DEFINITION) if (n := view.number_of(each))}
 
 
 def _added_in(storage: Storage, version: int) -> set[str]:

@@ -8,51 +8,51 @@ from functools import partial
 from headrace.delta.actions import Action
 from headrace.delta.vectors import VectorPack
 from headrace.errors import CommitUnknown, HeadraceError
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 
 _FILES_PER_COMMIT_MAX = 1000
 
 
-def unportable_files(store: TableStore) -> list[str]:
-    files = store.snapshot.files.values()
+def unportable_files(view: TableView) -> list[str]:
+    files = view.snapshot.files.values()
     return [file.path for file in files if file.vector and not file.vector.is_portable]
 
 
-def rewrite_vectors(store: TableStore) -> int:
+def rewrite_vectors(view: TableView) -> int:
     """Store such vectors as a write would now, and return how many. No row or data file changes."""
-    paths = store.at_latest(partial(unportable_files, store))
+    paths = view.at_latest(partial(unportable_files, view))
     return sum(
-        store.until_committed(partial(_attempt, store, paths[n : n + _FILES_PER_COMMIT_MAX]))
+        view.until_committed(partial(_attempt, view, paths[n : n + _FILES_PER_COMMIT_MAX]))
         for n in range(0, len(paths), _FILES_PER_COMMIT_MAX)
     )
 
 
-def _attempt(store: TableStore, paths: Sequence[str]) -> int | None:
+def _attempt(view: TableView, paths: Sequence[str]) -> int | None:
     """Each attempt starts from the vectors as they are now, so no masked row comes back."""
-    if not store.may_mask:
+    if not view.may_mask:
         return 0
-    store.check_writable()
-    pack, now_ms = store.new_vectors(), store.now_ms()
+    view.check_writable()
+    pack, now_ms = view.new_vectors(), view.now_ms()
     removes: list[Action] = []
     adds: list[Action] = []
-    for file in map(store.snapshot.files.get, paths):
+    for file in map(view.snapshot.files.get, paths):
         if file and file.vector and not file.vector.is_portable:
-            vector = pack.add(store.mask(file), file.vector)
+            vector = pack.add(view.mask(file), file.vector)
             if not (vector.is_inline and file.vector.is_inline):
                 removes.append(file.remove(now_ms, data_change=False))
                 adds.append(replace(file, vector=vector).add(data_change=False))
     try:
-        pack.write(store.storage)
-        if not adds or store.commit("OPTIMIZE", removes + adds):
+        pack.write(view.storage)
+        if not adds or view.commit("OPTIMIZE", removes + adds):
             return len(adds)
     except HeadraceError as error:
         if not isinstance(error, CommitUnknown):
-            _discard(store, pack)
+            _discard(view, pack)
         raise
-    _discard(store, pack)
+    _discard(view, pack)
     return None
 
 
-def _discard(store: TableStore, pack: VectorPack) -> None:
+def _discard(view: TableView, pack: VectorPack) -> None:
     with suppress(HeadraceError):  # Vacuum finds what is left.
-        store.storage.delete([pack.path] if pack.path else [])
+        view.storage.delete([pack.path] if pack.path else [])

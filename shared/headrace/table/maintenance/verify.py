@@ -22,7 +22,7 @@ from headrace.table.core.documents import STATE_ROOT, check_document, read_recor
 from headrace.table.core.keys import Hashes
 from headrace.table.core.subscriptions import FOLDER as SUBSCRIPTIONS
 from headrace.table.core.subscriptions import read_subscription, read_subscriptions
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.index.index_build import file_entries
 from headrace.table.index.index_folder import damaged_runs, discard_index, has_index
 from headrace.table.index.index_run import Entries
@@ -50,36 +50,36 @@ class VerifyResult:
 
 
 def verify(
-    store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | None, *, repair: bool
+    view: TableView, cache_dirs: Sequence[Path], fills: FillStore | None, *, repair: bool
 ) -> VerifyResult:
     """Read every file that the latest version needs, and the indexes that these caches hold."""
-    found = _check(store, cache_dirs, fills)
+    found = _check(view, cache_dirs, fills)
     if not repair or (found.version is None and found.problems):
         return found
     for cache_dir in cache_dirs:
-        if has_index(cache_dir, store):
-            discard_index(cache_dir, store)
+        if has_index(cache_dir, view):
+            discard_index(cache_dir, view)
     if fills is not None:
-        Refresher(store, fills).run_all_now()
-    after = _check(store, cache_dirs, fills)
+        Refresher(view, fills).run_all_now()
+    after = _check(view, cache_dirs, fills)
     repaired = tuple(problem for problem in found.problems if problem not in after.problems)
     return replace(after, repaired=repaired)
 
 
-def _check(store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | None) -> VerifyResult:
+def _check(view: TableView, cache_dirs: Sequence[Path], fills: FillStore | None) -> VerifyResult:
     try:
-        store.catch_up()
+        view.catch_up()
     except CorruptTable as error:
         return VerifyResult(version=None, files=0, rows=0, problems=(str(error),))
-    problems = [*_log_problems(store), *_state_problems(store), *_feed_problems(store)]
-    cache_dirs = [cache_dir for cache_dir in cache_dirs if has_index(cache_dir, store)]
-    runs = {cache_dir: list(damaged_runs(cache_dir, store)) for cache_dir in cache_dirs}
-    indexes = {cache_dir: KeyIndex(store, cache_dir) for cache_dir in runs if not runs[cache_dir]}
+    problems = [*_log_problems(view), *_state_problems(view), *_feed_problems(view)]
+    cache_dirs = [cache_dir for cache_dir in cache_dirs if has_index(cache_dir, view)]
+    runs = {cache_dir: list(damaged_runs(cache_dir, view)) for cache_dir in cache_dirs}
+    indexes = {cache_dir: KeyIndex(view, cache_dir) for cache_dir in runs if not runs[cache_dir]}
     wrong_indexes: set[Path] = set()
     keys: list[Hashes] = []
-    for file in list(store.snapshot.files.values()):
+    for file in list(view.snapshot.files.values()):
         try:
-            entries = _read_checked(store, file)
+            entries = _read_checked(view, file)
         except FileNotFoundError:
             problems.append(f"{file.path}, or its deletion vector, is missing; restore it.")
         except CorruptTable as error:
@@ -105,30 +105,30 @@ def _check(store: TableStore, cache_dirs: Sequence[Path], fills: FillStore | Non
         for run in damaged
     ]
     if fills is not None:
-        problems += _fill_problems(store, fills)
-    files = len(store.snapshot.files)
+        problems += _fill_problems(view, fills)
+    files = len(view.snapshot.files)
     return VerifyResult(
-        version=store.version, files=files, rows=len(ordered), problems=tuple(problems)
+        version=view.version, files=files, rows=len(ordered), problems=tuple(problems)
     )
 
 
-def _read_checked(store: TableStore, file: DataFile) -> Entries:
+def _read_checked(view: TableView, file: DataFile) -> Entries:
     def wrong(what: str) -> CorruptTable:
         return CorruptTable(f"{file.path} {what}; restore the table from a backup.")
 
-    if (size := store.storage.stat(file.storage_path).size) != file.size:
+    if (size := view.storage.stat(file.storage_path).size) != file.size:
         raise wrong(f"has {size:,} bytes where the log says {file.size:,}")
-    rows = read_data_file(store.storage, file, store.snapshot.schema)
+    rows = read_data_file(view.storage, file, view.snapshot.schema)
     if file.rows not in (None, len(rows)):
         raise wrong(f"has {len(rows):,} rows where the log says {file.rows:,}")
-    mask = read_vector(store.storage, file.vector)
+    mask = read_vector(view.storage, file.vector)
     if len(mask) != file.masked_rows or (mask and mask.max() >= len(rows)):
         raise wrong("has a deletion vector that does not match the log or the file")
-    entries = file_entries(store, rows, mask).sorted()
+    entries = file_entries(view, rows, mask).sorted()
     if len(entries) < len(rows) - len(mask):
         raise CorruptTable(f"{file.path} has rows with a null key; run 'headrace repair'.")
-    shard = store.layout.shard_of(file.path)
-    if shard is not None and (entries.keys.shards(store.definition.shards) != shard).any():
+    shard = view.layout.shard_of(file.path)
+    if shard is not None and (entries.keys.shards(view.definition.shards) != shard).any():
         raise wrong("holds keys of another shard")
     return entries
 
@@ -150,21 +150,21 @@ def _index_agrees(index: KeyIndex, file: DataFile, entries: Entries) -> bool:
         return False
 
 
-def _log_problems(store: TableStore) -> Iterator[str]:
-    storage, listing = store.storage, LogListing.read(store.storage)
-    if storage.etag(LAST_CHECKPOINT) is not None and store.log.last_checkpoint() < 0:
+def _log_problems(view: TableView) -> Iterator[str]:
+    storage, listing = view.storage, LogListing.read(view.storage)
+    if storage.etag(LAST_CHECKPOINT) is not None and view.log.last_checkpoint() < 0:
         yield "_last_checkpoint names no checkpoint that is there; run 'headrace compact'."
     yield from _failures(
-        store,
+        view,
         [partial(read_commit, storage, version) for version in listing.commits]
         + [partial(read_checkpoint, storage, parts) for parts in listing.checkpoints.values()],
     )
 
 
-def _state_problems(store: TableStore) -> Iterator[str]:
-    storage = store.storage
+def _state_problems(view: TableView) -> Iterator[str]:
+    storage = view.storage
     try:
-        segments = [segment for journal in store.state.journals.values() for segment in journal]
+        segments = [segment for journal in view.state.journals.values() for segment in journal]
         for segment in segments:
             try:
                 if len(read_records(storage, segment.path)) != segment.rows:
@@ -189,12 +189,12 @@ def _state_problems(store: TableStore) -> Iterator[str]:
                 reads.append(partial(read, storage, f"{sources}/{source}/{name}"))
     for name in storage.names(SUBSCRIPTIONS):
         reads.append(partial(read_subscription, storage, name.removesuffix(".json")))
-    yield from _failures(store, reads)
+    yield from _failures(view, reads)
 
 
-def _feed_problems(store: TableStore) -> Iterator[str]:
+def _feed_problems(view: TableView) -> Iterator[str]:
     """Check the files and vectors of earlier versions that named subscriptions have yet to read."""
-    storage, snapshot = store.storage, store.snapshot
+    storage, snapshot = view.storage, view.snapshot
     removed: dict[object, DataFile] = {}
     with suppress(CorruptTable, FileNotFoundError):  # It is told elsewhere, or has expired.
         bases = (found.position.base_version for found in read_subscriptions(storage).values())
@@ -207,10 +207,10 @@ def _feed_problems(store: TableStore) -> Iterator[str]:
     vectors = {file.vector for file in removed.values()}
     reads: list[Callable[[], object]] = [partial(read_vector, storage, each) for each in vectors]
     reads += [partial(check_data_file, storage, file) for file in files.values()]
-    yield from sorted(set(_failures(store, reads)))
+    yield from sorted(set(_failures(view, reads)))
 
 
-def _failures(store: TableStore, reads: Sequence[Callable[[], object]]) -> Iterator[str]:
+def _failures(view: TableView, reads: Sequence[Callable[[], object]]) -> Iterator[str]:
     def failure(read: Callable[[], object]) -> str | None:
         try:
             with suppress(FileNotFoundError):  # It has been cleaned up meanwhile.
@@ -219,16 +219,16 @@ def _failures(store: TableStore, reads: Sequence[Callable[[], object]]) -> Itera
             return str(error)
         return None
 
-    return filter(None, store.storage.map(failure, reads))
+    return filter(None, view.storage.map(failure, reads))
 
 
-def _fill_problems(store: TableStore, fills: FillStore) -> Iterator[str]:
+def _fill_problems(view: TableView, fills: FillStore) -> Iterator[str]:
     """A count may be too high until a refresh, but too low only if it is of another version."""
     counted = fills.read_all()
-    for place, fill in counted.items():
-        for bucket, rows in store.layout.count_rows(place).items():
-            if fill.version == store.snapshot.version and fill.counts.get(bucket, 0) < rows:
+    for shard_partition, fill in counted.items():
+        for bucket, rows in view.layout.count_rows(shard_partition).items():
+            if fill.version == view.snapshot.version and fill.counts.get(bucket, 0) < rows:
                 yield (
-                    f"Bucket {bucket} of {place} is counted at {fill.counts.get(bucket, 0):,} keys "
-                    f"and has {rows:,}; repair recounts it."
+                    f"Bucket {bucket} of {shard_partition} is counted at "
+                    f"{fill.counts.get(bucket, 0):,} keys and has {rows:,}; repair recounts it."
                 )

@@ -16,26 +16,34 @@ from headrace.table.core.journal import (
     TOMBSTONES,
 )
 from headrace.table.core.result import NOTICE, NULLED, counts_of
-from headrace.table.core.state import State
-from headrace.table.core.view import TableStore
+from headrace.table.core.state import TableState
+from headrace.table.core.view import TableView
 from headrace.table.journals import copies, rejects
-from headrace.table.journals.idempotency import Done, done_records
-from headrace.table.journals.replayable import Fate, Fates, Overtaking, fate_records, misfit_records
+from headrace.table.journals.idempotency import RecordedWrite, write_records
+from headrace.table.journals.replayable import (
+    Overtaking,
+    ReplayStatus,
+    ReplayStatuses,
+    fate_records,
+    misfit_records,
+)
 from headrace.table.merge.effects import EFFECTS
-from headrace.table.write.plan import Plan
+from headrace.table.write.plan import WritePlan
 from headrace.table.write.preparing import Prepared
 from headrace.table.write.write import Report, Write
 
 
 class Bookkeeper:
-    def __init__(self, store: TableStore) -> None:
-        self._store = store
-        self.fates = Fates(store.storage)
+    def __init__(self, view: TableView) -> None:
+        self._view = view
+        self.fates = ReplayStatuses(view.storage)
         self._overtaking: Overtaking | None = None
 
-    def additions(self, write: Write, prepared: Prepared, plan: Plan | None) -> dict[str, pa.Table]:
+    def additions(
+        self, write: Write, prepared: Prepared, plan: WritePlan | None
+    ) -> dict[str, pa.Table]:
         """Return the records that make a write worth a commit even if it changes no row."""
-        changes, first, now_ms = prepared.changes, self._store.state.misfits, self._store.stamp_ms()
+        changes, first, now_ms = prepared.changes, self._view.state.misfits, self._view.stamp_ms()
         additions = {}
         if plan is not None and plan.tombstones is not None:
             additions[TOMBSTONES] = plan.tombstones
@@ -51,24 +59,23 @@ class Bookkeeper:
 
     def next_state(
         self,
-        state: State,
+        state: TableState,
         write: Write,
         prepared: Prepared,
         additions: dict[str, pa.Table],
         report: Report,
         uploads: Uploads,
-    ) -> State:
+    ) -> TableState:
         """Store the journals' new segments, and return the state that refers to them."""
-        store, result = self._store, report.result
+        view, result = self._view, report.result
         expiries = {
-            name: store.surely_expired_ms(store.journal_retention(name))
-            for name in RETENTION_OPTIONS
+            name: view.surely_expired_ms(view.journal_retention(name)) for name in RETENTION_OPTIONS
         }
-        expiries[copies.JOURNAL] = store.surely_expired_ms(copies.RETENTION_SECONDS)
+        expiries[copies.JOURNAL] = view.surely_expired_ms(copies.RETENTION_SECONDS)
         if (key := write.idempotency_key) is not None:
-            shards = prepared.shards or frozenset(range(store.definition.shards))
-            done = Done(shards=shards, result=result, content=write.fingerprint)
-            additions = additions | {IDEMPOTENCY: done_records({key: done}, store.stamp_ms())}
+            shards = prepared.shards or frozenset(range(view.definition.shards))
+            done = RecordedWrite(shards=shards, result=result, content=write.fingerprint)
+            additions = additions | {IDEMPOTENCY: write_records({key: done}, view.stamp_ms())}
         if progress := write.progress:
             additions = additions | {own.name: own.records_for(report) for own in progress.journals}
             expiries |= {own.name: own.expired for own in progress.journals}
@@ -84,27 +91,29 @@ class Bookkeeper:
             if len(records):
                 segments = journals.get(name, [])
                 journals[name] = journal.append(
-                    store.storage, name, segments, records, expiries[name], uploads
+                    view.storage, name, segments, records, expiries[name], uploads
                 )
         held = sum(len(found.rejects) for found in prepared.changes.misfits)
         return replace(state, journals=journals, misfits=state.misfits + held)
 
-    def _new_fates(self, write: Write, prepared: Prepared, plan: Plan | None) -> pa.Table | None:
+    def _new_fates(
+        self, write: Write, prepared: Prepared, plan: WritePlan | None
+    ) -> pa.Table | None:
         """Return the records that say which rejected rows this write overtakes or replays."""
-        store, state, changes = self._store, self._store.state, prepared.changes
+        view, state, changes = self._view, self._view.state, prepared.changes
         segments = state.segments(REPLAYABLE)
         if plan is None or prepared.grouped is None or not (segments or changes.misfits):
             return None
-        names = stored_names(store.definition.key, changes.rows.column_names)
+        names = stored_names(view.definition.key, changes.rows.column_names)
         key_schema = changes.rows.select(names).schema
-        earlier, hashing = self._overtaking, (key_schema, store.definition.hash_types)
+        earlier, hashing = self._overtaking, (key_schema, view.definition.hash_types)
         if earlier is None or (earlier.key_schema, earlier.definition.hash_types) != hashing:
-            earlier = self._overtaking = Overtaking(store.storage, store.definition, key_schema)
+            earlier = self._overtaking = Overtaking(view.storage, view.definition, key_schema)
         is_applied = plan.effects < EFFECTS.index("stale")
         overtaken = earlier.overtaken(
             segments, changes, state.misfits, prepared.grouped, is_applied, write.replay
         )
         fates = [(which[self.fates.of(state, which) < fate], fate) for which, fate in overtaken]
-        fates += [(write.replay.numbers, Fate.REPLAYED)] if write.replay else []
-        records = [fate_records(numbers, fate, store.stamp_ms()) for numbers, fate in fates]
+        fates += [(write.replay.numbers, ReplayStatus.REPLAYED)] if write.replay else []
+        records = [fate_records(numbers, fate, view.stamp_ms()) for numbers, fate in fates]
         return pa.concat_tables(records) if records else None

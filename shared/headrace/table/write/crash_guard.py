@@ -16,7 +16,7 @@ from headrace.errors import FetchFailed, StorageError
 STRIKES_MAX = 3
 
 
-class Suspects:
+class CrashGuard:
     def __init__(self, marker: Path) -> None:
         self._marker = marker
         self._strikes: Counter[str] = Counter()

@@ -18,7 +18,7 @@ from headrace.table.buckets.fill_counts import FillCounts
 from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.keys import Grouped
 from headrace.table.core.layout import BucketId
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.index.index_run import Entries
 from headrace.table.index.key_index import Found
 from headrace.table.merge.effects import Outcome, Stored, last_setters, resolve
@@ -28,7 +28,7 @@ from headrace.table.merge.tombstones import tombstone_records
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class WritePlan:
     effects: Integers
     new_rows: list[tuple[BucketId, pa.Table]]
     entries: Entries  # For the index; its file numbers count in `new_rows`.
@@ -38,15 +38,15 @@ class Plan:
 
 
 def plan_write(
-    store: TableStore,
+    view: TableView,
     fill_counts: FillCounts,
     changes: Changes,
     grouped: Grouped,
     found: Found,
     *,
     is_late: bool,
-) -> Plan:
-    definition, rows = store.definition, changes.rows
+) -> WritePlan:
+    definition, rows = view.definition, changes.rows
     sequence = rows.select(stored_names(definition.sequence, rows.column_names)).columns
     outcome = resolve(
         grouped,
@@ -72,7 +72,7 @@ def plan_write(
         gone = changes.deletes[record]
         if sequence and gone.any():
             last_sequence = [one_chunk(column).take(record[gone]) for column in sequence]
-            tombstones = tombstone_records(grouped.keys[key[gone]], last_sequence, store.stamp_ms())
+            tombstones = tombstone_records(grouped.keys[key[gone]], last_sequence, view.stamp_ms())
         surviving, key, record = surviving[~gone], key[~gone], record[~gone]
     keys = grouped.keys if len(key) == len(grouped.keys) else grouped.keys[key]
 
@@ -85,14 +85,14 @@ def plan_write(
         rows = rows if changes.given else rows.filter(is_written)
     if changes.given:
         wanted = _by_position(surviving, position, 0)
-        rows = patched_rows(store.storage, changes, outcome, found, wanted)
-        for name, rules in store.snapshot.constraints.items():
+        rows = patched_rows(view.storage, changes, outcome, found, wanted)
+        for name, rules in view.snapshot.constraints.items():
             for faulty, complaint in violations(rules, one_chunk(rows[name])):
                 if faulty.any():
                     raise BadRows(f"A patch would insert a row that {complaint} Give it a value.")
 
     assignment = assign_buckets(
-        store,
+        view,
         fill_counts,
         rows.select(stored_names(definition.partition_by, rows.column_names)),
         _by_position(keys.shards(definition.shards), position, 0),
@@ -101,7 +101,7 @@ def plan_write(
     )
     new_rows, file, row = _split_by_bucket(rows, assignment)
     sequence = [one_chunk(column).take(record) for column in sequence]
-    return Plan(
+    return WritePlan(
         effects=outcome.effects,
         new_rows=new_rows,
         entries=Entries(keys, file[position], row[position], sequence),

@@ -13,7 +13,7 @@ from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.fit.widening import changed_columns
 from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.keys import Grouped, hash_keys
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.write.retyping import WouldLoseValues, widen
 from headrace.table.write.sharing import only_shards
 
@@ -30,14 +30,14 @@ class Prepared:
     grouped: Grouped | None
     all_rejects: Sequence[Reject]  # Those of other shards too.
 
-    def is_for(self, batches: Sequence[Batch], store: TableStore, shards: Shards) -> bool:
+    def is_for(self, batches: Sequence[Batch], view: TableView, shards: Shards) -> bool:
         is_same = list(map(id, batches)) == list(map(id, self.batches))
-        table = store.snapshot.schema, store.definition
+        table = view.snapshot.schema, view.definition
         return is_same and table == (self.schema, self.definition) and shards == self.shards
 
 
 def prepare(
-    store: TableStore, batches: Sequence[Batch], shards: Shards = None, *, may_pause: bool = False
+    view: TableView, batches: Sequence[Batch], shards: Shards = None, *, may_pause: bool = False
 ) -> Prepared:
     """Fit the records to the table, first widening the columns that they need widened.
 
@@ -45,35 +45,35 @@ def prepare(
     """
     kept_narrow: frozenset[str] = frozenset()
     while True:
-        schema = store.snapshot.schema
-        changes = conform(batches, schema, replace(store.roles, kept_narrow=kept_narrow))
+        schema = view.snapshot.schema
+        changes = conform(batches, schema, replace(view.roles, kept_narrow=kept_narrow))
         if not (wider := changed_columns(schema, changes.rows.schema)):
-            return _hashed(store.definition, batches, schema, shards, changes)
-        if not _may_rewrite(store):
+            return _hashed(view.definition, batches, schema, shards, changes)
+        if not _may_rewrite(view):
             kept_narrow |= {column.name for column in wider}
             continue
         try:
-            widen(store, schema, wider, changes.learned.valueless, may_pause=may_pause)
+            widen(view, schema, wider, changes.learned.valueless, may_pause=may_pause)
         except WouldLoseValues as error:
             kept_narrow |= {error.column}
 
 
 def prepare_ahead(
-    store: TableStore, batches: Sequence[Batch], shards: Shards = None
+    view: TableView, batches: Sequence[Batch], shards: Shards = None
 ) -> Prepared | None:
     """For another thread than the writer's. It leaves whatever is unusual to the writer."""
-    definition = store.definition  # Before its roles, which the writer's thread may change.
-    if schema := store.snapshot.schema:
+    definition = view.definition  # Before its roles, which the writer's thread may change.
+    if schema := view.snapshot.schema:
         with suppress(InvalidInput):
-            changes = conform(batches, schema, store.roles)
+            changes = conform(batches, schema, view.roles)
             if not changed_columns(schema, changes.rows.schema):
                 return _hashed(definition, batches, schema, shards, changes)
     return None
 
 
-def _may_rewrite(store: TableStore) -> bool:
-    files, most = store.snapshot.files.values(), store.options.widen_max_rows
-    if not store.may_mask and any(file.vector for file in files):
+def _may_rewrite(view: TableView) -> bool:
+    files, most = view.snapshot.files.values(), view.options.widen_max_rows
+    if not view.may_mask and any(file.vector for file in files):
         return False
     return most is None or sum(file.rows or 0 for file in files) <= most
 

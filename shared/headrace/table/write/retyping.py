@@ -21,19 +21,20 @@ from headrace.delta.vectors import unmasked
 from headrace.errors import CommitUnknown, HeadraceError, InvalidInput, InvalidUsage
 from headrace.inputs.batch import Notation
 from headrace.inputs.fit.casting import cast_column, has_value, is_moment
-from headrace.inputs.fit.leaves import Path, find_path, leaves_of, with_type_at
+from headrace.inputs.fit.leaves import find_path, leaves_of, with_type_at
 from headrace.inputs.fit.widening import changed_columns
 from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import Mask, one_chunk
 from headrace.inputs.values.json_values import to_json, to_python
+from headrace.inputs.values.names import FieldPath
 from headrace.storage.storage import Uploads
 from headrace.table.core import journal
 from headrace.table.core.definition import Definition
 from headrace.table.core.fence import Overtaken
 from headrace.table.core.journal import TOMBSTONES
 from headrace.table.core.keys import hash_type
-from headrace.table.core.state import State
-from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableStore
+from headrace.table.core.state import TableState
+from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableView
 from headrace.table.journals import copies
 from headrace.table.merge import tombstones
 
@@ -57,17 +58,17 @@ class _Change:
     definition: Definition
     columns: Sequence[pa.Field]  # As they are to be. They may be new.
     # Places that change because they have had no value, unless another program has written one.
-    empty: frozenset[Path] = frozenset()
+    empty: frozenset[FieldPath] = frozenset()
 
 
-def retype(store: TableStore, name: str, kind: pa.DataType) -> None:
+def retype(view: TableView, name: str, kind: pa.DataType) -> None:
     """Declare the type of a column, or of a field such as `price.amount`, adding it if need be."""
 
     def plan() -> _Change:
-        schema = store.snapshot.schema
+        schema = view.snapshot.schema
         path = find_path(schema, name) or (name,)
         declared = ".".join(path) if path[1:] else name
-        definition = store.definition.with_type(declared, type_to_json(kind))
+        definition = view.definition.with_type(declared, type_to_json(kind))
         if path[0] not in schema.names:
             # It may be a field of a column that has yet to show its fields.
             waiting = [path[0] for path in definition.learned.valueless if path[1:]]
@@ -77,18 +78,18 @@ def retype(store: TableStore, name: str, kind: pa.DataType) -> None:
         old = schema.field(path[0])
         new = old.with_type(with_type_at(old.type, path[1:], kind))
         if path[1:] and is_among(old.name, definition.types):
-            definition = store.definition.with_type(old.name, type_to_json(new.type))
-        _check_role(store.definition, old, new.type)
+            definition = view.definition.with_type(old.name, type_to_json(new.type))
+        _check_role(view.definition, old, new.type)
         return _Change(definition, [new] if new != old else [])
 
-    _Rewrite(store, plan).run(may_pause=False)
+    _Rewrite(view, plan).run(may_pause=False)
 
 
 def widen(
-    store: TableStore,
+    view: TableView,
     before: pa.Schema,
     columns: Sequence[pa.Field],
-    valueless: Sequence[Path],
+    valueless: Sequence[FieldPath],
     *,
     may_pause: bool,
 ) -> None:
@@ -96,7 +97,7 @@ def widen(
 
     The columns may bring new places, and `valueless` names those that have no value yet.
     """
-    definition, names = store.definition, {column.name for column in columns}
+    definition, names = view.definition, {column.name for column in columns}
     waiting = set(definition.learned.valueless)
     kinds = {leaf.path: leaf.type for column in columns for leaf in leaves_of(column)}
     old = (leaf for name in names for leaf in leaves_of(before.field(name)))
@@ -105,11 +106,11 @@ def widen(
     learned = replace(definition.learned, valueless=tuple(sorted(waiting)))
 
     def plan() -> _Change:
-        if (store.snapshot.schema, store.definition) != (before, definition):
-            return _Change(store.definition, [])
+        if (view.snapshot.schema, view.definition) != (before, definition):
+            return _Change(view.definition, [])
         return _Change(replace(definition, learned=learned), columns, empty)
 
-    _Rewrite(store, plan).run(may_pause=may_pause)
+    _Rewrite(view, plan).run(may_pause=may_pause)
 
 
 def _check_role(definition: Definition, old: pa.Field, new: pa.DataType) -> None:
@@ -136,18 +137,18 @@ def _check_role(definition: Definition, old: pa.Field, new: pa.DataType) -> None
 class _Rewrite:
     """One change of types. Masked rows are copied too, so a file's latest vector fits its copy."""
 
-    def __init__(self, store: TableStore, plan: Callable[[], _Change]) -> None:
-        self._store, self._plan = store, plan
-        self._target, self._schema = "", store.snapshot.schema
+    def __init__(self, view: TableView, plan: Callable[[], _Change]) -> None:
+        self._view, self._plan = view, plan
+        self._target, self._schema = "", view.snapshot.schema
         self._made: dict[str, DataFile] = {}  # The copies that no commit knows, by their original.
-        self._empty: frozenset[Path] = frozenset()
+        self._empty: frozenset[FieldPath] = frozenset()
         self._made_at = self._deadline = 0.0
 
     def run(self, *, may_pause: bool) -> None:
         while True:
             self._deadline = time.monotonic() + STEP_SECONDS
             try:
-                is_done = self._store.until_committed(self._attempt)
+                is_done = self._view.until_committed(self._attempt)
             except HeadraceError as error:
                 if not isinstance(error, CommitUnknown):
                     self._discard()
@@ -160,33 +161,33 @@ class _Rewrite:
 
     def _attempt(self) -> bool | None:
         """Return whether the change is made, or None after a lost race."""
-        store = self._store
-        store.check_writable()
-        change, schema = self._plan(), store.snapshot.schema
+        view = self._view
+        view.check_writable()
+        change, schema = self._plan(), view.snapshot.schema
         typed = {column.name for column in schema if column.type != pa.null()}
         # These describe the old type.
         columns = [without_metadata(c, {"delta.typeChanges", TEXT_TYPE}) for c in change.columns]
         retyped = [column for column in columns if column.name in typed]
-        if not columns and change.definition == store.definition:
+        if not columns and change.definition == view.definition:
             return True
-        files = list(store.snapshot.files.values()) if retyped else []
-        if not store.may_mask and any(file.vector for file in files):
+        files = list(view.snapshot.files.values()) if retyped else []
+        if not view.may_mask and any(file.vector for file in files):
             raise InvalidUsage(
                 "The table takes no new deletion vectors; first run 'headrace compact --full'."
             )
         self._empty = change.empty
         known = self._copy(files, retyped)
-        uploads, state = Uploads(store.storage), store.state
+        uploads, state = Uploads(view.storage), view.state
         if any(file.path not in known for file in files):
-            state = copies.with_copies(store, self._target, self._made, uploads)
-            if not store.commit("COPY FILES", state=state, uploads=uploads):
+            state = copies.with_copies(view, self._target, self._made, uploads)
+            if not view.commit("COPY FILES", state=state, uploads=uploads):
                 return None
             self._made = {}
             return False
 
         swapped = [file for file in files if known[file.path].path != file.path]
         actions = [replace(known[file.path], vector=file.vector).add() for file in swapped]
-        actions += [file.remove(store.now_ms()) for file in swapped]
+        actions += [file.remove(view.now_ms()) for file in swapped]
         if retyped:
             state = copies.without_copies(self._with_tombstones(state, retyped, uploads))
         definition = change.definition
@@ -194,7 +195,7 @@ class _Rewrite:
             if (old := hash_type(schema.field(column.name).type)) != hash_type(column.type):
                 definition = definition.with_hash_type(column.name, type_to_json(old))
         is_new = [column.name not in schema.names for column in columns]
-        if not store.commit(
+        if not view.commit(
             "ADD COLUMNS" if any(is_new) else "CHANGE COLUMN",
             actions,
             schema=pa.schema({column.name: column for column in (*schema, *columns)}.values()),
@@ -209,45 +210,45 @@ class _Rewrite:
 
     def _copy(self, files: Sequence[DataFile], columns: Sequence[pa.Field]) -> dict[str, DataFile]:
         """Copy files until the step's time is up. Return every copy that there is of them."""
-        store = self._store
+        view = self._view
         target = json.dumps([[column.name, type_to_json(column.type)] for column in columns])
         # A copy has every column, also one that its original lacks and that has been retyped since.
-        before, self._schema = self._schema, store.snapshot.schema
+        before, self._schema = self._schema, view.snapshot.schema
         is_stale = target != self._target or changed_columns(before, self._schema)
-        if is_stale or store.clock() - self._made_at >= UNCOMMITTED_SECONDS_MAX:
+        if is_stale or view.clock() - self._made_at >= UNCOMMITTED_SECONDS_MAX:
             self._discard()
-        known = copies.read_copies(store, target) if files else {}
+        known = copies.read_copies(view, target) if files else {}
         waiting = [file for file in files if file.path not in known and file.path not in self._made]
         random.shuffle(waiting)  # Several writers may need the same change, and so share the work.
         for file in waiting:
             if not self._made:
-                self._target, self._made_at = target, store.clock()
+                self._target, self._made_at = target, view.clock()
             elif time.monotonic() > self._deadline:
                 break
             self._made[file.path] = self._copy_of(file, columns)
         return known | self._made
 
     def _copy_of(self, file: DataFile, columns: Sequence[pa.Field]) -> DataFile:
-        store, definition = self._store, self._store.definition
+        view, definition = self._view, self._view.definition
         names = [column.name for column in columns]
         # The index knows a file by its path, and holds its keys and sequences in their types.
         is_indexed = any(is_among(name, [*definition.key, *definition.sequence]) for name in names)
         is_partition = any(is_among(name, definition.partition_by) for name in names)
-        if not (is_indexed or is_partition or has_columns(store.storage, file, names)):
+        if not (is_indexed or is_partition or has_columns(view.storage, file, names)):
             return file
-        rows = read_data_file(store.storage, file, store.snapshot.schema)
-        live = unmasked(store.mask(file), len(rows))
+        rows = read_data_file(view.storage, file, view.snapshot.schema)
+        live = unmasked(view.mask(file), len(rows))
         for column in columns:
             _check_is_empty(rows.schema.field(column.name), rows[column.name], self._empty)
             values = _converted(rows[column.name], column, live)
             rows = rows.set_column(rows.schema.get_field_index(column.name), column, values)
-        return store.write_file(store.layout.bucket_of(file.path), rows, file.partition_values)
+        return view.write_file(view.layout.bucket_of(file.path), rows, file.partition_values)
 
     def _with_tombstones(
-        self, state: State, columns: Sequence[pa.Field], uploads: Uploads
-    ) -> State:
+        self, state: TableState, columns: Sequence[pa.Field], uploads: Uploads
+    ) -> TableState:
         """Tombstones hold their sequences in the columns' types."""
-        storage, sequence = self._store.storage, self._store.definition.sequence
+        storage, sequence = self._view.storage, self._view.definition.sequence
         changed = [column for column in columns if is_among(column.name, sequence)]
         if not changed or not (segments := state.segments(TOMBSTONES)):
             return state
@@ -266,10 +267,10 @@ class _Rewrite:
     def _discard(self) -> None:
         made, self._made = self._made, {}
         with suppress(HeadraceError):  # Vacuum finds what is left.
-            self._store.storage.delete([f.path for path, f in made.items() if f.path != path])
+            self._view.storage.delete([f.path for path, f in made.items() if f.path != path])
 
 
-def _check_is_empty(column: pa.Field, cells: pa.ChunkedArray, paths: frozenset[Path]) -> None:
+def _check_is_empty(column: pa.Field, cells: pa.ChunkedArray, paths: frozenset[FieldPath]) -> None:
     for leaf in leaves_of(column, one_chunk(cells)) if paths else ():
         if leaf.path in paths and any(map(has_value, leaf.values)):
             raise WouldLoseValues(f"Column {column.name!r} has values already.", column.name)

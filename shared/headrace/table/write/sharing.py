@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from headrace.inputs.batch import Batch, Misfits
+from headrace.inputs.batch import Batch, ReplayableRejects
 from headrace.inputs.fit.fitting import Changes, Share
 from headrace.inputs.fit.subsets import only_rows
 from headrace.table.core.definition import Definition
@@ -41,7 +41,7 @@ def only_shards(
         if len(rows := np.flatnonzero(is_ours[shard])):
             rejects = [found.rejects[row] for row in rows.tolist()]
             good_before = kept_before[found.good_before[rows]]
-            misfits.append(Misfits(only_rows(found.batch, rows), rejects, good_before))
+            misfits.append(ReplayableRejects(only_rows(found.batch, rows), rejects, good_before))
     counts = np.diff(kept_before[np.cumsum([0, *(share.rows for share in changes.shares)])])
     ours = replace(
         changes,

@@ -13,7 +13,7 @@ from headrace.delta.vectors import unmasked
 from headrace.parallel import CORES, THREADS_MAX, map_in_threads
 from headrace.storage.storage import Uploads
 from headrace.table.core.layout import BucketId
-from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableStore
+from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableView
 
 _THREADED_ROWS_MIN = 2000
 
@@ -25,13 +25,13 @@ class Written:
     masks: list[tuple[DataFile, BitMap]] = field(default_factory=list)
 
 
-class Draft:
-    def __init__(self, store: TableStore) -> None:
-        self._store = store
+class StagedFiles:
+    def __init__(self, view: TableView) -> None:
+        self._view = view
         self._reusable: dict[BucketId, tuple[pa.Table, DataFile]] = {}
-        self._started = store.clock()
+        self._started = view.clock()
         self._paths: set[str] = set()
-        self.uploads = Uploads(store.storage)
+        self.uploads = Uploads(view.storage)
 
     def write(
         self,
@@ -39,31 +39,31 @@ class Draft:
         replaced: Sequence[tuple[DataFile, BitMap]],
     ) -> Written:
         """Store new rows and take the replaced ones out of their files."""
-        store = self._store
-        now_ms = store.now_ms()
+        view = self._view
+        now_ms = view.now_ms()
         written = Written([], [file.remove(now_ms) for file, _ in replaced])
-        pack = store.new_vectors()
-        if store.clock() - self._started >= UNCOMMITTED_SECONDS_MAX:
-            self._reusable, self._started = {}, store.clock()
+        pack = view.new_vectors()
+        if view.clock() - self._started >= UNCOMMITTED_SECONDS_MAX:
+            self._reusable, self._started = {}, view.clock()
         jobs: list[Callable[[], DataFile]] = [
             partial(self._write_bucket, bucket, rows) for bucket, rows in new_rows
         ]
         for file, rows in replaced:
-            mask, total = store.mask(file) | rows, count_rows(store.storage, file)
+            mask, total = view.mask(file) | rows, count_rows(view.storage, file)
             if len(mask) == total:
                 continue
-            if store.may_mask:
+            if view.may_mask:
                 masked = file.masked_by(pack.add(mask, file.vector), total)
                 written.actions.append(masked.add())
                 written.masks.append((masked, mask))
             else:
-                jobs.append(partial(self._rewrite, file, store.layout.bucket_of(file.path), mask))
+                jobs.append(partial(self._rewrite, file, view.layout.bucket_of(file.path), mask))
         if pack.path is not None:
             self._paths.add(pack.path)
-            pack.write(store.storage, self.uploads)
+            pack.write(view.storage, self.uploads)
         # Rewrites also wait for storage. Other threads beyond the cores only fight for the GIL.
         is_small = sum(len(rows) for _, rows in new_rows) < _THREADED_ROWS_MIN
-        threads = THREADS_MAX if not store.may_mask else 1 if is_small else CORES
+        threads = THREADS_MAX if not view.may_mask else 1 if is_small else CORES
         files = map_in_threads(lambda job: job(), jobs, threads)
         written.files = files[: len(new_rows)]
         written.actions += [file.add() for file in files]
@@ -77,18 +77,18 @@ class Draft:
         self._paths -= {action["add"]["path"] for action in committed.actions if "add" in action}
         vectors = (file.vector for file, _ in committed.masks)
         self._paths -= {vector.path for vector in vectors if vector and not vector.is_inline}
-        self._store.storage.delete(list(self._paths))
+        self._view.storage.delete(list(self._paths))
 
     def _write_bucket(self, bucket: BucketId, rows: pa.Table) -> DataFile:
         if bucket not in self._reusable or not self._reusable[bucket][0].equals(rows):
             self._reusable[bucket] = (
                 rows,
-                self.write_file(bucket, rows, dict(bucket.place.partition)),
+                self.write_file(bucket, rows, dict(bucket.shard_partition.partition)),
             )
         return self._reusable[bucket][1]
 
     def _rewrite(self, file: DataFile, bucket: BucketId | None, mask: BitMap) -> DataFile:
-        rows = read_data_file(self._store.storage, file, self._store.snapshot.schema)
+        rows = read_data_file(self._view.storage, file, self._view.snapshot.schema)
         return self.write_file(
             bucket, rows.filter(unmasked(mask, len(rows))), dict(file.partition_values)
         )
@@ -96,6 +96,6 @@ class Draft:
     def write_file(
         self, bucket: BucketId | None, rows: pa.Table, partition: Mapping[str, str | None]
     ) -> DataFile:
-        file = self._store.write_file(bucket, rows, partition, self.uploads)
+        file = self._view.write_file(bucket, rows, partition, self.uploads)
         self._paths.add(file.path)
         return file

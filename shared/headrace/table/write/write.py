@@ -7,7 +7,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from headrace.inputs.batch import Batch, Reject
-from headrace.table.core.fence import Tenure
+from headrace.table.core.fence import ShardFence
 from headrace.table.core.result import WriteResult
 from headrace.table.core.state import Position
 from headrace.table.journals.fingerprint import fingerprint
@@ -40,7 +40,7 @@ class Progress:
     source: str
     start: Mapping[int, Position]  # By shard.
     end: Mapping[int, Position]
-    tenure: Tenure | None = None
+    fence: ShardFence | None = None
     counts: Mapping[str, int] = field(default_factory=dict)  # To add to the source's totals.
     journals: Sequence[SourceJournal] = ()
     is_current: Callable[[], bool] = lambda: True  # Asked again after each lost race.

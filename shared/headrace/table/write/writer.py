@@ -18,18 +18,18 @@ from headrace.table.core.fence import Overtaken
 from headrace.table.core.journal import IDEMPOTENCY, TOMBSTONES
 from headrace.table.core.keys import Grouped
 from headrace.table.core.result import WriteResult, combined
-from headrace.table.core.state import State
-from headrace.table.core.view import TableStore
+from headrace.table.core.state import TableState
+from headrace.table.core.view import TableView
 from headrace.table.index.key_index import KeyIndex
 from headrace.table.journals import idempotency
-from headrace.table.journals.idempotency import Done, DoneJournal
-from headrace.table.journals.replayable import Fate
+from headrace.table.journals.idempotency import RecordedWrite, WriteJournal
+from headrace.table.journals.replayable import ReplayStatus
 from headrace.table.merge import tombstones
 from headrace.table.merge.effects import EFFECTS, REJECTED, count_effects
 from headrace.table.write.bookkeeping import Bookkeeper
-from headrace.table.write.plan import Plan, plan_write
+from headrace.table.write.plan import WritePlan, plan_write
 from headrace.table.write.preparing import Prepared, prepare
-from headrace.table.write.staged_files import Draft, Written
+from headrace.table.write.staged_files import StagedFiles, Written
 from headrace.table.write.write import Report, Write
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 class _Work:
     """What an attempt leaves for the next."""
 
-    draft: Draft
+    draft: StagedFiles
     prepared: Prepared | None
     committed: Written | None = None
     is_in_doubt: bool = False
@@ -48,19 +48,19 @@ class _Work:
 class Writer:
     """Not safe to share between threads."""
 
-    def __init__(self, store: TableStore, cache_dir: Path, fill_counts: FillCounts) -> None:
-        self.store = store
-        self.index = KeyIndex(store, cache_dir)
+    def __init__(self, view: TableView, cache_dir: Path, fill_counts: FillCounts) -> None:
+        self.view = view
+        self.index = KeyIndex(view, cache_dir)
         self.fill_counts = fill_counts
-        self._tombstones = tombstones.Tombstones(store.storage)
-        self._idempotency_keys = DoneJournal(store.storage)
-        self._bookkeeper = Bookkeeper(store)
+        self._tombstones = tombstones.Tombstones(view.storage)
+        self._idempotency_keys = WriteJournal(view.storage)
+        self._bookkeeper = Bookkeeper(view)
         self._said: set[str] = set()
 
     def write(self, write: Write) -> WriteResult:
-        work = _Work(Draft(self.store), write.prepared)
+        work = _Work(StagedFiles(self.view), write.prepared)
         try:
-            result = self.store.until_committed(partial(self._attempt, write, work))
+            result = self.view.until_committed(partial(self._attempt, write, work))
         finally:
             if not work.is_in_doubt:
                 with suppress(HeadraceError):  # Vacuum finds what is left.
@@ -71,24 +71,24 @@ class Writer:
                 logger.warning(notice)
         return result
 
-    def done_before(self, keys: Sequence[str]) -> dict[str, list[Done]]:
-        store = self.store
-        segments = store.state.segments(IDEMPOTENCY)
-        expired_ms = store.expired_ms(store.options.idempotency_retention)
+    def recorded_writes(self, keys: Sequence[str]) -> dict[str, list[RecordedWrite]]:
+        view = self.view
+        segments = view.state.segments(IDEMPOTENCY)
+        expired_ms = view.expired_ms(view.options.idempotency_retention)
         return self._idempotency_keys.find(segments, keys, expired_ms)
 
     def _attempt(self, write: Write, work: _Work) -> WriteResult | None:
-        store, shards, progress = self.store, write.shards, write.progress
-        store.check_writable()
+        view, shards, progress = self.view, write.shards, write.progress
+        view.check_writable()
         earlier = []
-        if (key := write.idempotency_key) and (earlier := self.done_before([key])[key]):
+        if (key := write.idempotency_key) and (earlier := self.recorded_writes([key])[key]):
             idempotency.check_content(earlier, write.fingerprint)
-            if not (shards := idempotency.not_done(range(store.definition.shards), earlier)):
+            if not (shards := idempotency.not_done(range(view.definition.shards), earlier)):
                 return replace(combined([done.result for done in earlier]), repeated=True)
-        state, version = self._checked_state(write), store.snapshot.version
-        if not (work.prepared and work.prepared.is_for(write.batches, store, shards)):
-            work.prepared = prepare(store, write.batches, shards, may_pause=progress is not None)
-        if store.snapshot.version != version:  # A column was widened, so the checks above are old.
+        state, version = self._checked_state(write), view.snapshot.version
+        if not (work.prepared and work.prepared.is_for(write.batches, view, shards)):
+            work.prepared = prepare(view, write.batches, shards, may_pause=progress is not None)
+        if view.snapshot.version != version:  # A column was widened, so the checks above are old.
             return None
 
         prepared, changes = work.prepared, work.prepared.changes
@@ -98,22 +98,22 @@ class Writer:
         additions = self._bookkeeper.additions(write, prepared, plan)
         changes_rows = plan is not None and bool(plan.new_rows or plan.replaced or plan.tombstones)
         if not (changes_rows or additions or progress or (plan and key)):
-            return _report(prepared, plan, store.version).result
+            return _report(prepared, plan, view.version).result
 
         # The columns that other groups' rows bring must be settled before any later record's.
-        is_shared = shards is not None and len(shards) < store.definition.shards
-        schema = changes.rows.schema if changes_rows or is_shared else store.snapshot.schema
+        is_shared = shards is not None and len(shards) < view.definition.shards
+        schema = changes.rows.schema if changes_rows or is_shared else view.snapshot.schema
         report = _report(prepared, plan, version + 1 if schema else None)
         written = work.draft.write(plan.new_rows, plan.replaced) if plan else Written([], [])
         state = self._bookkeeper.next_state(
             state, write, prepared, additions, report, work.draft.uploads
         )
-        definition = store.definition
+        definition = view.definition
         if schema and changes.learned != definition.learned:
             definition = replace(definition, learned=changes.learned)
         work.is_in_doubt = True
         try:
-            won = store.commit(
+            won = view.commit(
                 "MERGE",
                 written.actions,
                 schema=schema,
@@ -128,15 +128,15 @@ class Writer:
         work.is_in_doubt = False
         if not won:
             return None
-        if progress and progress.tenure:
-            progress.tenure.note_committed(state, progress.start)
-        if plan is not None and report.result.version == store.version:
+        if progress and progress.fence:
+            progress.fence.note_committed(state, progress.start)
+        if plan is not None and report.result.version == view.version:
             self._learn(plan, written)
         return combined([report.result, *(d.result for d in earlier)]) if earlier else report.result
 
-    def _checked_state(self, write: Write) -> State:
+    def _checked_state(self, write: Write) -> TableState:
         """Delta does not deduplicate on `txn`, so each shard takes only what comes next."""
-        state, progress, replay = self.store.state, write.progress, write.replay
+        state, progress, replay = self.view.state, write.progress, write.replay
         if replay and (self._bookkeeper.fates.of(state, replay.numbers) != replay.fate).any():
             raise Overtaken("A rejected row has been overtaken or replayed meanwhile.")
         if progress is None:
@@ -146,34 +146,34 @@ class Writer:
         )
         if not (is_in_place and progress.is_current()):
             raise Overtaken(f"Another writer has read on in {progress.source}.")
-        return progress.tenure.claimed(state, progress.start) if progress.tenure else state
+        return progress.fence.claimed(state, progress.start) if progress.fence else state
 
-    def _plan(self, write: Write, changes: Changes, grouped: Grouped) -> Plan:
-        is_late = write.replay is not None and write.replay.fate is Fate.OVERTAKEN
+    def _plan(self, write: Write, changes: Changes, grouped: Grouped) -> WritePlan:
+        is_late = write.replay is not None and write.replay.fate is ReplayStatus.OVERTAKEN
         return self.plan(changes, grouped, is_late=is_late)
 
-    def plan(self, changes: Changes, grouped: Grouped, *, is_late: bool) -> Plan:
-        store = self.store
+    def plan(self, changes: Changes, grouped: Grouped, *, is_late: bool) -> WritePlan:
+        view = self.view
         found = self.index.find(grouped.keys)
-        if store.definition.sequence and (segments := store.state.segments(TOMBSTONES)):
-            expired_ms = store.surely_expired_ms(store.options.tombstone_retention)
+        if view.definition.sequence and (segments := view.state.segments(TOMBSTONES)):
+            expired_ms = view.surely_expired_ms(view.options.tombstone_retention)
             rowless = np.flatnonzero(found.file < 0)
             found.sequences.extend(
                 self._tombstones.find(segments, grouped.keys, rowless, expired_ms)
             )
-        return plan_write(store, self.fill_counts, changes, grouped, found, is_late=is_late)
+        return plan_write(view, self.fill_counts, changes, grouped, found, is_late=is_late)
 
-    def _learn(self, plan: Plan, written: Written) -> None:
+    def _learn(self, plan: WritePlan, written: Written) -> None:
         """Spare the next write from reading back what this one wrote."""
         for file, mask in written.masks:
-            self.store.remember_mask(file, mask)
+            self.view.remember_mask(file, mask)
         self.index.add_written(written.files, plan.entries)
         self.fill_counts.add(plan.assignment.added, plan.assignment.nearly_full)
 
 
 def _with_doubts_rejected(
-    prepared: Prepared, plan: Plan, if_stale: Objects
-) -> tuple[Prepared, Plan]:
+    prepared: Prepared, plan: WritePlan, if_stale: Objects
+) -> tuple[Prepared, WritePlan]:
     # A delete that finds no row may have come early, and its tombstone would stop nothing.
     is_idle = np.isin(plan.effects, [EFFECTS.index("stale"), EFFECTS.index("absent")])
     rows = np.flatnonzero(is_idle & if_stale.astype(np.bool_))
@@ -184,7 +184,7 @@ def _with_doubts_rejected(
     return prepared, replace(plan, effects=effects)
 
 
-def _report(prepared: Prepared, plan: Plan | None, version: int | None) -> Report:
+def _report(prepared: Prepared, plan: WritePlan | None, version: int | None) -> Report:
     changes = prepared.changes
     effects = plan.effects if plan else np.zeros(0, np.int8)
 
