@@ -1,6 +1,6 @@
 """What a user declares of a table, in flags, in `headrace.toml` or in Python."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 FORMATS = ["auto", "csv", "jsonl", "parquet", "arrow", "debezium", "dms"]
 
@@ -9,13 +9,13 @@ FORMATS = ["auto", "csv", "jsonl", "parquet", "arrow", "debezium", "dms"]
 class Declaration:
     """A table's key, types and options, as given. What was not given is None, or empty."""
 
-    key: list[str] | None
-    sequence: list[str] | None
-    partition_by: list[str] | None
-    shards: int | None
-    types: dict[str, str]
-    options: dict[str, str]
-    format: str
+    key: list[str] | None = None
+    sequence: list[str] | None = None
+    partition_by: list[str] | None = None
+    shards: int | None = None
+    types: dict[str, str] = field(default_factory=dict)
+    options: dict[str, str] = field(default_factory=dict)
+    format: str = "auto"
     deletion_vectors: bool | None = None
 
 

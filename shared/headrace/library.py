@@ -1,15 +1,17 @@
 """`Table`: the library's way into a table. It needs neither Redis nor Celery."""
 
 import os
+import reprlib
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Self
 
 import pyarrow as pa
 
+from headrace.declaration import FORMATS, Declaration, remembered_options
 from headrace.delta.partitions import value_from_text
 from headrace.delta.schema import type_to_json
 from headrace.errors import InvalidUsage
@@ -20,6 +22,7 @@ from headrace.inputs.rows import OnBadRows, batch_from_rows, is_strict
 from headrace.inputs.values.json_values import to_python
 from headrace.inputs.values.names import check_new_names
 from headrace.options import parse_options, parse_retention
+from headrace.sources.files import load_files
 from headrace.storage.storage import Location, Storage
 from headrace.table.admin.adoption import adopt
 from headrace.table.admin.repair import RepairResult, repair
@@ -170,6 +173,25 @@ class Table:
         """Delete by key. The rows need the key and sequence columns; others are ignored."""
         return self._write(rows, Operation.DELETE, idempotency_key, on_bad_rows)
 
+    def load(
+        self, paths: Location | Sequence[Location], *, mode: str = "upsert", format: str = "auto"
+    ) -> WriteResult:
+        """Write one file or several into the table, in the order given, as `headrace upsert` does.
+
+        Bad rows are kept as rejects, and the result has the first 100 of them. A large load takes
+        several commits.
+        """
+        if mode != "upsert":
+            raise InvalidUsage(f"mode must be 'upsert', not {mode!r}.")
+        if format not in FORMATS:
+            raise InvalidUsage(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
+        names = _file_names(paths)
+        version = self.version  # This raises if another table has taken this one's place.
+        if not names:
+            return WriteResult(version=version)
+        declared = Declaration(format=format, options=remembered_options(format, None))
+        return load_files(self._view.storage, names, declared)[1]
+
     def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None:
         """Return the row of a key, given as `{"id": 7}`, or None."""
         with self._lock:
@@ -274,6 +296,14 @@ def _start_afresh_after_fork() -> None:
 _open_tables: weakref.WeakSet[Table] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh_after_fork)
+
+
+def _file_names(paths: Any) -> list[str]:
+    listed = paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    names = [os.fspath(path) if isinstance(path, os.PathLike) else path for path in listed]
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidUsage(f"paths must be a path or a list of paths, not {reprlib.repr(paths)}.")
+    return names
 
 
 def _storable_schema(schema: Any) -> pa.Schema:

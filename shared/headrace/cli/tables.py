@@ -1,6 +1,5 @@
 """Opening the table that a command names."""
 
-
 from headrace.errors import TableNotFound
 from headrace.service.config import nearby_config
 from headrace.storage.storage import Storage, resolve

@@ -17,17 +17,19 @@ from headrace.table.core.view import TableView
 
 
 def open_or_define(
-    location: str, flags: Declaration, *, sets_any_option: bool = False
+    table: str | Storage, flags: Declaration, *, sets_any_option: bool = False
 ) -> tuple[TableView, bool]:
     """Return the table, and whether it is new. Nothing is stored until `save`."""
     options = parse_options(flags.options)
     types = {name: parse_type(kind) for name, kind in flags.types.items()}
+    storage = table if isinstance(table, Storage) else Storage(table)
     try:
-        view = TableView.open(Storage(location))
+        view = TableView.open(storage)
     except TableNotFound:
-        if Storage(location).names(LOG):
+        if storage.names(LOG):
             raise
         if flags.key is None:
+            location = table if isinstance(table, str) else storage.location
             raise InvalidUsage(
                 f"There is no Headrace table at {location}; to create one, name its key with --key."
             ) from None
@@ -40,7 +42,7 @@ def open_or_define(
             types={name: type_to_json(kind) for name, kind in types.items()},
             options=options,
         )
-        return TableView(Storage(location), definition), True
+        return TableView(storage, definition), True
     view.catch_up()
     _check_agreement(view, flags, types, {} if sets_any_option else options)
     view.propose_options(options)
@@ -57,7 +59,7 @@ def save(view: TableView, flags: Declaration, *, is_new: bool) -> TableView:
     try:
         view.definition.create(view.storage)
     except TableExists:
-        view, is_new = open_or_define(view.storage.location, flags)
+        view, is_new = open_or_define(view.storage, flags)
         if is_new:
             raise
         return save(view, flags, is_new=False)
