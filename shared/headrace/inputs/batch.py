@@ -110,5 +110,8 @@ class ReplayableRejects:
     """The rejected rows of a batch that were parsed, and so may fit once the table is changed."""
 
     batch: Batch  # Only those rows.
-    rejects: Sequence[Reject]
+    positions: Integers  # For each, where it is among the write's rejects.
     good_before: Integers  # For each, how many of the write's good records arrived before it.
+
+    def __len__(self) -> int:
+        return len(self.positions)

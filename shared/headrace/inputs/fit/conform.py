@@ -92,8 +92,11 @@ def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Chang
                 Share(len(b.rows if fitted[1:] else part.rows), part.rejects, part.nulled_columns)
                 for b in fitted
             ]
+            misfits += [
+                ReplayableRejects(m.batch, m.positions + len(rejects), m.good_before + good)
+                for m in part.misfits
+            ]
             rejects += part.rejects
-            misfits += [replace(m, good_before=m.good_before + good) for m in part.misfits]
             good += len(part.rows)
             if len(part.rows):
                 parts.append((part, fitted[0].operation))
@@ -186,7 +189,8 @@ def _fit_one(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
         raise InvalidInput(
             f"{subject} has a column that cannot be converted ({cause}); cast it."
         ) from error
-    rejects = sorted([*batch.unparsed, *part.rejects], key=lambda reject: reject.line or 0)
+    part = _with_unparsed(part, batch.unparsed)
+    rejects = part.rejects
     total = len(rejects) + len(part.rows)
     if batch.starts_file and total >= _MOSTLY_BAD_ROWS_MIN and 2 * len(rejects) > total:
         raise InvalidInput(
@@ -199,7 +203,20 @@ def _fit_one(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
             f"{replace(rejects[0], origin='')}{others} Nothing was written: correct the rows, or "
             'pass on_bad_rows="reject" to write the good ones.'
         )
-    return replace(part, rejects=rejects)
+    return part
+
+
+def _with_unparsed(part: Changes, unparsed: Sequence[Reject]) -> Changes:
+    """Add the records that could not be parsed, and put all the rejects in their lines' order."""
+    if not (rejects := [*unparsed, *part.rejects]):
+        return part
+    order = np.argsort([reject.line or 0 for reject in rejects], kind="stable")
+    moved_to = np.argsort(order)[len(unparsed) :]
+    return replace(
+        part,
+        rejects=[rejects[position] for position in order.tolist()],
+        misfits=[replace(found, positions=moved_to[found.positions]) for found in part.misfits],
+    )
 
 
 def _with_schema(rows: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -63,7 +63,7 @@ class Changes:
     rejects: Sequence[Reject]
     misfits: Sequence[ReplayableRejects] = ()
     nulled_columns: Sequence[str]
-    shares: Sequence[Share] = ()
+    shares: Sequence[Share] = ()  # One for each batch, in order.
     snapshots: Mask | None = None
     if_stale: Objects | None = None
     filtered: int = 0
@@ -110,7 +110,8 @@ def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
     rows = np.array(sorted(by_row))
     rejects = [by_row[row] for row in rows.tolist()]
     kept = _as_read(batch, rows, changes.rows.schema if len(changes.rows) else schema, roles)
-    misfits = ReplayableRejects(kept, rejects, rows - np.arange(len(rows)))
+    positions = np.arange(len(rows))
+    misfits = ReplayableRejects(kept, positions, rows - positions)
     return replace(changes, rejects=rejects, misfits=[misfits])
 
 

@@ -24,12 +24,12 @@ class Kept(NamedTuple):
 
 
 def reject_records(rejects: Sequence[Reject], numbers: Mapping[int, int], now_ms: int) -> pa.Table:
-    """`numbers` has those of the misfits, by the `id` of their rejects."""
+    """`numbers` has the number of each reject that can be replayed, by its place in `rejects`."""
     stored = list(map(REJECT.dump, rejects))
     return pa.table(
         {
             TIME: pa.repeat(now_ms, len(rejects)),
-            "misfit": pa.array([numbers.get(id(reject)) for reject in rejects], pa.int64()),
+            "misfit": pa.array(map(numbers.get, range(len(rejects))), pa.int64()),
             "line": pa.array([reject.line for reject in rejects], pa.int64()),
             **{name: [_storable(fields[name]) for fields in stored] for name in _TEXT_FIELDS},
         }

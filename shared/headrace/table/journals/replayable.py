@@ -42,7 +42,7 @@ class Replay:
 
 
 def misfit_records(misfits: Sequence[ReplayableRejects], first: int, now_ms: int) -> pa.Table:
-    counts = [len(found.rejects) for found in misfits]
+    counts = [len(found) for found in misfits]
     return pa.table(
         {
             TIME: np.full(len(misfits), now_ms),
@@ -116,8 +116,8 @@ class Overtaking:
         """Yield the misfits, stored or of this write, that a record of this write follows."""
         numbered, number = [], first_fresh
         for found in changes.misfits:
-            numbered.append((number + np.arange(len(found.rejects)), found.batch))
-            number += len(found.rejects)
+            numbered.append((number + np.arange(len(found)), found.batch))
+            number += len(found)
         good_before = np.concatenate([_NONE, *(found.good_before for found in changes.misfits)])
         all_keyed = [*self._cache.newest_first(segments, 0), self._keyed(iter(numbered))]
         matches = zip(*(keyed.matching(grouped.keys) for keyed in all_keyed), strict=True)

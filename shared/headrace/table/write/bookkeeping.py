@@ -48,8 +48,8 @@ class Bookkeeper:
         if plan is not None and plan.tombstones is not None:
             additions[TOMBSTONES] = plan.tombstones
         if changes.rejects:
-            parsed = (reject for found in changes.misfits for reject in found.rejects)
-            numbers = {id(reject): number for number, reject in enumerate(parsed, first)}
+            parsed = (at for found in changes.misfits for at in found.positions.tolist())
+            numbers = {position: number for number, position in enumerate(parsed, first)}
             additions[REJECTS] = rejects.reject_records(changes.rejects, numbers, now_ms)
         if changes.misfits:
             additions[REPLAYABLE] = misfit_records(changes.misfits, first, now_ms)
@@ -93,7 +93,7 @@ class Bookkeeper:
                 journals[name] = journal.append(
                     view.storage, name, segments, records, expiries[name], uploads
                 )
-        held = sum(len(found.rejects) for found in prepared.changes.misfits)
+        held = sum(len(found) for found in prepared.changes.misfits)
         return replace(state, journals=journals, misfits=state.misfits + held)
 
     def _new_fates(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate, compress
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pyarrow as pa
 from headrace.inputs.batch import Batch, ReplayableRejects
 from headrace.inputs.fit.fitting import Changes, Share
 from headrace.inputs.fit.subsets import only_rows
+from headrace.inputs.values.arrays import Integers
 from headrace.table.core.definition import Definition
 from headrace.table.core.keys import Hashes, hash_keys
 from headrace.table.journals.replayable import whole_keys
@@ -27,21 +29,22 @@ def only_shards(
     is_ours[list(shards)] = True
     kept = is_ours[hashes.shards(definition.shards)]
     kept_before = np.concatenate([[0], np.cumsum(kept)])
-    keeps = dict.fromkeys(map(id, changes.rejects), 0 in shards)
-    keeps |= {
-        id(reject): True for batch in batches if batch.is_ours_alone for reject in batch.unparsed
-    }
-    misfits = []
+    reject_counts = [len(share.rejects) for share in changes.shares]
+    keeps = np.repeat([0 in shards or batch.is_ours_alone for batch in batches], reject_counts)
+    keeps = keeps.astype(np.bool_)
     for found in changes.misfits:
-        shard = np.zeros(len(found.rejects), np.int64)
-        if key_schema:
-            is_whole, keys = whole_keys(found.batch, key_schema, definition.roles)
-            shard[is_whole] = hash_keys(keys, definition.hash_types).shards(definition.shards)
-        keeps.update(zip(map(id, found.rejects), is_ours[shard].tolist(), strict=True))
-        if len(rows := np.flatnonzero(is_ours[shard])):
-            rejects = [found.rejects[row] for row in rows.tolist()]
-            good_before = kept_before[found.good_before[rows]]
-            misfits.append(ReplayableRejects(only_rows(found.batch, rows), rejects, good_before))
+        keeps[found.positions] = is_ours[_shards_of(found.batch, key_schema, definition)]
+    moved_to = np.cumsum(keeps) - 1
+    misfits = [
+        ReplayableRejects(
+            only_rows(found.batch, rows),
+            moved_to[found.positions[rows]],
+            kept_before[found.good_before[rows]],
+        )
+        for found in changes.misfits
+        if len(rows := np.flatnonzero(keeps[found.positions]))
+    ]
+    starts = accumulate(reject_counts, initial=0)
     counts = np.diff(kept_before[np.cumsum([0, *(share.rows for share in changes.shares)])])
     ours = replace(
         changes,
@@ -51,11 +54,19 @@ def only_shards(
         if_stale=None if changes.if_stale is None else changes.if_stale[kept],
         filtered=changes.filtered if 0 in shards else 0,
         given={name: sets[kept] for name, sets in changes.given.items() if not sets[kept].all()},
-        rejects=[reject for reject in changes.rejects if keeps[id(reject)]],
+        rejects=list(compress(changes.rejects, keeps)),
         misfits=misfits,
         shares=[
-            Share(count, [r for r in share.rejects if keeps[id(r)]], share.nulled_columns)
-            for share, count in zip(changes.shares, counts.tolist(), strict=True)
+            Share(count, list(compress(share.rejects, keeps[start:])), share.nulled_columns)
+            for share, count, start in zip(changes.shares, counts.tolist(), starts, strict=False)
         ],
     )
     return ours, hashes[kept]
+
+
+def _shards_of(batch: Batch, key_schema: pa.Schema, definition: Definition) -> Integers:
+    shard = np.zeros(len(batch.rows), np.int64)
+    if key_schema:
+        is_whole, keys = whole_keys(batch, key_schema, definition.roles)
+        shard[is_whole] = hash_keys(keys, definition.hash_types).shards(definition.shards)
+    return shard
