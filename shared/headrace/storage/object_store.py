@@ -1,7 +1,6 @@
 """Storage under a prefix of S3, GCS or Azure, through obstore."""
 
 import os
-import random
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ import pyarrow as pa
 from obstore.exceptions import AlreadyExistsError, BaseError, PermissionDeniedError
 from obstore.store import ObjectStore, S3Store, from_url
 
+from headrace.backoff import Backoff
 from headrace.errors import InvalidUsage, UnsupportedTable
 from headrace.forking import OBSTORE
 from headrace.options import duration, parse_argument
@@ -27,11 +27,11 @@ PROBE = "_headrace/conditional-put"
 
 # Throttling, server errors and timeouts are retried for this long, which fits within a task.
 _RETRY_SECONDS = 20
-_PAUSE_SECONDS_MAX = 4
+_BACKOFF = Backoff(first_seconds=0.1, seconds_max=4, jitter=0.5)
 _RETRIES = {
     "max_retries": 10,
     "retry_timeout": timedelta(seconds=_RETRY_SECONDS),
-    "backoff": {"max_backoff": timedelta(seconds=_PAUSE_SECONDS_MAX)},
+    "backoff": {"max_backoff": timedelta(seconds=_BACKOFF.seconds_max)},
 }
 _TIMEOUT = timedelta(seconds=30)
 _UPLOAD_BYTES_A_TIMEOUT = 256 << 10
@@ -170,7 +170,7 @@ class ObjectPrefix:
         Callers know their own content, so they can tell when a repeat finds the first attempt's.
         """
         store = self._store_for_sending(len(content))
-        deadline, pause, has_timed_out = time.monotonic() + _RETRY_SECONDS, 0.1, False
+        deadline, conflicts, has_timed_out = time.monotonic() + _RETRY_SECONDS, 0, False
         while True:
             try:
                 with _as_os_errors():
@@ -182,8 +182,8 @@ class ObjectPrefix:
             except _Conflict:
                 if time.monotonic() > deadline:
                     raise
-                time.sleep(random.uniform(pause / 2, pause))
-                pause = min(2 * pause, _PAUSE_SECONDS_MAX)
+                conflicts += 1
+                time.sleep(_BACKOFF.seconds(conflicts))
             else:
                 return reply["e_tag"] or ""
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, cast
 import pyarrow as pa
 from redis import Redis, RedisError
 
+from headrace.backoff import Backoff
 from headrace.cluster.core import names
 from headrace.cluster.core.registry import Registration
 from headrace.cluster.core.routing import Routing
@@ -39,7 +40,7 @@ from headrace.table.journals.idempotency import check_key
 ReceiptState = Literal["accepted", "committed", "refused", "lost", "unknown"]
 
 _LOOK_AGAIN_SECONDS = 0.5
-_FULL_PAUSE_SECONDS_MAX = 0.2
+_FULL_BACKOFF = Backoff(first_seconds=0.01, seconds_max=0.2)
 
 
 class ServedTable:
@@ -87,14 +88,15 @@ class ServedTable:
                 f"The push has {len(content):,} bytes, and the limit of {self.name!r} is "
                 f"{bytes_max:,}; split it, or raise push_max_bytes."
             )
-        deadline, pause = time.monotonic() + wait_seconds, 0.005
+        deadline, refusals = time.monotonic() + wait_seconds, 0
         while True:
             try:
                 return Receipt(self, header.push, self.append(header, content))
             except InboxFull:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise
-                time.sleep(min(left, pause := min(2 * pause, _FULL_PAUSE_SECONDS_MAX)))
+                refusals += 1
+                time.sleep(min(left, _FULL_BACKOFF.seconds(refusals)))
 
     def append(self, header: PushHeader, content: bytes) -> EntryId:
         location = self._registration.location

@@ -8,11 +8,12 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from headrace.backoff import Backoff
 from headrace.options import MINUTE, Options
 
 Counts = Mapping[int, int]  # By bucket number.
 
-_BACKOFF_SECONDS_MAX = 30 * MINUTE
+_BACKOFF = Backoff(first_seconds=2, seconds_max=30 * MINUTE)
 
 
 @dataclass(kw_only=True)
@@ -87,7 +88,7 @@ class Fill:
         if self.refresh == refresh:
             self.refresh, self.added_since = None, []
             self.failures += 1
-            self.retry_at = now + min(2.0 ** min(self.failures, 20), _BACKOFF_SECONDS_MAX)
+            self.retry_at = now + _BACKOFF.seconds(self.failures)
 
     def _give_up_if_late(self, now: float) -> None:
         if self.refresh is not None and now > self.deadline:
