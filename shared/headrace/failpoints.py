@@ -10,7 +10,11 @@ _actions: dict["Failpoint", tuple[Callable[..., object], ...]] = {}
 
 
 class Failpoint:
-    """A module declares one as a constant, and calls it with what a test may want to know."""
+    """A named moment in the code, at which the actions that a test has enabled are run.
+
+    A module declares one as a constant, and calls it with what a test may want to know. What an
+    action returns is ignored, unless the comment on the constant says what True does.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name

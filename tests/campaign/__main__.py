@@ -93,11 +93,11 @@ def run(folder, arguments):
             for kind in chance.sample([*kinds, *more], len(kinds) + len(more)):
                 faults[kind][1]()
                 fired[kind] += 1
+                print(f"{time.monotonic() - started:6.1f} s  {fired.total():5}  {kind}", flush=True)
                 load.check_running()
                 # The other faults strike while the cluster is still recovering.
                 if chance.random() < 0.6:
                     load.await_progress()
-                print(f"{time.monotonic() - started:6.1f} s  {fired.total():5}  {kind}", flush=True)
             wait_until(lambda: min(checks.count_maintenance(load).values()) > 0, seconds=120)
             load.finish()
             await_drained(cluster, load)

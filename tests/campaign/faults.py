@@ -9,8 +9,10 @@ import psutil
 
 from headrace import Table
 from headrace.cluster.core import names
+from headrace.delta.actions import commit_info
+from headrace.delta.log import Log
+from headrace.storage.storage import Storage
 from support.processes import wait_until
-from support.tables import open_view
 
 LEASE_SECONDS = 4
 ORDERS = [
@@ -138,11 +140,16 @@ class Faults:
     def _stall(self):
         self._order("stall")
         wait_until((marker := self._folder / "stalled").exists)
-        commit, store = self._load.path / marker.read_text(), open_view(self._load.path)
+        commit, log = self._load.path / marker.read_text(), Log(Storage(self._load.path))
+
+        def has_committed():
+            log.catch_up()
+            return log.commit([commit_info("WRITE", time.time_ns() // 10**6)])
+
         # Cleanup needs a later checkpoint, and spares the newest 50 versions.
         for commits in (2, 52):
             for _ in range(commits):
-                store.until_committed(lambda: store.commit("WRITE") or None)
+                wait_until(has_committed)
             Table.open(self._load.path).compact()
             self._load.mirror_now()
 

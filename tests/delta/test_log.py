@@ -7,7 +7,7 @@ from deltalake import DeltaTable
 
 import headrace
 from headrace import Table
-from headrace.storage.storage import Storage
+from headrace.storage.storage import AFTER_CREATE, BEFORE_CREATE, BEFORE_WRITE, Storage
 from support.files import data_files
 from support.readers import values
 from support.tables import before_next_commit, counts, rows
@@ -46,21 +46,19 @@ def test_all_that_a_commit_needs_is_on_disk_before_it_appears(path, monkeypatch)
 
 
 @pytest.mark.parametrize("landed", [True, False])
-def test_a_commit_whose_reply_is_lost_takes_effect_once(path, monkeypatch, landed):
+def test_a_commit_whose_reply_is_lost_takes_effect_once(path, landed):
     table = Table.create(path, key="id")
     table.upsert(rows([1], v="a"))
-    create, failures = Storage.create, [headrace.StorageError("timed out")]
+    failures = [headrace.StorageError("timed out")]
 
-    def losing_the_reply(self, name, content):
-        if not failures:
-            return create(self, name, content)
-        if landed:
-            create(self, name, content)
-        raise failures.pop()
+    def lose_the_reply(storage, name, content):
+        if failures:
+            raise failures.pop()
 
-    monkeypatch.setattr(Storage, "create", losing_the_reply)
+    (AFTER_CREATE if landed else BEFORE_CREATE).enable(lose_the_reply)
     result = table.upsert(rows([2], v="b"))
 
+    assert failures == []
     assert (result.version, counts(result), table.version) == (1, {"inserted": 1}, 1)
     assert values(path) == {1: "a", 2: "b"}
 
@@ -70,12 +68,11 @@ def test_a_commit_in_doubt_keeps_its_files(path, monkeypatch):
     table.upsert(rows([1], v="a"))
     in_flight = []
 
-    def timing_out(self, name, content):
+    def timing_out(storage, name, content):
         in_flight.append((name, content))
         raise headrace.StorageError("timed out")
 
-    with monkeypatch.context() as patched:
-        patched.setattr(Storage, "create", timing_out)
+    with monkeypatch.context() as patched, BEFORE_CREATE.enabled(timing_out):
         patched.setattr(Storage, "is_local", False)  # A disk has no late requests.
         with pytest.raises(headrace.CommitUnknown):
             table.upsert(rows([2], v="b"))
@@ -84,17 +81,16 @@ def test_a_commit_in_doubt_keeps_its_files(path, monkeypatch):
     assert values(path) == {1: "a", 2: "b"}
 
 
-def test_a_full_disk_commits_nothing_and_leaves_no_data(path, monkeypatch):
+def test_a_full_disk_commits_nothing_and_leaves_no_data(path):
     table = Table.create(path, key="id", options={"target_row_num": 1})
     table.upsert(rows([0], v="a"))
-    files, write = data_files(path), Storage.write
+    files = data_files(path)
 
-    def failing(self, name, content, *more, **keywords):
+    def fail(storage, name, content):
         if "bucket2" in name:
             raise headrace.StorageError("No space left on device")
-        write(self, name, content, *more, **keywords)
 
-    monkeypatch.setattr(Storage, "write", failing)
+    BEFORE_WRITE.enable(fail)
     with pytest.raises(headrace.StorageError, match="No space"):
         table.upsert(rows([1, 2, 3], v="b"))
 

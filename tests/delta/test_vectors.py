@@ -7,7 +7,7 @@ from deltalake import DeltaTable
 import headrace
 from headrace import Table
 from headrace.delta import vectors
-from headrace.delta.log import Log
+from headrace.delta.log import BEFORE_COMMIT
 from support.files import actions, age, data_files
 from support.readers import READERS
 from support.tables import before_next_commit, rows
@@ -180,15 +180,13 @@ def test_a_delete_that_overtakes_the_rewriting_of_vectors_holds(path, old, monke
     ("failure", "kept"), [(headrace.StorageError, 0), (headrace.CommitUnknown, 1)]
 )
 def test_rewritten_vectors_outlast_a_failure_only_if_the_commit_may_have_landed(
-    path, old, monkeypatch, failure, kept
+    path, old, failure, kept
 ):
-    def fail(log, actions):
+    def fail(storage, actions):
         if any("add" in action for action in actions):
             raise failure("The store is away.")
-        return commit(log, actions)
 
-    commit = Log.commit
-    monkeypatch.setattr(Log, "commit", fail)
+    BEFORE_COMMIT.enable(fail)
 
     with pytest.raises(failure):
         old.compact()

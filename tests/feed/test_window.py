@@ -7,7 +7,7 @@ from deltalake import write_deltalake
 import headrace
 from headrace.feed import scanning
 from headrace.feed.window import ScanWindow
-from headrace.storage.storage import Storage
+from headrace.storage.storage import BEFORE_READ
 from support.readers import by_key
 from support.replica import Replica, broker_of, drive, settle
 from support.tables import rows, table_with_clock
@@ -141,35 +141,29 @@ def test_a_row_may_take_the_whole_quota_but_no_more(history, clock):
         list(drive(broker_of(clock, path, memory_quota="500kB")))
 
 
-def failing_reads(monkeypatch, table, error):
-    read = Storage.read_range
-
-    def failing(storage, *arguments):
-        if storage.location.endswith(table):
+def failing_reads(table, error):
+    def fail(storage, path):
+        if storage.location.endswith(table) and path.endswith(".parquet"):
             raise error
-        return read(storage, *arguments)
 
-    monkeypatch.setattr(Storage, "read_range", failing)
+    return BEFORE_READ.enabled(fail)
 
 
 @pytest.mark.parametrize(
     "error", [headrace.StorageError("down"), MemoryError(), KeyboardInterrupt()]
 )
-def test_a_failed_scan_refunds_its_bytes_and_passes_nothing_over(
-    history, clock, monkeypatch, error
-):
+def test_a_failed_scan_refunds_its_bytes_and_passes_nothing_over(history, clock, error):
     broker = broker_of(clock, history("t", [0, 1]), since=0)
-    with monkeypatch.context() as patched, pytest.raises(type(error)):
-        settle(failing_reads(patched, "t", error) or broker)
+    with failing_reads("t", error), pytest.raises(type(error)):
+        settle(broker)
 
     assert broker.quota.used == 0
     assert seconds_of(b for b in drive(broker) if b.kind == "rows") == [("t", 0), ("t", 1)]
 
 
-def test_a_stalled_table_holds_back_no_other_and_later_catches_up(history, clock, monkeypatch):
+def test_a_stalled_table_holds_back_no_other_and_later_catches_up(history, clock):
     broker = broker_of(clock, history("bad", [0]), history("good", [0, 500]), since=0, follow=True)
-    with monkeypatch.context() as patched:
-        failing_reads(patched, "bad", headrace.StorageError("down"))
+    with failing_reads("bad", headrace.StorageError("down")):
         meanwhile = list(drive(broker))
     clock.now += 61
     later = list(drive(broker))

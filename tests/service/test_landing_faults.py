@@ -16,9 +16,9 @@ from support.processes import wait_until
 from support.readers import READERS, by_key, values
 
 STEPS = {
-    "listed": r"walk landing",
+    "listed": r"list landing",
     "logged": r"create _headrace/landing/.*json",
-    "read": r"read_range .*csv",
+    "read": r"read .*csv",
     "wrote rows": r"write shard",
     "wrote outcomes": r"write _headrace/landing/.*/outcomes",
     "wrote the state": r"write _headrace/state",

@@ -1,5 +1,6 @@
 from headrace import Table
-from headrace.storage.storage import Storage
+from headrace.delta.log import PRE_SCHEMA_LOG
+from headrace.storage.storage import BEFORE_CREATE, Storage
 from headrace.table.core.definition import Definition
 from headrace.table.core.view import TableView
 
@@ -26,18 +27,21 @@ def counts(result):
 
 
 def before_next_commit(monkeypatch, interfere, times=1):
-    """Run something else just before a commit file is created, as a racing process might."""
-    create, left = Storage.create, [times]
-    busy = []
+    """Run something else just before a commit file is created, as a racing process might.
 
-    def racing_create(self, name, content):
-        if left[0] and not busy and name.startswith(("_delta_log/", "_headrace/prelude/")):
-            left[0] -= 1
+    Undoing `monkeypatch` calls off the times that are left.
+    """
+    race, busy = {}, []
+    monkeypatch.setitem(race, "times", times)
+
+    def interfere_with_a_commit(storage, path, content):
+        is_commit = path.startswith(("_delta_log/", f"{PRE_SCHEMA_LOG}/"))
+        if is_commit and race.get("times") and not busy:
+            race["times"] -= 1
             busy.append(True)
             try:
                 interfere()
             finally:
                 busy.pop()
-        return create(self, name, content)
 
-    monkeypatch.setattr(Storage, "create", racing_create)
+    BEFORE_CREATE.enable(interfere_with_a_commit)

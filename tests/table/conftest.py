@@ -1,16 +1,11 @@
 import pytest
 
-from headrace.table.index import index_build
+from headrace.table.index.index_build import BEFORE_INDEXING
 
 
 @pytest.fixture
-def rows_read(monkeypatch):
+def rows_read():
     """The size of each data file that is read to index it."""
-    sizes, read = [], index_build.read_data_file
-
-    def counting(storage, file, schema):
-        sizes.append(file.rows)
-        return read(storage, file, schema)
-
-    monkeypatch.setattr(index_build, "read_data_file", counting)
-    return sizes
+    sizes = []
+    with BEFORE_INDEXING.enabled(lambda file: sizes.append(file.rows)):
+        yield sizes

@@ -16,10 +16,19 @@ from headrace.delta.log_listing import LAST_CHECKPOINT, LogListing, checkpoint_p
 from headrace.delta.protocol import IN_COMMIT_TIMESTAMPS, is_active
 from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.errors import CommitUnknown, CorruptTable, StorageError, VersionNotFound
+from headrace.failpoints import Failpoint
 from headrace.storage.damage import decoding
 from headrace.storage.storage import Storage
 
 PRE_SCHEMA_LOG = "_headrace/prelude"
+
+# Passes the storage and the actions, before a commit is attempted.
+BEFORE_COMMIT = Failpoint("before a commit")
+# Passes nothing, before a commit looks for versions beyond a gap in the log. True skips the search.
+BEFORE_GAP_SEARCH = Failpoint("before the search for a gap")
+# Passes nothing, once a commit's file exists. True trusts it without checking the anchor.
+BEFORE_ANCHOR_CHECK = Failpoint("before a commit's anchor is checked")
+
 _ATTEMPTS_MAX = 3
 _IDLE_SECONDS = 60
 _PROBED_VERSIONS = 8
@@ -55,12 +64,13 @@ class Log:
 
         After any error but `CommitUnknown`, nothing was committed.
         """
+        BEFORE_COMMIT(self.storage, actions)
         if self.snapshot.version == NO_VERSION:
             return self._commit_to_pre_schema_log(actions)
         anchor, version = self._anchor, self.snapshot.version + 1
         if anchor is None:
             return False
-        if self._has_later_versions():
+        if not BEFORE_GAP_SEARCH() and self._has_later_versions():
             return False
         path = commit_path(version)
         etag = self._create(path, encode_commit(actions))
@@ -68,7 +78,7 @@ class Log:
             return False
         self._anchor = None
         with suppress(StorageError):
-            if self._stands(anchor):
+            if BEFORE_ANCHOR_CHECK() or self._stands(anchor):
                 self.snapshot.apply(actions, version)
                 self._anchor = path, etag
                 return True

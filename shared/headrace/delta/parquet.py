@@ -25,7 +25,7 @@ from headrace.storage.storage import Storage, Uploads
 
 # Small enough that fetching one row decodes little else.
 ROW_GROUP_ROWS = 65_536
-_ROW_GROUP_BYTES = 16 << 20
+ROW_GROUP_BYTES = 16 << 20
 _DECODED_BYTES = "headrace.bytes"  # A tag: what the rows take in memory.
 _CHECKSUMS = "headrace.checksums"  # A tag: the summary of the file's block checksums.
 _FOOTER_READ_BYTES = 64 << 10  # Arrow begins with so much of a file's end.
@@ -47,7 +47,7 @@ def write_data_file(
     typed = [field.name for field in rows.schema if not pa.types.is_null(field.type)]
     unpartitioned = [column for column in typed if column not in partition_values]
     decoded = int(rows.nbytes)
-    group_rows = min(ROW_GROUP_ROWS, max(1, len(rows) * _ROW_GROUP_BYTES // max(decoded, 1)))
+    group_rows = min(ROW_GROUP_ROWS, max(1, len(rows) * ROW_GROUP_BYTES // max(decoded, 1)))
     # Parquet cannot count rows without a column.
     encoded, footer = _encode(rows.select(unpartitioned or typed), group_rows)
     checksums = add_block_checksums(encoded)
@@ -92,7 +92,7 @@ def _row_groups(rows: pa.Table, group_rows: int) -> Iterator[pa.Table]:
     """Halve a group in which long rows crowd, as a reader may have to hold all of it."""
     for start in range(0, len(rows), group_rows):
         group = rows.slice(start, group_rows)
-        if len(group) > 1 and group.nbytes > 2 * _ROW_GROUP_BYTES:
+        if len(group) > 1 and group.nbytes > 2 * ROW_GROUP_BYTES:
             yield from _row_groups(group, -(-len(group) // 2))
         else:
             yield group

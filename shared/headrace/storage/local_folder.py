@@ -11,9 +11,15 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from headrace.failpoints import Failpoint
 from headrace.storage.backend import Bytes, FileEntry
 
 STAGING = "_headrace/staging"
+
+# Passes the absolute path and the content, before any file is written, a staged one included.
+BEFORE_DISK_WRITE = Failpoint("before a write to disk")
+# Passes the absolute path of a file or a folder, before it is synced.
+BEFORE_SYNC = Failpoint("before a sync")
 
 
 class LocalFolder:
@@ -41,6 +47,7 @@ class LocalFolder:
 
     def begin_write(self, path: str, content: Bytes, *, is_exclusive: bool) -> Callable[[], None]:
         self._make_folder(os.path.dirname(path))
+        BEFORE_DISK_WRITE(f"{self._root}/{path}", content)
         try:
             with open(f"{self._root}/{path}", "xb" if is_exclusive else "wb") as file:
                 file.write(content)
@@ -131,6 +138,7 @@ def _walk_folder(
 
 
 def _fsync(path: str) -> None:
+    BEFORE_SYNC(path)
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

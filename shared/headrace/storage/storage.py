@@ -17,12 +17,35 @@ from urllib.parse import unquote, urlsplit
 import pyarrow as pa
 
 from headrace.errors import InvalidUsage, StorageError
+from headrace.failpoints import Failpoint
 from headrace.parallel import Item, Result, map_in_threads
 from headrace.storage.backend import Backend, Bytes, FileEntry
 from headrace.storage.local_folder import LocalFolder
 from headrace.storage.remote_file import open_remote
 
 Location = str | os.PathLike[str]
+
+# An `OSError` that an action of these failpoints raises is treated as the disk's or the store's.
+# Passes the storage and the path, before a file's content, size or ETag is read.
+BEFORE_READ = Failpoint("before a read")
+# Passes the storage and the path, once a file's content, or a range of it, has been read.
+AFTER_READ = Failpoint("after a read")
+# Passes the storage, the path and the content, before `write`.
+BEFORE_WRITE = Failpoint("before a write")
+# Passes the same after `write`, when the file may still be among unfinished uploads.
+AFTER_WRITE = Failpoint("after a write")
+# Passes the storage, the path and the content, before `create`. True overwrites a file that exists.
+BEFORE_CREATE = Failpoint("before a create")
+# Passes the same once `create` has made the file.
+AFTER_CREATE = Failpoint("after a create")
+# Passes the same once `replace` has put the file in place.
+AFTER_REPLACE = Failpoint("after a replace")
+# Passes the storage and the folder, which is "" for the root, before a listing.
+BEFORE_LISTING = Failpoint("before a listing")
+# Passes the same after a listing.
+AFTER_LISTING = Failpoint("after a listing")
+# Passes the storage and the paths, before they are deleted.
+BEFORE_DELETE = Failpoint("before a delete")
 
 _URL = re.compile(r"[a-z][a-z0-9+]*://", re.IGNORECASE)
 # obstore refuses control characters and names that are not UTF-8, and keeps `#1` for its uploads.
@@ -114,31 +137,40 @@ class Storage:
     def read_tagged(self, path: str) -> tuple[bytes, str]:
         """Return a file's content and its ETag."""
         with self._translating("read", path):
-            return self._backend.read_tagged(path)
+            BEFORE_READ(self, path)
+            tagged = self._backend.read_tagged(path)
+            AFTER_READ(self, path)
+        return tagged
 
     def read_range(self, path: str, start: int, length: int) -> pa.Buffer:
         """Return up to `length` bytes, from a `start` that lies inside the file."""
         if length <= 0:
             return pa.py_buffer(b"")
         with self._translating("read", path):
-            return self._backend.read_range(path, start, length)
+            BEFORE_READ(self, path)
+            content = self._backend.read_range(path, start, length)
+            AFTER_READ(self, path)
+        return content
 
     def open(self, path: str, size: int) -> pa.NativeFile:
         """Return a seekable file that fetches only the ranges that are read."""
         if size <= _WHOLE_BYTES_MAX:
             return pa.BufferReader(self.read_range(path, 0, size))
         with self._translating("read", path):
+            BEFORE_READ(self, path)
             native = self._backend.open(path)
         return open_remote(partial(self.read_range, path), size) if native is None else native
 
     def etag(self, path: str) -> str | None:
         """Return what identifies a file's present content, or None if there is no such file."""
         with suppress(FileNotFoundError), self._translating("read", path):
+            BEFORE_READ(self, path)
             return self._backend.etag(path)
         return None
 
     def stat(self, path: str) -> FileEntry:
         with self._translating("read", path):
+            BEFORE_READ(self, path)
             return self._backend.stat(path)
 
     def is_listed(self, entry: FileEntry) -> bool:
@@ -177,6 +209,7 @@ class Storage:
     ) -> None:
         """Write a file that nothing refers to yet. It is durable once any `uploads` finish."""
         with self._failing_to_write(path):
+            BEFORE_WRITE(self, path, content)
             rest = self._backend.begin_write(path, content, is_exclusive=is_exclusive)
         written = set() if uploads is None else uploads.paths
         written.add(path)
@@ -196,17 +229,23 @@ class Storage:
             self.make_durable(path)
         else:
             uploads.add(path, finish)
+        with self._failing_to_write(path):
+            AFTER_WRITE(self, path, content)
 
     def create(self, path: str, content: Bytes) -> str | None:
         """Write a file unless it exists, atomically. Return its ETag, or None if it existed."""
         with suppress(FileExistsError), self._translating("write", path):
-            return self._backend.publish(path, content, overwrite=False)
+            overwrite = BEFORE_CREATE(self, path, content)
+            etag = self._backend.publish(path, content, overwrite=overwrite)
+            AFTER_CREATE(self, path, content)
+            return etag
         return None
 
     def replace(self, path: str, content: Bytes) -> None:
         """Write a file atomically, over any that is there."""
         with self._failing_to_write(path):
             self._backend.publish(path, content, overwrite=True)
+            AFTER_REPLACE(self, path, content)
 
     def make_durable(self, path: str) -> None:
         """Make a file's name durable, as after a `create` that failed once it had appeared."""
@@ -221,18 +260,25 @@ class Storage:
         # obstore would take `/a` for `a`, which is another object.
         if paths := [path for path in paths if self.is_local or is_addressable_file(path)]:
             with self._translating("delete", paths[0]):
+                BEFORE_DELETE(self, paths)
                 self._backend.delete(list(paths))
 
     def names(self, folder: str = "") -> list[str]:
         """Return the sorted names directly inside a folder; none if there is no such folder."""
         with suppress(FileNotFoundError), self._translating("list", folder):
-            return sorted(self._backend.names(folder))
+            BEFORE_LISTING(self, folder)
+            names = sorted(self._backend.names(folder))
+            AFTER_LISTING(self, folder)
+            return names
         return []
 
     def walk(self, skip: Callable[[str], bool], *, follow_links: bool) -> list[FileEntry]:
         """Return every file, but for those whose own name or whose folder's name is skipped."""
         with self._translating("list", ""):
-            return self._backend.walk(skip, follow_links=follow_links)
+            BEFORE_LISTING(self, "")
+            entries = self._backend.walk(skip, follow_links=follow_links)
+            AFTER_LISTING(self, "")
+        return entries
 
     @contextmanager
     def _translating(self, verb: str, path: str) -> Iterator[None]:

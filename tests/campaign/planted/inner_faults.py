@@ -6,115 +6,115 @@ A file in `orders/` asks for one. The call that fires it deletes the file, so ea
 import errno
 import os
 import random
+import re
 import time
-import traceback
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from headrace.cluster.core import wakeups
-from headrace.cluster.worker import jobs
-from headrace.storage import local_folder
-from headrace.storage.local_folder import LocalFolder
+from headrace.cluster.core import names
+from headrace.cluster.core.wakeups import AFTER_SEND, BEFORE_SEND
+from headrace.cluster.rebalance.mover import BEFORE_STEP
+from headrace.cluster.worker.jobs import AFTER_JOB, BEFORE_JOB
+from headrace.storage.local_folder import BEFORE_DISK_WRITE, BEFORE_SYNC
+from headrace.storage.storage import (
+    AFTER_CREATE,
+    AFTER_REPLACE,
+    BEFORE_CREATE,
+    BEFORE_DELETE,
+    BEFORE_LISTING,
+    BEFORE_READ,
+)
 
 struck = Counter()
+running_task = None  # A process runs one at a time, whatever threads that one uses.
 
 
-def callers():
-    return [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
+def note_running(task):
+    global running_task
+    running_task = task
 
 
 def is_ordered(fault, *place):
     """A place that has been struck mostly passes, or the busiest would take every order."""
     if os.path.exists(order := f"orders/{fault}"):
-        place = fault, *(place or callers()[:8])
         with suppress(FileNotFoundError):
-            if random.random() < max(0.1, 0.5 ** struck[place]):
+            if random.random() < max(0.1, 0.5 ** struck[fault, place]):
                 os.unlink(order)
-                struck[place] += 1
+                struck[fault, place] += 1
                 return True
     return False
 
 
-def fail_if_ordered(fault, number=errno.EIO):
-    if is_ordered(fault):
+def is_ordered_at(fault, path):
+    """The place is the running task and the kind of path, which is one without numbers or ids."""
+    return is_ordered(fault, running_task, re.sub(r"[0-9a-f-]{8,}|\d+", "", path))
+
+
+def fail_if_ordered(fault, path, number=errno.EIO):
+    if is_ordered_at(fault, path):
         raise OSError(number, os.strerror(number))
 
 
-def begin_write(self, path, content, real=LocalFolder.begin_write, **keywords):
-    is_filling = is_ordered("fill the disk")
+def fail_a_write(path, content):
+    is_filling = is_ordered_at("fill the disk", path)
     if is_filling or os.path.exists("disk is full"):
-        real(self, path, content[: len(content) // 2], **keywords)
+        with suppress(FileExistsError), open(path, "xb") as file:
+            file.write(content[: len(content) // 2])
         if is_filling:
             Path("disk is full").touch()
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    fail_if_ordered("fail a write")
-    return real(self, path, content, **keywords)
+    fail_if_ordered("fail a write", path)
 
 
-def publish(self, path, content, real=LocalFolder.publish, **keywords):
-    adds_rows = path.startswith("_delta_log/") and path.endswith(".json") and b'"add"' in content
-    if adds_rows and "drain" in callers() and is_ordered("stall"):
+def adds_rows(path, content):
+    return path.startswith("_delta_log/") and path.endswith(".json") and b'"add"' in content
+
+
+def stall_a_drain(storage, path, content):
+    if running_task == names.DRAIN and adds_rows(path, content) and is_ordered("stall"):
         Path("orders/staged").write_text(path)
         os.rename("orders/staged", "stalled")
         while os.path.exists("stalled"):
             time.sleep(0.02)
         Path("resumed").touch()
-    etag = real(self, path, content, **keywords)
-    fail_if_ordered("lose a commit's reply" if adds_rows else "lose another reply", errno.ETIMEDOUT)
-    if adds_rows and is_ordered("die after a commit"):
+
+
+def lose_the_reply(storage, path, content):
+    if not adds_rows(path, content):
+        fail_if_ordered("lose another reply", path, errno.ETIMEDOUT)
+        return
+    fail_if_ordered("lose a commit's reply", path, errno.ETIMEDOUT)
+    if is_ordered_at("die after a commit", path):
         os._exit(1)
-    return etag
 
 
-def delete(self, paths, real=LocalFolder.delete):
+def keep_in_mirror(storage, paths):
     """The mirror is filled only now and then, so it could miss a short-lived file."""
     for path in paths:
         with suppress(FileExistsError, FileNotFoundError):
-            os.link(f"{self._root}/{path}", f"mirror/{path}")
-    real(self, paths)
+            os.link(f"{storage.location}/{path}", f"mirror/{path}")
 
 
-def failing(real, fault):
-    def call(*arguments, **keywords):
-        fail_if_ordered(fault)
-        return real(*arguments, **keywords)
-
-    return call
-
-
-def publisher(url, real=wakeups.publisher):
-    send = real(url)
-
-    def unreliably(task, *more):
-        if not is_ordered("drop a task", task):
-            for _ in range(1 + is_ordered("duplicate a task", task)):
-                send(task, *more)
-
-    return unreliably
-
-
-def run_and_note(self, task, name, work, *more, real=jobs.Jobs.run):
+def note_maintenance(task, table, outcome):
     """Note the maintenance that the workers really do."""
-
-    def noting(table):
-        outcome = work(table)
-        if self.queue.endswith("maintenance") and not outcome.startswith(("not ", "0 files")):
-            with open("maintained", "a") as notes:
-                print(task, file=notes)
-        return outcome
-
-    return real(self, task, name, noting, *more)
+    if task in names.MAINTENANCE_TASKS and not outcome.startswith(("not ", "0 files")):
+        with open("maintained", "a") as notes:
+            print(task, file=notes)
 
 
 def plant():
-    LocalFolder.begin_write, LocalFolder.publish, LocalFolder.delete = begin_write, publish, delete
-    wakeups.publisher, jobs.Jobs.run = publisher, run_and_note
-    local_folder._fsync = failing(local_folder._fsync, "fail a sync")
-    for fault, methods in {
-        "fail a read": ["read_tagged", "read_range", "open", "etag", "stat"],
-        "fail a listing": ["names", "walk"],
-        "fail a delete": ["delete"],
-    }.items():
-        for name in methods:
-            setattr(LocalFolder, name, failing(getattr(LocalFolder, name), fault))
+    BEFORE_JOB.enable(lambda task, table: note_running(task))
+    BEFORE_STEP.enable(lambda migration: note_running(migration.step))
+    AFTER_JOB.enable(note_maintenance)
+    BEFORE_SEND.enable(lambda task, queue: is_ordered("drop a task", task))
+    AFTER_SEND.enable(lambda task, queue: is_ordered("duplicate a task", task))
+    BEFORE_READ.enable(lambda storage, path: fail_if_ordered("fail a read", path))
+    BEFORE_LISTING.enable(lambda storage, folder: fail_if_ordered("fail a listing", folder))
+    BEFORE_DISK_WRITE.enable(fail_a_write)
+    BEFORE_SYNC.enable(lambda path: fail_if_ordered("fail a sync", path))
+    BEFORE_CREATE.enable(stall_a_drain)
+    AFTER_CREATE.enable(lose_the_reply)
+    AFTER_REPLACE.enable(lose_the_reply)
+    BEFORE_DELETE.enable(lambda storage, paths: fail_if_ordered("fail a delete", paths[0]))
+    BEFORE_DELETE.enable(keep_in_mirror)

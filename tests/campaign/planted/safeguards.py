@@ -1,28 +1,18 @@
 """Ways to take a safeguard out of the workers, each of which a campaign must notice."""
 
-from headrace.delta.log import Log
-from headrace.storage.local_folder import LocalFolder
+from headrace.delta.log import BEFORE_ANCHOR_CHECK, BEFORE_GAP_SEARCH
+from headrace.storage.storage import BEFORE_CREATE
 from headrace.table.maintenance import compaction
 
 
 def trust_a_stalled_commit():
-    def commit(self, actions, real=Log.commit):
-        self._stands = lambda anchor: True
-        try:
-            return real(self, actions)
-        finally:
-            del self._stands
-
-    Log.commit = commit
+    BEFORE_ANCHOR_CHECK.enable(lambda: True)
     # At its next commit, the search for a gap would sometimes rescue such a writer.
-    Log._has_later_versions = lambda self: False
+    BEFORE_GAP_SEARCH.enable(lambda: True)
 
 
 def overwrite_commits():
-    def publish(self, path, content, *, overwrite, real=LocalFolder.publish):
-        return real(self, path, content, overwrite=overwrite or path.startswith("_delta_log/"))
-
-    LocalFolder.publish = publish
+    BEFORE_CREATE.enable(lambda storage, path, content: path.startswith("_delta_log/"))
 
 
 def revive_rows_in_compaction():

@@ -393,7 +393,7 @@ def test_following_a_migration_gives_up_on_a_redis_that_stays_down(rig, monkeypa
     rig = rig(groups=2)
     rig.client.execute_migration(rig.client.calculate_plan(2, 1), wait=False)
     following = rig.client._migrations.follow(rig.client._migrations.read())
-    monkeypatch.setattr(migration, "_OUTAGE_SECONDS_MAX", 0)
+    monkeypatch.setattr(migration, "OUTAGE_SECONDS_MAX", 0)
     rig.server.stop()
 
     with pytest.raises(headrace.ServiceError, match="--resume"):

@@ -1,7 +1,7 @@
-"""Plants faults in workers. Python imports it wherever this folder is on the path.
+"""Enables failpoints in workers. Python imports it wherever this folder is on the path.
 
-FREEZE_AFTER: a pattern. A worker's child stops itself after the storage call that matches, such as
-`create _delta_log/`, having written the call to the file `frozen`.
+FREEZE_AFTER: a pattern. A worker's child stops itself after the `list`, `read`, `write` or `create`
+that matches, such as `create _delta_log/`, having written the call to the file `frozen`.
 POISON: a part of a file's name. Reading such a file kills the worker's child.
 
 A file in the working folder, named after a step of a move, does this:
@@ -14,44 +14,51 @@ import os
 import re
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
+
+def freeze_if_matching(verb, storage, path, *content):
+    call = f"{verb} {path or Path(storage.location).name}"
+    if re.match(os.environ["FREEZE_AFTER"], call):
+        Path("frozen").write_text(call)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def die_of_poison(storage, path):
+    if os.environ["POISON"] in path:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def is_held(move, step):
+    return Path(f"hold {step}").exists()
+
+
+def fail_if_ordered(migration):
+    if Path(f"fail {migration.step} {migration.move.shard}").exists():
+        raise StorageError("The disk is on fire.")
+
+
+def die_if_ordered(found, changed):
+    order = Path(f"kill {found.step}")
+    if changed.turn != found.turn and order.exists():
+        order.unlink()
+        os.killpg(0, signal.SIGKILL)
+
+
 if "--billiard-fork" in sys.argv:
-    from headrace.storage.storage import Storage
-
-    def watched(name, call):
-        def wrapped(self, *arguments, **keywords):
-            result = call(self, *arguments, **keywords)
-            path = arguments[0] if arguments else Path(self.location).name
-            if name == "read_range" and os.environ.get("POISON", "\0") in path:
-                os.kill(os.getpid(), signal.SIGKILL)
-            if re.match(os.environ.get("FREEZE_AFTER", "$^"), f"{name} {path}"):
-                Path("frozen").write_text(f"{name} {path}")
-                os.kill(os.getpid(), signal.SIGSTOP)
-            return result
-
-        return wrapped
-
-    for method in ("walk", "create", "write", "read_range"):
-        setattr(Storage, method, watched(method, getattr(Storage, method)))
-
     from headrace import StorageError
-    from headrace.cluster.rebalance.migration import Migrations
-    from headrace.cluster.rebalance.mover import Mover
+    from headrace.cluster.rebalance.migration import BEFORE_CHANGE
+    from headrace.cluster.rebalance.mover import BEFORE_STEP, STEP_ARRIVED
+    from headrace.storage.storage import AFTER_CREATE, AFTER_LISTING, AFTER_READ, AFTER_WRITE
 
-    def held(self, move, step, run=Mover._run):
-        return None if Path(f"hold {step}").exists() else run(self, move, step)
-
-    def failing(self, migration, step=Mover._step):
-        if Path(f"fail {migration.step} {migration.move.shard}").exists():
-            raise StorageError("The disk is on fire.")
-        return step(self, migration)
-
-    def killed(self, expected, change, *more, call=Migrations.change):
-        order = Path(f"kill {expected.step}")
-        if order.exists() and change(expected).turn != expected.turn:
-            order.unlink()
-            os.killpg(0, signal.SIGKILL)
-        return call(self, expected, change, *more)
-
-    Mover._run, Mover._step, Migrations.change = held, failing, killed
+    if "POISON" in os.environ:
+        AFTER_READ.enable(die_of_poison)
+    if "FREEZE_AFTER" in os.environ:
+        AFTER_LISTING.enable(partial(freeze_if_matching, "list"))
+        AFTER_READ.enable(partial(freeze_if_matching, "read"))
+        AFTER_WRITE.enable(partial(freeze_if_matching, "write"))
+        AFTER_CREATE.enable(partial(freeze_if_matching, "create"))
+    STEP_ARRIVED.enable(is_held)
+    BEFORE_STEP.enable(fail_if_ordered)
+    BEFORE_CHANGE.enable(die_if_ordered)

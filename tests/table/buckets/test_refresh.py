@@ -8,8 +8,8 @@ from headrace.cluster.core.fills import RedisFillStore
 from headrace.inputs.batch import Operation
 from headrace.inputs.rows import batch_from_rows
 from headrace.table.buckets import refresh
-from headrace.table.buckets.fill_counts import FillCounts, LocalFillStore
-from headrace.table.buckets.refresh import Refresher
+from headrace.table.buckets.fill_counts import BEFORE_COUNTING, FillCounts, LocalFillStore
+from headrace.table.buckets.refresh import AFTER_RECOUNT, BEFORE_RECOUNT, Refresher
 from headrace.table.core.layout import ShardPartition
 from headrace.table.index.index_folder import default_cache_dir
 from headrace.table.write.write import Write
@@ -32,27 +32,21 @@ class Rig:
         self._writer = Writer(
             store, default_cache_dir(), FillCounts(store, fills, self.requests.append)
         )
-        self._reader = open_view(path, clock)
-        self.refresher = Refresher(self._reader, fills)
+        self.refresher = Refresher(open_view(path, clock), fills)
 
     def write(self, keys, operation=Operation.UPSERT, **fields):
-        batch = batch_from_rows(rows(keys, **fields), operation, lambda: self.table.schema)
+        self.write_rows(rows(keys, **fields), operation)
+
+    def write_rows(self, records, operation=Operation.UPSERT):
+        batch = batch_from_rows(records, operation, lambda: self.table.schema)
         self._writer.write(Write(batches=[batch]))
 
     def delete(self, keys):
         self.write(keys, Operation.DELETE)
 
     def refresh_during(self, before_reading=lambda: None, after_reading=lambda: None):
-        catch_up = self._reader.catch_up
-
-        def interleaved():
-            self._reader.catch_up = catch_up
-            before_reading()
-            catch_up()
-            after_reading()
-
-        self._reader.catch_up = interleaved
-        return self.refresher.run_all_now()
+        with BEFORE_RECOUNT.enabled(before_reading), AFTER_RECOUNT.enabled(after_reading):
+            return self.refresher.run_all_now()
 
     @property
     def counted(self):
@@ -104,13 +98,7 @@ def test_the_threshold_may_be_off_or_wait_for_a_full_bucket(rig, threshold, requ
 
 def test_one_hot_partition_among_500_refreshes_alone(rig):
     rig = rig(partition_by="p", target_row_num=10, empty_bucket_threshold=2)
-    rig._writer.write(
-        Write(
-            batches=[
-                batch_from_rows([{"id": n, "p": n} for n in range(500)], Operation.UPSERT, list)
-            ]
-        )
-    )
+    rig.write_rows([{"id": n, "p": n} for n in range(500)])
     rig.write(range(1000, 1009), p=7)
 
     assert rig.requests == [ShardPartition(0, (("p", "7"),))]
@@ -149,13 +137,10 @@ def test_keys_that_are_added_around_a_refresh_count_once(rig, when):
     assert rig.counted == {0: 5}
 
 
-def test_a_refresh_between_a_commit_and_its_count_does_not_count_twice(rig, monkeypatch):
+def test_a_refresh_between_a_commit_and_its_count_does_not_count_twice(rig):
     rig = rig(target_row_num=100)
     rig.write([0, 1])
-    add = FillCounts.add
-    monkeypatch.setattr(
-        FillCounts, "add", lambda *given: (rig.refresher.run_all_now(), add(*given))
-    )
+    BEFORE_COUNTING.enable(rig.refresher.run_all_now)
 
     rig.write([2, 3, 4])
 
@@ -187,14 +172,14 @@ def test_a_slow_refresh_changes_nothing_and_does_not_start_the_interval(rig, clo
     assert len(rig.requests) == 2
 
 
-def test_failures_back_off(rig, clock, monkeypatch):
+def test_failures_back_off(rig, clock):
     rig = rig(empty_bucket_threshold=100, target_row_num=100)
     keys = iter(range(100))
 
     def fail():
         raise headrace.StorageError("Storage is down.")
 
-    monkeypatch.setattr(rig._reader, "catch_up", fail)
+    BEFORE_RECOUNT.enable(fail)
     started, requested_at = clock.now, []
     for second in range(16):
         clock.now = started + second

@@ -12,8 +12,14 @@ from redis import Redis, RedisError
 
 from headrace.cluster.core import names
 from headrace.cluster.core.settings import verifying
+from headrace.failpoints import Failpoint
 
 Publish = Callable[[str, str, Sequence[object]], None]  # A task, a queue and the arguments.
+
+# Passes the task and the queue, before a wake-up is published. True drops it.
+BEFORE_SEND = Failpoint("before a task is sent")
+# Passes the same, once it is published. True publishes it a second time.
+AFTER_SEND = Failpoint("after a task is sent")
 
 # A wake-up that has not started after this long may be lost, so another may be sent.
 _RESEND_SECONDS = 3
@@ -55,7 +61,11 @@ class Wakeups:
         if self._redis.set(_key(task, queue, arguments), 1, nx=True, ex=_RESEND_SECONDS):
             if task in names.URGENT_TASKS:
                 self._redis.set(names.urgent_key(queue), 1, ex=_RESEND_SECONDS)
+            if BEFORE_SEND(task, queue):
+                return
             self._publish(task, queue, arguments)
+            if AFTER_SEND(task, queue):
+                self._publish(task, queue, arguments)
 
     def note_started(self, task: str, queue: str, *arguments: object) -> None:
         urgent = [names.urgent_key(queue)] if task in names.URGENT_TASKS else []

@@ -18,11 +18,15 @@ from headrace.cluster.core.routing import Routing, read_routing, read_routings
 from headrace.cluster.core.wakeups import Wakeups
 from headrace.cluster.rebalance.planning import Move, Plan
 from headrace.errors import MigrationFailed, MigrationRefused, ServiceError
+from headrace.failpoints import Failpoint
 from headrace.stored import Members
 
 MigrationState = Literal["idle", "running", "completed", "cancelled", "failed"]
 
-_OUTAGE_SECONDS_MAX = 60
+# Passes the migration as it is and as it will be, before the change is written to Redis.
+BEFORE_CHANGE = Failpoint("before a migration changes")
+
+OUTAGE_SECONDS_MAX = 60  # How long `follow` waits for a Redis that does not answer.
 _LOCK_SECONDS = 30
 _RECORD_SECONDS = 7 * 86400  # How long a migration that has stopped can be resumed.
 _MIGRATION = Members(
@@ -166,7 +170,7 @@ class Migrations:
             try:
                 found, answered = self.read(), time.monotonic()
             except RedisError as error:
-                if time.monotonic() - answered < _OUTAGE_SECONDS_MAX:
+                if time.monotonic() - answered < OUTAGE_SECONDS_MAX:
                     continue
                 raise ServiceError(
                     f"Redis has not answered for a minute ({error}). The migration goes on once it "
@@ -195,6 +199,7 @@ class Migrations:
             if (found := read_migration(pipeline)).turn != expected.turn:
                 return None
             changed, routing = change(found), read_routing(pipeline, expected.move.table)
+            BEFORE_CHANGE(found, changed)
             pipeline.multi()
             _write(pipeline, changed)
             if reroute is not None and routing.owners:

@@ -15,12 +15,18 @@ from headrace.cluster.core.wakeups import Wakeups
 from headrace.cluster.rebalance.migration import Migration, Migrations, Step
 from headrace.cluster.rebalance.planning import Move
 from headrace.errors import HeadraceError, MigrationFailed, TableNotFound
+from headrace.failpoints import Failpoint
 from headrace.table.core.fence import Overtaken, hand_over, keep_with
 from headrace.table.core.view import TableView
 from headrace.table.index import index_copy
 from headrace.table.index.key_index import KeyIndex
 
 Open = Callable[[Registration], tuple[TableView, KeyIndex | None]]
+
+# Passes the move and the step, when the task for it arrives. True leaves the step for a later task.
+STEP_ARRIVED = Failpoint("a step's task has arrived")
+# Passes the migration, before the work of its step. An error counts as a failed try.
+BEFORE_STEP = Failpoint("before a move's step")
 
 _SLICE_SECONDS = 0.1  # A step then lets the group's writes have a turn.
 _TRIES_MAX = 3
@@ -63,6 +69,8 @@ class Mover:
         return outcome or "not due"
 
     def _run(self, move: Move, step: str) -> str | None:
+        if STEP_ARRIVED(move, step):
+            return None
         found = self._migrations.read()
         if found.state != "running" or (found.move, found.step) != (move, step):
             return None
@@ -79,6 +87,7 @@ class Mover:
         if migration.tries > _TRIES_MAX:
             return self._give_up(migration, "its worker keeps dying; see that worker's log.")
         try:
+            BEFORE_STEP(migration)
             return self._step(migration)
         except RedisError:
             raise

@@ -7,16 +7,23 @@ from typing import Generic, TypeVar
 from celery.exceptions import SoftTimeLimitExceeded
 from redis import Redis, RedisError
 
+from headrace.backoff import Backoff
 from headrace.cluster.core import names
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.wakeups import Publish, Wakeups
 from headrace.errors import HeadraceError, ServiceError, StorageError
+from headrace.failpoints import Failpoint
 from headrace.storage.storage import Storage
 from headrace.table.core.view import TableView
 
 Opened = TypeVar("Opened")
 
-_BACKOFF_SECONDS_MAX = 10
+# Passes the task and the table's name, before the table is opened for the job's work.
+BEFORE_JOB = Failpoint("before a job")
+# Passes the task, the table's name and the line of its result, once the work has succeeded.
+AFTER_JOB = Failpoint("after a job")
+
+_BACKOFF = Backoff(first_seconds=0.5, seconds_max=10, growth=1.5)
 _DEATHS_MAX = 3
 
 logger = logging.getLogger(__name__)
@@ -51,7 +58,9 @@ class Jobs(Generic[Opened]):
                 message = f"{task} keeps being killed; check the maintenance worker's memory."
                 self.registry.note_failure(name, task, self.queue, message, is_transient=False)
             try:
+                BEFORE_JOB(task, name)
                 outcome = work(self.opened(registration))
+                AFTER_JOB(task, name, outcome)
             except RedisError:
                 raise
             except Exception as error:
@@ -89,7 +98,5 @@ class Jobs(Generic[Opened]):
         )
         if failure.times == 1:
             logger.warning(message, extra={"table": name, "task": task})
-        self.wakeups.hold_back(
-            task, self.queue, min(_BACKOFF_SECONDS_MAX, failure.times / 2), name, *more
-        )
+        self.wakeups.hold_back(task, self.queue, _BACKOFF.seconds(failure.times), name, *more)
         return message

@@ -7,11 +7,15 @@ from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from headrace.errors import ServiceError
+from headrace.failpoints import Failpoint
 from headrace.table.buckets.fill import Counts, Fill
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.view import TableView
 
 Result = TypeVar("Result")
+
+# Passes nothing, between a commit and the counting of its new keys.
+BEFORE_COUNTING = Failpoint("before a commit is counted")
 
 
 class FillStore(Protocol):
@@ -80,6 +84,7 @@ class FillCounts:
         self, added: Mapping[ShardPartition, Counts], nearly_full: Collection[ShardPartition]
     ) -> None:
         """Count the commit that has just been made, and request the refreshes it earns."""
+        BEFORE_COUNTING()
         view = self._view
 
         def counted(shard_partition: ShardPartition, fill: Fill) -> bool:

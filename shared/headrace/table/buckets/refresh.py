@@ -5,9 +5,15 @@ import threading
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from headrace.failpoints import Failpoint
 from headrace.table.buckets.fill_counts import FillStore
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.view import TableView
+
+# Passes nothing, before a refresh reads the log to count rows.
+BEFORE_RECOUNT = Failpoint("before a recount")
+# Passes nothing, once it has counted them, and before it stores the counts.
+AFTER_RECOUNT = Failpoint("after a recount")
 
 THREADS_MAX = 12
 
@@ -36,7 +42,9 @@ class Refresher:
         if not pending:
             return 0
         try:
+            BEFORE_RECOUNT()
             exact, version = self._count(pending)
+            AFTER_RECOUNT()
         except Exception:
             self._fills.update(
                 pending, lambda shard_partition, fill: fill.fail(pending[shard_partition], clock())

@@ -12,12 +12,16 @@ from headrace.delta.actions import DataFile
 from headrace.delta.parquet import count_rows, read_data_file
 from headrace.delta.vectors import unmasked
 from headrace.errors import DuplicateKeys
+from headrace.failpoints import Failpoint
 from headrace.inputs.values.arrays import Integers, one_chunk, to_mask
 from headrace.parallel import map_in_threads
 from headrace.table.core.keys import hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.index.index_folder import IndexFolder, has_shard, table_folder
 from headrace.table.index.index_run import Covered, Entries, Run
+
+# Passes a data file, before its keys are read to index them.
+BEFORE_INDEXING = Failpoint("before a file is indexed")
 
 # Work on this many entries at a time, whatever the table's size.
 STEP_ENTRIES = 1 << 19
@@ -61,6 +65,7 @@ def read_run(view: TableView, shard: int, files: Sequence[DataFile]) -> Run:
     masks = [view.mask(file) for file in files]
 
     def read_entries(number: int) -> Entries:
+        BEFORE_INDEXING(files[number])
         rows = read_data_file(view.storage, files[number], schema)
         entries = file_entries(view, rows, masks[number], number)
         if view.layout.shard_of(files[number].path) is None:
