@@ -19,6 +19,8 @@ from headrace.table.core.view import TableView
 
 @dataclass(frozen=True)
 class Assignment:
+    """The bucket that each row of a write goes to, and what that adds to the fills."""
+
     buckets: list[BucketId]
     bucket: Integers  # For each row, a number in `buckets`.
     added: dict[ShardPartition, dict[int, int]]  # The keys that are new to each bucket.
@@ -34,24 +36,21 @@ def assign_buckets(
     old_file: Integers,
 ) -> Assignment:
     """`old_file` gives, for each row, the number of the file that holds its key now, or -1."""
-    shard_partitions, shard_partition = _group_by_shard_partition(partition_columns, shard)
-    shard_partition_numbers = {found: number for number, found in enumerate(shard_partitions)}
+    shard_partitions, new_code = _group_by_shard_partition(partition_columns, shard)
+    codes = {found: code for code, found in enumerate(shard_partitions)}
     numbers: dict[BucketId, int] = {}
 
     # The extra item at the end of both is what -1 selects.
-    old_shard_partition, old_bucket = np.full((2, len(old_files) + 1), -1, np.int32)
+    old_code, old_bucket = np.full((2, len(old_files) + 1), -1, np.int32)
     for position, file in enumerate(old_files):
-        if (
-            home := view.layout.bucket_of(file.path)
-        ) and home.shard_partition in shard_partition_numbers:
-            old_shard_partition[position] = shard_partition_numbers[home.shard_partition]
+        if (home := view.layout.bucket_of(file.path)) and home.shard_partition in codes:
+            old_code[position] = codes[home.shard_partition]
             old_bucket[position] = numbers.setdefault(home, len(numbers))
     bucket = old_bucket[old_file]
-    arriving = np.flatnonzero(old_shard_partition[old_file] != shard_partition)
+    arriving = np.flatnonzero(old_code[old_file] != new_code)
 
     newcomers = {
-        shard_partitions[number]: arriving[rows]
-        for number, rows in groups_of(shard_partition[arriving])
+        shard_partitions[code]: arriving[rows] for code, rows in groups_of(new_code[arriving])
     }
     fills = fill_counts.load(newcomers)
     added = {}
@@ -108,6 +107,7 @@ def _level_up(levels: Sequence[int], keys: int) -> list[int]:
 def _group_by_shard_partition(
     columns: pa.Table, shard: Integers
 ) -> tuple[list[ShardPartition], Integers]:
+    """Return the rows' distinct shard partitions, and each row's code: its number among them."""
     code = shard
     for column in columns.columns:
         if not pa.types.is_null(column.type):

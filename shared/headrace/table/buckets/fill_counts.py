@@ -19,7 +19,7 @@ BEFORE_COUNTING = Failpoint("before a commit is counted")
 
 
 class FillStore(Protocol):
-    """Raises `ServiceError` while it cannot be reached."""
+    """Where a table's fills are kept. It raises `ServiceError` while it cannot be reached."""
 
     def update(
         self,
@@ -44,12 +44,8 @@ class LocalFillStore:
         change: Callable[[ShardPartition, Fill], Result],
     ) -> dict[ShardPartition, Result]:
         with self._lock:
-            return {
-                shard_partition: change(
-                    shard_partition, self._fills.setdefault(shard_partition, Fill())
-                )
-                for shard_partition in shard_partitions
-            }
+            fills = self._fills
+            return {each: change(each, fills.setdefault(each, Fill())) for each in shard_partitions}
 
     def read_all(self) -> dict[ShardPartition, Fill]:
         with self._lock:
@@ -57,7 +53,10 @@ class LocalFillStore:
 
 
 class FillCounts:
-    """The write path's side. The counts only steer new keys, so no write fails for lack of them."""
+    """The fills as the write path reads them and adds to them.
+
+    The counts only steer new keys, so no write fails for lack of them.
+    """
 
     def __init__(
         self, view: TableView, fills: FillStore, start_refresh: Callable[[ShardPartition], None]
@@ -67,10 +66,7 @@ class FillCounts:
 
     def load(self, shard_partitions: Collection[ShardPartition]) -> Mapping[ShardPartition, Counts]:
         view = self._view
-        exact = {
-            shard_partition: view.layout.count_rows(shard_partition)
-            for shard_partition in shard_partitions
-        }
+        exact = {each: view.layout.count_rows(each) for each in shard_partitions}
 
         def raised(shard_partition: ShardPartition, fill: Fill) -> Counts:
             fill.raise_to(exact[shard_partition], view.snapshot.version, view.clock())

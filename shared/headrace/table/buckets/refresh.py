@@ -23,7 +23,10 @@ _pool = ThreadPoolExecutor(THREADS_MAX, thread_name_prefix="headrace-refresh")
 
 
 class Refresher:
-    """Threads may share it. It needs a view of its own, so that no write waits for it."""
+    """Requests and carries out the refreshes of one table.
+
+    Threads may share it. It needs a view of its own, so that no write waits for it.
+    """
 
     def __init__(self, view: TableView, fills: FillStore) -> None:
         self._view, self._fills = view, fills
@@ -34,11 +37,7 @@ class Refresher:
         clock = self._view.clock
         # The request is read first: the log then holds all that was counted before it.
         requests = self._fills.update(shard_partitions, lambda _, fill: fill.refresh)
-        pending = {
-            shard_partition: refresh
-            for shard_partition, refresh in requests.items()
-            if refresh is not None
-        }
+        pending = {each: refresh for each, refresh in requests.items() if refresh is not None}
         if not pending:
             return 0
         try:
@@ -46,15 +45,10 @@ class Refresher:
             exact, version = self._count(pending)
             AFTER_RECOUNT()
         except Exception:
-            self._fills.update(
-                pending, lambda shard_partition, fill: fill.fail(pending[shard_partition], clock())
-            )
+            self._fills.update(pending, lambda each, fill: fill.fail(pending[each], clock()))
             raise
         finished = self._fills.update(
-            pending,
-            lambda shard_partition, fill: fill.finish(
-                pending[shard_partition], exact[shard_partition], version, clock()
-            ),
+            pending, lambda each, fill: fill.finish(pending[each], exact[each], version, clock())
         )
         return sum(finished.values())
 
@@ -77,14 +71,14 @@ class Refresher:
         exact, _ = self._count(fills)
         is_on = view.options.scheduled_refresh
         wanted = [
-            p
-            for p, fill in fills.items()
-            if fill.refresh or (is_on and fill.has_lost_rows(exact[p]))
+            each
+            for each, fill in fills.items()
+            if fill.refresh or (is_on and fill.has_lost_rows(exact[each]))
         ]
         owed = self._fills.update(
             wanted, lambda _, fill: fill.request(view.clock(), view.options) or fill.refresh
         )
-        return [shard_partition for shard_partition, is_owed in owed.items() if is_owed]
+        return [each for each, is_owed in owed.items() if is_owed]
 
     def is_backing_off(self) -> bool:
         """Say whether a failed refresh is waiting for the time of its next try."""
@@ -96,11 +90,8 @@ class Refresher:
     ) -> tuple[dict[ShardPartition, dict[int, int]], int]:
         with self._lock:
             self._view.catch_up()
-            layout = self._view.layout
-            return {
-                shard_partition: layout.count_rows(shard_partition)
-                for shard_partition in shard_partitions
-            }, self._view.snapshot.version
+            exact = {each: self._view.layout.count_rows(each) for each in shard_partitions}
+            return exact, self._view.snapshot.version
 
 
 def _log_failure(refresh: Future[int]) -> None:
