@@ -24,7 +24,10 @@ logger = logging.getLogger(__name__)
 
 
 class TableScheduler(Scheduler):  # type: ignore[misc]
-    """It keeps nothing on disk: Celery's default scheduler pickles its entries."""
+    """Beat's scheduler, which runs a round for each entry instead of sending a task for it.
+
+    It keeps nothing on disk: Celery's default scheduler pickles its entries.
+    """
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         self._rounds: dict[str, threading.Thread] = {}

@@ -20,6 +20,8 @@ _TASKS_PER_KIND_MAX = 16
 
 
 class Survey:
+    """Beat's round of the tables, which mirrors each to Redis and sends its due maintenance."""
+
     def __init__(self, publish: Publish, redis: Redis) -> None:
         def prepare(table: Registration, view: TableView) -> tuple[RedisMirror, Maintained]:
             return RedisMirror(redis, table, view), Maintained.open(redis, table.name, view)

@@ -36,7 +36,10 @@ _CHECKPOINT_ACTIONS_A_COMMIT = 200
 
 
 class Log:
-    """The latest snapshot that this process has seen. Not safe to share between threads."""
+    """A table's Delta log, with the latest snapshot of it that this process has seen.
+
+    It is not safe to share between threads.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage

@@ -24,6 +24,8 @@ def checkpoint_path(version: int) -> str:
 
 @dataclass(frozen=True)
 class LogListing:
+    """The commits and the complete checkpoints that one listing of the log found."""
+
     commits: list[int]  # Ascending.
     checkpoints: dict[int, list[str]]  # The paths of the parts of each complete one.
 

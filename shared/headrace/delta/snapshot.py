@@ -16,7 +16,10 @@ _OUR_NAME = re.compile(r"(?:^|/)(?:shard\d+-bucket\d+|part)-[0-9a-f]{32}\.parque
 
 
 class Snapshot:
-    """It moves forward in place, so that following a commit costs only what the commit changed."""
+    """A table at one version: its metadata, its live files and its transactions.
+
+    It moves forward in place, so that following a commit costs only what the commit changed.
+    """
 
     def __init__(self) -> None:
         self.version = NO_VERSION

@@ -11,6 +11,8 @@ Bytes = bytes | memoryview
 
 @dataclass(frozen=True, slots=True)
 class FileEntry:
+    """A file as a listing describes it."""
+
     path: str
     size: int
     modified_ns: int
@@ -18,7 +20,10 @@ class FileEntry:
 
 
 class Backend(Protocol):
-    """It raises `FileNotFoundError`, `FileExistsError` or another `OSError`."""
+    """The requests that a kind of storage must answer.
+
+    It raises `FileNotFoundError`, `FileExistsError` or another `OSError`.
+    """
 
     def read_tagged(self, path: str) -> tuple[bytes, str]: ...
 

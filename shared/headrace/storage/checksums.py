@@ -20,6 +20,8 @@ Span = tuple[int, int]  # A start and a stop, in bytes.
 
 
 class ChecksumMismatch(ValueError):
+    """Stored bytes differ from those that their checksum was made of."""
+
     def __str__(self) -> str:
         return "it fails its checksum"
 

@@ -23,6 +23,8 @@ BEFORE_SYNC = Failpoint("before a sync")
 
 
 class LocalFolder:
+    """The backend for a folder on a disk, which syncs files and the folders that name them."""
+
     def __init__(self, root: str) -> None:
         self._root = root
         self._durable_folders: set[str] = set()

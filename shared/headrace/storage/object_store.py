@@ -50,6 +50,8 @@ _ENDPOINT = re.compile(r"https?://[^\s@]+")
 
 
 class ObjectPrefix:
+    """The backend for the objects under one prefix of a bucket."""
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, options
         self._is_probed = False

@@ -18,6 +18,8 @@ _AHEAD_BYTES = 48 << 20
 
 
 class RemoteFile(pa.PythonFile):  # type: ignore[misc]
+    """An object that Arrow can read as a file. Its `reader` can fetch ranges ahead."""
+
     reader: "_RangeReader"
 
 
@@ -43,9 +45,8 @@ def fetching_ahead(
     for group in groups:
         waiting.append(group)
         spans += map(widen, column_spans(parquet.metadata.row_group(group), columns))
-        if (size := sum(stop - start for start, stop in spans)) >= _AHEAD_BYTES or group == groups[
-            -1
-        ]:
+        size = sum(stop - start for start, stop in spans)
+        if size >= _AHEAD_BYTES or group == groups[-1]:
             source.reader.fetch(spans if size < 4 * _AHEAD_BYTES else [])
             yield from waiting
             waiting, spans = [], []
@@ -61,6 +62,8 @@ def column_spans(group: pq.RowGroupMetaData, columns: Collection[str] | None) ->
 
 
 class _RangeReader(io.RawIOBase):
+    """Serves a read from the ranges that were fetched ahead, or else with a request."""
+
     def __init__(self, read_range: ReadRange, size: int) -> None:
         self._read_range, self._size, self._position = read_range, size, 0
         self._fetched: list[tuple[int, pa.Buffer]] = []

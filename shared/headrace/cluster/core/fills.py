@@ -29,7 +29,10 @@ _FILL = Members(
 
 
 class RedisFillStore:
-    """The rules stay in `Fill`: a change is made here, and stored unless another came first."""
+    """A table's fills in Redis, where all the workers of a cluster share them.
+
+    The rules stay in `Fill`: a change is made here, and stored unless another came first.
+    """
 
     def __init__(self, redis: Redis, table: str) -> None:
         self._redis, self._key = redis, names.fills_key(table)

@@ -18,7 +18,7 @@ ROLES = ("group", "standby", "maintenance", "beat", "flower", "feed")
 
 
 class Lease:
-    """Its holder may take it again at any time."""
+    """A Redis key that names its holder, and expires unless that holder renews it."""
 
     def __init__(self, redis: Redis, key: str, holder: str, seconds: float) -> None:
         self._redis, self.key, self.holder, self._seconds = redis, key, holder, seconds
@@ -40,6 +40,8 @@ def lease_holders(redis: Redis, groups: Iterable[int]) -> dict[int, str]:
 
 
 class LiveProcess(NamedTuple):
+    """A running part of the cluster, as it announces itself in Redis."""
+
     role: str
     group: int | None
     host: str

@@ -12,6 +12,8 @@ _PASSWORD = re.compile(r"(\w://[^:/@\s]*:)[^@\s]*@")
 
 
 class _JsonFormatter(logging.Formatter):
+    """Formats a log record as one line of JSON that names the part."""
+
     def __init__(self, part: str) -> None:
         super().__init__()
         self._part = part

@@ -27,6 +27,8 @@ def stored_routing(table: Registration, view: TableView) -> Routing:
 
 
 class RedisMirror:
+    """Copies a table's routing, schema and status from its storage to Redis."""
+
     def __init__(self, redis: Redis, table: Registration, view: TableView) -> None:
         self._redis, self._table, self._view = redis, table, view
         self._rejects = RejectCounter(view.storage)

@@ -18,7 +18,10 @@ FORMAT = 1
 
 
 class _UnknownFormat(ServiceError, RedisError):
-    """A part treats it as an outage: it changes nothing, says so once, and tries again."""
+    """A record in Redis that this release cannot read.
+
+    A part treats it as an outage: it changes nothing, says so once, and tries again.
+    """
 
 
 def encode_record(fields: Mapping[str, Any]) -> str:

@@ -35,6 +35,8 @@ _FAILURE = Members("message", "is_transient", "times", "task")
 
 @dataclass(frozen=True, kw_only=True)
 class Registration:
+    """All that a worker or a producer needs to know to find a table by its name."""
+
     name: str
     location: str
     table_id: str
@@ -62,6 +64,8 @@ class Registration:
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:
+    """Why a task for a table is failing, and how many times in a row it has failed."""
+
     message: str
     is_transient: bool
     times: int
@@ -69,6 +73,8 @@ class Failure:
 
 
 class Registry:
+    """The registrations of the cluster's tables, and their tasks' failures, in Redis."""
+
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
 

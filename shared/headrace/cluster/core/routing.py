@@ -17,6 +17,8 @@ _ROUTING = Members("owners", "epochs", "sweeping")
 
 @dataclass(frozen=True)
 class Routing:
+    """The group that owns each shard of a table, and the epoch in which it does."""
+
     owners: list[int]  # By shard.
     epochs: list[int]
     sweeping: int | None = None  # A shard whose writes wait until its new owner has caught up.

@@ -53,6 +53,8 @@ def publisher(url: str) -> Publish:
 
 
 class Wakeups:
+    """Sends tasks, and remembers in Redis which are waiting, so that queues stay short."""
+
     def __init__(self, publish: Publish, redis: Redis) -> None:
         self._publish, self._redis = publish, redis
 

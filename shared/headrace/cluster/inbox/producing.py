@@ -44,7 +44,7 @@ _FULL_BACKOFF = Backoff(first_seconds=0.01, seconds_max=0.2)
 
 
 class ServedTable:
-    """What Redis says of a table at one moment."""
+    """A table that takes pushes, as Redis describes it at one moment."""
 
     def __init__(self, redis: Redis, wakeups: Wakeups, name: str) -> None:
         if not isinstance(name, str):

@@ -35,6 +35,8 @@ _MIGRATION = Members(
 
 
 class Step(StrEnum):
+    """The steps of one move, in order. A move that is undone ends with a rollback instead."""
+
     EXPORT = "copy out"
     IMPORT = "copy in"
     FENCE = "fence"
@@ -45,6 +47,8 @@ class Step(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class MigrationProgress:
+    """How far a migration has got, and how it ended if it has."""
+
     state: MigrationState = "idle"
     moves: tuple[Move, ...] = ()
     completed: int = 0
@@ -56,6 +60,8 @@ class MigrationProgress:
 
 @dataclass(frozen=True, kw_only=True)
 class Migration:
+    """The stored record of a migration: its moves, and the step that the one in hand is at."""
+
     id: str = ""
     state: MigrationState = "idle"
     moves: tuple[Move, ...] = ()
@@ -119,6 +125,8 @@ def cluster_routing(redis: Redis) -> list[tuple[str, int, int]]:
 
 
 class Migrations:
+    """Starts, follows, changes and cancels the cluster's one migration."""
+
     def __init__(self, redis: Redis, wakeups: Wakeups) -> None:
         self._redis, self._wakeups = redis, wakeups
 

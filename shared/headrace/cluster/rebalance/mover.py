@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Task:
+    """What one run of a step works with."""
+
     migration: Migration
     table: Registration
     view: TableView
@@ -49,6 +51,8 @@ class _Task:
 
 
 class Mover:
+    """A worker's part in a migration: it runs the steps that fall to its group."""
+
     def __init__(self, redis: Redis, wakeups: Wakeups, group: int | None, open_table: Open) -> None:
         """The group is None in the maintenance worker, which stands in when no other can."""
         self._redis, self._wakeups, self._group, self._open = redis, wakeups, group, open_table

@@ -11,6 +11,8 @@ STRATEGIES = ("modulo", "fewest-moves")
 
 @dataclass(frozen=True)
 class Move:
+    """One shard of a table, going from the source group to the target group."""
+
     table: str
     shard: int
     source: int

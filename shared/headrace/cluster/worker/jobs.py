@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 class Jobs(Generic[Opened]):
-    """Keeps each table open between tasks."""
+    """Runs the work of one queue's tasks, and keeps each table open between them."""
 
     def __init__(
         self,

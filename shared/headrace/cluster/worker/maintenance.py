@@ -25,6 +25,8 @@ PartitionValues = dict[str, str | None]
 
 @dataclass(frozen=True)
 class Maintained:
+    """A table that is open for maintenance."""
+
     upkeep: Upkeep
     refresher: Refresher
 
@@ -40,6 +42,8 @@ class Maintained:
 
 
 class Maintenance:
+    """The maintenance worker, with a method for each task of its queue."""
+
     def __init__(self, publish: Publish, redis: Redis, state_dir: Path) -> None:
         def prepare(table: Registration, view: TableView) -> Maintained:
             return Maintained.open(redis, table.name, view, partial(group_cache_dirs, state_dir))

@@ -46,6 +46,8 @@ def present(
 
 @dataclass(frozen=True)
 class Held:
+    """The group that a worker serves, with the lease by which it holds it."""
+
     group: int
     lease: Lease
     has_ousted: bool  # The last holder did not give it up, and may only be frozen.

@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 
 class Publisher:
+    """Sends one subscription's events to its exchange, while it holds that sink's lease."""
+
     def __init__(self, url: str, sink: Sink, seat: str) -> None:
         self._sink, self._url, self._seat = sink, url, seat
         self._redis = connect(url)

@@ -18,6 +18,8 @@ _BACKOFF = Backoff(first_seconds=2, seconds_max=30 * MINUTE)
 
 @dataclass(kw_only=True)
 class Fill:
+    """The key counts of one shard partition's buckets, and the state of their refresh."""
+
     counts: dict[int, int] = field(default_factory=dict)
     version: int = -1  # Commits up to this one are counted.
     first_counted_at: float | None = None

@@ -19,7 +19,10 @@ PART_BYTES = 8 << 20
 
 
 class Export:
-    """It holds the runs open, because the writer deletes each one that it merges."""
+    """A copy of a shard's runs that is on its way to the table's storage.
+
+    It holds the runs open, because the writer deletes each one that it merges.
+    """
 
     def __init__(self, storage: Storage, move: str, runs: Sequence[Path]) -> None:
         self._storage, self.move = storage, move

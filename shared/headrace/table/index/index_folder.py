@@ -103,11 +103,12 @@ def _remove_forgotten(indexes: Path) -> None:
 
 
 class IndexFolder:
+    """The folder of one shard's stored runs."""
+
     def __init__(self, of_table: Path, shard: int) -> None:
         self.path = of_table / f"shard{shard}"
-        self._known: dict[
-            Path, tuple[int, int] | None
-        ] = {}  # Each run's size and time when checked.
+        # Each run's size and time when checked.
+        self._known: dict[Path, tuple[int, int] | None] = {}
 
     def discover(self, version: int) -> list[Run]:
         """Open the runs that have appeared since the last call, but for those of later versions."""

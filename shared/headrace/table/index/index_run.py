@@ -68,6 +68,8 @@ class Covered:
 
 @dataclass(eq=False)
 class Run:
+    """The entries of some data files, sorted by hash, in memory or mapped from a file."""
+
     files: list[Covered]
     slices: list[Entries]  # Ascending ranges of hashes, none of them empty.
     version: int  # The table version at which it was made.

@@ -37,7 +37,10 @@ class Found:
 
 
 class KeyIndex:
-    """It follows the view's snapshot, and loads a shard only when a key of it is looked up."""
+    """The index that says which file and row hold each key of a table.
+
+    It follows the view's snapshot, and loads a shard only when a key of it is looked up.
+    """
 
     def __init__(self, view: TableView, cache_dir: Path) -> None:
         self._view, self._cache_dir = view, cache_dir

@@ -45,11 +45,15 @@ class Matches:
 
 @dataclass
 class _Use:
+    """How much of a run still counts."""
+
     serves: Mask  # For each of a run's files: whether it is live, and no other run covers it.
     entries: int  # Of those files.
 
 
 class ShardIndex:
+    """The runs of one shard, kept in step with the view's live files."""
+
     def __init__(self, view: TableView, shard: int, folder: IndexFolder) -> None:
         self._view, self._shard, self._folder = view, shard, folder
         self._runs: dict[Run, _Use] = {}
