@@ -6,6 +6,8 @@ import json
 import os
 import re
 from pathlib import Path
+from types import NoneType, UnionType
+from typing import Union, get_args, get_origin, get_type_hints
 
 import click
 
@@ -15,11 +17,13 @@ from headrace.options import Options
 
 try:
     from headrace.cluster.worker.group import Group
-    from headrace.service import config
+    from headrace.service import sections
 except ModuleNotFoundError:  # The release has them elsewhere.
     from headrace.cluster.group import Group
 
     from headrace.cli import config
+
+    sections = None
 
 PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__next__", "__bool__"}
 BETWEEN_PARTS = {"HEADRACE_PART", "HEADRACE_HELD_GROUP", "HEADRACE_SINK", "HEADRACE_FLOWER_ADDRESS"}
@@ -87,15 +91,26 @@ def commands():
         yield f"$ headrace {name}".strip(), facts
 
 
+def config_sections():
+    """Yield each section's keys, with the plain types that each may have."""
+    if sections is None:
+        for keys in (config._TOP, config._FLOWER, config._TABLE, config._SINK):
+            yield {key: kind if type(kind) is tuple else [kind] for key, kind in keys.items()}
+        return
+    for name in ("Top", "Flower", "Table", "Subscription"):
+        hints = get_type_hints(getattr(sections, f"{name}Section"))
+        yield {key: plain_types(hint) for key, hint in hints.items()}
+
+
+def plain_types(hint):
+    choices = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    return [get_origin(choice) or choice for choice in choices if choice is not NoneType]
+
+
 def settings():
     yield "options", [f"{name} = {value!r}" for name, value in vars(Options()).items()]
-    for section, keys in [
-        ("", config._TOP),
-        (" [flower]", config._FLOWER),
-        (" [tables.NAME]", config._TABLE),
-        (" [subscriptions.NAME]", config._SINK),
-    ]:
-        kinds = {key: kind if type(kind) is tuple else [kind] for key, kind in keys.items()}
+    headers = ["", " [flower]", " [tables.NAME]", " [subscriptions.NAME]"]
+    for section, kinds in zip(headers, config_sections(), strict=True):
         facts = [f"{key} may be a {kind.__name__}" for key in kinds for kind in kinds[key]]
         yield f"headrace.toml{section}", facts
     source = "".join(file.read_text() for file in Path(headrace.__file__).parent.rglob("*.py"))

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import sys
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 
@@ -95,5 +94,6 @@ def print_columns(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
-    spacing = (character for character in text if not unicodedata.combining(character))
-    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in spacing)
+    from wcwidth import wcswidth  # Its tables would slow every command's start.
+
+    return wcswidth(text)

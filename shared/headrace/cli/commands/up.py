@@ -33,10 +33,8 @@ def run_cluster(
         check_redis(redis_url)
     with Supervisor(state, note) as supervisor:
         flower = None
-        if config.flower.get("enabled", True):
-            flower = flower_environment(
-                state, config.flower.get("address"), config.flower.get("port")
-            )
+        if config.flower.enabled:
+            flower = flower_environment(state, config.flower.address, config.flower.port)
         with serving(
             declared,
             redis_url,
