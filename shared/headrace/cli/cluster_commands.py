@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import click
 
 from headrace.cli.flags import group_count_flag, groups_flag, json_flag, redis_flag, state_dir_flag
+from headrace.cli.output import DONE, FAILED, note, say
 from headrace.cluster.core.settings import GROUPS_MAX
 from headrace.cluster.rebalance.planning import STRATEGIES
 from headrace.errors import InvalidUsage
@@ -37,9 +39,14 @@ def up(config: str, groups: int | None, redis_url: str | None, state_dir: str) -
       key = ["id"]
     """
     stop = StopRequest()
-    from headrace.cli.commands.up import run_cluster
+    from headrace.cli.commands.reporting import TerminalReporter
+    from headrace.service.declared import run_cluster
 
-    return run_cluster(config, stop, groups, redis_url, _if_given(state_dir))
+    given = _if_given(state_dir)
+    run_cluster(
+        config, stop, TerminalReporter(), groups=groups, redis_url=redis_url, state_dir=given
+    )
+    return DONE
 
 
 @click.command()
@@ -61,9 +68,11 @@ def worker(
     """Run one worker of a cluster. It needs Redis, and the tables' storage."""
     from headrace.service.processes import run_worker
 
-    return run_worker(
-        group, maintenance=maintenance, standby=standby, redis_url=redis_url, state_dir=state_dir
-    )
+    if (group is not None) + maintenance + standby > 1:
+        raise InvalidUsage("Give only one of --group, --maintenance and --standby.")
+    role = "maintenance" if maintenance else "standby" if standby else str(group or 0)
+    run_worker(role, redis_url, Path(state_dir), note)
+    return DONE
 
 
 @click.command()
@@ -74,9 +83,12 @@ def worker(
 def beat(config: str, groups: int | None, redis_url: str | None, state_dir: str) -> int:
     """Register the tables of CONFIG (headrace.toml), and send the workers what is due."""
     stop = StopRequest()
-    from headrace.cli.commands.up import run_beat
+    from headrace.cli.commands.reporting import TerminalReporter
+    from headrace.service.declared import run_beat
 
-    return run_beat(config, stop, groups, redis_url, _if_given(state_dir))
+    given = _if_given(state_dir)
+    run_beat(config, stop, TerminalReporter(), groups=groups, redis_url=redis_url, state_dir=given)
+    return DONE
 
 
 @click.command()
@@ -85,9 +97,11 @@ def beat(config: str, groups: int | None, redis_url: str | None, state_dir: str)
 @state_dir_flag
 def feed(config: str, redis_url: str | None, state_dir: str) -> int:
     """Publish the subscriptions of CONFIG (headrace.toml). A second one stands by."""
-    from headrace.cli.commands.up import run_feeds
+    from headrace.cli.commands.reporting import TerminalReporter
+    from headrace.service.declared import run_feeds
 
-    return run_feeds(config, redis_url, _if_given(state_dir))
+    run_feeds(config, TerminalReporter(), redis_url=redis_url, state_dir=_if_given(state_dir))
+    return DONE
 
 
 @click.command()
@@ -107,7 +121,8 @@ def flower(address: str | None, port: int | None, redis_url: str | None, state_d
     """
     from headrace.service.processes import run_flower
 
-    return run_flower(address, port, redis_url, state_dir)
+    run_flower(address, port, redis_url, Path(state_dir), note)
+    return DONE
 
 
 @click.command()
@@ -116,9 +131,13 @@ def flower(address: str | None, port: int | None, redis_url: str | None, state_d
 @state_dir_flag
 def health(role: str | None, redis_url: str | None, state_dir: str) -> int:
     """Exit with 0 if a part on this machine is alive and reaches Redis. For containers."""
-    from headrace.service.processes import check_health
+    from headrace.service.processes import live_roles
 
-    return check_health(role, redis_url, state_dir)
+    if not (roles := live_roles(role, redis_url, Path(state_dir))):
+        note(f"headrace: No {role or 'part'} on this machine has reported to Redis lately.")
+        return FAILED
+    say(f"Alive: {', '.join(roles)}.")
+    return DONE
 
 
 @click.command()

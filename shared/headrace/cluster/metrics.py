@@ -36,6 +36,8 @@ _OF_SUBSCRIPTIONS = {
 
 
 class ClusterCollector(Collector):
+    """A Prometheus collector that reads the cluster's status from Redis at each scrape."""
+
     def __init__(self, url: str) -> None:
         self._redis, self._binary_redis = connect(url), connect(url, as_text=False)
 

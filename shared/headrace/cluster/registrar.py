@@ -22,6 +22,8 @@ _REOPEN_SECONDS = 5
 
 @dataclass(frozen=True)
 class Declared:
+    """A table to serve. `open` creates it if need be, and is called again if it fails."""
+
     name: str
     open: Callable[[], TableView]
     landing: Sequence[Folder]
@@ -29,6 +31,8 @@ class Declared:
 
 
 class Registrar:
+    """The keeper of some tables' entries in Redis. A table that cannot open stops no other."""
+
     def __init__(
         self, redis: Redis, tables: Sequence[Declared], groups: int, config: str | None
     ) -> None:

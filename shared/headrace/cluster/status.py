@@ -7,13 +7,25 @@ from typing import Any, cast
 from redis import Redis
 
 from headrace.cluster.core import names
+from headrace.cluster.core.connection import connect, reporting_outages
 from headrace.cluster.core.leases import lease_holders, live_parts, redis_time
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import read_routing
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.rebalance.migration import MigrationProgress, read_migration
+from headrace.cluster.rebalance.planning import Move
 
 Status = dict[str, Any]
+
+
+def fetch_status(url: str) -> Status:
+    with reporting_outages():
+        return read_status(connect(url), connect(url, as_text=False))
+
+
+def migration_of(status: Status) -> MigrationProgress:
+    moves = tuple(Move(**move) for move in status["migration"]["moves"])
+    return MigrationProgress(**status["migration"] | {"moves": moves})
 
 
 def read_status(redis: Redis, binary_redis: Redis) -> Status:

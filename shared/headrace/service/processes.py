@@ -1,4 +1,4 @@
-"""The service's processes, and `headrace worker`, `flower` and `health`, which run one alone."""
+"""The service's processes: how each is started, and running or checking on one alone."""
 
 import json
 import os
@@ -6,16 +6,15 @@ import secrets
 import socket
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from headrace.cli.output import DONE, FAILED, note, say
 from headrace.cluster.core import settings
 from headrace.cluster.core.connection import connect, reporting_outages
 from headrace.cluster.core.leases import live_parts
 from headrace.cluster.core.sinks import Sink
-from headrace.errors import InvalidUsage, ServiceError
+from headrace.errors import ServiceError
 from headrace.service.embedded_redis import is_free, write_private
 from headrace.service.running import required_url
 from headrace.service.stopping import StopRequest
@@ -51,7 +50,9 @@ def sink_part(sink: Sink, url: str, state_dir: Path) -> ChildProcess:
     return replace(part, name=f"feed-{sink.name}")
 
 
-def flower_environment(state_dir: Path, address: str | None, port: int | None) -> dict[str, str]:
+def flower_environment(
+    state_dir: Path, address: str | None, port: int | None, report: Callable[[str], None]
+) -> dict[str, str]:
     """Choose Flower's port and password, and tell the user where it is."""
     address = address or "127.0.0.1"
     if port is None:
@@ -69,7 +70,7 @@ def flower_environment(state_dir: Path, address: str | None, port: int | None) -
         if not file.exists() or not file.read_text().strip():
             write_private(file, secrets.token_urlsafe(18))
         password = file.read_text().strip()
-    note(
+    report(
         f"Flower is at http://{address}:{port}, for the user {settings.FLOWER_USER} with the "
         f"password in {source}. Prometheus metrics are at /metrics."
     )
@@ -80,41 +81,40 @@ def flower_environment(state_dir: Path, address: str | None, port: int | None) -
 
 
 def run_worker(
-    group: int | None, *, maintenance: bool, standby: bool, redis_url: str | None, state_dir: str
-) -> int:
-    if (group is not None) + maintenance + standby > 1:
-        raise InvalidUsage("Give only one of --group, --maintenance and --standby.")
-    role = "maintenance" if maintenance else "standby" if standby else str(group or 0)
-    state = Path(state_dir).absolute()
-    return keep_running(part_for(role, required_url(redis_url, state), state))
+    role: str, redis_url: str | None, state_dir: Path, report: Callable[[str], None]
+) -> None:
+    """Run one worker until asked to stop. Its role is a group's number, standby or maintenance."""
+    state = state_dir.absolute()
+    keep_running([part_for(role, required_url(redis_url, state), state)], report)
 
 
-def run_flower(address: str | None, port: int | None, redis_url: str | None, state_dir: str) -> int:
-    state = Path(state_dir).absolute()
+def run_flower(
+    address: str | None,
+    port: int | None,
+    redis_url: str | None,
+    state_dir: Path,
+    report: Callable[[str], None],
+) -> None:
+    state = state_dir.absolute()
     url = required_url(redis_url, state)
-    return keep_running(part_for("flower", url, state, flower_environment(state, address, port)))
+    environment = flower_environment(state, address, port, report)
+    keep_running([part_for("flower", url, state, environment)], report)
 
 
-def check_health(role: str | None, redis_url: str | None, state_dir: str) -> int:
+def live_roles(role: str | None, redis_url: str | None, state_dir: Path) -> list[str]:
+    """Return the roles of this machine's live parts: all, or those of one kind, such as worker."""
     with reporting_outages():
-        parts = live_parts(connect(required_url(redis_url, Path(state_dir))))
-    roles = {"worker": ("group", "standby", "maintenance")}.get(role or "", (role,))
-    here = [
-        p for p in parts if p.host == socket.gethostname() and (role is None or p.role in roles)
-    ]
-    if not here:
-        note(f"headrace: No {role or 'part'} on this machine has reported to Redis lately.")
-        return FAILED
-    say(f"Alive: {', '.join(part.role for part in here)}.")
-    return DONE
+        parts = live_parts(connect(required_url(redis_url, state_dir)))
+    wanted = ("group", "standby", "maintenance") if role == "worker" else (role,)
+    here = (part.role for part in parts if part.host == socket.gethostname())
+    return [found for found in here if role is None or found in wanted]
 
 
-def keep_running(*parts: ChildProcess) -> int:
+def keep_running(parts: Sequence[ChildProcess], report: Callable[[str], None]) -> None:
     stop = StopRequest()
-    with Supervisor(None, note) as supervisor:
+    with Supervisor(None, report) as supervisor:
         for part in parts:
             supervisor.start(part)
         while not stop.is_set:
             supervisor.restart_dead_parts()
             time.sleep(0.1)
-    return DONE

@@ -25,6 +25,8 @@ _CRC64_POLYNOMIAL = 0x95AC9329AC4BC9B5  # Jones's, reflected.
 
 @dataclass(frozen=True)
 class Damage:
+    """The first of Redis's files that is missing or cannot be loaded whole."""
+
     file: Path
     sound_bytes: int | None = None  # If all that comes before this byte can be kept.
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from redis import RedisError
 
-from headrace.cli.output import note
 from headrace.cluster.core.connection import connect, durability_warnings, reporting_outages
 from headrace.cluster.core.registry import Failure, Registry
 from headrace.cluster.core.sinks import Sink
@@ -15,12 +14,15 @@ from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.registrar import Declared, Registrar
 from headrace.service import embedded_redis
 from headrace.service.processes import part_for, sink_part
+from headrace.service.reporter import Reporter
 from headrace.service.supervisor import Supervisor
 
 _RENEW_SECONDS = 1
 
 
 class Service:
+    """Running parts and registered tables, which stay so while `supervise` is called."""
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -68,19 +70,20 @@ def serving(
     redis_url: str | None,
     supervisor: Supervisor,
     state_dir: Path,
+    reporter: Reporter,
     *,
     groups: int | None,
     config: str | None = None,
     flower: Mapping[str, str] | None = None,
     sinks: Sequence[Sink] = (),
 ) -> Iterator[Service]:
-    """`flower` is that part's environment, if it is wanted."""
-    url = redis_url or _start_embedded_redis(supervisor, state_dir, config)
+    """Start every part, and stop them after. `flower` is that part's environment, if wanted."""
+    url = redis_url or _start_embedded_redis(supervisor, state_dir, config, reporter)
     numbers = set(range(groups or 1))
 
     def start_stranded_groups() -> None:
         for group in sorted(registrar.groups_with_shards() - numbers):
-            note(
+            reporter.note(
                 f"Also starting group {group}, for the shards that are there; "
                 f"'headrace rebalance --groups {groups or 1}' moves them."
             )
@@ -89,7 +92,7 @@ def serving(
             supervisor.start(parts[-1])
 
     with reporting_outages():
-        registrar = start_registrar(url, tables, groups, config)
+        registrar = start_registrar(url, tables, groups, config, reporter)
         service = Service(supervisor, url, registrar, start_stranded_groups)
     roles = [*map(str, sorted(numbers)), "maintenance", "beat"]
     parts = [part_for(role, url, state_dir) for role in roles]
@@ -107,21 +110,23 @@ def serving(
 
 
 def start_registrar(
-    url: str, tables: Sequence[Declared], groups: int | None, config: str | None
+    url: str, tables: Sequence[Declared], groups: int | None, config: str | None, reporter: Reporter
 ) -> Registrar:
     redis = connect(url)
     for warning in durability_warnings(redis):
-        note(f"Warning: {warning}")
+        reporter.note(f"Warning: {warning}")
     registrar = Registrar(redis, tables, groups or 1, config)
     for name in registrar.start():
-        note(
+        reporter.note(
             f"{name} is no longer declared, but is served until a restart, for its waiting pushes."
         )
     return registrar
 
 
-def _start_embedded_redis(supervisor: Supervisor, state_dir: Path, config: str | None) -> str:
-    url = embedded_redis.start(supervisor, state_dir, note)
+def _start_embedded_redis(
+    supervisor: Supervisor, state_dir: Path, config: str | None, reporter: Reporter
+) -> str:
+    url = embedded_redis.start(supervisor, state_dir, reporter.note)
     registry = Registry(connect(url))
     for earlier in registry.tables():
         # Only this state folder's earlier service can have left them.

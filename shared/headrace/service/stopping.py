@@ -6,7 +6,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StopRequest:
-    """Turns the signals that ask us to stop into a flag, so that none cuts a clean-up short."""
+    """A flag that the stop signals set instead of raising, so that none cuts a clean-up short."""
 
     def __init__(self) -> None:
         self.is_set = False

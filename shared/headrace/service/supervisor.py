@@ -23,6 +23,8 @@ _LOG_BYTES_MAX = 10 << 20
 
 @dataclass(eq=False)
 class ChildProcess:
+    """One part of the service: its command, and the process that is running it now."""
+
     name: str
     command: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -33,7 +35,7 @@ class ChildProcess:
 
 
 class Supervisor:
-    """Each part leads a process group, so that its children end with it."""
+    """The owner of the parts' processes. Each leads a process group, so its children end too."""
 
     def __init__(self, state_dir: Path | None, report: Callable[[str], None]) -> None:
         """Without a folder, the parts write to this process's own output."""

@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from headrace.cli.output import counted, describe_load, note
-from headrace.cli.summary import REJECTS_SHOWN, note_nulled, note_rejects
 from headrace.cluster.core.settings import REMOTE_REST_SECONDS
+from headrace.inputs.batch import Reject
+from headrace.service.reporter import LoadNews, Reporter
 from headrace.sources.landing.folder import PURGED, LandingFolder, Listing
 from headrace.sources.landing.outcomes import FileStatus
 from headrace.sources.landing.seen_log import due_seen_logs
@@ -16,11 +16,19 @@ from headrace.table.core.result import NOTICE, NULLED
 from headrace.table.journals import rejects
 from headrace.table.maintenance.upkeep import Upkeep
 
-_RELIST_SECONDS = 1
+RELIST_SECONDS = 1
 
 
 class Watch:
-    def __init__(self, folders: Sequence[LandingFolder], listings: Sequence[Listing]) -> None:
+    """A follower of one table's load: what is new in it, and what is still to come."""
+
+    def __init__(
+        self,
+        folders: Sequence[LandingFolder],
+        listings: Sequence[Listing],
+        reporter: Reporter | None = None,
+    ) -> None:
+        self._reporter = reporter or Reporter()
         self._folders, self._view = folders, folders[0].view
         self._upkeep = Upkeep(self._view)
         self._before = self._stored_totals()
@@ -53,37 +61,25 @@ class Watch:
     def report_too_old(self) -> None:
         if self._too_old:
             entry, reason = self._too_old[0]
-            others = len(self._too_old) - 1
-            also = (
-                f" So are {counted(others, 'other')}; 'headrace files TABLE' lists them."
-                if others
-                else ""
-            )
-            note(f"Skipping {entry.path}. {reason}{also}")
+            self._reporter.skipping(entry.path, reason, len(self._too_old) - 1)
 
     def report(self) -> None:
         totals = self._stored_totals() - self._before
-        if news := totals - self._reported:
-            if count := news["rejected"] + news["files_rejected"] + news["files_skipped"]:
-                view = self._view
-                first = view.at_latest(
-                    lambda: rejects.latest_rejects(
-                        view.storage,
-                        view.state.segments(REJECTS),
-                        count,
-                        REJECTS_SHOWN,
-                    )
-                )
-                note_rejects(first, count)
-            note_nulled([name.removeprefix(NULLED) for name in news if name.startswith(NULLED)])
-            for name in news:
-                if name.startswith(NOTICE) and name not in self._reported:
-                    note(name.removeprefix(NOTICE))
-            note(describe_load(news))
+        if counts := totals - self._reported:
+            reject_count = counts["rejected"] + counts["files_rejected"] + counts["files_skipped"]
+            unheard = [name for name in counts if name not in self._reported]
+            news = LoadNews(
+                counts=counts,
+                reject_count=reject_count,
+                first_rejects=self._first_rejects(reject_count) if reject_count else [],
+                nulled_columns=[n.removeprefix(NULLED) for n in counts if n.startswith(NULLED)],
+                notices=[n.removeprefix(NOTICE) for n in unheard if n.startswith(NOTICE)],
+            )
+            self._reporter.loaded(news)
         self._reported = totals
 
     def files_left(self) -> int:
-        is_time_to_list = time.monotonic() - self._listed > _RELIST_SECONDS
+        is_time_to_list = time.monotonic() - self._listed > RELIST_SECONDS
         left = 0
         for folder, awaited in self._awaited.items():
             folder.log.catch_up()
@@ -125,9 +121,17 @@ class Watch:
                 continue
             if now[path] != awaited[path] and path not in self._unsettled:
                 self._unsettled.add(path)
-                note(f"Waiting for {path}, which is still being written.")
+                self._reporter.note(f"Waiting for {path}, which is still being written.")
             awaited[path] = now[path]
         self._listed = time.monotonic()
+
+    def _first_rejects(self, count: int) -> Sequence[Reject]:
+        view, wanted = self._view, self._reporter.rejects_wanted
+        return view.at_latest(
+            lambda: rejects.latest_rejects(
+                view.storage, view.state.segments(REJECTS), count, wanted
+            )
+        )
 
     def _stored_totals(self) -> Counter[str]:
         totals = self._view.at_latest(lambda: self._view.state.totals)

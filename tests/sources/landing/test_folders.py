@@ -293,7 +293,7 @@ def test_odd_dates_and_paths_block_nothing(landing, path, clock):
 def test_once_waits_for_the_new_content_of_a_file_that_changed_after_it_was_logged(
     landing, path, monkeypatch
 ):
-    monkeypatch.setattr(watch, "_RELIST_SECONDS", -1)
+    monkeypatch.setattr(watch, "RELIST_SECONDS", -1)
     Table.create(path, key="id", options=AT_ONCE)
     drop(landing, "a.csv", "id,v\n1,old\n")
     worker, folder = Landing(landing, path), Landing(landing, path).folder

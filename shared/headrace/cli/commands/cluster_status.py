@@ -17,20 +17,13 @@ from headrace.cli.output import (
     say,
     say_json,
 )
-from headrace.cluster.core.connection import connect, reporting_outages
-from headrace.cluster.rebalance.migration import MigrationProgress
-from headrace.cluster.rebalance.planning import Move
-from headrace.cluster.status import Status, read_status
+from headrace.cluster.status import Status, migration_of
+from headrace.cluster.status import fetch_status as fetch_status
 from headrace.errors import ServiceError
 from headrace.service.running import required_url
 from headrace.service.stopping import StopRequest
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
-
-
-def fetch_status(url: str) -> Status:
-    with reporting_outages():
-        return read_status(connect(url), connect(url, as_text=False))
 
 
 def print_cluster(redis_url: str | None, state_dir: str, *, as_json: bool) -> int:
@@ -47,10 +40,8 @@ def print_cluster(redis_url: str | None, state_dir: str, *, as_json: bool) -> in
     say(f"Groups: {', '.join(groups) or 'none'}.")
     more = "".join(f", {roles[role]} {role}" for role in ("flower", "feed") if roles[role])
     say(f"Other parts: {', '.join(others)}, {roles['standby']} standby{more}.")
-    migration = status["migration"]
-    if migration["state"] != "idle":
-        moves = tuple(Move(**move) for move in migration["moves"])
-        say(describe_migration(MigrationProgress(**migration | {"moves": moves})))
+    if (migration := migration_of(status)).state != "idle":
+        say(describe_migration(migration))
     return DONE
 
 

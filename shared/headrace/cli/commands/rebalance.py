@@ -1,27 +1,15 @@
 """`headrace rebalance`: plan a migration, and follow it."""
 
-import time
 from dataclasses import asdict
 from pathlib import Path
 
-from redis import Redis
-
 from headrace.cli.output import DONE, FAILED, counted, note, say, say_json, show_status
-from headrace.cluster.core.connection import connect, reporting_outages
-from headrace.cluster.core.leases import lease_holders
-from headrace.cluster.core.wakeups import Wakeups, publisher
-from headrace.cluster.rebalance.migration import (
-    Migration,
-    MigrationProgress,
-    Migrations,
-    cluster_routing,
-)
-from headrace.cluster.rebalance.planning import calculate_plan
+from headrace.cluster.rebalance.migration import Migration, MigrationProgress
 from headrace.errors import InvalidUsage
+from headrace.service.rebalancing import Rebalancer
 from headrace.service.running import required_url
 
 _MOVES_SHOWN = 20
-_START_SECONDS = 5
 
 
 def rebalance(
@@ -36,33 +24,23 @@ def rebalance(
     """The action is run, dry-run, status, cancel or resume."""
     if (groups is None) == (action in ("run", "dry-run")):
         raise InvalidUsage("Give either --groups N, or one of --status, --cancel and --resume.")
-    url = required_url(redis_url, Path(state_dir))
-    redis = connect(url)
-    migrations = Migrations(redis, Wakeups(publisher(url), redis))
-    with reporting_outages():
-        if groups is None:
-            begin = {
-                "status": migrations.read,
-                "cancel": migrations.cancel,
-                "resume": migrations.resume,
-            }
-            migration = begin[action]()
-        else:
-            routing = cluster_routing(redis)
-            current = max((group for *_, group in routing), default=0) + 1
-            plan = calculate_plan(routing, current, groups, strategy)
-            tell = say if action == "dry-run" and not as_json else note
-            tell(f"{counted(len(plan.moves), 'move')}, of {counted(len(routing), 'shard')}.")
-            for move in plan.moves[: None if action == "dry-run" else _MOVES_SHOWN]:
-                tell(f"  {move}")
-            if action == "dry-run":
-                if as_json:
-                    say_json({"target_groups": groups, "moves": list(map(asdict, plan.moves))})
-                return DONE
-            _await_workers(redis, {move.target for move in plan.moves})
-            migration = migrations.start(plan)
+    cluster = Rebalancer(required_url(redis_url, Path(state_dir)))
+    if groups is None:
+        begin = {"status": cluster.read, "cancel": cluster.cancel, "resume": cluster.resume}
+        migration = begin[action]()
+    else:
+        plan, shards = cluster.plan(groups, strategy)
+        tell = say if action == "dry-run" and not as_json else note
+        tell(f"{counted(len(plan.moves), 'move')}, of {counted(shards, 'shard')}.")
+        for move in plan.moves[: None if action == "dry-run" else _MOVES_SHOWN]:
+            tell(f"  {move}")
+        if action == "dry-run":
+            if as_json:
+                say_json({"target_groups": groups, "moves": list(map(asdict, plan.moves))})
+            return DONE
+        migration = cluster.start(plan)
     try:
-        progress = migration.progress if action == "status" else _follow(migrations, migration)
+        progress = migration.progress if action == "status" else _follow(cluster, migration)
     except KeyboardInterrupt:
         note("headrace: The migration goes on; follow it with --resume, or stop it with --cancel.")
         return FAILED
@@ -82,16 +60,9 @@ def describe_migration(progress: MigrationProgress) -> str:
     return f"The migration {outcome[progress.state]}, with {done}.{cause}{rest}"
 
 
-def _await_workers(redis: Redis, groups: set[int]) -> None:
-    """One that was started just before this command is still starting."""
-    deadline = time.monotonic() + _START_SECONDS
-    while groups - lease_holders(redis, groups).keys() and time.monotonic() < deadline:
-        time.sleep(0.05)
-
-
-def _follow(migrations: Migrations, migration: Migration) -> MigrationProgress:
+def _follow(cluster: Rebalancer, migration: Migration) -> MigrationProgress:
     told = migration.completed
-    for progress in migrations.follow(migration):
+    for progress in cluster.follow(migration):
         for number in range(told, progress.completed):
             note(f"Moved {progress.moves[number]} ({number + 1} of {len(progress.moves)}).")
         told = progress.completed

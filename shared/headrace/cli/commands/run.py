@@ -1,38 +1,14 @@
-"""`headrace run`: start the service, report what it loads, and stop it."""
+"""`headrace run`: report what the service loads, and how it ended."""
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from headrace.cli.output import DONE, FAILED, counted, note, show_status
-from headrace.cli.summary import note_moves, note_unused_flags, summarise
-from headrace.cluster.core import names
-from headrace.cluster.core.connection import check_redis
-from headrace.cluster.core.registry import Failure
-from headrace.cluster.registrar import Declared
+from headrace.cli.commands.reporting import TerminalReporter
+from headrace.cli.output import DONE, FAILED, note, show_status
+from headrace.cli.summary import note_unused_flags, summarise
 from headrace.declaration import Declaration
-from headrace.errors import HeadraceError, InvalidInput, ServiceError, StorageError
-from headrace.inputs.fit.conform import check_batches
-from headrace.inputs.formats.input_file import ReadSettings
-from headrace.inputs.formats.readers import read_chunks
-from headrace.service.service import Service, serving
+from headrace.service.loading import load_folders
 from headrace.service.stopping import StopRequest
-from headrace.service.supervisor import Supervisor
-from headrace.service.watch import Watch
-from headrace.sources.landing.folder import (
-    LandingFolder,
-    Listing,
-    attach,
-    check_apart,
-    check_cleaning,
-)
-from headrace.sources.landing.listing import Folder
-from headrace.sources.landing.pieces import input_file
-from headrace.storage.storage import Storage
-from headrace.table.admin import declare
-
-_TICK_SECONDS = 0.1
-_FAILURES_MAX = 5  # With --once, of an error that may pass.
 
 
 def run_service(
@@ -48,110 +24,22 @@ def run_service(
     state_dir: str,
     as_json: bool,
 ) -> int:
-    given = [Folder.from_argument(name, glob) for name in landing]
-    state = Path(state_dir).absolute()
-    view, is_new = declare.open_or_define(table, flags)
-    check_apart([folder.storage for folder in given], view.storage, Storage(state))
-    folders = LandingFolder.of(view, given)
-    listings = [_first_listing(folder, may_wait=not (once or is_new)) for folder in folders]
-    if is_new or (once and flags.format != "auto"):
-        _check_some_file_fits(
-            folders, listings, view.read_settings(ReadSettings(format=flags.format))
-        )
-    confirms_cleaning = "clean_source" in flags.options
-    check_cleaning(folders, confirms_cleaning=confirms_cleaning)
-    if redis_url is not None:
-        check_redis(redis_url)
-
-    with Supervisor(state, note) as supervisor:
-        view = declare.save(view, flags, is_new=is_new)
-        folders = LandingFolder.of(view, given)
-        note_moves(folders)
-        attach(folders, confirms_cleaning=confirms_cleaning)
-        watch = Watch(folders, listings)
-        watch.report_too_old()
-        name = view.storage.location.rpartition("/")[2]
-        declared = Declared(name, view.reopen, given, flags.format)
-        with serving([declared], redis_url, supervisor, state, groups=groups) as service:
-            if not once:
-                note(f"Watching {', '.join(landing)} for files to load into {table}. Ctrl-C stops.")
-            is_done = _supervise(service, watch, stop, once=once)
-            show_status("Stopping...")
-    watch.report()
+    outcome = load_folders(
+        landing,
+        table,
+        flags,
+        stop,
+        TerminalReporter(),
+        glob=glob,
+        once=once,
+        groups=groups,
+        redis_url=redis_url,
+        state_dir=Path(state_dir),
+    )
     show_status("")
-    note_unused_flags(view, flags.types)
-    status = summarise(view, watch.totals, as_json=as_json)
-    if once and not is_done:
+    note_unused_flags(outcome.view, flags.types)
+    status = summarise(outcome.view, outcome.totals, as_json=as_json)
+    if once and not outcome.is_done:
         note("headrace: Stopped before the work was done; run the command again to carry on.")
         return FAILED
     return status if once else DONE
-
-
-def _first_listing(folder: LandingFolder, *, may_wait: bool) -> Listing:
-    """A service waits for a folder that it has had before. Any other is probably misspelt."""
-    try:
-        return folder.list_files()
-    except StorageError:
-        if not may_wait or not folder.log.end:
-            raise
-        return Listing()
-
-
-def _supervise(service: Service, watch: Watch, stop: StopRequest, *, once: bool) -> bool:
-    """Return True when --once has nothing left to do, and False when asked to stop."""
-    told: set[str] = set()
-    own_failures, left = 0, 1
-    while not stop.is_set:
-        failures = [failure for _, failure in service.supervise()]
-        try:
-            if not watch.is_due():
-                time.sleep(_TICK_SECONDS)
-                continue
-            left = watch.files_left()
-            watch.report()
-            is_done = once and not (
-                left or service.has_first_pushes() or watch.is_maintenance_owed()
-            )
-        except HeadraceError as error:
-            own_failures += 1
-            is_transient = isinstance(error, StorageError)
-            failures.append(
-                Failure(message=str(error), is_transient=is_transient, times=own_failures // 10)
-            )
-        else:
-            own_failures = 0
-            if is_done:
-                return True
-            idle = "Finishing maintenance..." if once else "Waiting for files..."
-            show_status(f"{counted(left, 'file')} to load..." if left else idle)
-        for failure in failures:
-            is_final = not failure.is_transient or failure.times >= _FAILURES_MAX
-            if once and is_final and not (left and failure.task in names.MAINTENANCE_TASKS):
-                raise ServiceError(failure.message)
-            if failure.times and failure.message not in told:
-                note(f"Retrying: {failure.message}")
-        told = {failure.message for failure in failures if failure.times}
-        time.sleep(_TICK_SECONDS)
-    return False
-
-
-def _check_some_file_fits(
-    folders: Sequence[LandingFolder], listings: Sequence[Listing], settings: ReadSettings
-) -> None:
-    """Catch a misspelt key before it is fixed, and a wrong format before it rejects all."""
-    errors = []
-    for folder, listing in zip(folders, listings, strict=True):
-        for entry in (entry for entry in listing.new if entry.size):
-            try:
-                chunk = next(read_chunks(input_file(folder.storage, entry, settings)))
-                check_batches(
-                    [chunk.batch], folder.view.snapshot.schema, folder.view.definition.roles
-                )
-            except InvalidInput as error:
-                errors.append(error)
-            except FileNotFoundError:
-                continue
-            else:
-                return
-    if errors:
-        raise errors[0]

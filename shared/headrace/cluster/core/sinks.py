@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Sink:
+    """A declared subscription: the tables that it follows, and the queue for their changes."""
+
     name: str
     tables: dict[str, str]  # Each name, with its location.
     exchange: str

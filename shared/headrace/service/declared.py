@@ -1,17 +1,16 @@
-"""`headrace up`, `beat` and `feed`: running what is declared in a `headrace.toml`."""
+"""Running what a `headrace.toml` declares: the whole cluster, or only its beat or its feeds."""
 
 import time
 from functools import partial
 from pathlib import Path
 
-from headrace.cli.output import DONE, note
-from headrace.cli.summary import note_moves
 from headrace.cluster.core import settings
 from headrace.cluster.core.connection import check_redis, reporting_outages
 from headrace.cluster.registrar import Declared
 from headrace.errors import HeadraceError, InvalidUsage
 from headrace.service.config import Config, TableConfig, blaming, read_config
 from headrace.service.processes import flower_environment, keep_running, part_for, sink_part
+from headrace.service.reporter import Reporter
 from headrace.service.running import required_url
 from headrace.service.service import Service, serving, start_registrar
 from headrace.service.stopping import StopRequest
@@ -22,53 +21,77 @@ from headrace.storage.storage import Storage, is_within
 from headrace.table.admin import declare
 from headrace.table.core.view import TableView
 
+_TICK_SECONDS = 0.25
+
 
 def run_cluster(
-    file: str, stop: StopRequest, groups: int | None, redis_url: str | None, state_dir: str | None
-) -> int:
+    file: str,
+    stop: StopRequest,
+    reporter: Reporter,
+    *,
+    groups: int | None,
+    redis_url: str | None,
+    state_dir: str | None,
+) -> None:
+    """Serve the file's tables until asked to stop. The keywords override the file's settings."""
     config = read_config(file)
     state, redis_url = _state_dir(config, state_dir), redis_url or config.redis
-    declared = _declared(config, state)
+    declared = _declared(config, state, reporter)
     if redis_url is not None:
         check_redis(redis_url)
-    with Supervisor(state, note) as supervisor:
+    with Supervisor(state, reporter.note) as supervisor:
         flower = None
         if config.flower.enabled:
-            flower = flower_environment(state, config.flower.address, config.flower.port)
+            flower = flower_environment(
+                state, config.flower.address, config.flower.port, reporter.note
+            )
         with serving(
             declared,
             redis_url,
             supervisor,
             state,
+            reporter,
             groups=groups or config.groups,
             config=str(config.file.resolve()),
             flower=flower,
             sinks=config.sinks,
         ) as service:
             where = "" if redis_url else f" Redis's URL is in {state / settings.URL_FILE}."
-            note(f"Serving {', '.join(table.name for table in declared)}.{where} Ctrl-C stops.")
-            _supervise(service, stop)
-    return DONE
+            served = ", ".join(table.name for table in declared)
+            reporter.note(f"Serving {served}.{where} Ctrl-C stops.")
+            _supervise(service, stop, reporter)
 
 
 def run_beat(
-    file: str, stop: StopRequest, groups: int | None, redis_url: str | None, state_dir: str | None
-) -> int:
+    file: str,
+    stop: StopRequest,
+    reporter: Reporter,
+    *,
+    groups: int | None,
+    redis_url: str | None,
+    state_dir: str | None,
+) -> None:
+    """Keep the file's tables registered and run beat, for workers that were started apart."""
     config = read_config(file)
     state = _state_dir(config, state_dir)
-    declared, url = _declared(config, state), required_url(redis_url or config.redis, state)
-    with Supervisor(None, note) as supervisor:
+    declared, url = (
+        _declared(config, state, reporter),
+        required_url(redis_url or config.redis, state),
+    )
+    with Supervisor(None, reporter.note) as supervisor:
         with reporting_outages():
             registrar = start_registrar(
-                url, declared, groups or config.groups, str(config.file.resolve())
+                url, declared, groups or config.groups, str(config.file.resolve()), reporter
             )
             service = Service(supervisor, url, registrar)
         supervisor.start(part_for("beat", url, state))
-        _supervise(service, stop)
-    return DONE
+        _supervise(service, stop, reporter)
 
 
-def run_feeds(file: str, redis_url: str | None, state_dir: str | None) -> int:
+def run_feeds(
+    file: str, reporter: Reporter, *, redis_url: str | None, state_dir: str | None
+) -> None:
+    """Publish the file's subscriptions until asked to stop."""
     config = read_config(file)
     if not config.sinks:
         raise InvalidUsage(
@@ -76,18 +99,18 @@ def run_feeds(file: str, redis_url: str | None, state_dir: str | None) -> int:
         )
     state = _state_dir(config, state_dir)
     url = required_url(redis_url or config.redis, state)
-    return keep_running(*(sink_part(sink, url, state) for sink in config.sinks))
+    keep_running([sink_part(sink, url, state) for sink in config.sinks], reporter.note)
 
 
-def _supervise(service: Service, stop: StopRequest) -> None:
+def _supervise(service: Service, stop: StopRequest, reporter: Reporter) -> None:
     told: set[str] = set()
     while not stop.is_set:
         failures = ((f"{name}: " if name else "", failure) for name, failure in service.supervise())
         messages = {prefix + failure.message for prefix, failure in failures if failure.times}
         for message in sorted(messages - told):
-            note(f"Retrying: {message}")
+            reporter.note(f"Retrying: {message}")
         told = messages
-        time.sleep(0.25)
+        time.sleep(_TICK_SECONDS)
 
 
 def _state_dir(config: Config, given: str | None) -> Path:
@@ -95,7 +118,7 @@ def _state_dir(config: Config, given: str | None) -> Path:
     return Path(given or config.state_dir or default).absolute()
 
 
-def _declared(config: Config, state_dir: Path) -> list[Declared]:
+def _declared(config: Config, state_dir: Path, reporter: Reporter) -> list[Declared]:
     """Find every mistake in the file before anything is created."""
     declared = []
     locations: dict[str, str] = {}
@@ -119,16 +142,15 @@ def _declared(config: Config, state_dir: Path) -> list[Declared]:
                 raise
             except HeadraceError:  # The table's own trouble, which must stop no other.
                 pass
-        declared.append(
-            Declared(table.name, partial(_open, table, folders), folders, table.flags.format)
-        )
+        open_view = partial(_open, table, folders, reporter)
+        declared.append(Declared(table.name, open_view, folders, table.flags.format))
     return declared
 
 
-def _open(table: TableConfig, folders: list[Folder]) -> TableView:
+def _open(table: TableConfig, folders: list[Folder], reporter: Reporter) -> TableView:
     view, is_new = declare.open_or_define(table.path, table.flags, sets_any_option=True)
     view = declare.save(view, table.flags, is_new=is_new)
-    note_moves(landing := LandingFolder.of(view, folders))
+    reporter.attaching(landing := LandingFolder.of(view, folders))
     attach(landing, confirms_cleaning=_confirms_cleaning(table))
     return view
 

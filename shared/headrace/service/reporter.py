@@ -1,0 +1,45 @@
+"""How the service tells its caller what is happening. It prints nothing itself."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from headrace.inputs.batch import Reject
+    from headrace.sources.landing.folder import LandingFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadNews:
+    """What a table's landing folders have added to it since the last report."""
+
+    counts: Counter[str]
+    reject_count: int  # Rejected records, and files that were rejected or skipped.
+    first_rejects: Sequence["Reject"]
+    nulled_columns: Sequence[str]
+    notices: Sequence[str]
+
+
+class Reporter:
+    """The listener to a service's events. This one ignores them all; a subclass shows them."""
+
+    rejects_wanted = 0  # How many rejects each `LoadNews` is to quote.
+
+    def note(self, message: str) -> None:
+        """Something has happened that the user should read, such as a restart or a warning."""
+
+    def attaching(self, folders: Sequence["LandingFolder"]) -> None:
+        """These folders are about to feed a table. Each knows whether it has moved."""
+
+    def skipping(self, path: str, reason: str, others: int) -> None:
+        """This file is too old to load, and so are some others."""
+
+    def loaded(self, news: LoadNews) -> None:
+        """The workers have committed more files."""
+
+    def waiting(self, files_left: int, *, once: bool) -> None:
+        """The load goes on. With no files left, `once` waits only for pushes and maintenance."""
+
+    def stopping(self) -> None:
+        """The load has ended, and its processes are about to be stopped."""
