@@ -1,4 +1,4 @@
-"""The merge rules: a batch has the effect of its records applied singly, in arrival order."""
+"""Which records are stale, and what each of the others would do if it were applied singly."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from headrace.table.core.keys import Grouped
 EFFECTS = ("inserted", "updated", "absent", "deleted", "stale")
 REJECTED = len(EFFECTS)  # In an effect's place, for a stale record that is a reject instead.
 
-Stored = Sequence[tuple[Integers, Sequence[pa.Array]]]
+# In groups: the keys that have a row or a tombstone, with its sequence's columns.
+StoredSequences = Sequence[tuple[Integers, Sequence[pa.Array]]]
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,12 @@ def resolve(
     deletes: Mask,
     has_row: Mask,
     sequence: Sequence[pa.ChunkedArray],
-    stored: Stored,
+    stored: StoredSequences,
     *,
     is_late: bool = False,
     snapshots: Mask | None = None,
 ) -> Outcome:
-    """`stored` gives, in groups, the keys that have a row or a tombstone, with its sequence.
+    """Find the stale records: those with a lower sequence than their key has had before.
 
     Late records arrived before what is stored, so they count only if their sequence is higher.
     A snapshot's record may be stale itself, but makes no later record stale, even if it is late.
@@ -68,6 +69,8 @@ def count_effects(effects: Integers) -> dict[str, int]:
 
 def last_setters(outcome: Outcome, sets: Mask) -> Integers:
     """For each key of the outcome, the last record that sets a column, or -1 if none does."""
+    if outcome.is_last.all():
+        return np.where(sets[outcome.record], outcome.record, -1)
     latest = np.maximum.accumulate(np.where(sets[outcome.record], np.arange(len(outcome.key)), -1))
     latest = latest[outcome.is_last]
     is_own = (latest >= 0) & (outcome.key[latest] == outcome.key[outcome.is_last])
@@ -77,7 +80,7 @@ def last_setters(outcome: Outcome, sets: Mask) -> Integers:
 def _is_behind_stored(
     grouped: Grouped,
     sequence: Sequence[pa.Array],
-    stored: Stored,
+    stored: StoredSequences,
     is_late: bool,
 ) -> Mask:
     # What overtook a late record and left nothing was a delete, whose tombstone has expired.

@@ -23,6 +23,8 @@ def tombstone_records(keys: Hashes, sequences: Sequence[pa.Array], now_ms: int) 
 
 
 class Tombstones:
+    """A reader of the tombstones' journal, which keeps its segments sorted in memory."""
+
     def __init__(self, storage: Storage) -> None:
         self._cache = SegmentCache(storage, _newest_per_key)
 

@@ -1,0 +1,71 @@
+"""What a merge rule is: a pure function from records and stored rows to the edits of a table.
+
+A key is named throughout by its number in `changes.grouped.keys`, and a record by its row in
+`changes.rows`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
+
+from headrace.inputs.values.arrays import Integers
+from headrace.table.merge.keyed import KeyedChanges
+
+
+class Wanted(NamedTuple):
+    """The stored cells that a rule needs: these columns, of these keys' rows."""
+
+    columns: Sequence[str]
+    keys: Integers  # Distinct, and each has a row.
+
+
+class StoredRows(NamedTuple):
+    """The cells that a rule wanted, in the types that the changes have."""
+
+    rows: pa.Table
+    position: Integers  # For every key, its row in `rows`, or -1 if it was not wanted.
+
+
+class KeySequences(NamedTuple):
+    """Some keys, ascending, with a sequence for each."""
+
+    keys: Integers
+    sequence: Sequence[pa.Array]  # One array for each sequence column, so perhaps none.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edits:
+    """What a write does to a table, with nothing yet said about buckets or files.
+
+    Every record has an effect. No key is both written and deleted, and a key that is either is
+    also removed if it has a row. So each key is left with at most one row. A key that is in none of
+    the three keeps its row or its tombstone.
+    """
+
+    effects: Integers  # For each record, a position in `EFFECTS`.
+    removed: Integers  # The keys whose stored rows are taken out, ascending.
+    rows: pa.Table  # Whole rows in the changes' schema: exactly one for each written key.
+    written: KeySequences  # The keys of `rows`, with what the index is to hold for them.
+    position: Integers  # For each written key, its row in `rows`.
+    deleted: KeySequences  # The keys that end deleted, even if they had no row.
+
+
+class MergeRule(Protocol):
+    """A way for records to change the stored rows of their keys.
+
+    Ordering: the edits must leave the rows that the records would leave if each were a write of
+    its own, in arrival order. Then batch boundaries and the number of workers change nothing.
+    `changes.outcome` says which records are stale by their sequence. Keys are independent of each
+    other, since another group may write the other keys of a batch.
+
+    Purity: a rule does no I/O, reads no clock, keeps no state and changes no argument. A write that
+    loses a race calls it again with what is then stored, and some edits are never committed.
+    """
+
+    def stored_columns(self, changes: KeyedChanges) -> Wanted | None:
+        """Say which stored cells `apply` needs, if any. Each key costs a read of a data file."""
+
+    def apply(self, changes: KeyedChanges, stored: StoredRows) -> Edits:
+        """Return the edits, or raise `BadRows` to refuse the whole write."""
