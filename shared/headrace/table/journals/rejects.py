@@ -17,9 +17,11 @@ _TEXT_FIELDS = [name for name in REJECT.names if name != "line"]
 
 
 class Kept(NamedTuple):
+    """A reject as the journal has it."""
+
     at_ms: int
     reject: Reject
-    misfit: int | None  # Its number, if it was parsed.
+    number: int | None  # Among the replayable rejects, if it is one.
     is_overtaken: bool
 
 
@@ -38,31 +40,33 @@ def reject_records(rejects: Sequence[Reject], numbers: Mapping[int, int], now_ms
 
 def read_rejects(storage: Storage, state: TableState, after_ms: int) -> Iterator[Kept]:
     """Yield the rejects that have not been replayed, oldest first."""
-    fates = ReplayStatuses(storage)
+    statuses = ReplayStatuses(storage)
     for segment in state.segments(REJECTS):
         if segment.newest > after_ms:
             for records in journal.read(storage, [segment], after_ms).to_batches(10_000):
-                theirs = fates.of(state, records["misfit"].fill_null(-1).to_numpy())
-                for record, fate in zip(records.to_pylist(), theirs.tolist(), strict=True):
-                    if fate != ReplayStatus.REPLAYED:
-                        at_ms, misfit = record.pop(TIME), record.pop("misfit")
+                theirs = statuses.of(state, records["misfit"].fill_null(-1).to_numpy())
+                for record, status in zip(records.to_pylist(), theirs.tolist(), strict=True):
+                    if status != ReplayStatus.REPLAYED:
+                        at_ms, number = record.pop(TIME), record.pop("misfit")
                         yield Kept(
-                            at_ms, reject_from_json(record), misfit, fate != ReplayStatus.WAITING
+                            at_ms, reject_from_json(record), number, status != ReplayStatus.WAITING
                         )
 
 
 class RejectCounter:
+    """A counter of a table's rejects, which reads each segment of the journal only once."""
+
     def __init__(self, storage: Storage) -> None:
-        self._fates = ReplayStatuses(storage)
+        self._statuses = ReplayStatuses(storage)
         self._cache = SegmentCache(storage, lambda records: records.select([TIME, "misfit"]))
 
     def count(self, state: TableState, after_ms: int) -> int:
         """Return how many `read_rejects` would yield."""
         total = 0
         for records in self._cache.newest_first(state.segments(REJECTS), after_ms):
-            fates = self._fates.of(state, records["misfit"].fill_null(-1).to_numpy())
+            statuses = self._statuses.of(state, records["misfit"].fill_null(-1).to_numpy())
             total += int(
-                ((fates != ReplayStatus.REPLAYED) & (records[TIME].to_numpy() > after_ms)).sum()
+                ((statuses != ReplayStatus.REPLAYED) & (records[TIME].to_numpy() > after_ms)).sum()
             )
         return total
 

@@ -27,6 +27,8 @@ _NONE: Integers = np.zeros(0, np.int64)
 
 
 class ReplayStatus(IntEnum):
+    """What has become of a replayable reject. It only ever rises, and its number is stored."""
+
     WAITING = 0
     PATCHED = 1  # A later record has changed a part of its row, so neither may simply win.
     OVERTAKEN = 2
@@ -35,19 +37,22 @@ class ReplayStatus(IntEnum):
 
 @dataclass(frozen=True)
 class Replay:
-    """Says that a write's records are misfits, all of one fate."""
+    """The mark of a write whose records are replayed rejects, all of one status."""
 
     numbers: Integers
     fate: ReplayStatus
 
 
-def misfit_records(misfits: Sequence[ReplayableRejects], first: int, now_ms: int) -> pa.Table:
-    counts = [len(found) for found in misfits]
+def misfit_records(replayable: Sequence[ReplayableRejects], first: int, now_ms: int) -> pa.Table:
+    """Return a record for each batch of rejects, numbering their rows from `first`."""
+    counts = [len(found) for found in replayable]
     return pa.table(
         {
-            TIME: np.full(len(misfits), now_ms),
+            TIME: np.full(len(replayable), now_ms),
             "first": first + np.cumsum([0, *counts[:-1]], dtype=np.int64),
-            "batch": pa.array([encode_batch(found.batch) for found in misfits], pa.large_binary()),
+            "batch": pa.array(
+                [encode_batch(found.batch) for found in replayable], pa.large_binary()
+            ),
         }
     )
 
@@ -58,37 +63,39 @@ def numbered_batches(records: pa.Table) -> Iterator[tuple[Integers, Batch]]:
         yield first + np.arange(len(batch.rows)), batch
 
 
-def fate_records(numbers: Integers, fate: ReplayStatus, now_ms: int) -> pa.Table:
-    columns = [np.full(len(numbers), now_ms), numbers, np.full(len(numbers), fate, np.int8)]
+def fate_records(numbers: Integers, status: ReplayStatus, now_ms: int) -> pa.Table:
+    columns = [np.full(len(numbers), now_ms), numbers, np.full(len(numbers), status, np.int8)]
     return pa.table(columns, names=[TIME, "number", "fate"])
 
 
 class ReplayStatuses:
+    """A reader of the journal of statuses, in which a reject with no record is waiting."""
+
     def __init__(self, storage: Storage) -> None:
-        self._cache = SegmentCache(storage, _sorted_fates)
+        self._cache = SegmentCache(storage, _sorted_statuses)
 
     def of(self, state: TableState, numbers: Integers) -> Integers:
-        fates = np.zeros(len(numbers), np.int8)
+        statuses = np.zeros(len(numbers), np.int8)
         for known, theirs in self._cache.newest_first(state.segments(REPLAY_STATUSES), 0):
             at = known.searchsorted(numbers, "right") - 1
-            np.maximum(fates, np.where(known[at] == numbers, theirs[at], 0), out=fates)
-        return fates
+            np.maximum(statuses, np.where(known[at] == numbers, theirs[at], 0), out=statuses)
+        return statuses
 
 
-def _sorted_fates(records: pa.Table) -> tuple[Integers, Integers]:
+def _sorted_statuses(records: pa.Table) -> tuple[Integers, Integers]:
     records = records.sort_by([("number", "ascending"), ("fate", "ascending")])
     return records["number"].to_numpy(), records["fate"].to_numpy()
 
 
 @dataclass(frozen=True)
 class _Keyed:
-    """Misfits, sorted by the hashes of their keys."""
+    """The numbers of replayable rejects, sorted by the hashes of their keys."""
 
     keys: Hashes
     numbers: Integers
 
     def matching(self, keys: Hashes) -> tuple[Integers, Integers]:
-        """Return the misfits that have one of these sorted keys, and which key each has."""
+        """Return the rejects that have one of these sorted keys, and which key each has."""
         starts = self.keys.high.searchsorted(keys.high)
         counts = self.keys.high.searchsorted(keys.high, "right") - starts
         key = np.repeat(np.arange(len(keys)), counts)
@@ -98,7 +105,10 @@ class _Keyed:
 
 
 class Overtaking:
-    """The writer's side. Keys are hashed when read, since a table may have no key types before."""
+    """A finder of the replayable rejects whose keys a write changes.
+
+    Keys are hashed when they are read, since a table may have no key types before.
+    """
 
     def __init__(self, storage: Storage, definition: Definition, key_schema: pa.Schema) -> None:
         self.key_schema, self.definition = key_schema, definition
@@ -113,7 +123,7 @@ class Overtaking:
         is_applied: Mask,
         replay: Replay | None,
     ) -> Iterator[tuple[Integers, ReplayStatus]]:
-        """Yield the misfits, stored or of this write, that a record of this write follows."""
+        """Yield the rejects, stored or of this write, that a record of this write follows."""
         numbered, number = [], first_fresh
         for found in changes.misfits:
             numbered.append((number + np.arange(len(found)), found.batch))
@@ -126,21 +136,21 @@ class Overtaking:
             return
         is_whole = np.logical_and.reduce([is_applied, *changes.given.values()])
         starts = grouped.key.searchsorted(np.arange(len(grouped.keys)))
-        if changes.snapshots is not None:  # They leave no sequence by which to judge a misfit.
+        if changes.snapshots is not None:  # They leave no sequence by which to judge a reject.
             is_whole &= ~changes.snapshots
-        for counts, fate in [
+        for counts, status in [
             (is_applied, ReplayStatus.PATCHED),
             (is_whole, ReplayStatus.OVERTAKEN),
         ]:
             records = np.where(counts[grouped.record], grouped.record, -1)
             last = np.maximum.reduceat(records, starts)[key]
-            # The number that a misfit would have had in the last record's place.
+            # The number that a reject would have had in the last record's place.
             place = (
                 replay.numbers[last]
                 if replay
                 else first_fresh + good_before.searchsorted(last, "right")
             )
-            yield numbers[(last >= 0) & (numbers < place)], fate
+            yield numbers[(last >= 0) & (numbers < place)], status
 
     def _keyed(self, batches: Iterator[tuple[Integers, Batch]]) -> _Keyed:
         all_numbers, all_keys = [_NONE], [self.key_schema.empty_table()]
