@@ -122,7 +122,7 @@ def test_dicts_that_share_too_few_names_are_refused_unless_the_names_are_a_maps(
 
 
 def test_a_tables_own_columns_do_not_count_as_sparse(path, monkeypatch):
-    monkeypatch.setattr("headrace.inputs.values.sparseness._CELLS_FREE", 1000)
+    monkeypatch.setattr("headrace.inputs.values.sparseness.CELLS_FREE", 1000)
     table = Table.create(path, key="id")
     table.upsert([{"id": 0} | {f"c{n}": 0 for n in range(300)}])
 

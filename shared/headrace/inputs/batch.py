@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
+from typing import Self
 
 import pyarrow as pa
 
@@ -13,6 +14,8 @@ from headrace.inputs.values.spellings import Locale
 
 
 class Operation(StrEnum):
+    """What a record asks for: to replace its key's row, to change some columns, or to delete it."""
+
     UPSERT = "upsert"
     PATCH = "patch"
     DELETE = "delete"
@@ -52,23 +55,42 @@ def count_from_one(rows: Integers) -> Located:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Batch:
-    """A column that mixes types is a union, so that each value can be judged alone."""
+class RowMarks:
+    """What is known of each of some rows besides its cells, in arrays as long as the rows."""
+
+    deletes: Mask | None = None  # Where upserts and deletes are mixed.
+    # The rows that give a column, where the others leave the stored value alone.
+    given: Mapping[str, Mask] = field(default_factory=dict)
+    # Rows that a snapshot read. Their sequence is the snapshot's position, or null.
+    snapshots: Mask | None = None
+    # For each row whose sequence may not be its own: its reject, should it delete nothing.
+    if_stale: Objects | None = None
+
+    def with_marks_of(self, rows: Integers | Mask | slice) -> Self:
+        """Keep only some rows' marks. The caller cuts the rows themselves to match."""
+        return replace(
+            self,
+            deletes=None if self.deletes is None else self.deletes[rows],
+            given={name: sets[rows] for name, sets in self.given.items()},
+            snapshots=None if self.snapshots is None else self.snapshots[rows],
+            if_stale=None if self.if_stale is None else self.if_stale[rows],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch(RowMarks):
+    """Some records as their source gave them, with what it takes to read and to reject them.
+
+    A column that mixes types is a union, so that each value can be judged alone.
+    """
 
     rows: pa.Table
     operation: Operation = Operation.UPSERT
     notation: Notation = Notation.TYPED
     locale: Locale = field(default_factory=Locale)
-    deletes: Mask | None = None  # Where upserts and deletes are mixed.
-    # Rows that a snapshot read. Their sequence is the snapshot's position, or null.
-    snapshots: Mask | None = None
-    # For each row whose sequence may not be its own: its reject, should it delete nothing.
-    if_stale: Objects | None = None
     types: Mapping[str, pa.DataType] = field(default_factory=dict)  # What the source says of them.
     starts_file: bool = False
     is_strict: bool = False  # One bad row fails the write, instead of being rejected.
-    # The rows that give a column, where the others leave the stored value alone.
-    given: Mapping[str, Mask] = field(default_factory=dict)
     # Columns that come from the file's path. Their cells are text whatever the notation.
     from_path: frozenset[str] = frozenset()
     origin: str = ""
@@ -92,14 +114,8 @@ class Batch:
         return int(self.rows.get_total_buffer_size()) + self.text_bytes + rejects
 
     def head(self, count: int) -> "Batch":
-        return replace(
-            self,
-            rows=self.rows.slice(0, min(count, len(self.rows))),
-            given={name: sets[:count] for name, sets in self.given.items()},
-            deletes=None if self.deletes is None else self.deletes[:count],
-            snapshots=None if self.snapshots is None else self.snapshots[:count],
-            if_stale=None if self.if_stale is None else self.if_stale[:count],
-        )
+        rows = self.rows.slice(0, min(count, len(self.rows)))
+        return replace(self.with_marks_of(slice(count)), rows=rows)
 
     def notation_of(self, column: str) -> Notation:
         return Notation.CSV if column in self.from_path else self.notation
@@ -107,7 +123,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class ReplayableRejects:
-    """The rejected rows of a batch that were parsed, and so may fit once the table is changed."""
+    """The rejected rows of a batch that were parsed, and so can be replayed once they fit."""
 
     batch: Batch  # Only those rows.
     positions: Integers  # For each, where it is among the write's rejects.

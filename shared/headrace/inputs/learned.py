@@ -12,7 +12,10 @@ _MEMBERS = Members(
 
 @dataclass(frozen=True, kw_only=True)
 class Learned:
-    """It commits with the rows that showed it, as a part of the table's definition."""
+    """What earlier input showed about a table's spellings, source tables and inferred types.
+
+    It commits with the rows that showed it, as a part of the table's definition.
+    """
 
     decimal_separator: str | None = None  # "." or ","
     date_order: str | None = None

@@ -1,6 +1,5 @@
 """Casting without loss: a value that does not fit becomes null, and the caller rejects its row."""
 
-import uuid
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,22 @@ import pyarrow.compute as pc
 
 from headrace.delta.schema import TIMESTAMP
 from headrace.inputs.batch import Notation
-from headrace.inputs.values.arrays import Integers, Mask, children_of, one_chunk, to_mask
+from headrace.inputs.values.arrays import Mask, children_of, one_chunk, to_mask
+from headrace.inputs.values.kinds import (
+    is_moment,
+    is_number,
+    is_sequence,
+    is_text,
+    says_nothing,
+)
+from headrace.inputs.values.plain_arrays import (
+    are_given,
+    has_value,
+    map_entries,
+    simplify,
+    union_positions,
+    without_wrappers,
+)
 from headrace.inputs.values.plain_cells import cast_if_plain
 from headrace.inputs.values.python_values import UNCONVERTIBLE
 from headrace.inputs.values.spellings import Locale, respell
@@ -26,6 +40,16 @@ from headrace.inputs.values.text_values import (
     without_null_spellings,
 )
 
+__all__ = [
+    "cast_column",
+    "has_value",
+    "is_moment",
+    "is_sequence",
+    "map_entries",
+    "plain_times",
+    "simplify",
+]
+
 types = pa.types
 
 CUT_TIMES = "times with more than six decimal places, which are cut to microseconds"
@@ -35,11 +59,11 @@ ROUNDED_NUMBERS = (
 )
 _DOUBLE_DIGITS = 17
 _ISO_OR_AMBIGUOUS = rf"^({ZONED_TIME}|{LOCAL_TIME})$|(^|\s)\d\d?[-/]\d\d?[-/]\d"
-# MongoDB's Extended JSON wraps a plain value in an object with one of these names.
-_WRAPPERS = {"$oid", "$date", "$numberLong", "$numberInt", "$numberDecimal", "$uuid"}
 
 
 class _Rules(NamedTuple):
+    """How lenient a cast is: whether its type was declared, and where to note any rounding."""
+
     declared: bool
     rounded: set[str] | None
 
@@ -80,120 +104,13 @@ def cast_column(
     return converted, misfits if misfits.any() else None
 
 
-def take_plain(column: pa.ChunkedArray, rows: Integers | pa.Array) -> pa.Array:
-    return simplify(one_chunk(column)).take(rows)
-
-
-def simplify(values: pa.Array) -> pa.Array:
-    """Replace an encoding that only saves space or adds a label with the plain values."""
-    kind = values.type
-    if isinstance(kind, pa.UuidType):
-        text = [raw and str(uuid.UUID(bytes=raw)) for raw in values.storage.to_pylist()]
-        return pa.array(text, pa.string())
-    if isinstance(kind, pa.BaseExtensionType):
-        return simplify(values.storage)
-    if types.is_dictionary(kind):
-        return simplify(values.dictionary).take(values.indices)
-    if types.is_run_end_encoded(kind):
-        return simplify(pc.run_end_decode(values))
-    if is_text(kind) or types.is_time(kind):
-        return values.cast(pa.string())
-    if is_bytes(kind):
-        return values.cast(pa.binary())
-    if types.is_decimal(kind) and kind.bit_width < 128:
-        return values.cast(pa.decimal128(kind.precision, kind.scale))
-    if types.is_nested(kind) and (plain := _without_views(kind)) != kind:
-        return values.cast(plain)
-    return values.cast(pa.float32()) if types.is_float16(kind) else values
-
-
-def _without_views(kind: pa.DataType) -> pa.DataType:
-    """Few of Arrow's functions take the view layouts in which Polars hands over its text."""
-    if types.is_struct(kind):
-        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
-    if types.is_map(kind):
-        key, item = _without_views(kind.key_type), _without_views(kind.item_type)
-        return kind if (key, item) == (kind.key_type, kind.item_type) else pa.map_(key, item)
-    if is_sequence(kind):
-        element = _without_views(kind.value_type)
-        return kind if element == kind.value_type else pa.list_(element)
-    if types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, _without_views(kind.value_type))
-    return {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(kind, kind)
-
-
-def unwrapped(values: pa.Array) -> pa.Array:
-    kind = values.type
-    if types.is_struct(kind) and kind.num_fields == 1 and kind.field(0).name in _WRAPPERS:
-        return unwrapped(children_of(values)[0])
-    return values
-
-
-def has_value(values: pa.Array) -> bool:
-    """NaN counts as none, since pandas and Python's JSON write it for what is missing."""
-    return not says_nothing(values.type) and bool(_is_given(values).any())
-
-
-def _is_given(values: pa.Array) -> Mask:
-    if not types.is_union(values.type):
-        return ~to_mask(pc.is_null(values, nan_is_null=True))
-    members = (_is_given(values.field(code)) for code in range(values.type.num_fields))
-    given: Mask = np.concatenate([*members])[_union_positions(values)]
-    return given
-
-
-def _union_positions(values: pa.UnionArray) -> Integers:
-    """Return where each value is among the members' values, laid end to end."""
-    starts = np.cumsum([0, *(len(values.field(code)) for code in range(values.type.num_fields))])
-    # Arrow's `type_codes` and `offsets` pay no heed to where a slice begins.
-    codes = np.frombuffer(values.buffers()[1] or b"", np.int8, len(values), values.offset)
-    if values.type.mode != "dense":
-        return np.asarray(starts[codes] + np.arange(len(values)))
-    offsets = np.frombuffer(values.buffers()[2] or b"", np.int32, len(values), 4 * values.offset)
-    return np.asarray(starts[codes] + offsets)
-
-
-def says_nothing(kind: pa.DataType) -> bool:
-    """Null, or a struct of only such fields. Parquet cannot hold it, so it counts as null."""
-    return bool(
-        types.is_null(kind) or (types.is_struct(kind) and all(says_nothing(f.type) for f in kind))
-    )
-
-
-def map_entries(values: pa.MapArray) -> pa.ListArray:
-    """Return each map as a list of key and item. A null map's list may hold anything."""
-    return pa.ListArray.from_arrays(values.offsets, values.values)
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def is_bytes(kind: pa.DataType) -> bool:
-    variable = (pa.binary(), pa.large_binary(), pa.binary_view())
-    return kind in variable or types.is_fixed_size_binary(kind)
-
-
-def is_sequence(kind: pa.DataType) -> bool:
-    plain = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-    return bool(plain or types.is_list_view(kind) or types.is_large_list_view(kind))
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind))
-
-
-def is_moment(kind: pa.DataType) -> bool:
-    return bool(types.is_timestamp(kind) or types.is_date(kind))
-
-
 def _misfits(values: pa.Array, converted: pa.Array) -> Mask:
     if converted.null_count == 0 or (
         types.is_null(converted.type) and _is_empty_object(values.type)
     ):
         return np.zeros(len(values), np.bool_)
     # Among numbers NaN is one too, which only some types hold.
-    is_given = to_mask(pc.is_valid(values)) if is_number(converted.type) else _is_given(values)
+    is_given = to_mask(pc.is_valid(values)) if is_number(converted.type) else are_given(values)
     return is_given & to_mask(converted.is_null())
 
 
@@ -202,7 +119,7 @@ def _is_empty_object(kind: pa.DataType) -> bool:
 
 
 def _cast(values: pa.Array, target: pa.DataType, rules: _Rules) -> pa.Array:
-    values = simplify(values if types.is_nested(target) else unwrapped(values))
+    values = simplify(values if types.is_nested(target) else without_wrappers(values))
     source = values.type
     if source == target:
         return values
@@ -287,7 +204,7 @@ def _note_rounding(text: pa.Array | pa.ChunkedArray, target: pa.DataType, rules:
 
 def _cast_union(values: pa.UnionArray, target: pa.DataType, rules: _Rules) -> pa.Array:
     members = [_cast(values.field(code), target, rules) for code in range(values.type.num_fields)]
-    return pa.concat_arrays(members).take(_union_positions(values))
+    return pa.concat_arrays(members).take(union_positions(values))
 
 
 def _cast_number(values: pa.Array, target: pa.DataType) -> pa.Array:

@@ -82,7 +82,7 @@ def _settled(
 def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Changes:
     parts = []
     rejects: list[Reject] = []
-    misfits: list[ReplayableRejects] = []
+    replayable: list[ReplayableRejects] = []
     shares: list[Share] = []
     good = 0
     nulled: dict[str, None] = {}
@@ -92,7 +92,7 @@ def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Chang
                 Share(len(b.rows if fitted[1:] else part.rows), part.rejects, part.nulled_columns)
                 for b in fitted
             ]
-            misfits += [
+            replayable += [
                 ReplayableRejects(m.batch, m.positions + len(rejects), m.good_before + good)
                 for m in part.misfits
             ]
@@ -122,7 +122,7 @@ def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Chang
         deletes=np.concatenate([np.zeros(0, np.bool_), *(part.deletes for part, _ in parts)]),
         given=given,
         rejects=rejects,
-        misfits=misfits,
+        misfits=replayable,
         shares=shares,
         nulled_columns=list(nulled),
         snapshots=_joined([(len(p.rows), p.snapshots) for p, _ in parts], False),

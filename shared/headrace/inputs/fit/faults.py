@@ -7,10 +7,11 @@ import pyarrow.compute as pc
 
 from headrace.delta.schema import type_name
 from headrace.inputs.batch import Batch, Operation, Reject
-from headrace.inputs.fit.casting import is_moment, take_plain
 from headrace.inputs.roles import Roles, is_among
 from headrace.inputs.values.arrays import Integers, Mask, to_mask
 from headrace.inputs.values.json_values import to_json, to_python
+from headrace.inputs.values.kinds import is_moment
+from headrace.inputs.values.plain_arrays import take_plain
 
 _QUOTED_LENGTH_MAX = 60
 _MICROSECONDS_OF_YEARS_1_TO_9999 = (-62_135_596_800_000_000, 253_402_300_799_999_999)

@@ -1,4 +1,4 @@
-"""Fitting one batch to a table's columns: what is new is added, and misfits are rejected."""
+"""Fitting one batch to a table's columns: what is new is added, and bad rows are rejected."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,21 +14,22 @@ import pyarrow.compute as pc
 from headrace.delta.constraints import violations
 from headrace.delta.schema import type_name
 from headrace.errors import InvalidInput
-from headrace.inputs.batch import Batch, Notation, Operation, Reject, ReplayableRejects
-from headrace.inputs.fit.casting import cast_column, is_moment, is_number, is_text, take_plain
+from headrace.inputs.batch import Batch, Notation, Operation, Reject, ReplayableRejects, RowMarks
+from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.fit.faults import find_faults, rejects_for
 from headrace.inputs.fit.growth import for_each_column, grow_schema
 from headrace.inputs.fit.inference import check_is_plain
 from headrace.inputs.fit.leaves import leaves_of
 from headrace.inputs.fit.subsets import is_made_of_values, only_rows, rows_alone
-from headrace.inputs.fit.widening import assumes_a_zone, wider_type, with_valueless
+from headrace.inputs.fit.widening import assumes_a_zone, learn_valueless, wider_type
 from headrace.inputs.learned import Learned
 from headrace.inputs.roles import (
     Roles,
     check_columns,
     is_among,
 )
-from headrace.inputs.values.arrays import Integers, Mask, Objects, one_chunk, to_indices, to_mask
+from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_indices, to_mask
+from headrace.inputs.values.kinds import is_moment, is_number, is_text
 from headrace.inputs.values.names import (
     check_new_names,
     column_fault,
@@ -36,6 +37,7 @@ from headrace.inputs.values.names import (
     rows_with_value,
     unreadable_names,
 )
+from headrace.inputs.values.plain_arrays import take_plain
 from headrace.inputs.values.text_values import matches
 
 COLUMN_BYTES_MAX = 2**31 - 1  # Arrow's offsets have 32 bits.
@@ -53,19 +55,15 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Changes:
+class Changes(RowMarks):
     """Good records in the table's columns, in arrival order."""
 
     rows: pa.Table
-    deletes: Mask
-    # For each column that some record leaves alone: the records that do set it.
-    given: Mapping[str, Mask]
+    deletes: Mask = field()  # Unlike a batch's, never None.
     rejects: Sequence[Reject]
     misfits: Sequence[ReplayableRejects] = ()
     nulled_columns: Sequence[str]
     shares: Sequence[Share] = ()  # One for each batch, in order.
-    snapshots: Mask | None = None
-    if_stale: Objects | None = None
     filtered: int = 0
     notices: Sequence[str] = ()
     learned: Learned = field(default_factory=Learned)  # The table's, with what these add.
@@ -80,6 +78,8 @@ class _Basis(IntEnum):
 
 
 class _Fault(NamedTuple):
+    """A reason to reject some rows of a batch, found in one column."""
+
     basis: _Basis
     source: pa.ChunkedArray  # The cells to quote.
     rows: Mask
@@ -103,7 +103,7 @@ class _Fitted(NamedTuple):
 def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
     """The result's schema is the given one, with what the good records add to it or widen."""
     changes, by_row = _fit(batch, schema, roles)
-    learned = with_valueless(roles, schema, changes.rows, list(batch.types)).learned
+    learned = learn_valueless(roles, schema, changes.rows, list(batch.types))
     changes = replace(changes, learned=learned)
     if not by_row:
         return changes
@@ -111,8 +111,8 @@ def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
     rejects = [by_row[row] for row in rows.tolist()]
     kept = _as_read(batch, rows, changes.rows.schema if len(changes.rows) else schema, roles)
     positions = np.arange(len(rows))
-    misfits = ReplayableRejects(kept, positions, rows - positions)
-    return replace(changes, rejects=rejects, misfits=[misfits])
+    replayable = ReplayableRejects(kept, positions, rows - positions)
+    return replace(changes, rejects=rejects, misfits=[replayable])
 
 
 def cast_cells(
@@ -204,13 +204,13 @@ def _fit(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[Changes, dict[i
     for column in grown:
         name, _ = columns.get(column.name.lower(), (None, None))
         if name is not None and (batch.operation is Operation.PATCH or name in batch.given):
-            given[column.name] = (batch.given.get(name, ~deletes) | deletes)[~bad]
+            given[column.name] = batch.given.get(name, ~deletes) | deletes
     lacking = [name for name in schema.names if name.lower() not in columns]
-    return Changes(
+    changes = Changes(
         rows=table.filter(~bad) if rejects else table,
-        deletes=deletes[~bad],
-        snapshots=None if batch.snapshots is None else batch.snapshots[~bad],
-        if_stale=None if batch.if_stale is None else batch.if_stale[~bad],
+        deletes=deletes,
+        snapshots=batch.snapshots,
+        if_stale=batch.if_stale,
         given=given,
         rejects=(),
         notices=[
@@ -219,7 +219,8 @@ def _fit(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[Changes, dict[i
             for what in sorted(each.rounded)
         ],
         nulled_columns=lacking if batch.operation is Operation.UPSERT and not deletes.all() else (),
-    ), rejects
+    )
+    return changes.with_marks_of(~bad), rejects
 
 
 def _basis(column: pa.Field, schema: pa.Schema, roles: Roles) -> _Basis:

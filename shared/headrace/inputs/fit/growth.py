@@ -8,14 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.inputs.batch import Batch, Notation
-from headrace.inputs.fit.casting import (
-    cast_column,
-    has_value,
-    is_moment,
-    is_text,
-    simplify,
-    unwrapped,
-)
+from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.fit.inference import (
     common_type,
     infer_type,
@@ -26,6 +19,8 @@ from headrace.inputs.fit.leaves import Leaf, leaves_of, with_type_at
 from headrace.inputs.fit.sequences import check_text_order, infer_sequence_type
 from headrace.inputs.roles import Roles, check_column_count, check_role_types, is_among
 from headrace.inputs.values.arrays import one_chunk
+from headrace.inputs.values.kinds import is_moment, is_text
+from headrace.inputs.values.plain_arrays import has_value, simplify, without_wrappers
 from headrace.inputs.values.spellings import respell_new_column
 from headrace.inputs.values.text_values import matches
 from headrace.parallel import Result, map_in_threads
@@ -137,7 +132,7 @@ def _infer(name: str, column: pa.ChunkedArray, batch: Batch, roles: Roles) -> pa
     is_sequence = is_among(name, roles.sequence)
     if notation is Notation.TYPED and is_text(column.type) and not is_sequence:
         return pa.string()
-    values = unwrapped(one_chunk(column)) if is_key or is_sequence else one_chunk(column)
+    values = without_wrappers(one_chunk(column)) if is_key or is_sequence else one_chunk(column)
     if notation is Notation.CSV and is_text(values.type):
         # A spreadsheet's last row may add up the others. Without a say in the type, it is rejected.
         if is_key and len(values) > 1 and _TOTAL.fullmatch(values[-1].as_py() or ""):

@@ -8,17 +8,16 @@ import pyarrow.compute as pc
 from headrace.delta.schema import DECIMAL, PRIMITIVES, TIMESTAMP, TIMESTAMP_NTZ
 from headrace.errors import InvalidInput, InvalidUsage
 from headrace.inputs.batch import Notation
-from headrace.inputs.fit.casting import (
-    has_value,
+from headrace.inputs.values import text_values
+from headrace.inputs.values.kinds import (
     is_bytes,
     is_moment,
     is_number,
     is_sequence,
     is_text,
     says_nothing,
-    simplify,
 )
-from headrace.inputs.values import text_values
+from headrace.inputs.values.plain_arrays import has_value, simplify
 from headrace.inputs.values.python_values import UNCONVERTIBLE
 from headrace.inputs.values.text_values import matches, parse_text, without_null_spellings
 

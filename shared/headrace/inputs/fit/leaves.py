@@ -5,16 +5,19 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from headrace.inputs.fit.casting import is_sequence, map_entries, simplify
 from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import children_of
+from headrace.inputs.values.kinds import is_sequence
 from headrace.inputs.values.names import FieldPath
+from headrace.inputs.values.plain_arrays import map_entries, simplify
 from headrace.inputs.values.python_values import UNCONVERTIBLE
 
 ELEMENT, VALUE = "element", "value"  # Delta's steps into a list and into a map.
 
 
 class Leaf(NamedTuple):
+    """One place in a column that holds plain values."""
+
     path: FieldPath  # From the column's name on.
     fields: FieldPath  # The same, without the steps into lists and maps that lead to a struct.
     type: pa.DataType

@@ -8,9 +8,11 @@ import pyarrow.compute as pc
 from headrace.delta.schema import TIMESTAMP
 from headrace.errors import InvalidInput
 from headrace.inputs.batch import Notation
-from headrace.inputs.fit.casting import has_value, is_moment, is_number, plain_times, simplify
+from headrace.inputs.fit.casting import plain_times
 from headrace.inputs.fit.inference import common_type, infer_type, storable_type
 from headrace.inputs.values import text_values
+from headrace.inputs.values.kinds import is_moment, is_number
+from headrace.inputs.values.plain_arrays import has_value, simplify
 from headrace.inputs.values.text_values import matches, parse_text, without_null_spellings
 
 types = pa.types

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.inputs.batch import Batch, Notation
-from headrace.inputs.fit.casting import take_plain
 from headrace.inputs.roles import Roles
 from headrace.inputs.values.arrays import Integers, children_of, groups_of, one_chunk
+from headrace.inputs.values.plain_arrays import take_plain
 from headrace.inputs.values.python_values import (
     DECIMAL_SCALE_MIN,
     UNCONVERTIBLE,
@@ -24,12 +24,8 @@ def only_rows(batch: Batch, rows: Integers) -> Batch:
     columns = [take_plain(column, rows) for column in batch.rows.columns]
     remake = batch.remake
     return replace(
-        batch,
+        batch.with_marks_of(rows),
         rows=_table(list(zip(batch.rows.schema, columns, strict=True))),
-        given={name: sets[rows] for name, sets in batch.given.items()},
-        deletes=None if batch.deletes is None else batch.deletes[rows],
-        snapshots=None if batch.snapshots is None else batch.snapshots[rows],
-        if_stale=None if batch.if_stale is None else batch.if_stale[rows],
         locate=lambda positions: batch.locate(rows[positions]),
         remake=remake and (lambda positions: remake(rows[positions])),
     )

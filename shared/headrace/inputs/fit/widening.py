@@ -8,9 +8,12 @@ import pyarrow.compute as pc
 
 from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
 from headrace.inputs.batch import Batch, Notation
-from headrace.inputs.fit.casting import cast_column, has_value, is_text
+from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.fit.leaves import Leaf, leaves_of, with_type_at
+from headrace.inputs.learned import Learned
 from headrace.inputs.roles import Roles, is_among
+from headrace.inputs.values.kinds import is_text
+from headrace.inputs.values.plain_arrays import has_value
 from headrace.inputs.values.spellings import respell
 from headrace.inputs.values.text_values import without_null_spellings
 
@@ -127,11 +130,13 @@ def changed_columns(stored: pa.Schema, wanted: pa.Schema) -> list[pa.Field]:
     return changed
 
 
-def with_valueless(roles: Roles, before: pa.Schema, rows: pa.Table, said: Sequence[str]) -> Roles:
+def learn_valueless(
+    roles: Roles, before: pa.Schema, rows: pa.Table, said: Sequence[str]
+) -> Learned:
     """Note which inferred types still wait for a first value. `said` have a source's own types."""
     waiting = set(roles.learned.valueless)
     if not waiting and rows.schema == before:
-        return roles
+        return roles.learned
     names, declared = {path[0] for path in waiting}, list(roles.types)
     for column, values in zip(rows.schema, rows.columns, strict=True):
         position = before.get_field_index(column.name)
@@ -148,4 +153,4 @@ def with_valueless(roles: Roles, before: pa.Schema, rows: pa.Table, said: Sequen
                 if leaf.path not in typed
                 and not any(has_value(v) for each in (leaf, *others) for v in each.values)
             )
-    return replace(roles, learned=replace(roles.learned, valueless=tuple(sorted(waiting))))
+    return replace(roles.learned, valueless=tuple(sorted(waiting)))

@@ -17,7 +17,7 @@ ARROW_FILE_MAGIC = b"ARROW1"
 _STEP_ROWS_MAX = 4096
 
 # Given the first row that is wanted: the schema, and the batches from some row that is no later.
-Opened = tuple[pa.Schema, int, Iterator[pa.RecordBatch]]
+OpenedFile = tuple[pa.Schema, int, Iterator[pa.RecordBatch]]
 
 
 def read_parquet(file: InputFile, start: Offset) -> Iterator[Chunk]:
@@ -29,7 +29,7 @@ def read_arrow(file: InputFile, start: Offset) -> Iterator[Chunk]:
 
 
 def _read(
-    file: InputFile, start: int, kind: str, open_at: Callable[[InputFile, int], Opened]
+    file: InputFile, start: int, kind: str, open_at: Callable[[InputFile, int], OpenedFile]
 ) -> Iterator[Chunk]:
     def chunk(*, is_last: bool) -> Chunk:
         table = pa.Table.from_batches(held, schema)
@@ -61,7 +61,7 @@ def _read(
         raise file.unreadable(f"is not a whole {kind} file ({cause}); copy it again.") from error
 
 
-def _open_parquet(file: InputFile, start: int) -> Opened:
+def _open_parquet(file: InputFile, start: int) -> OpenedFile:
     source = file.storage.open(file.path, file.size)
     parquet = open_parquet(source, buffer_size=1 << 20, page_checksum_verification=True)
     groups = [parquet.metadata.row_group(n) for n in range(parquet.num_row_groups)]
@@ -88,7 +88,7 @@ def _open_parquet(file: InputFile, start: int) -> Opened:
     return parquet.schema_arrow, at, batches()
 
 
-def _open_arrow(file: InputFile, start: int) -> Opened:
+def _open_arrow(file: InputFile, start: int) -> OpenedFile:
     source = file.storage.open(file.path, file.size)
     options = pa.ipc.IpcReadOptions(use_threads=False)
     if file.read(0, len(ARROW_FILE_MAGIC)) != ARROW_FILE_MAGIC:

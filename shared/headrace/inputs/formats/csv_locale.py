@@ -14,11 +14,11 @@ import pyarrow.compute as pc
 
 from headrace.errors import InvalidInput
 from headrace.inputs.batch import Batch
-from headrace.inputs.fit.casting import is_moment, is_number
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.learned import Learned
 from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import one_chunk
+from headrace.inputs.values.kinds import is_moment, is_number
 from headrace.inputs.values.spellings import SPELLED_NUMBER, WEEKDAY, Locale
 from headrace.inputs.values.text_values import matches, without_null_spellings
 

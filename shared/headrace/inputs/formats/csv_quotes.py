@@ -15,7 +15,7 @@ from headrace.inputs.values.arrays import Integers, Mask, count_of, positions_of
 
 _NOWHERE = np.zeros(0, np.int64)
 _NEUTRAL = ord("x")
-_CELL_ROWS_MAX = 20  # No real cell has more lines than this that all pass for rows of its file.
+_JUDGED_LINES_MAX = 20  # After a quote that nothing closes, these are searched for rows.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,6 +237,8 @@ def _scan_irregular(unread: Quoting, is_last: bool) -> Quoting:
 
 
 class _Quote(Enum):
+    """The verdict on a quote at the start of a field."""
+
     OPENS_CELL = auto()
     STRAY = auto()
     DOUBTFUL = auto()
@@ -258,7 +260,7 @@ def _judge(block: bytes, dialect: Dialect, record_start: int, opening: int, stop
 
 def _is_before_rows(block: bytes, dialect: Dialect, opening: int) -> bool:
     """Tell a stray quote that nothing closes from a cell that is longer than a block."""
-    first, *lines = block[opening + 1 :].split(dialect.line_end, _CELL_ROWS_MAX + 1)
+    first, *lines = block[opening + 1 :].split(dialect.line_end, _JUDGED_LINES_MAX + 1)
     own = [*dialect.cells_of(block[:opening])[:-1], *first.split(dialect.separator)]
     return _count_rows(lines[:-1], [], own, dialect) > 0
 

@@ -32,6 +32,8 @@ class Offset(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ReadSettings:
+    """How files are read: their format, the size of their pieces, and the table they are for."""
+
     format: str = "auto"
     chunk_bytes: int = 16 << 20
     commit_bytes: int = 96 << 20  # Chunks are gathered into one commit until they pass this.
@@ -52,6 +54,8 @@ class ReadSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class InputFile:
+    """A file in some storage, with the settings by which it is read."""
+
     storage: Storage
     path: str
     size: int
@@ -84,6 +88,8 @@ class InputFile:
 
 @dataclass(frozen=True)
 class Chunk:
+    """A piece of a file: its records, and where reading goes on."""
+
     batch: Batch
     next: Offset | None  # None at the end of the file.
 

@@ -19,12 +19,9 @@ from headrace.inputs.batch import Batch, Located, Notation, Reject
 from headrace.inputs.formats import json_records
 from headrace.inputs.formats.debezium import reading as debezium
 from headrace.inputs.formats.input_file import Chunk, InputFile, Offset
-from headrace.inputs.formats.json_records import Parsed, batch_of_records, spelled_alike
+from headrace.inputs.formats.json_records import ParsedJson, batch_of_records, spelled_alike
 from headrace.inputs.formats.text_stream import TextStream
-from headrace.inputs.roles import COLUMNS_MAX
 from headrace.inputs.values.arrays import Integers, count_of, positions_of
-from headrace.inputs.values.names import paths_in
-from headrace.inputs.values.sparseness import is_too_sparse
 
 _SPANS_LINES = re.compile(rb"\s*(\[|\{\s*\n)")
 _PIECE_BYTES = 2 << 20
@@ -100,8 +97,8 @@ def _locate_lines(block: bytes, lines_before: int, rows: Integers) -> Located:
     ]
 
 
-def _batch_of_objects(file: InputFile, values: Sequence[Parsed]) -> Batch:
-    records: list[tuple[Parsed, dict[str, Any]]] = []
+def _batch_of_objects(file: InputFile, values: Sequence[ParsedJson]) -> Batch:
+    records: list[tuple[ParsedJson, dict[str, Any]]] = []
     unparsed: list[Reject] = []
     spellings: dict[str, str] = {}
     for parsed in values:
@@ -163,8 +160,7 @@ def _read_unless_sparse(block: bytes) -> pa.Table | None:
         found = json_records.with_text_for_times(rows.schema)
         tables.append(rows if found == rows.schema else _read_as(piece, found))
         schema = pa.unify_schemas([schema, found], promote_options="permissive")
-        names = sum(1 for _ in paths_in(pa.struct(schema)))
-        if names > COLUMNS_MAX or is_too_sparse(objects * names, values):
+        if json_records.has_too_many_names(schema, objects, values):
             return None
     return pa.concat_tables(tables, promote_options="permissive") if tables else None
 

@@ -12,7 +12,10 @@ import pyarrow as pa
 
 from headrace.inputs.batch import Batch, Notation, Reject
 from headrace.inputs.formats.input_file import InputFile
+from headrace.inputs.roles import COLUMNS_MAX
+from headrace.inputs.values.names import paths_in
 from headrace.inputs.values.python_values import table_from_records
+from headrace.inputs.values.sparseness import is_too_sparse
 
 # Any decimal of 15 digits survives a double, and any double is told apart by 17.
 DIGITS_KEPT, DIGITS_PRINTED = 15, 17
@@ -21,7 +24,9 @@ NESTS_DEEPLY = rf'(?:[\[{{](?:\s*"[^"]*"\s*:)?\s*){{{DEPTH_MAX // 4}}}'
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
 
 
-class Parsed(NamedTuple):
+class ParsedJson(NamedTuple):
+    """One JSON value of a file, with its line and its text, or why it could not be parsed."""
+
     line: int
     text: str
     value: Any
@@ -31,7 +36,7 @@ class Parsed(NamedTuple):
         return Reject(file.origin, self.line, reason, self.text)
 
 
-def parse_lines(block: bytes, lines_before: int, digits_max: int) -> Iterator[Parsed]:
+def parse_lines(block: bytes, lines_before: int, digits_max: int) -> Iterator[ParsedJson]:
     decode = _decoder(digits_max).decode
     for line, raw in enumerate(block.split(b"\n"), lines_before + 1):
         if raw.strip():
@@ -40,14 +45,14 @@ def parse_lines(block: bytes, lines_before: int, digits_max: int) -> Iterator[Pa
                 yield _checked(line, text, decode(text))
             except (ValueError, RecursionError, ArithmeticError) as error:
                 text = raw.decode(errors="backslashreplace").rstrip("\r")
-                yield Parsed(
+                yield ParsedJson(
                     line, text, None, f"It is not valid JSON ({getattr(error, 'msg', error)})."
                 )
 
 
 def parse_values(
     file: InputFile, block: bytes, lines_before: int, is_last: bool, digits_max: int
-) -> tuple[list[Parsed], int]:
+) -> tuple[list[ParsedJson], int]:
     """Parse an array's elements, or objects that span lines. Return the bytes they took too."""
     text = block.decode(errors="surrogateescape")
     decode = _decoder(digits_max).raw_decode
@@ -72,7 +77,7 @@ def parse_values(
 
 def batch_of_records(
     file: InputFile,
-    records: Iterable[tuple[Parsed, dict[str, Any]]],
+    records: Iterable[tuple[ParsedJson, dict[str, Any]]],
     unparsed: list[Reject],
 ) -> Batch:
     lines, rows = [], []
@@ -105,6 +110,12 @@ def long_number(digits_max: int) -> str:
     return rf"\s*-?([0.]*[1-9](\.?\d){{{digits_max}}}|\d{{16}}|[\d.]+[eE][-+]?\d{{3}})"
 
 
+def has_too_many_names(inferred: pa.Schema, objects: int, values: int) -> bool:
+    """Say whether Arrow must not read on, as it makes a cell for every name in every object."""
+    names = sum(1 for _ in paths_in(pa.struct(inferred)))
+    return names > COLUMNS_MAX or is_too_sparse(objects * names, values)
+
+
 def with_text_for_times(inferred: pa.Schema) -> pa.Schema:
     """Arrow takes some text for timestamps, and drops its zone."""
     return pa.schema(list(_with_text_for_times(pa.struct(inferred))))
@@ -133,14 +144,14 @@ def _parse_fraction(digits_max: int, text: str) -> float | Decimal:
     return number if is_double else exact
 
 
-def _checked(line: int, text: str, value: object) -> Parsed:
+def _checked(line: int, text: str, value: object) -> ParsedJson:
     if text.count("{") + text.count("[") > DEPTH_MAX and _is_deeper(value, DEPTH_MAX):
-        return Parsed(line, text, None, f"It nests deeper than {DEPTH_MAX} levels.")
+        return ParsedJson(line, text, None, f"It nests deeper than {DEPTH_MAX} levels.")
     try:
         (json.dumps(value, ensure_ascii=False, default=str) if "\\u" in text else text).encode()
     except UnicodeEncodeError:
-        return Parsed(line, text, None, "It is not valid Unicode.")
-    return Parsed(line, text, value)
+        return ParsedJson(line, text, None, "It is not valid Unicode.")
+    return ParsedJson(line, text, value)
 
 
 def _is_deeper(value: object, levels: int) -> bool:

@@ -34,7 +34,10 @@ BlockParser = Callable[[bytes, int, bool], tuple[Batch, int]]
 
 
 class TextStream:
-    """Offsets count the bytes that it gives. After `head`, reads must only move forward."""
+    """The text of an input file, as a stream of bytes.
+
+    Offsets count the bytes that it gives. After `head`, reads must only move forward.
+    """
 
     def __init__(self, file: InputFile) -> None:
         self.file = file

@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from headrace.errors import InvalidInput
 
-_CELLS_FREE = 20_000_000
+CELLS_FREE = 20_000_000  # So many cells are allowed, however few values they hold.
 _CELLS_PER_VALUE_MAX = 100
 _NESTED = (Mapping, list, tuple)
 _LEVELS_MAX = 100  # A value may hold itself.
 
 
 def is_too_sparse(cells: int, values: int) -> bool:
-    return cells > max(_CELLS_FREE, _CELLS_PER_VALUE_MAX * values)
+    return cells > max(CELLS_FREE, _CELLS_PER_VALUE_MAX * values)
 
 
 def check_sparseness(

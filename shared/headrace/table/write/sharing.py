@@ -24,7 +24,10 @@ def only_shards(
     definition: Definition,
     shards: frozenset[int],
 ) -> tuple[Changes, Hashes]:
-    """A reject goes with its key's shard, and one that has no key with shard 0."""
+    """Keep the records and rejects of some shards.
+
+    A reject goes with its key's shard, and one that has no key with shard 0.
+    """
     is_ours = np.zeros(definition.shards, np.bool_)
     is_ours[list(shards)] = True
     kept = is_ours[hashes.shards(definition.shards)]
@@ -35,7 +38,7 @@ def only_shards(
     for found in changes.misfits:
         keeps[found.positions] = is_ours[_shards_of(found.batch, key_schema, definition)]
     moved_to = np.cumsum(keeps) - 1
-    misfits = [
+    replayable = [
         ReplayableRejects(
             only_rows(found.batch, rows),
             moved_to[found.positions[rows]],
@@ -46,16 +49,14 @@ def only_shards(
     ]
     starts = accumulate(reject_counts, initial=0)
     counts = np.diff(kept_before[np.cumsum([0, *(share.rows for share in changes.shares)])])
+    marked = changes.with_marks_of(kept)
     ours = replace(
-        changes,
+        marked,
         rows=changes.rows.filter(kept) if len(kept) else changes.rows,
-        deletes=changes.deletes[kept],
-        snapshots=None if changes.snapshots is None else changes.snapshots[kept],
-        if_stale=None if changes.if_stale is None else changes.if_stale[kept],
         filtered=changes.filtered if 0 in shards else 0,
-        given={name: sets[kept] for name, sets in changes.given.items() if not sets[kept].all()},
+        given={name: sets for name, sets in marked.given.items() if not sets.all()},
         rejects=list(compress(changes.rejects, keeps)),
-        misfits=misfits,
+        misfits=replayable,
         shares=[
             Share(count, list(compress(share.rejects, keeps[start:])), share.nulled_columns)
             for share, count, start in zip(changes.shares, counts.tolist(), starts, strict=False)

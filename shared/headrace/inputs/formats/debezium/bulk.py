@@ -16,21 +16,20 @@ from headrace.inputs.formats.debezium import events
 from headrace.inputs.formats.debezium.connect_types import ConnectType
 from headrace.inputs.formats.debezium.events import Events, NotApplied, Stream
 from headrace.inputs.formats.debezium.lines import Lines
-from headrace.inputs.formats.debezium.mixed import assemble, has_value, is_one_of, where
+from headrace.inputs.formats.debezium.mixed import are_present, assemble, is_one_of, where
 from headrace.inputs.formats.debezium.source_tables import Selection
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.formats.json_records import (
     DIGITS_KEPT,
     DIGITS_PRINTED,
     NESTS_DEEPLY,
+    has_too_many_names,
     long_number,
     parse_lines,
     with_text_for_times,
 )
-from headrace.inputs.roles import COLUMNS_MAX, is_among
+from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import Integers, Mask, groups_of, one_chunk, to_mask
-from headrace.inputs.values.names import paths_in
-from headrace.inputs.values.sparseness import is_too_sparse
 
 _PIECE_BYTES = 4 << 20
 # Types are inferred from this much at a time, and a bad line sends this much to the careful parser.
@@ -124,7 +123,8 @@ def _read(lines: Lines, only: pa.Schema | None = None) -> list[_Run]:
     """Read the lines that Arrow can read: all their fields, or only some.
 
     Arrow makes a column of each name, and recurses without limit, when it infers types. So it
-    infers them from small slices, and reads much at once only when they are known.
+    infers them from small slices, and reads much at once only when they are known. Unlike
+    the reader of plain JSON, this passes over bad lines, and keeps a run for each set of types.
     """
     schemas = [pa.schema([]) if only is None else only]
     tables: list[list[tuple[Integers, pa.Table]]] = [[]]
@@ -145,10 +145,7 @@ def _read(lines: Lines, only: pa.Schema | None = None) -> list[_Run]:
             number, schema = next(
                 (a for a in agreeing if a[1] is not None), (len(schemas), inferred)
             )
-            names = sum(1 for _ in paths_in(pa.struct(schema)))
-            if names > COLUMNS_MAX or is_too_sparse(
-                names * len(lines), int(lines.offsets[-1]) // 16
-            ):
+            if has_too_many_names(schema, len(lines), int(lines.offsets[-1]) // 16):
                 break
             if number < _RUNS_MAX:
                 current, schemas[number : number + 1] = number, [schema]
@@ -256,7 +253,7 @@ def _events_of(lines: Lines, run: _Run, settings: ReadSettings) -> tuple[Events,
 
 def _stream_and_names(lines: Lines, row: Integers, key: Sequence[str]) -> tuple[Stream, list[str]]:
     (event,) = _parsed(lines, row)
-    if events.unwrapped(event, key)[1] is not event:
+    if events.schema_and_event(event, key)[1] is not event:
         raise NotApplied
     stream = events.stream_of(event)
     after, before = events.images_of(event, stream, key)
@@ -265,7 +262,7 @@ def _stream_and_names(lines: Lines, row: Integers, key: Sequence[str]) -> tuple[
 
 def _are_rows(columns: Mapping[str, pa.Array], key: Sequence[str]) -> Mask:
     """Say which flat records are surely rows: by an added field, or else by a key and more."""
-    valued = {name.strip().lower(): has_value(values) for name, values in columns.items()}
+    valued = {name.strip().lower(): are_present(values) for name, values in columns.items()}
     if added := [has for name, has in valued.items() if events.is_added(name)]:
         return np.asarray(np.logical_or.reduce(added))
     valued = {name: has for name, has in valued.items() if not name.startswith(events.ADDED)}

@@ -16,18 +16,20 @@ from headrace.inputs.formats.debezium.events import (
     Stream,
     fields_of,
     images_of,
+    schema_and_event,
     stream_of,
-    unwrapped,
 )
 from headrace.inputs.formats.debezium.source_tables import Selection
 from headrace.inputs.formats.input_file import ReadSettings
-from headrace.inputs.formats.json_records import Parsed, spelled_alike
+from headrace.inputs.formats.json_records import ParsedJson, spelled_alike
 from headrace.inputs.values.arrays import one_chunk
 from headrace.inputs.values.python_values import column_from_values, table_from_records
 
 
 @dataclass
 class _Gathered:
+    """The parsed events of one stream and one schema, while they are being collected."""
+
     stream: Stream
     schema: Any
     fields: dict[str, ConnectType]
@@ -71,7 +73,7 @@ class _Gathered:
 
 
 def gather_events(
-    records: Iterable[tuple[int, Parsed]], settings: ReadSettings, selection: Selection
+    records: Iterable[tuple[int, ParsedJson]], settings: ReadSettings, selection: Selection
 ) -> tuple[list[Events], dict[int, str]]:
     """Return the events among numbered records, and the reasons for rejecting the others."""
     streams: dict[Stream, list[_Gathered]] = {}
@@ -80,7 +82,7 @@ def gather_events(
         try:
             if parsed.fault:
                 raise NotApplied(parsed.fault)
-            schema, event = unwrapped(parsed.value, settings.roles.key)
+            schema, event = schema_and_event(parsed.value, settings.roles.key)
             if event is None:  # It follows a delete, for Kafka's own compaction.
                 continue
             if selection.leaves_out((stream := stream_of(event)).source, 1):

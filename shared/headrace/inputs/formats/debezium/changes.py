@@ -8,7 +8,6 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.inputs.fit.casting import is_moment
 from headrace.inputs.formats.debezium.connect_types import UNTYPED
 from headrace.inputs.formats.debezium.events import (
     ADDED,
@@ -21,10 +20,11 @@ from headrace.inputs.formats.debezium.events import (
     unsupported,
 )
 from headrace.inputs.formats.debezium.losses import Converted, Loss, Losses
-from headrace.inputs.formats.debezium.mixed import as_text, has_value, is_one_of, pick, where
+from headrace.inputs.formats.debezium.mixed import are_present, as_text, is_one_of, pick, where
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import Integers, Mask, to_mask
+from headrace.inputs.values.kinds import is_moment
 from headrace.inputs.values.text_values import matches
 
 _ENVELOPE = ("source", "transaction", "ts_ms", "ts_us", "ts_ns")
@@ -72,6 +72,8 @@ def changes_of(events: Events, settings: ReadSettings) -> RowChanges:
 
 
 class _Meaning:
+    """An interpreter of some events, which finds their row changes and their rejects."""
+
     def __init__(self, events: Events, settings: ReadSettings) -> None:
         self._events, self._roles = events, settings.roles
         self._stored = {c.name.lower(): c.type for c in settings.schema if c.type != pa.null()}
@@ -107,7 +109,7 @@ class _Meaning:
                 rows = np.where(deletes, -1, rows)
             if (is_absent := np.append(_are_placeholders(values), False))[rows].any():
                 # A value that stays with the old key may be in the row before the update.
-                is_known = np.append(has_value(values), False) & ~is_absent
+                is_known = np.append(are_present(values), False) & ~is_absent
                 earlier = np.where(is_moved[event], events.before[event], -1)
                 kept[name] = is_absent[rows] & ~is_known[earlier]
                 rows = np.where(kept[name], -1, np.where(is_absent[rows], earlier, rows))
@@ -162,7 +164,7 @@ class _Meaning:
         if events.stream.is_flat:
             is_read = is_one_of(added("__snapshot"), [*_IN_SNAPSHOT, "incremental"])
             is_read |= is_one_of(added("__source_snapshot"), [*_IN_SNAPSHOT, "incremental"])
-            letters = np.where(has_value(given), letters, np.where(is_read, "r", "u"))
+            letters = np.where(are_present(given), letters, np.where(is_read, "r", "u"))
             is_deleted = is_one_of(pc.utf8_lower(added(FLAT_DELETED)), ["true", "1"])
             letters[is_deleted & (letters != "")] = "d"
         for event in np.flatnonzero(letters == "").tolist():
@@ -202,7 +204,7 @@ class _Meaning:
                 doubtful[is_delete] |= is_first | blanks[name] | is_bare
             else:
                 is_blank = blanks[name] & (is_bare | is_moment(kind.arrow))
-            found[is_delete] |= is_blank | ~has_value(values)
+            found[is_delete] |= is_blank | ~are_present(values)
         return found, doubtful
 
     def _are_blank(self, name: str, rows: Integers) -> Mask:
@@ -228,7 +230,7 @@ class _Meaning:
                         self._key_text(name, rows[has_both])
                         for rows in (events.before, events.after)
                     )
-                is_whole &= has_value(old) & ~_are_placeholders(old)
+                is_whole &= are_present(old) & ~_are_placeholders(old)
                 differs |= old.type != pa.null() and to_mask(pc.not_equal(old, new))
             found[has_both] = is_whole & differs
         return found

@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
-from headrace.inputs.fit.casting import is_moment, map_entries
 from headrace.inputs.formats.debezium import decimals, times
 from headrace.inputs.formats.debezium.decimals import PRECISION_MAX
 from headrace.inputs.formats.debezium.losses import Converted, Loss, malformed, unharmed
 from headrace.inputs.formats.debezium.mixed import as_text, assemble, is_one_of, members_of, pick
 from headrace.inputs.values.arrays import children_of, to_mask
+from headrace.inputs.values.kinds import is_moment
+from headrace.inputs.values.plain_arrays import map_entries
 from headrace.inputs.values.python_values import UNCONVERTIBLE
 from headrace.inputs.values.text_values import ZONED_TIME, cast_each, matches
 
@@ -33,6 +34,8 @@ Converter = Callable[[pa.Array, pa.DataType | None], Converted]
 
 @dataclass(frozen=True)
 class ConnectType:
+    """A field's type in an event's schema, with the way to convert its JSON values."""
+
     arrow: pa.DataType | None
     converter: Converter
     default: object = None  # The column's at the source, as the events spell it.

@@ -57,7 +57,7 @@ class Events:
     names: Sequence[str]  # The first row's, as Arrow cannot tell a null from a missing name.
 
 
-def unwrapped(record: Any, key: Sequence[str]) -> tuple[Any, Any]:
+def schema_and_event(record: Any, key: Sequence[str]) -> tuple[Any, Any]:
     """Return a record's schema, if any, and its event. A flat row may have a column `payload`."""
     is_wrapped = isinstance(record, dict) and "payload" in record and "op" not in record
     if is_wrapped and not _has_all(record, key):

@@ -14,6 +14,8 @@ Losses = npt.NDArray[np.uint8]
 
 
 class Loss(IntEnum):
+    """A way in which a value changed as it was converted. Each is a bit, so they combine."""
+
     ROUNDED = 1
     INFINITE = 2  # It became the first or the last date or time.
     LOST = 4  # No column of its type holds it, so it became the nearest value, or null.
@@ -24,6 +26,8 @@ class Loss(IntEnum):
 
 
 class Converted(NamedTuple):
+    """Converted values, with what each of them lost."""
+
     values: pa.Array
     losses: Losses
 

@@ -75,7 +75,8 @@ def where(values: pa.Array, test: Callable[[pa.Array], Mask]) -> Mask:
     return found
 
 
-def has_value(values: pa.Array) -> Mask:
+def are_present(values: pa.Array) -> Mask:
+    """Mark the values that are not null. NaN is present."""
     return where(values, lambda member: to_mask(member.is_valid()))
 
 

@@ -17,14 +17,19 @@ from headrace.inputs.formats.debezium.events import (
     FLAT_DELETED,
     Events,
     images_of,
+    schema_and_event,
     stream_of,
-    unwrapped,
 )
 from headrace.inputs.formats.debezium.lines import Lines, split_lines
-from headrace.inputs.formats.debezium.mixed import Member, assemble, has_value
+from headrace.inputs.formats.debezium.mixed import Member, are_present, assemble
 from headrace.inputs.formats.debezium.source_tables import Admission, Origin, Selection, types_of
 from headrace.inputs.formats.input_file import InputFile
-from headrace.inputs.formats.json_records import DIGITS_KEPT, DIGITS_PRINTED, Parsed, parse_lines
+from headrace.inputs.formats.json_records import (
+    DIGITS_KEPT,
+    DIGITS_PRINTED,
+    ParsedJson,
+    parse_lines,
+)
 from headrace.inputs.roles import check_column_count, is_among
 from headrace.inputs.values.arrays import Integers, Mask, groups_of
 from headrace.inputs.values.names import arrow_name
@@ -45,7 +50,7 @@ def batch_of_lines(file: InputFile, block: bytes, used: int, lines_before: int) 
     groups = list(split_lines(block, used))
     selection = Selection(file.settings.options.source_table)
     found: list[Events] = []
-    odd: list[tuple[int, Parsed]] = []
+    odd: list[tuple[int, ParsedJson]] = []
     for lines in groups:
         events, rows = read_events(lines, file.settings, selection)
         found += events
@@ -69,7 +74,7 @@ def batch_of_lines(file: InputFile, block: bytes, used: int, lines_before: int) 
     return replace(batch, text_bytes=sum(lines.bodies.nbytes for lines in groups))
 
 
-def batch_of_values(file: InputFile, values: Sequence[Parsed]) -> Batch:
+def batch_of_values(file: InputFile, values: Sequence[ParsedJson]) -> Batch:
     texts = [(parsed.line, parsed.text) for parsed in values]
     selection = Selection(file.settings.options.source_table)
     records = list(enumerate(values))
@@ -96,7 +101,7 @@ def _locate(groups: Sequence[Lines], lines_before: int, numbers: Integers) -> Lo
 def _batch(
     file: InputFile,
     found: list[Events],
-    records: Sequence[tuple[int, Parsed]],
+    records: Sequence[tuple[int, ParsedJson]],
     selection: Selection,
     locate: Locate,
 ) -> Batch:
@@ -125,7 +130,7 @@ def _batch(
     if len(numbers) and not columns:  # A table without columns would forget its rows.
         rows = pa.table({"": pa.nulls(len(numbers))})
     deletes, snapshots = merged([p.deletes for p in parts]), merged([p.snapshots for p in parts])
-    keys = [has_value(values) for name, values in columns.items() if is_among(name, roles.key)]
+    keys = [are_present(values) for name, values in columns.items() if is_among(name, roles.key)]
     if_stale = None
     if len(doubtful := np.flatnonzero(merged([part.doubtful for part in parts]))):
         if_stale = np.full(len(numbers), None)
@@ -189,7 +194,7 @@ def _columns(
 
 def _names_of(text: str, key: Sequence[str]) -> list[str]:
     (parsed,) = parse_lines(text.replace("\n", " ").encode(), 0, DIGITS_KEPT)
-    event = unwrapped(parsed.value, key)[1]
+    event = schema_and_event(parsed.value, key)[1]
     if not isinstance(event, dict):
         return []
     after, before = images_of(event, stream_of(event), key)
