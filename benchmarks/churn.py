@@ -1,6 +1,6 @@
 """Churn a table at constant live size, with and without bucket refresh, and plot what it costs.
 
-python benchmarks/churn.py [--commits 5000] [--plot docs/churn.png]
+python benchmarks/churn.py [--commits 5000] [--plot docs/reference/images/churn.png]
 
 Commits alternate between an upsert (half random updates, half new keys) and a delete of random
 keys. Nothing but the writes is called: the table maintains itself. Its clocks are scaled down.

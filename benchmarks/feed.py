@@ -1,6 +1,6 @@
 """Benchmarks of the change feed. Each checks what it is delivered.
 
-python benchmarks/feed.py window [--minutes 10] [--plot docs/feed.png]
+python benchmarks/feed.py window [--minutes 10] [--plot docs/reference/images/feed.png]
 python benchmarks/feed.py catch-up [--rows 2000000] [--commits 50] [--batch-rows 10000] [--gap 1]
 """
 

@@ -3,7 +3,7 @@
 python benchmarks/landing.py large [--gigabytes 5]    memory of each process, on one CSV
 python benchmarks/landing.py clean [--gigabytes 1]    time for one CSV, beside Polars and deltalake
 python benchmarks/landing.py small [--files 10000]    files a second, beside Polars and deltalake
-python benchmarks/landing.py history [--files 100000] [--plot docs/seen-log.png]
+python benchmarks/landing.py history [--files 100000] [--plot docs/reference/images/seen-log.png]
 """
 
 import argparse

@@ -20,7 +20,7 @@ from support.processes import wait_until
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 COMMAND_LINE = re.compile(r"^headrace ", re.MULTILINE)
@@ -128,11 +128,11 @@ def test_a_page_names_only_real_commands_flags_and_links(page):
 
 def test_the_reference_has_every_command_with_exactly_its_flags():
     shared = {
-        f"[{kind}](#{kind}-flags)": section("commands.md", f"{kind.title()} flags")
+        f"[{kind}](#{kind}-flags)": section("reference/commands.md", f"{kind.title()} flags")
         for kind in ("table", "service")
     }
     rows = re.findall(
-        r"^\| `headrace (\w+)(.*\n(?:\| \|.*\n)*)", (DOCS / "commands.md").read_text(), re.MULTILINE
+        r"^\| `headrace (\w+)(.*\n(?:\| \|.*\n)*)", (DOCS / "reference/commands.md").read_text(), re.MULTILINE
     )
     documented = {
         name: set(FLAG.findall(text + "".join(shared[link] for link in shared if link in text)))
@@ -143,7 +143,7 @@ def test_the_reference_has_every_command_with_exactly_its_flags():
 
 
 def test_every_option_is_documented_with_its_default():
-    options = (DOCS / "options.md").read_text().split("\n## headrace.toml\n")[0]
+    options = (DOCS / "reference/options.md").read_text().split("\n## headrace.toml\n")[0]
     documented = dict(re.findall(r"^\| `([a-z_]+)` \| (\S+) \|", options, re.MULTILINE))
 
     assert documented.keys() == {option.name for option in fields(Options)}
@@ -151,7 +151,7 @@ def test_every_option_is_documented_with_its_default():
 
 
 def test_every_key_of_the_config_file_is_documented_in_its_section():
-    documented = re.split(r"^\| In .*", section("options.md", "headrace.toml"), flags=re.MULTILINE)
+    documented = re.split(r"^\| In .*", section("reference/options.md", "headrace.toml"), flags=re.MULTILINE)
     top = {key for key, kind in config._TOP.items() if kind is not dict}
     top |= {f"flower.{key}" for key in config._FLOWER}
 
@@ -164,7 +164,7 @@ def test_every_environment_variable_is_documented():
     source = "".join(file.read_text() for name in folders for file in (ROOT / name).rglob("*.py"))
     read = set(re.findall(r'"HEADRACE_(\w+)"', source)) - between_parts
 
-    assert read == set(re.findall(r"\| `HEADRACE_(\w+)`", section("options.md", "Environment")))
+    assert read == set(re.findall(r"\| `HEADRACE_(\w+)`", section("reference/options.md", "Environment")))
 
 
 def test_every_public_name_and_member_is_documented():
@@ -177,8 +177,8 @@ def test_every_public_name_and_member_is_documented():
     members |= {field.name for each in filter(is_dataclass, classes) for field in fields(each)}
     public = {name for name in members if not name.startswith("_")}
 
-    assert set(headrace.__all__) <= words_of("library.md")
-    assert public <= words_of("library.md", "producers.md", "operations.md", "feed.md")
+    assert set(headrace.__all__) <= words_of("reference/library.md")
+    assert public <= words_of("reference/library.md", "guides/producers.md", "guides/operations.md", "guides/feed.md")
 
 
 def test_every_redis_key_is_in_the_stored_format():
@@ -187,4 +187,4 @@ def test_every_redis_key_is_in_the_stored_format():
 
     used = re.findall(r'"(headrace:[^"]+)"', Path(names.__file__).read_text())
 
-    assert shapes(first_cells(section("format.md", "Redis"))) == shapes(used)
+    assert shapes(first_cells(section("reference/stored-format.md", "Redis"))) == shapes(used)
