@@ -24,18 +24,26 @@ PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 COMMAND_LINE = re.compile(r"^headrace ", re.MULTILINE)
+# The README installs Headrace and calls it by its path. The tests have it installed already.
+INSTALLING = re.compile(r"^(python3 -m venv .* && )?\.venv/bin/(?=headrace )", re.MULTILINE)
 
 
 def examples_of(page):
     """Each is a language, the code, and what the page says it prints.
 
-    Shell blocks that do not call `headrace` are for installing and developing, as in `.ci/run`.
+    Shell blocks that neither call `headrace` nor show their output are for installing and
+    developing, as in `.ci/run`.
     """
     return [
         (language, code, output)
-        for language, code, output in BLOCK.findall(page.read_text())
-        if language in ("python", "toml") or (language == "sh" and COMMAND_LINE.search(code))
+        for language, code, output in BLOCK.findall(INSTALLING.sub("", page.read_text()))
+        if language in ("python", "toml")
+        or (language == "sh" and (output or COMMAND_LINE.search(code)))
     ]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 class Reader:
@@ -85,7 +93,7 @@ def _expanded(word):
     return sorted(map(str, Path().glob(word))) if word.endswith("/*") else [word]
 
 
-@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=name_of)
 def test_a_pages_examples_do_what_it_says(page, cli, monkeypatch):
     monkeypatch.chdir(cli.folder)
     shutil.copytree(ROOT / "examples", "examples")
@@ -112,7 +120,7 @@ def first_cells(text):
     return {name for cell in cells for name in re.findall(r"`(.*?)`", cell)}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_a_page_names_only_real_commands_flags_and_links(page):
     text = page.read_text()
 
@@ -126,13 +134,21 @@ def test_a_page_names_only_real_commands_flags_and_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
+def test_the_index_lists_every_page():
+    listed = set(re.findall(r"\]\(([^)#]+)", (DOCS / "README.md").read_text()))
+
+    assert {DOCS / path for path in listed} == set(DOCS.rglob("*.md")) - {DOCS / "README.md"}
+
+
 def test_the_reference_has_every_command_with_exactly_its_flags():
     shared = {
         f"[{kind}](#{kind}-flags)": section("reference/commands.md", f"{kind.title()} flags")
         for kind in ("table", "service")
     }
     rows = re.findall(
-        r"^\| `headrace (\w+)(.*\n(?:\| \|.*\n)*)", (DOCS / "reference/commands.md").read_text(), re.MULTILINE
+        r"^\| `headrace (\w+)(.*\n(?:\| \|.*\n)*)",
+        (DOCS / "reference/commands.md").read_text(),
+        re.MULTILINE,
     )
     documented = {
         name: set(FLAG.findall(text + "".join(shared[link] for link in shared if link in text)))
@@ -151,7 +167,9 @@ def test_every_option_is_documented_with_its_default():
 
 
 def test_every_key_of_the_config_file_is_documented_in_its_section():
-    documented = re.split(r"^\| In .*", section("reference/options.md", "headrace.toml"), flags=re.MULTILINE)
+    documented = re.split(
+        r"^\| In .*", section("reference/options.md", "headrace.toml"), flags=re.MULTILINE
+    )
     top = {key for key, kind in config._TOP.items() if kind is not dict}
     top |= {f"flower.{key}" for key in config._FLOWER}
 
@@ -164,7 +182,9 @@ def test_every_environment_variable_is_documented():
     source = "".join(file.read_text() for name in folders for file in (ROOT / name).rglob("*.py"))
     read = set(re.findall(r'"HEADRACE_(\w+)"', source)) - between_parts
 
-    assert read == set(re.findall(r"\| `HEADRACE_(\w+)`", section("reference/options.md", "Environment")))
+    assert read == set(
+        re.findall(r"\| `HEADRACE_(\w+)`", section("reference/options.md", "Environment"))
+    )
 
 
 def test_every_public_name_and_member_is_documented():
@@ -178,7 +198,9 @@ def test_every_public_name_and_member_is_documented():
     public = {name for name in members if not name.startswith("_")}
 
     assert set(headrace.__all__) <= words_of("reference/library.md")
-    assert public <= words_of("reference/library.md", "guides/producers.md", "guides/operations.md", "guides/feed.md")
+    assert public <= words_of(
+        "reference/library.md", "guides/producers.md", "guides/operations.md", "guides/feed.md"
+    )
 
 
 def test_every_redis_key_is_in_the_stored_format():

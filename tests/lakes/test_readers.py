@@ -1,4 +1,4 @@
-"""What `docs/guides/lakes.md` says of each reader is what it does."""
+"""What `docs/guides/readers.md` says of each reader is what it does."""
 
 import datetime as dt
 import re
@@ -19,7 +19,7 @@ from support.files import age, drop
 from support.readers import by_key, read_clickhouse, read_deltalake, read_duckdb, read_polars
 from support.tables import rows
 
-PAGE = (Path(__file__).parents[2] / "docs/guides/lakes.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/readers.md").read_text()
 DOCUMENTED = {
     name: cells
     for name, *cells in re.findall(r"^\| (.*) \| (.*)" + r" \| (Re\w+)" * 3, PAGE, re.MULTILINE)
