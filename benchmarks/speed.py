@@ -1,6 +1,7 @@
 """Time Headrace beside deltalake's MERGE, DuckLake, Lance and a plain append. Check every table.
 
-python benchmarks/speed.py [PART...] [--rows 10000000] [--minutes 10] [--plot docs/reference/images/speed.png]
+python benchmarks/speed.py [PART...] [--rows 10000000] [--minutes 10]
+    [--plot docs/reference/images/speed.png]
 
 With no part named, all run, which takes about half an hour and 30 GB of disk.
 """
