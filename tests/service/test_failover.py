@@ -1,7 +1,9 @@
 """Workers that die or freeze, and a Redis that loses everything."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import headrace
@@ -14,6 +16,12 @@ from support.tables import counts, open_view, rows
 
 def roles(cluster):
     return sorted(part["role"] for part in cluster.figures()["parts"])
+
+
+def suspend(processes):
+    for process in processes:
+        process.suspend()
+    wait_until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes))
 
 
 def test_a_worker_frozen_past_its_lease_commits_nothing_and_then_stands_by(
@@ -31,12 +39,13 @@ def test_a_worker_frozen_past_its_lease_commits_nothing_and_then_stands_by(
     in_flight = cluster.client.upsert("t", rows([1], v="old"))
     wait_until((cli.folder / "frozen").exists)
     frozen = cluster.processes_of(0)
-    for process in frozen:
-        process.suspend()
+    (child,) = (process for process in frozen if "--billiard-fork" in process.cmdline())
+    # Suspended between its note and its own stop, it would stop again when it is resumed.
+    wait_until(lambda: child.status() == psutil.STATUS_STOPPED)
+    suspend(frozen)
     assert counts(in_flight.wait(60)) == {"updated": 1}
     version = cluster.client.upsert("t", rows([1], v="new")).wait(60).version
 
-    (child,) = (process for process in frozen if "--billiard-fork" in process.cmdline())
     its_files = set(path.glob("*.parquet"))
     child.resume()  # Alone at first, since its parent would end it before it could try.
     wait_until(lambda: set(path.glob("*.parquet")) < its_files)
@@ -78,20 +87,23 @@ def test_after_a_wipe_the_cluster_recovers_by_itself_and_no_receipt_lies(
     (cli.folder / "hold fence").touch()
     client.execute_migration(client.calculate_plan(1, 2), wait=False)
     wait_until(lambda: client.get_progress().phase == "fence")
-    for process in (frozen := cluster.processes_of(0)):
-        process.suspend()
+    # The table is asked, because a receipt that has seen its outcome would keep it.
+    wait_until(lambda: len(values(path)) == 20)
+    suspend(frozen := cluster.processes_of(0))
     sent |= {key: client.upsert("t", rows([key], v=key)) for key in range(20, 30)}
 
     redis_server.client.flushall()
     for process in frozen:
         process.resume()
 
-    for key, receipt in sent.items():
+    with ThreadPoolExecutor(len(sent)) as pool:  # Each waits a while before it asks the table.
+        answers = {key: pool.submit(receipt.wait, 60) for key, receipt in sent.items()}
+    for key, answer in answers.items():
         if key < 20:
-            assert counts(receipt.wait(60)) == {"inserted": 1}
+            assert counts(answer.result()) == {"inserted": 1}
         else:
             with pytest.raises(headrace.ReceiptLost):
-                receipt.wait(60)
+                answer.result()
     assert counts(client.upsert("t", rows([99], v=99)).wait(60)) == {"inserted": 1}
     assert (set(values(path)), cluster.routing("t")) == ({*range(20), 99}, [0, 0])
     wait_until(lambda: not (list(path.glob("_headrace/moves/*")) or cluster.indexed_shards(1)))
