@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 from deltalake import DeltaTable
+from redis import RedisError
 
 import headrace
 from headrace.cluster.inbox.inbox import Inbox
@@ -58,6 +59,7 @@ class Load:
             self._pool.submit(loop, random.Random(f"{self._seed} {loop.__name__}"))
             for loop in loops
         ]
+        self._loops.append(self._pool.submit(self._watch_for_duplicates))
         self.restart_subscriber()
         return self
 
@@ -152,6 +154,13 @@ class Load:
                     )
                 elif chance.random() < 0.2:
                     client.cancel_migration(wait=False)
+
+    def _watch_for_duplicates(self):
+        """A writer that finds a key twice stops, which would otherwise show only as a timeout."""
+        while not self._is_ending.wait(1):
+            with suppress(RedisError):
+                failures = str([table["failures"] for table in self._cluster.figures()["tables"]])
+                assert "two rows for one key" not in failures, failures
 
     def _keep_mirroring(self):
         while not self._has_ended.wait(0.5):
