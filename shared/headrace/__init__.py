@@ -1,6 +1,8 @@
 """Headrace keeps Delta Lake tables up to date by primary key.
 
-The names in `__all__` are the public interface. Every submodule is internal.
+Start with `Table`, which needs no service; `subscribe` follows a table's changes, and `connect`
+pushes rows to a cluster. The public interface is the names in `__all__`, the type alias `Rows` and
+`__version__`. Every submodule is internal.
 """
 
 from importlib import import_module
@@ -36,15 +38,21 @@ if TYPE_CHECKING:
     from headrace.cluster.inbox.producing import Receipt
     from headrace.cluster.rebalance.migration import MigrationProgress
     from headrace.cluster.rebalance.planning import Move, Plan
+    from headrace.declaration import Rows as Rows
     from headrace.feed.batch import ChangeBatch
     from headrace.feed.subscription import Subscription, subscribe, unsubscribe
     from headrace.inputs.batch import Reject
-    from headrace.library import Bucket, Table
+    from headrace.library import Table
+    from headrace.sources.landing.reports import LandedFile
+    from headrace.table.admin.rejects import StoredReject
     from headrace.table.admin.repair import RepairResult
+    from headrace.table.admin.status import Bucket, SubscriptionStatus, TableStatus
     from headrace.table.core.result import WriteResult
     from headrace.table.maintenance.compaction import CompactionResult
     from headrace.table.maintenance.vacuum import VacuumResult
     from headrace.table.maintenance.verify import VerifyResult
+
+    __version__: str
 
 __all__ = [
     "BadRows",
@@ -61,6 +69,7 @@ __all__ = [
     "InboxFull",
     "InvalidInput",
     "InvalidUsage",
+    "LandedFile",
     "MigrationFailed",
     "MigrationProgress",
     "MigrationRefused",
@@ -75,10 +84,13 @@ __all__ = [
     "RepairResult",
     "ServiceError",
     "StorageError",
+    "StoredReject",
     "Subscription",
+    "SubscriptionStatus",
     "Table",
     "TableExists",
     "TableNotFound",
+    "TableStatus",
     "UnsupportedTable",
     "VacuumResult",
     "VerifyResult",
@@ -102,7 +114,12 @@ _IMPORTED_ON_USE = {
     "Move": "headrace.cluster.rebalance.planning",
     "Plan": "headrace.cluster.rebalance.planning",
     "MigrationProgress": "headrace.cluster.rebalance.migration",
-    "Bucket": "headrace.library",
+    "Bucket": "headrace.table.admin.status",
+    "SubscriptionStatus": "headrace.table.admin.status",
+    "TableStatus": "headrace.table.admin.status",
+    "StoredReject": "headrace.table.admin.rejects",
+    "LandedFile": "headrace.sources.landing.reports",
+    "Rows": "headrace.declaration",
     "CompactionResult": "headrace.table.maintenance.compaction",
     "Reject": "headrace.inputs.batch",
     "Table": "headrace.library",
@@ -112,11 +129,15 @@ _IMPORTED_ON_USE = {
 }
 
 
-def __getattr__(name: str) -> object:
-    if name not in _IMPORTED_ON_USE:
-        raise AttributeError(f"module 'headrace' has no attribute {name!r}")
-    return getattr(import_module(_IMPORTED_ON_USE[name]), name)
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("headrace")
+        if name not in _IMPORTED_ON_USE:
+            raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+        return getattr(import_module(_IMPORTED_ON_USE[name]), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "Rows", "__version__"]

@@ -1,8 +1,33 @@
-"""What a user declares of a table, in flags, in `headrace.toml` or in Python."""
+"""What a user gives: a table's declaration, in flags, `headrace.toml` or Python, and rows."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal, Protocol, TypeAlias, get_args
 
-FORMATS = ["auto", "csv", "jsonl", "parquet", "arrow", "debezium", "dms"]
+Format = Literal["auto", "csv", "jsonl", "parquet", "arrow", "debezium", "dms"]
+FORMATS: list[str] = list(get_args(Format))
+
+
+class ArrowStream(Protocol):
+    """Anything that hands over Arrow batches, such as a pyarrow, pandas, Polars or DuckDB table."""
+
+    def __arrow_c_stream__(self) -> object: ...
+
+
+class ArrowBatch(Protocol):
+    """Anything that hands over one Arrow batch, such as a pyarrow `RecordBatch`."""
+
+    def __arrow_c_array__(self) -> object: ...
+
+
+class LazyFrame(Protocol):
+    """A Polars query that has not been run."""
+
+    def collect_schema(self) -> object: ...
+
+
+Rows: TypeAlias = Iterable[Mapping[str, object]] | ArrowStream | ArrowBatch | LazyFrame
+"""What a write takes: a list of dicts, a pandas or Polars frame, or any Arrow table or stream."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,59 +4,55 @@ import os
 import reprlib
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Self
+from itertools import islice
+from typing import Any, Literal, Self
 
 import pyarrow as pa
 
-from headrace.declaration import FORMATS, Declaration, remembered_options
-from headrace.delta.partitions import value_from_text
-from headrace.delta.schema import type_to_json
+from headrace.declaration import FORMATS, Declaration, Format, Rows, remembered_options
 from headrace.errors import InvalidUsage
 from headrace.inputs.batch import Operation
-from headrace.inputs.fit.inference import storable_type
-from headrace.inputs.roles import check_columns, check_role_types
 from headrace.inputs.rows import OnBadRows, batch_from_rows, is_strict
 from headrace.inputs.values.json_values import to_python
-from headrace.inputs.values.names import check_new_names
 from headrace.options import parse_options, parse_retention
 from headrace.sources.files import load_files
+from headrace.sources.landing.reports import LandedFile, landed_files, queue_again
 from headrace.storage.storage import Location, Storage
 from headrace.table.admin.adoption import adopt
+from headrace.table.admin.altering import alter, parse_types
+from headrace.table.admin.compacting import compact_now
+from headrace.table.admin.declare import create_table
+from headrace.table.admin.rejects import StoredReject, replay_and_report, stored_rejects
 from headrace.table.admin.repair import RepairResult, repair
+from headrace.table.admin.status import Bucket, TableStatus, list_buckets, table_status
 from headrace.table.core.definition import Definition, column_names
 from headrace.table.core.result import WriteResult
 from headrace.table.core.view import TableView
 from headrace.table.journals import idempotency
-from headrace.table.maintenance.compaction import CompactionResult, compact_all
-from headrace.table.maintenance.compaction_policy import Effort
-from headrace.table.maintenance.log_compaction import compact_log
+from headrace.table.maintenance.compaction import CompactionResult
 from headrace.table.maintenance.vacuum import VacuumResult, vacuum
-from headrace.table.maintenance.vector_rewriting import rewrite_vectors
 from headrace.table.maintenance.verify import VerifyResult, verify
-from headrace.table.reading import find_row, scan, snapshot_to_read
+from headrace.table.reading import (
+    batch_of_keys,
+    chosen_columns,
+    find_row,
+    find_rows,
+    read_table,
+    snapshot_to_read,
+)
 from headrace.table.standalone import StandaloneWriter
 from headrace.table.write.write import Write
-
-
-@dataclass(frozen=True, kw_only=True)
-class Bucket:
-    """Some of the keys of one shard in one partition."""
-
-    shard: int
-    partition: dict[str, Any]
-    bucket: int
-    rows: int
-    files: int
 
 
 class Table:
     """A Delta table with one row per key. Get one from `create`, `open` or `adopt`.
 
-    Any number of threads and processes may write to a table at once. Rows may be a list of dicts,
-    a pandas DataFrame or any Arrow stream, such as a pyarrow, Polars or DuckDB table.
+    Any number of threads and processes may write to a table at once, and each call sees the latest
+    version. Rows may be a list of dicts, a pandas DataFrame or any Arrow stream, such as a pyarrow,
+    Polars or DuckDB table.
     """
 
     def __init__(self, _view: TableView) -> None:
@@ -65,9 +61,12 @@ class Table:
         self._lock = threading.RLock()
         _open_tables.add(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[Storage], "Table"], tuple[Storage]]:
         """A pickle holds the path and the `storage_options`, and opens the table again."""
         return _reopened, (self._view.storage,)
+
+    def __repr__(self) -> str:
+        return f"<Table {self._view.storage.location!r} key={self._view.definition.key}>"
 
     @classmethod
     def create(
@@ -78,38 +77,48 @@ class Table:
         sequence: str | Sequence[str] | None = None,
         partition_by: str | Sequence[str] | None = None,
         shards: int = 1,
-        schema: Any = None,
+        schema: pa.Schema | Mapping[str, pa.DataType] | None = None,
         deletion_vectors: bool = True,
-        options: Mapping[str, Any] | None = None,
-        storage_options: Mapping[str, Any] | None = None,
+        options: Mapping[str, object] | None = None,
+        storage_options: Mapping[str, object] | None = None,
+        exist_ok: bool = False,
     ) -> Self:
-        """Create a table. Without an Arrow `schema`, the first rows set the columns."""
-        columns = _storable_schema(schema)
+        """Create a table in an empty folder.
+
+        Args:
+            path: A local path, or a URL such as `s3://bucket/orders`.
+            key: The columns that identify a row.
+            sequence: The columns that say which of two rows is newer. Without them, the later
+                arrival wins.
+            partition_by: The columns to partition the table by.
+            shards: The number of fixed slices of the keys, which a cluster spreads over its groups.
+            schema: The columns and their Arrow types. Without it, the first rows set them.
+            deletion_vectors: If False, a write rewrites the files that hold its keys, and readers
+                need no support for deletion vectors.
+            options: Table options, such as `{"history_retention": "2d"}`.
+            storage_options: The object store's settings and credentials.
+            exist_ok: Open the table if it exists and agrees with this call. It is not changed.
+
+        Raises:
+            TableExists: There is a table at the path, and either `exist_ok` is False or the table
+                differs. The message says how.
+        """
+        if not isinstance(exist_ok, bool):
+            raise InvalidUsage(f"exist_ok must be True or False, not {exist_ok!r}.")
         definition = Definition(
             key=column_names("key", key),
             sequence=column_names("sequence", sequence),
             partition_by=column_names("partition_by", partition_by),
             shards=shards,
             deletion_vectors=bool(deletion_vectors),
-            types={c.name: type_to_json(c.type) for c in columns if not pa.types.is_null(c.type)},
             options=parse_options(options or {}),
         )
-        if schema is not None:
-            check_columns(columns.names, definition.roles, "The schema", first=True)
-            check_role_types(columns, definition.roles)
-            check_new_names(columns, partition_by=definition.partition_by)
-        view = TableView(Storage(path, storage_options), definition)
-        definition.create(view.storage)
-        if schema is not None:
-            view.until_committed(
-                lambda: (
-                    view.version is not None or view.commit("CREATE TABLE", schema=columns) or None
-                )
-            )
-        return cls(view)
+        storage = Storage(path, storage_options)
+        return cls(create_table(storage, definition, schema, exist_ok=exist_ok))
 
     @classmethod
-    def open(cls, path: Location, *, storage_options: Mapping[str, Any] | None = None) -> Self:
+    def open(cls, path: Location, *, storage_options: Mapping[str, object] | None = None) -> Self:
+        """Open a table that Headrace has created or adopted, or raise `TableNotFound`."""
         return cls(TableView.open(Storage(path, storage_options)))
 
     @classmethod
@@ -122,13 +131,13 @@ class Table:
         shards: int = 1,
         deletion_vectors: bool | None = None,
         repair: bool = False,
-        options: Mapping[str, Any] | None = None,
-        storage_options: Mapping[str, Any] | None = None,
+        options: Mapping[str, object] | None = None,
+        storage_options: Mapping[str, object] | None = None,
     ) -> Self:
         """Take over an existing Delta table in place, rewriting no data.
 
         Its protocol is kept, unless `deletion_vectors` is True. Duplicate or null keys raise
-        `DuplicateKeys`, unless `repair` is True.
+        `DuplicateKeys`, unless `repair` is True. The other arguments are those of `create`.
         """
         view, _ = adopt(
             Storage(path, storage_options),
@@ -141,9 +150,6 @@ class Table:
         )
         return cls(view)
 
-    def __repr__(self) -> str:
-        return f"<Table {self._view.storage.location!r} key={self._view.definition.key}>"
-
     @property
     def version(self) -> int | None:
         """The latest Delta version; None while the table has no columns."""
@@ -152,48 +158,73 @@ class Table:
 
     @property
     def schema(self) -> pa.Schema:
+        """The columns of the latest version, as an Arrow schema."""
         with self._lock:
             return snapshot_to_read(self._view, None).schema
 
     def upsert(
-        self, rows: Any, *, idempotency_key: str | None = None, on_bad_rows: OnBadRows = "raise"
+        self, rows: Rows, *, idempotency_key: str | None = None, on_bad_rows: OnBadRows = "raise"
     ) -> WriteResult:
-        """Insert rows, or replace whole the rows that have their keys."""
+        """Insert rows, or replace whole the rows that have their keys, in one commit.
+
+        Args:
+            rows: A list of dicts, a pandas or Polars frame, or any Arrow table or stream.
+            idempotency_key: A name for this write. Repeating the write under the same name changes
+                nothing, and returns the first result.
+            on_bad_rows: With "raise", one bad row raises `BadRows`, and nothing is written. With
+                "reject", the good rows are written, and the table keeps the others as rejects.
+        """
         return self._write(rows, Operation.UPSERT, idempotency_key, on_bad_rows)
 
     def patch(
-        self, rows: Any, *, idempotency_key: str | None = None, on_bad_rows: OnBadRows = "raise"
+        self, rows: Rows, *, idempotency_key: str | None = None, on_bad_rows: OnBadRows = "raise"
     ) -> WriteResult:
-        """Change only the fields given. An explicit null clears, and an unknown key is inserted."""
+        """Change only the fields given. An explicit null clears, and an unknown key is inserted.
+
+        The arguments are those of `upsert`.
+        """
         return self._write(rows, Operation.PATCH, idempotency_key, on_bad_rows)
 
     def delete(
-        self, rows: Any, *, idempotency_key: str | None = None, on_bad_rows: OnBadRows = "raise"
+        self, rows: Rows, *, idempotency_key: str | None = None, on_bad_rows: OnBadRows = "raise"
     ) -> WriteResult:
-        """Delete by key. The rows need the key and sequence columns; others are ignored."""
+        """Delete by key. The rows need the key and sequence columns; others are ignored.
+
+        The arguments are those of `upsert`.
+        """
         return self._write(rows, Operation.DELETE, idempotency_key, on_bad_rows)
 
     def load(
-        self, paths: Location | Sequence[Location], *, mode: str = "upsert", format: str = "auto"
+        self,
+        paths: Location | Sequence[Location],
+        *,
+        mode: Literal["upsert"] = "upsert",
+        format: Format = "auto",
     ) -> WriteResult:
         """Write one file or several into the table, in the order given, as `headrace upsert` does.
 
         Bad rows are kept as rejects, and the result has the first 100 of them. A large load takes
-        several commits.
+        several commits, so it is not atomic.
+
+        Args:
+            paths: The paths or URLs of the files.
+            mode: With "upsert", each row replaces whole the one that has its key.
+            format: With "auto", a file's name says its format, or else its content does. The table
+                remembers "debezium" and "dms" for later loads.
         """
         if mode != "upsert":
             raise InvalidUsage(f"mode must be 'upsert', not {mode!r}.")
         if format not in FORMATS:
             raise InvalidUsage(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
-        names = _file_names(paths)
+        names = _path_texts(paths)
         version = self.version  # This raises if another table has taken this one's place.
         if not names:
             return WriteResult(version=version)
         declared = Declaration(format=format, options=remembered_options(format, None))
         return load_files(self._view.storage, names, declared)[1]
 
-    def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Return the row of a key, given as `{"id": 7}`, or None."""
+    def get(self, key: Mapping[str, object]) -> dict[str, Any] | None:
+        """Return the row of a key, given as `{"id": 7}`, or None if it has no row."""
         with self._lock:
             found = self._view.at_latest(
                 lambda: find_row(self._view, self._standalone.writer.index, key)
@@ -201,30 +232,104 @@ class Table:
         columns = zip(found.column_names, found.columns, strict=True)
         return {name: to_python(column)[0] for name, column in columns} if len(found) else None
 
-    def to_arrow(self, version: int | None = None) -> pa.Table:
-        """Return all rows, in no particular order, at the latest version or an earlier one."""
+    def get_many(self, keys: Rows, *, columns: str | Sequence[str] | None = None) -> pa.Table:
+        """Return the rows of many keys as an Arrow table, all from one version.
+
+        The rows come in the order of the keys. A key that has no row is left out, and one that is
+        repeated gives its row once, at its first place.
+
+        Args:
+            keys: Rows that have the key columns, such as `[{"id": 7}, {"id": 9}]` or a frame. Their
+                other columns are ignored.
+            columns: The columns to return, in this order. By default, all of them.
+        """
+        view, index = self._view, self._standalone.writer.index
         with self._lock:
-            snapshot = snapshot_to_read(self._view, version)
-            parts = list(scan(self._view.storage, snapshot))
-            return pa.concat_tables(parts or [snapshot.schema.empty_table()])
+            view.catch_up()
+            batch = batch_of_keys(view, keys)
+            return view.at_latest(
+                lambda: find_rows(view, index, batch, chosen_columns(view.snapshot.schema, columns))
+            )
+
+    def to_arrow(
+        self, version: int | None = None, *, columns: str | Sequence[str] | None = None
+    ) -> pa.Table:
+        """Return all rows as an Arrow table, in no particular order.
+
+        Args:
+            version: An earlier version to read. By default, the latest.
+            columns: The columns to return, in this order. The others are not read.
+        """
+        with self._lock:
+            return read_table(self._view, version, columns)
+
+    def alter(
+        self,
+        *,
+        types: Mapping[str, str | pa.DataType] | None = None,
+        options: Mapping[str, object] | None = None,
+    ) -> None:
+        """Change columns' types, add columns or change options, as `headrace alter` does.
+
+        A new type rewrites the table, and raises `InvalidInput` if a stored value would not fit it.
+        Each type is committed in turn, and then the options together.
+
+        Args:
+            types: A type for each column, as a name such as "decimal(10,2)" or as an Arrow type. A
+                column that the table lacks is added.
+            options: Table options, such as `{"history_retention": "2d"}`.
+        """
+        kinds = parse_types({} if types is None else types)
+        parsed = parse_options({} if options is None else options)
+        if not kinds and not parsed:
+            raise InvalidUsage("Say what to change, with types={...} or options={...}.")
+        alter(self._view.reopen(), kinds, parsed)  # Writes in other threads go on meanwhile.
+
+    def rejects(self, *, limit: int | None = None) -> list[StoredReject]:
+        """Return the records and files that the table did not take, oldest first.
+
+        Those that have been replayed are left out. With `limit`, only the first so many are read.
+        """
+        if limit is not None and (type(limit) is not int or limit < 0):
+            raise InvalidUsage(f"limit must be a whole number from 0, or None, not {limit!r}.")
+        with self._lock:
+            return self._view.at_latest(lambda: list(islice(stored_rejects(self._view), limit)))
+
+    def replay_rejects(self) -> WriteResult:
+        """Write the rejected rows that fit the table now, such as after `alter`.
+
+        A replay never replaces a newer row. In the result, `rejected` counts the rejects that are
+        left, and `rejects` has the first 100 of them, each with the reason that holds now.
+        """
+        return replay_and_report(self._view.reopen()).result
+
+    def files(self, path: Location | None = None) -> list[LandedFile]:
+        """Say what happened to each file of the table's landing folders, oldest first.
+
+        With a `path`, only that file or subfolder is reported. It may be absolute, or relative to
+        the landing folder or the working directory. Files given to `load` are not listed.
+        """
+        return landed_files(self._view.reopen(), None if path is None else _path_text(path))
+
+    def reload_files(self, path: Location) -> list[str]:
+        """Queue a landed file, or a subfolder's files, for the running service or its next run.
+
+        Return the paths that were queued, within their landing folder. Without a sequence, the rows
+        that are loaded again replace newer ones.
+        """
+        if not (text := _path_text(path)):
+            raise InvalidUsage("Give the path of the file, or subfolder, to load again.")
+        return queue_again(self._view.reopen(), text)
+
+    def status(self) -> TableStatus:
+        """Return the table's size and its subscriptions' lag, without reading any rows."""
+        with self._lock:
+            return self._view.at_latest(lambda: table_status(self._view))
 
     def buckets(self) -> list[Bucket]:
         """Return each bucket that has files, with its exact count of live rows."""
         with self._lock:
-            schema, layout = self.schema, self._view.layout
-            return [
-                Bucket(
-                    shard=bucket.shard_partition.shard,
-                    partition={
-                        name: value_from_text(text, schema.field(name).type).as_py()
-                        for name, text in bucket.shard_partition.partition
-                    },
-                    bucket=bucket.number,
-                    rows=sum(file.live_rows for file in layout.files_of(bucket)),
-                    files=len(layout.files_of(bucket)),
-                )
-                for bucket in layout.buckets()
-            ]
+            return self._view.at_latest(lambda: list_buckets(self._view))
 
     def compact(self, *, full: bool = False) -> CompactionResult:
         """Fold small files, rewrite those that are much masked, and checkpoint the log.
@@ -233,12 +338,7 @@ class Table:
         no row is masked. Deletion vectors that Trino cannot read are stored anew.
         """
         view = self._view.reopen()  # Writes in other threads go on meanwhile.
-        done = compact_all(
-            view, Effort.FULL if full else Effort.REQUESTED, [self._standalone.cache_dir]
-        )
-        rewrite_vectors(view)
-        compact_log(view)
-        return done
+        return compact_now(view, self._standalone.cache_dir, full=full).files
 
     def refresh_buckets(self) -> None:
         """Recount the buckets now, so that new keys reuse the room that deletes have freed."""
@@ -254,7 +354,7 @@ class Table:
         """Delete the files and log entries that no retained version needs.
 
         `retention`, such as "2d" or a number of seconds, stands in for the table's
-        `history_retention`. One of under an hour needs `force`.
+        `history_retention`. One of under an hour needs `force`. A `dry_run` only lists the files.
         """
         return vacuum(self._view.reopen(), parse_retention(retention), dry_run=dry_run, force=force)
 
@@ -272,7 +372,7 @@ class Table:
         return repair(self._view.reopen())
 
     def _write(
-        self, rows: Any, operation: Operation, idempotency_key: str | None, on_bad_rows: str
+        self, rows: Rows, operation: Operation, idempotency_key: str | None, on_bad_rows: str
     ) -> WriteResult:
         if idempotency_key is not None:
             idempotency.check_key(idempotency_key)
@@ -298,17 +398,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh_after_fork)
 
 
-def _file_names(paths: Any) -> list[str]:
-    listed = paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-    names = [os.fspath(path) if isinstance(path, os.PathLike) else path for path in listed]
-    if not all(isinstance(name, str) for name in names):
-        raise InvalidUsage(f"paths must be a path or a list of paths, not {reprlib.repr(paths)}.")
-    return names
+def _path_text(path: object) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str):
+        raise InvalidUsage(f"A file's path must be a str or a Path, not {reprlib.repr(path)}.")
+    return text
 
 
-def _storable_schema(schema: Any) -> pa.Schema:
-    try:
-        fields = pa.schema([] if schema is None else schema)
-    except (TypeError, ValueError) as error:
-        raise InvalidUsage(f"schema must be an Arrow schema: {error}.") from error
-    return pa.schema([(field.name, storable_type(field.name, field.type)) for field in fields])
+def _path_texts(paths: object) -> list[str]:
+    if isinstance(paths, Iterable) and not isinstance(paths, str | bytes):
+        return list(map(_path_text, paths))
+    return [_path_text(paths)]

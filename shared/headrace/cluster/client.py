@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from redis import RedisError
 
@@ -17,6 +17,7 @@ from headrace.cluster.rebalance.migration import (
     cluster_routing,
 )
 from headrace.cluster.rebalance.planning import Plan, calculate_plan
+from headrace.declaration import Rows
 from headrace.errors import InvalidUsage, ServiceError
 from headrace.inputs.batch import Operation
 from headrace.inputs.rows import OnBadRows
@@ -41,7 +42,10 @@ def connect(url: str | None = None, *, push_timeout: float = 30) -> "Client":
 
 
 class Client:
-    """Get one from `connect`. Threads may share it."""
+    """A connection to a cluster, for pushing rows and for rebalancing. Get one from `connect`.
+
+    It needs only Redis, not the tables' storage. Threads may share it.
+    """
 
     def __init__(self, _url: str, _push_timeout: float) -> None:
         self._redis = connection.connect(_url)
@@ -50,6 +54,11 @@ class Client:
         self._migrations = Migrations(self._redis, self._wakeups)
         self._push_timeout = _push_timeout
 
+    def __repr__(self) -> str:
+        server = self._redis.connection_pool.connection_kwargs
+        host, port = server.get("host", "localhost"), server.get("port", 6379)
+        return f"<Client of Redis at {host}:{port}/{server.get('db', 0)}>"
+
     def __enter__(self) -> Self:
         return self
 
@@ -57,40 +66,51 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Close the connections to Redis. Pushes that were accepted are still written."""
         self._redis.close()
         self._binary_redis.close()
 
     def upsert(
         self,
         table: str,
-        rows: Any,
+        rows: Rows,
         *,
         idempotency_key: str | None = None,
         on_bad_rows: OnBadRows = "raise",
     ) -> Receipt:
-        """Push rows that are inserted, or replace whole the rows that have their keys."""
+        """Push rows that are inserted, or replace whole the rows that have their keys.
+
+        It returns once Redis has the rows. The receipt's `wait` returns once the table has them.
+
+        Args:
+            table: The table's name in the cluster.
+            rows: A list of dicts, a pandas or Polars frame, or any Arrow table or stream.
+            idempotency_key: A name for this push, which makes it safe to send again.
+            on_bad_rows: With "raise", one bad row fails the push. With "reject", the good rows are
+                written, and the table keeps the others as rejects.
+        """
         return self._push(table, Operation.UPSERT, rows, idempotency_key, on_bad_rows)
 
     def patch(
         self,
         table: str,
-        rows: Any,
+        rows: Rows,
         *,
         idempotency_key: str | None = None,
         on_bad_rows: OnBadRows = "raise",
     ) -> Receipt:
-        """Push changes to only the fields given."""
+        """Push changes to only the fields given. The arguments are those of `upsert`."""
         return self._push(table, Operation.PATCH, rows, idempotency_key, on_bad_rows)
 
     def delete(
         self,
         table: str,
-        rows: Any,
+        rows: Rows,
         *,
         idempotency_key: str | None = None,
         on_bad_rows: OnBadRows = "raise",
     ) -> Receipt:
-        """Push deletes. The rows need the key and sequence columns."""
+        """Push deletes. The rows need the key and sequence columns; others are ignored."""
         return self._push(table, Operation.DELETE, rows, idempotency_key, on_bad_rows)
 
     def calculate_plan(
@@ -124,7 +144,7 @@ class Client:
             return self._migrations.read().progress
 
     def _push(
-        self, table: str, operation: Operation, rows: Any, key: str | None, on_bad_rows: str
+        self, table: str, operation: Operation, rows: Rows, key: str | None, on_bad_rows: str
     ) -> Receipt:
         try:
             return ServedTable(self._binary_redis, self._wakeups, table).push(

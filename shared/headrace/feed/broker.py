@@ -55,6 +55,10 @@ class Broker:
         self.starved_by = 0  # The delivered bytes, if only their acknowledgement can let it go on.
         self.stores_each_ack = True
 
+    @property
+    def tables(self) -> list[str]:
+        return [dispatcher.table for dispatcher in self._in_order]
+
     def step(self) -> bool:
         """Do one scan, or pass one barrier. Return False if there was nothing that it could do."""
         now = self._clock()

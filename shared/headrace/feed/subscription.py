@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from headrace.errors import InvalidUsage, StorageError
 from headrace.feed.batch import ChangeBatch
@@ -26,7 +26,9 @@ from headrace.table.core.subscriptions import (
 )
 from headrace.table.core.view import TableView
 
-Since = str | int | Mapping[Any, str | int]
+Start = Literal["snapshot", "latest"] | int
+# A mapping's key type is invariant, so `Location` there would refuse a dict of only str or Path.
+Since = Start | Mapping[Any, Start]
 
 _IDLE_SECONDS = 0.05
 _STARVED_SECONDS_MAX = 60
@@ -42,13 +44,20 @@ def subscribe(
     memory_quota: str | int = "256MiB",
     before_images: bool = True,
     syncpoint_interval: str | float | timedelta = "1m",
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> "Subscription":
     """Get every change to some tables, in order. Call each batch's `ack` when you are done with it.
 
-    `since` is "snapshot", "latest", the first version whose changes are wanted, or a dict of those
-    by table. With a `name`, positions are stored in the tables, and override it. Without `follow`,
-    the subscription ends at the versions that are the latest now.
+    Args:
+        tables: The path or URL of one table, or a list of them.
+        name: Store the position in each table under this name. A stored one overrides `since`.
+        follow: Keep waiting for changes. Otherwise it ends at the versions that are the latest now.
+        since: "snapshot" begins with all rows, "latest" with the next change, and a version with
+            that version's changes. A dict gives one of these for each table.
+        memory_quota: The most that batches may take until they are acknowledged.
+        before_images: Read the old rows of updates and deletes, and not only their keys.
+        syncpoint_interval: How often all the tables are brought to one moment.
+        storage_options: The object store's settings and credentials.
     """
     return Subscription(
         open_broker(
@@ -67,7 +76,7 @@ def unsubscribe(
     tables: Location | Sequence[Location],
     name: str,
     *,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> bool:
     """Delete a name's positions, so that vacuum stops sparing them. Return whether it had any."""
     check_name(name)
@@ -110,12 +119,19 @@ def open_broker(
 
 
 class Subscription:
-    """An iterator of `ChangeBatch`. Get one from `subscribe`."""
+    """An iterator of `ChangeBatch`. Get one from `subscribe`.
+
+    A thread reads ahead until the subscription ends or is closed, which a `with` block does.
+    """
 
     def __init__(self, _broker: Broker) -> None:
         self._broker, self._pump = _broker, _Pump(_broker)
         self._held: weakref.WeakSet[ChangeBatch] = weakref.WeakSet()
         self._finalizer = weakref.finalize(self, self._pump.stop)
+
+    def __repr__(self) -> str:
+        state = "" if self._finalizer.alive else ", closed"
+        return f"<Subscription to {self._broker.tables}{state}>"
 
     def __iter__(self) -> Self:
         return self
@@ -189,7 +205,7 @@ class _Pump:
 
 
 def _open_tables(
-    tables: Location | Sequence[Location], storage_options: Mapping[str, Any] | None
+    tables: Location | Sequence[Location], storage_options: Mapping[str, object] | None
 ) -> dict[str, TableView]:
     given = (
         [tables]

@@ -1,24 +1,29 @@
 """Reading a table's rows."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 
+from headrace.declaration import Rows
 from headrace.delta.actions import DataFile
 from headrace.delta.log import Log
 from headrace.delta.parquet import read_data_file, read_rows
 from headrace.delta.protocol import check_readable
 from headrace.delta.snapshot import Snapshot
 from headrace.delta.vectors import read_vector, unmasked
-from headrace.errors import CorruptTable, InvalidUsage, VersionNotFound
+from headrace.errors import CorruptTable, InvalidInput, InvalidUsage, VersionNotFound, did_you_mean
 from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.fit.conform import conform
-from headrace.inputs.roles import Roles
+from headrace.inputs.roles import Roles, is_among
+from headrace.inputs.rows import batch_from_rows
+from headrace.inputs.values.arrays import Integers
 from headrace.inputs.values.python_values import table_from_records
 from headrace.parallel import map_in_threads
 from headrace.storage.storage import Storage
-from headrace.table.core.keys import hash_keys
+from headrace.table.core.definition import column_names, stored_names
+from headrace.table.core.keys import Grouped, hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.index.key_index import KeyIndex
 
@@ -36,9 +41,34 @@ def snapshot_to_read(view: TableView, version: int | None) -> Snapshot:
     return snapshot
 
 
-def scan(storage: Storage, snapshot: Snapshot) -> Iterator[pa.Table]:
-    """Yield the live rows of each file."""
-    files, schema = list(snapshot.files.values()), snapshot.schema
+def chosen_columns(schema: pa.Schema, columns: str | Sequence[str] | None) -> pa.Schema:
+    """Return the columns that a user named, in any case, in the order given. None means all."""
+    if columns is None:
+        return schema
+    if not (names := stored_names(column_names("columns", columns), schema.names)):
+        raise InvalidUsage("columns must name at least one column, or be None for all of them.")
+    for name in names:
+        if name not in schema.names:
+            known = f"it has {', '.join(schema.names)}." if schema else "it has no columns yet."
+            fix = did_you_mean(name, schema.names) or known
+            raise InvalidUsage(f"The table has no column {name!r}; {fix}")
+    return pa.schema([schema.field(name) for name in names])
+
+
+def read_table(
+    view: TableView, version: int | None, columns: str | Sequence[str] | None = None
+) -> pa.Table:
+    """Return all the live rows of a version, decoding only the columns that are asked for."""
+    snapshot = snapshot_to_read(view, version)
+    schema = chosen_columns(snapshot.schema, columns)
+    return pa.concat_tables(list(scan(view.storage, snapshot, schema)) or [schema.empty_table()])
+
+
+def scan(
+    storage: Storage, snapshot: Snapshot, columns: pa.Schema | None = None
+) -> Iterator[pa.Table]:
+    """Yield the live rows of each file, with these columns or with all."""
+    files, schema = list(snapshot.files.values()), snapshot.schema if columns is None else columns
     for start in range(0, len(files), _FILES_AT_ONCE):
         some = files[start : start + _FILES_AT_ONCE]
         try:
@@ -71,24 +101,77 @@ def read_live_rows(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Ta
     return rows.filter(unmasked(read_vector(storage, file.vector), len(rows)))
 
 
-def find_row(view: TableView, index: KeyIndex, key: Mapping[str, Any]) -> pa.Table:
+def find_row(view: TableView, index: KeyIndex, key: Mapping[str, object]) -> pa.Table:
     """Return the row of a key at the view's version, or no row. Other columns are ignored."""
-    definition, schema = view.definition, view.snapshot.schema
-    if not isinstance(key, Mapping) or not {name.lower() for name in definition.key} <= {
-        str(name).lower() for name in key
-    }:
-        example = ", ".join(f"{name!r}: ..." for name in definition.key)
-        raise InvalidUsage(f"Give a value for each key column, as in {{{example}}}.")
+    schema = view.snapshot.schema
+    if not isinstance(key, Mapping) or not _has_key(view, list(map(str, key))):
+        raise InvalidUsage(f"Give a value for each key column, as in {_example_key(view)}.")
     if not schema:
         return schema.empty_table()
     batch = Batch(rows=table_from_records([key], schema), operation=Operation.DELETE)
+    return find_rows(view, index, batch, schema)
+
+
+def batch_of_keys(view: TableView, keys: Rows) -> Batch:
+    """Take the key columns from the rows that a user passed, which can be read only once."""
+    wanted = f"Give the keys as rows with each key column, as in [{_example_key(view)}]."
+    try:
+        rows = batch_from_rows(keys, Operation.DELETE, lambda: view.snapshot.schema).rows
+    except InvalidInput as error:
+        raise InvalidUsage(f"{wanted} {error}") from error
+    names = rows.column_names
+    if (names or len(rows)) and not _has_key(view, names):
+        raise InvalidUsage(wanted)
+    kept = [number for number, name in enumerate(names) if is_among(name, view.definition.key)]
+    return Batch(rows=rows.select(kept), operation=Operation.DELETE)
+
+
+def find_rows(view: TableView, index: KeyIndex, keys: Batch, columns: pa.Schema) -> pa.Table:
+    """Return the rows that have these keys, each once, in the order of the keys.
+
+    The index is asked once, and each file that holds some of the rows is opened once.
+    """
+    if not view.snapshot.schema or not len(keys.rows):
+        return columns.empty_table()
+    grouped = Grouped.by_key(hash_keys(_as_stored(view, keys), view.definition.hash_types))
+    found = index.find(grouped.keys)
+    groups = [
+        (file, probes[np.argsort(found.row[probes])])
+        for file, probes in found.rows_by_file(np.flatnonzero(found.file >= 0))
+    ]
+    if not groups:
+        return columns.empty_table()
+
+    def read(group: tuple[DataFile, Integers]) -> pa.Table:
+        file, probes = group
+        return read_rows(view.storage, file, columns, found.row[probes])
+
+    rows = pa.concat_tables(map_in_threads(read, groups, _FILES_AT_ONCE))
+    if len(rows) == 1:
+        return rows
+    keys_read = np.concatenate([probes for _, probes in groups])
+    first_asked = grouped.record[grouped.key.searchsorted(keys_read)]
+    return rows.take(np.argsort(first_asked))
+
+
+def _as_stored(view: TableView, keys: Batch) -> pa.Table:
+    """Cast keys to the table's types, leaving out those that are too wide for any stored row."""
+    definition = view.definition
+    schema = view.columns(definition.key)
     roles = Roles(key=definition.key, types=definition.roles.types)
-    changes = conform([batch], view.columns(definition.key), roles)
+    changes = conform([keys], schema, roles)
     if changes.rejects:
-        raise InvalidUsage(f"No row can have that key: {changes.rejects[0].reason}")
-    if changes.rows.schema != view.columns(definition.key):  # No stored key is that wide.
-        return schema.empty_table()
-    found = index.find(hash_keys(changes.rows, definition.hash_types))
-    if found.file[0] < 0:
-        return schema.empty_table()
-    return read_rows(view.storage, found.files[found.file[0]], schema, found.row)
+        first = changes.rejects[0]
+        which = f"key {first.line} of those given" if len(keys.rows) > 1 else "that key"
+        raise InvalidUsage(f"No row can have {which}: {first.reason}")
+    if changes.rows.schema != schema:
+        changes = conform([keys], schema, replace(roles, kept_narrow=frozenset(schema.names)))
+    return changes.rows
+
+
+def _has_key(view: TableView, names: Sequence[str]) -> bool:
+    return all(is_among(name, names) for name in view.definition.key)
+
+
+def _example_key(view: TableView) -> str:
+    return "{" + ", ".join(f"{name!r}: ..." for name in view.definition.key) + "}"

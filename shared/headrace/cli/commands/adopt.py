@@ -8,6 +8,7 @@ from headrace.options import parse_options
 from headrace.storage.storage import Storage
 from headrace.table.admin.adoption import adopt
 from headrace.table.admin.repair import RepairResult, repair
+from headrace.table.admin.status import count_live_rows
 from headrace.table.core.definition import column_names
 
 
@@ -31,7 +32,7 @@ def adopt_table(
         options=parse_options(options),
         may_repair=repair,
     )
-    rows = sum(file.live_rows for file in view.snapshot.files.values())
+    rows = count_live_rows(view)
     if not view.may_mask and deletion_vectors is None:
         note(
             "The table has no deletion vectors, so an update rewrites the files that hold its keys."

@@ -6,10 +6,8 @@ from headrace.cli.output import DONE, say, say_json
 from headrace.cli.tables import open_table
 from headrace.delta.schema import type_name
 from headrace.errors import InvalidUsage
-from headrace.inputs.fit.inference import parse_type
 from headrace.options import parse_options
-from headrace.table.admin.altering import set_options
-from headrace.table.write.retyping import retype
+from headrace.table.admin.altering import alter, parse_types
 
 
 def alter_table(
@@ -17,13 +15,9 @@ def alter_table(
 ) -> int:
     if not types and not options:
         raise InvalidUsage("Say what to change, with --type COLUMN=TYPE or --set OPTION=VALUE.")
-    kinds, parsed = {name: parse_type(kind) for name, kind in types.items()}, parse_options(options)
+    kinds, parsed = parse_types(types), parse_options(options)
     view = open_table(table)
-    view.catch_up()
-    view.definition.with_options(parsed)  # A mistake in them must come before any change.
-    for name, kind in kinds.items():
-        retype(view, name, kind)
-    set_options(view, parsed)
+    alter(view, kinds, parsed)
     if as_json:
         say_json(
             {

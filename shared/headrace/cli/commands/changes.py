@@ -15,7 +15,7 @@ from headrace.feed.subscription import subscribe, unsubscribe
 def print_changes(
     tables: Sequence[str], since: str, output: str, *, follow: bool, **keywords: Any
 ) -> int:
-    start = int(since) if since.isdecimal() else since
+    start: Any = int(since) if since.isdecimal() else since
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         suppress(*([KeyboardInterrupt] if follow else [])),

@@ -8,21 +8,15 @@ from headrace.cli.tables import open_table
 from headrace.cluster.core.settings import group_cache_dirs
 from headrace.options import parse_retention
 from headrace.service.running import running_fills
+from headrace.table.admin.compacting import compact_now
 from headrace.table.buckets.refresh import Refresher
 from headrace.table.index.index_folder import default_cache_dir
-from headrace.table.maintenance.compaction import compact_all
-from headrace.table.maintenance.compaction_policy import Effort
-from headrace.table.maintenance.log_compaction import compact_log
 from headrace.table.maintenance.vacuum import vacuum
-from headrace.table.maintenance.vector_rewriting import rewrite_vectors, unportable_files
 from headrace.table.maintenance.verify import verify
 
 
 def compact_table(table: str, *, full: bool, as_json: bool) -> int:
-    view = open_table(table)
-    done = compact_all(view, Effort.FULL if full else Effort.REQUESTED, [default_cache_dir()])
-    rewritten = rewrite_vectors(view)
-    version = compact_log(view)
+    done, rewritten, version, left = compact_now(open_table(table), default_cache_dir(), full=full)
     if as_json:
         say_json({**asdict(done), "vectors_rewritten": rewritten, "version": version})
         return DONE
@@ -35,7 +29,7 @@ def compact_table(table: str, *, full: bool, as_json: bool) -> int:
         say("No file is worth rewriting.")
     if rewritten:
         say(f"Rewrote {counted(rewritten, 'deletion vector')}, without rewriting their data.")
-    if (left := len(unportable_files(view))) and not view.options.inline_vectors:
+    if left:
         say(
             f"Trino cannot read the deletion vectors of {counted(left, 'file')}; compact again "
             "with --full, or after setting max_vectors_on_disk=none."

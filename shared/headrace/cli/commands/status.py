@@ -8,56 +8,16 @@ from headrace.cli.commands.subscriptions import print_subscriptions
 from headrace.cli.output import DONE, counted, describe_size, print_columns, say, say_json
 from headrace.cli.tables import open_table
 from headrace.service.running import fills_at, served_as
-from headrace.table.core.subscriptions import subscription_status
-from headrace.table.maintenance.upkeep import Upkeep
+from headrace.table.admin.status import status_report
 
 _BAR_WIDTH = 30
 
 
 def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: bool) -> int:
     view = open_table(table)
-    owed = Upkeep(view).owed()
     served = served_as(view, redis_url, Path(state_dir))
-    fills = fills_at(*served).read_all() if served else {}
-    buckets = []
-    for bucket in view.layout.buckets():
-        files = view.layout.files_of(bucket)
-        rows = sum(file.live_rows for file in files)
-        taken = (
-            fills[bucket.shard_partition].counts.get(bucket.number, 0)
-            if bucket.shard_partition in fills
-            else 0
-        )
-        buckets.append(
-            {
-                "shard": bucket.shard_partition.shard,
-                "partition": dict(bucket.shard_partition.partition),
-                "bucket": bucket.number,
-                "rows": rows,
-                "counted": max(rows, taken),
-                "masked": sum(file.masked_rows for file in files),
-                "files": len(files),
-            }
-        )
-    files = list(view.snapshot.files.values())
-    report: dict[str, Any] = {
-        "table": view.storage.location,
-        "version": view.version,
-        "key": view.definition.key,
-        "rows": sum(file.live_rows for file in files),
-        "files": len(files),
-        "size": sum(file.size for file in files),
-        "target_row_num": view.options.target_row_num,
-        "is_served": served is not None,
-        "due": {
-            "compactions": len(owed.compactions),
-            "checkpoint": owed.checkpoint,
-            "vacuum": owed.vacuum,
-        },
-        "buckets": buckets,
-        "subscriptions": subscription_status(view),
-        "cluster": _cluster_status(*served) if served else None,
-    }
+    report = status_report(view, fills_at(*served) if served else None)
+    report["cluster"] = _cluster_status(*served) if served else None
     if as_json:
         say_json(report)
     else:

@@ -1,10 +1,42 @@
-"""Changing a table's options, in a commit that every writer follows."""
+"""Changing a table's column types and options, in commits that every writer follows."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import pyarrow as pa
+
 from headrace.delta.protocol import CHANGE_DATA_FEED, is_active
+from headrace.delta.schema import type_name
+from headrace.errors import InvalidUsage
+from headrace.inputs.fit.inference import parse_type, storable_type
 from headrace.table.core.view import TableView
+from headrace.table.write.retyping import retype
+
+
+def parse_types(given: Mapping[str, str | pa.DataType]) -> dict[str, pa.DataType]:
+    """Check the types that a user gave for columns, each as a name or as an Arrow type."""
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InvalidUsage(f"types must be a dict of column names and types, not {given!r}.")
+    parsed = {}
+    for name, kind in given.items():
+        if isinstance(kind, pa.DataType):
+            kind = type_name(storable_type(name, kind))
+        elif not isinstance(kind, str):
+            raise InvalidUsage(
+                f"The type of {name!r} must be a name such as 'long', or an Arrow type, "
+                f"not {kind!r}."
+            )
+        parsed[name] = parse_type(kind)
+    return parsed
+
+
+def alter(view: TableView, types: Mapping[str, pa.DataType], options: Mapping[str, Any]) -> None:
+    """Change each type in turn, and then the options. Both are parsed."""
+    view.catch_up()
+    view.definition.with_options(options)  # A mistake in them must come before any change.
+    for name, kind in types.items():
+        retype(view, name, kind)
+    set_options(view, options)
 
 
 def set_options(view: TableView, options: Mapping[str, Any]) -> None:

@@ -1,19 +1,112 @@
-"""Opening a table that agrees with a declaration, or defining a new one from it."""
+"""Creating a table from what a user declares, or opening the one that is there if it agrees."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+
+import pyarrow as pa
 
 from headrace.declaration import Declaration
 from headrace.delta.log_listing import LOG
 from headrace.delta.schema import type_name, type_to_json
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
-from headrace.inputs.fit.inference import parse_type
+from headrace.inputs.fit.inference import storable_type
+from headrace.inputs.roles import check_columns, check_role_types
+from headrace.inputs.values.names import check_new_names
 from headrace.options import LANDING_OPTIONS, parse_options
 from headrace.storage.storage import Storage
-from headrace.table.admin.altering import set_options
+from headrace.table.admin.altering import parse_types, set_options
 from headrace.table.core.definition import Definition, column_names
 from headrace.table.core.view import TableView
+
+
+def create_table(
+    storage: Storage, definition: Definition, schema: object = None, *, exist_ok: bool = False
+) -> TableView:
+    """Store a new table. With a `schema`, declare its types and commit its columns.
+
+    With `exist_ok`, a table that is there already, or that wins a race, is opened if it agrees.
+    """
+    columns = _storable_schema(schema)
+    types = {c.name: type_to_json(c.type) for c in columns if not pa.types.is_null(c.type)}
+    definition = replace(definition, types=types)
+    if schema is not None:
+        check_columns(columns.names, definition.roles, "The schema", first=True)
+        check_role_types(columns, definition.roles)
+        check_new_names(columns, partition_by=definition.partition_by)
+    view = _open_if_alike(storage, definition) if exist_ok else None
+    if view is None:
+        view = TableView(storage, definition)
+        try:
+            definition.create(storage)
+        except TableExists:
+            if not exist_ok or (view := _open_if_alike(storage, definition)) is None:
+                raise
+    # Whoever declared the same columns may commit them: their creator may be slow, or have died.
+    if schema is not None and view.definition.types == types:
+        _commit_first_columns(view, columns)
+    return view
+
+
+def _storable_schema(schema: object) -> pa.Schema:
+    try:
+        fields = pa.schema([] if schema is None else schema)
+    except (TypeError, ValueError) as error:
+        raise InvalidUsage(f"schema must be an Arrow schema: {error}.") from error
+    return pa.schema([(field.name, storable_type(field.name, field.type)) for field in fields])
+
+
+def _commit_first_columns(view: TableView, columns: pa.Schema) -> None:
+    view.until_committed(
+        lambda: view.version is not None or view.commit("CREATE TABLE", schema=columns) or None
+    )
+
+
+def _open_if_alike(storage: Storage, wanted: Definition) -> TableView | None:
+    """Return None if there is no Headrace table, and raise if there is one that differs."""
+    with suppress(TableNotFound):
+        view = TableView.open(storage)
+        view.catch_up()
+        if differences := list(_differences(view, wanted)):
+            raise TableExists(
+                f"There is already a table at {storage.location}, and it has "
+                f"{'; '.join(differences)}. Make the call agree with it, open it with Table.open, "
+                "or use a new path."
+            )
+        return view
+    return None
+
+
+def _differences(view: TableView, wanted: Definition) -> Iterator[str]:
+    """Say what a table has in place of what is wanted, in the keywords of `Table.create`."""
+    for role in ("key", "sequence", "partition_by"):
+        stored, given = getattr(view.definition, role), getattr(wanted, role)
+        if not _are_same_columns(stored, given):
+            yield f"{role}={stored or None}, not {given or None}"
+    for name in ("shards", "deletion_vectors"):
+        if (stored := getattr(view.definition, name)) != (given := getattr(wanted, name)):
+            yield f"{name}={stored}, not {given}"
+    known = _known_types(view)
+    for name, kind in wanted.roles.types.items():
+        if (found := known.get(name.lower())) is None:
+            yield f"no column {name!r}"
+        elif found != kind:
+            yield f"column {name!r} as {type_name(found)}, not {type_name(kind)}"
+    for name, value in wanted.options.items():
+        if (current := getattr(view.options, name)) != value:
+            yield f"the option {name}={current!r}, not {value!r}"
+
+
+def _are_same_columns(some: list[str], others: list[str]) -> bool:
+    return list(map(str.lower, some)) == list(map(str.lower, others))
+
+
+def _known_types(view: TableView) -> dict[str, pa.DataType]:
+    """Return the types of a table's columns, present or only declared, by lower-case name."""
+    known = {field.name.lower(): field.type for field in view.snapshot.schema}
+    return known | {name.lower(): kind for name, kind in view.definition.roles.types.items()}
 
 
 def open_or_define(
@@ -21,7 +114,7 @@ def open_or_define(
 ) -> tuple[TableView, bool]:
     """Return the table, and whether it is new. Nothing is stored until `save`."""
     options = parse_options(flags.options)
-    types = {name: parse_type(kind) for name, kind in flags.types.items()}
+    types = parse_types(flags.types)
     storage = table if isinstance(table, Storage) else Storage(table)
     try:
         view = TableView.open(storage)
@@ -83,14 +176,13 @@ def _check_agreement(
         ("--sequence", flags.sequence, definition.sequence),
         ("--partition-by", flags.partition_by, definition.partition_by),
     ]:
-        if given is not None and list(map(str.lower, given)) != list(map(str.lower, stored)):
+        if given is not None and not _are_same_columns(given, stored):
             raise refuse(flag, ",".join(stored))
     if flags.shards not in (None, definition.shards):
         raise refuse("--shards", definition.shards)
     if flags.deletion_vectors not in (None, definition.deletion_vectors):
         raise refuse("deletion_vectors", str(definition.deletion_vectors).lower())
-    known = {field.name.lower(): field.type for field in view.snapshot.schema}
-    known |= {name.lower(): kind for name, kind in definition.roles.types.items()}
+    known = _known_types(view)
     for name, kind in types.items():
         if (found := known.get(name.lower())) is None:
             raise refuse("--type", None)

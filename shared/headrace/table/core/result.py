@@ -17,21 +17,26 @@ _RESULT = Members("version", *COUNTS, "nulled_columns", "rejects", "repeated")
 
 @dataclass(frozen=True, kw_only=True)
 class WriteResult:
-    """Each record is counted once, as if the records had been applied one at a time."""
+    """What a write did. Each record is counted once, as if they had been applied one at a time."""
 
     version: int | None
     """The table's version after the write; None while the table has no columns."""
     inserted: int = 0
+    """Records whose key had no row."""
     updated: int = 0
+    """Records that replaced or patched their key's row."""
     deleted: int = 0
+    """Deletes that took a row away."""
     stale: int = 0
     """Records whose sequence was older than their key's."""
     absent: int = 0
     """Deletes of keys that had no row."""
     rejected: int = 0
+    """Records that were bad, and that the table keeps as rejects."""
     nulled_columns: tuple[str, ...] = ()
     """The table's columns that an upsert lacked, and so set to null."""
     rejects: tuple[Reject, ...] = field(default=(), compare=False, repr=False)
+    """Those records, with their reasons. A load or a replay returns only the first 100."""
     repeated: bool = field(default=False, compare=False)
     """The idempotency key had been used: nothing was written, and this is the first result."""
     filtered: int = 0
