@@ -290,7 +290,7 @@ class Table:
 
         Those that have been replayed are left out. With `limit`, only the first so many are read.
         """
-        if limit is not None and (type(limit) is not int or limit < 0):
+        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**63):
             raise InvalidUsage(f"limit must be a whole number from 0, or None, not {limit!r}.")
         with self._lock:
             return self._view.at_latest(lambda: list(islice(stored_rejects(self._view), limit)))
