@@ -28,9 +28,10 @@ class Shard:
     def __init__(self, keys, load, files):
         self._keys, self._load, self._files = keys, load, files
         self.model, self.done = Model(["id", "v", "w"]), {}
+        self.applied_in = {}  # The version, for each push that has rows in this shard.
         self._unread, self._lost, self._positions = list(load.entries), set(), {}
 
-    def catch_up(self, positions):
+    def catch_up(self, positions, version):
         if positions.get("inbox") != self._positions.get("inbox"):
             bookmark = Bookmark.from_position(positions["inbox"])
             for header in (header for entry, header in self._unread if bookmark.has_passed(entry)):
@@ -39,6 +40,8 @@ class Shard:
                     self._lost.add(header.push)
                 elif header.push not in self._lost and name not in self.done:
                     self.done[name] = self._apply(*self._load.pushes[name])
+                    if self.done[name]:
+                        self.applied_in[name] = version
             self._unread = [(e, header) for e, header in self._unread if not bookmark.has_passed(e)]
         for source in positions.keys() - {"inbox"}:
             for place, name in self._files.items():
@@ -76,7 +79,7 @@ def check_every_version(load, shard_count):
                 continue
             state = TableState.read(Storage(load.mirror), txn["version"])
             for number, shard in enumerate(shards):
-                shard.catch_up(state.shard(number).positions)
+                shard.catch_up(state.shard(number).positions, version)
         history.append({key: row for shard in shards for key, row in shard.model.rows.items()})
         reader.load_as_version(version)
         expected = [row for _, row in sorted(history[-1].items())]
@@ -92,6 +95,8 @@ def check_every_version(load, shard_count):
         assert counts(result) == sum((shard.done[key] for shard in shards), Counter()), (
             f"{key}'s receipt lies."
         )
+        applied_in = max(shard.applied_in.get(key, 0) for shard in shards)
+        assert result.version >= applied_in, f"{key}'s receipt names a version that lacks it."
     store = open_view(load.path)
     kept = sorted(found.reject.origin for found in read_rejects(store.storage, store.state, 0))
     assert kept == sorted(load.files), "A bad row is not kept exactly once."
