@@ -125,7 +125,7 @@ def main():
     runs = {"with refresh": refreshed, "without": unrefreshed}
     plot_runs(runs, "commits", arguments.plot)
     print_quarters(runs, "commits")
-    print("A full scan, against the same rows written afresh (target: at most 1.5x):")
+    print("A full scan, against the same rows written afresh:")
     for reader, ratios in scans.items():
         middle, worst = statistics.median(ratios), max(ratios)
         print(

@@ -75,7 +75,7 @@ def latency(client, batches, arguments):
     print(
         f"{len(times):,} pushes of {PUSH_ROWS} rows, {arguments.rate} a second, push to committed:"
     )
-    print(f"  {describe(times[:, 1] - times[:, 0])} (target: 50 and 250 ms)")
+    print(f"  {describe(times[:, 1] - times[:, 0])}")
     return len(times)
 
 
@@ -103,7 +103,7 @@ def move(client, batches, arguments):
         during = (times[:, 1] >= started) & (times[:, 0] <= ended + 1)
         is_calm &= ~during
         print(f"A move took {ended - started:.1f} s. Pushes meanwhile: {describe(waits[during])}")
-    print(f"Otherwise: {describe(waits[is_calm])}. The target for the worst is 1,000 ms.")
+    print(f"Otherwise: {describe(waits[is_calm])}.")
     return len(times)
 
 

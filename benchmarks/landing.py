@@ -95,7 +95,7 @@ def large(folder, arguments):
     elapsed, peaks = run_service(folder, sample_seconds=0.05)
 
     print(f"{size / 1e9:.1f} GB, {check_against_csv(folder, 'table'):,} rows, in {elapsed:.0f} s.")
-    print("Peak private memory (target: under 1 GB):")
+    print("Peak private memory:")
     for part, peak in peaks.items():
         print(f"  {part:18}{peak / 1e6:6.0f} MB")
 
@@ -121,7 +121,7 @@ def clean(folder, arguments):
             times[name].append(seconds(run, [sys.executable, *command]))
             rows = check_against_csv(folder, "table")
             shutil.rmtree(folder / "table")
-    print(f"{size / 1e9:.2f} GB, {rows:,} rows. Medians of 3 (target: within 2x the first):")
+    print(f"{size / 1e9:.2f} GB, {rows:,} rows. Medians of 3:")
     medians = {name: statistics.median(each) for name, each in times.items()}
     for name, median in medians.items():
         print(f"  {name:22}{median:6.1f} s {median / medians['Polars and deltalake']:6.2f}x")
@@ -146,9 +146,7 @@ def small(folder, arguments):
         .equals(pl.read_delta(str(folder / "plain")).sort(KEY))
     )
     print(f"{count:,} files of 100 rows in {ours:.1f} s, start and stop included:")
-    print(
-        f"{count / ours:,.0f} files a second (target: at least 500), and {ours / theirs:.1f}x the"
-    )
+    print(f"{count / ours:,.0f} files a second, and {ours / theirs:.1f}x the")
     print(f"{theirs:.1f} s of Polars reading them and deltalake appending them in one commit.")
 
 

@@ -6,6 +6,8 @@ from headrace.errors import InvalidUsage
 
 
 class ForkGuard:
+    """Remembers which process first used a library, so that its forks can avoid it."""
+
     def __init__(self) -> None:
         self._process: int | None = None
 

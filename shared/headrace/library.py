@@ -18,8 +18,8 @@ from headrace.inputs.batch import Operation
 from headrace.inputs.rows import OnBadRows, batch_from_rows, is_strict
 from headrace.inputs.values.json_values import to_python
 from headrace.options import parse_options, parse_retention
-from headrace.sources.files import load_files
 from headrace.sources.landing.reports import LandedFile, landed_files, queue_again
+from headrace.sources.loading import load
 from headrace.storage.storage import Location, Storage
 from headrace.table.admin.adoption import adopt
 from headrace.table.admin.altering import alter, parse_types
@@ -221,7 +221,7 @@ class Table:
         if not names:
             return WriteResult(version=version)
         declared = Declaration(format=format, options=remembered_options(format, None))
-        return load_files(self._view.storage, names, declared)[1]
+        return load(self._view.storage, names, declared)[1]
 
     def get(self, key: Mapping[str, object]) -> dict[str, Any] | None:
         """Return the row of a key, given as `{"id": 7}`, or None if it has no row."""

@@ -126,7 +126,7 @@ def _option(default: object, parse: Callable[[object], object]) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Durations are in seconds and sizes in bytes. `docs/options.md` describes each option."""
+    """Durations are in seconds and sizes in bytes. `docs/reference/options.md` has each one."""
 
     target_row_num: int = _option(2_000_000, _count(1))
     max_buckets: int | None = _option(None, _optional(_count(1)))

@@ -28,7 +28,7 @@ from headrace.sources.landing.folder import (
     check_cleaning,
 )
 from headrace.sources.landing.listing import Folder
-from headrace.sources.landing.pieces import input_file
+from headrace.sources.landing.parts import input_file
 from headrace.storage.storage import Storage
 from headrace.table.admin import declare
 from headrace.table.core.view import TableView

@@ -17,7 +17,10 @@ _UPKEEP_SECONDS_PER_SECOND_OF_WRITING = 4
 
 
 class StandaloneWriter:
+    """A writer with the fill counts, refreshes and maintenance that workers would provide."""
+
     def __init__(self, view: TableView) -> None:
+        self.view = view
         self.cache_dir = default_cache_dir()
         self.fills = LocalFillStore()
         self.refresher = Refresher(view.reopen(), self.fills)
@@ -26,7 +29,7 @@ class StandaloneWriter:
         self.upkeep = Upkeep(view, lambda: [self.cache_dir])
 
     def write(self, write: Write) -> WriteResult:
-        view, started = self.writer.view, time.monotonic()
+        view, started = self.view, time.monotonic()
         result = self.writer.write(write)
         if any(counts_of(result).values()) and not result.repeated:
             seconds = _UPKEEP_SECONDS_PER_SECOND_OF_WRITING * (time.monotonic() - started)

@@ -2,7 +2,7 @@
 
 from headrace.delta.log import BEFORE_ANCHOR_CHECK, BEFORE_GAP_SEARCH
 from headrace.storage.storage import BEFORE_CREATE
-from headrace.table.maintenance import compaction
+from headrace.table.maintenance.compaction import CARRYING_MASKS
 
 
 def trust_a_stalled_commit():
@@ -17,12 +17,7 @@ def overwrite_commits():
 
 def revive_rows_in_compaction():
     """The rows that were replaced during a rewrite stay in its output."""
-
-    def swap_actions(store, rewrite, pack, real=compaction._swap_actions):
-        outputs = {file.path: file.add(data_change=False) for file in rewrite.outputs}
-        return [outputs.get(a.get("add", {}).get("path"), a) for a in real(store, rewrite, pack)]
-
-    compaction._swap_actions = swap_actions
+    CARRYING_MASKS.enable(lambda: True)
 
 
 REMOVALS = {

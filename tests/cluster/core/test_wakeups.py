@@ -12,6 +12,7 @@ from headrace.cluster.core.routing import Routing, follow_routing
 from headrace.cluster.core.wakeups import Wakeups
 from headrace.cluster.worker.jobs import Jobs
 from headrace.table.core.layout import ShardPartition
+from headrace.table.core.transaction import transact
 from headrace.table.maintenance.log_compaction import is_log_compaction_due
 from headrace_scheduler.groups import wake_groups
 from headrace_scheduler.survey import Survey
@@ -134,7 +135,7 @@ def test_maintenance_is_failing_only_while_it_is_due(redis, orders, path):
     Table.open(path).upsert([{"id": 1}])
     store = open_view(path)
     while not is_log_compaction_due(store):
-        store.commit("WRITE")
+        transact(store, lambda transaction: transaction.commit("WRITE"))
     fail_on(redis, names.MAINTENANCE_QUEUE, *names.MAINTENANCE_TASKS)
     fail_on(redis, QUEUE, names.POLL)
 

@@ -8,11 +8,12 @@ import pytest
 
 import headrace
 from headrace.cluster.core import names, records
-from headrace.cluster.inbox import draining
 from headrace.cluster.inbox.inbox import Inbox
+from headrace.cluster.inbox.pushes import DECODING_PUSH
 from headrace.cluster.rebalance import migration
-from headrace.table.core.fence import Overtaken, hand_over, keep_with
+from headrace.table.core.fence import Fenced, hand_over, keep_with
 from headrace.table.core.keys import hash_keys
+from headrace.table.core.transaction import BEFORE_COMMIT
 from support.cluster import Producer
 from support.files import drop
 from support.landing import Landing
@@ -80,14 +81,14 @@ def test_a_bad_push_is_refused_whole_kept_once_and_blocks_nothing(rig, path, bad
     assert [len(reject.record.splitlines()) for reject in rig.rejects()] == [len(bad)]
 
 
-def test_a_push_that_keeps_breaking_its_worker_is_set_aside(rig, monkeypatch):
-    rig, read = rig(), draining.read_push
+def test_a_push_that_keeps_breaking_its_worker_is_set_aside(rig):
+    rig = rig()
     poison, good = (rig.client.upsert("t", rows([key])) for key in (1, 2))
 
-    def breaking(entry, *more):
-        return 1 / 0 if entry.header.push == poison.id else read(entry, *more)
+    def breaking(entry):
+        return 1 / 0 if entry.header.push == poison.id else None
 
-    monkeypatch.setattr(draining, "read_push", breaking)
+    DECODING_PUSH.enable(breaking)
     for _ in range(5):
         rig.groups[0].drain("t")
 
@@ -348,10 +349,10 @@ def test_a_fence_that_stalled_cannot_land_after_its_move_is_undone(rig, path, mo
 
     def check():
         if is_undone:
-            raise Overtaken
+            raise Fenced
 
     before_next_commit(monkeypatch, lambda: is_undone.append(keep_with(open_view(path), 0, 0)))
-    with pytest.raises(Overtaken):
+    with pytest.raises(Fenced):
         hand_over(open_view(path), 0, 1, check)
 
     assert (is_undone, open_view(path).state.shard(0).owner) == ([True], 0)
@@ -411,3 +412,16 @@ def test_a_wake_up_that_read_a_running_migration_leaves_no_lock_after_its_end(ri
 
     assert not migrations.hold_lock(running)
     assert not rig.server.client.exists(names.MIGRATION_LOCK)
+
+
+def test_pushes_are_decoded_while_those_before_them_commit(rig, path, monkeypatch):
+    monkeypatch.setattr("headrace.cluster.worker.group.COMMIT_BYTES", 1)
+    monkeypatch.setattr("headrace.cluster.worker.group.DRAIN_SECONDS", 60)
+    rig, is_decoded, overlaps = rig(schema=COLUMNS), threading.Event(), []
+    *_, second = (rig.client.upsert("t", rows([key], v=key)) for key in (1, 2))
+    DECODING_PUSH.enable(lambda entry: entry.header.push == second.id and is_decoded.set())
+    BEFORE_COMMIT.enable(lambda operation: overlaps.append(is_decoded.wait(30)))
+
+    rig.drain()
+
+    assert (overlaps, values(path)) == ([True, True], {1: 1, 2: 2})

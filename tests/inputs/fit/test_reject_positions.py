@@ -15,4 +15,4 @@ def test_a_replayable_row_knows_its_reject_among_equal_and_unparsed_ones():
 
     assert [reject.line for reject in changes.rejects] == [2, 3, 4, 2, 3, 4]
     assert changes.rejects[:3] == changes.rejects[3:]
-    assert [found.positions.tolist() for found in changes.misfits] == [[0, 2], [3, 5]]
+    assert [found.positions.tolist() for found in changes.replayable] == [[0, 2], [3, 5]]

@@ -7,6 +7,7 @@ import pytest
 
 import headrace
 from headrace import Table
+from headrace.table.write.writer import WRITING
 from support.cluster import write_config
 from support.files import drop
 from support.landing import Landing, load
@@ -195,18 +196,16 @@ def test_every_file_loads_after_a_restore_under_the_running_service(cli, tmp_pat
     assert sorted(values(path)) == list(range(8))
 
 
-def test_a_restore_just_before_a_commit_loses_no_file(tmp_path, landing, path, monkeypatch):
+def test_a_restore_just_before_a_commit_loses_no_file(tmp_path, landing, path):
     worker = load(landing, path, {"0.csv": "id,v\n0,x\n"})
     backups = [shutil.copytree(path, tmp_path / "backup")]
     drop(landing, "1.csv", "id,v\n1,x\n")
-    writer = worker.loader._writer
 
-    def write(batch, real=writer.write):
+    def restore_once(write):
         if backups:
             restore(path, backups.pop())
-        return real(batch)
 
-    monkeypatch.setattr(writer, "write", write)
+    WRITING.enable(restore_once)
     worker.run()
 
     assert load(landing, path, {"2.csv": "id,v\n2,x\n"}).totals["files_loaded"] == 3

@@ -105,10 +105,8 @@ def test_rows_that_change_during_a_compaction_are_masked_in_its_output(path, mon
     table = scattered(path)
     table.upsert(rows([20], v="old"))
     writer, key = Table.open(path), iter(range(99))
-    rewrites, rewrite = [], compaction._rewrite
-    monkeypatch.setattr(
-        compaction, "_rewrite", lambda *given: rewrites.append(1) or rewrite(*given)
-    )
+    rewrites = []
+    compaction.REWRITING.enable(lambda bucket: rewrites.append(1))
 
     def win_the_race():
         writer.upsert(rows([next(key)], v="new"))

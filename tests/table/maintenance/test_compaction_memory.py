@@ -9,7 +9,7 @@ import pytest
 from deltalake import ColumnProperties, WriterProperties, write_deltalake
 
 from headrace import CommitUnknown, CorruptTable, HeadraceError, StorageError, Table
-from headrace.table.core.view import TableView
+from headrace.table.core.transaction import AFTER_COMMIT, BEFORE_COMMIT, STAGING_ROWS
 from headrace.table.maintenance import compaction_policy
 from support.files import actions, data_files, live_files
 from support.tables import before_next_commit, rows
@@ -172,29 +172,28 @@ def stored(path):
     return data_files(path) | set(path.rglob("deletion_vector_*"))
 
 
-def test_running_out_of_memory_is_a_clear_error(path, monkeypatch):
+def test_running_out_of_memory_is_a_clear_error(path):
     table = two_buckets(path)
 
     def fail(*_):
         raise pa.ArrowMemoryError("malloc of size 1073741824 failed")
 
-    monkeypatch.setattr(TableView, "write_file", fail)
+    STAGING_ROWS.enable(fail)
     with pytest.raises(HeadraceError, match="ran out of memory"):
         table.compact()
 
 
 @pytest.mark.parametrize("error", [StorageError("No space left on device."), RuntimeError("bug")])
-def test_a_failure_after_some_outputs_deletes_them(path, monkeypatch, error):
+def test_a_failure_after_some_outputs_deletes_them(path, error):
     write_deltalake(path, pa.table({"id": range(100)}))
-    table, write, written = Table.adopt(path, key="id", shards=4), TableView.write_file, []
+    table, written = Table.adopt(path, key="id", shards=4), []
 
-    def write_two(*given):
+    def write_two(rows):
         if len(written) == 2:
             raise error
-        written.append(write(*given))
-        return written[-1]
+        written.append(rows)
 
-    monkeypatch.setattr(TableView, "write_file", write_two)
+    STAGING_ROWS.enable(write_two)
     with pytest.raises(type(error)):
         table.compact(full=True)
 
@@ -219,20 +218,19 @@ def test_a_damaged_input_leaves_no_output(path, peak_steps):
 def test_a_failed_commit_keeps_outputs_and_vectors_only_if_it_may_have_landed(
     path, monkeypatch, has_landed
 ):
-    table, commit, before = two_buckets(path), TableView.commit, set()
+    table, before = two_buckets(path), set()
 
     def race_and_fail():
         Table.open(path).delete(rows([0]))
         before.update(stored(path) - outputs())
-        monkeypatch.setattr(TableView, "commit", fail)
+        (AFTER_COMMIT if has_landed else BEFORE_COMMIT).enable(fail)
 
     def outputs():
         return data_files(path) - inputs
 
-    def fail(*given):
+    def fail(operation):
         if not has_landed:
             raise StorageError("No space left on device.")
-        commit(*given)
         raise CommitUnknown("The reply was lost.")
 
     inputs = data_files(path)

@@ -14,7 +14,7 @@ from deltalake import write_deltalake
 import headrace
 from headrace import Table
 from headrace.table.core.keys import hash_keys
-from headrace.table.core.view import TableView
+from headrace.table.core.transaction import STAGING_ROWS
 from headrace.table.journals.copies import all_copies
 from headrace.table.write import retyping
 from headrace.table.write.retyping import retype
@@ -316,17 +316,16 @@ def large(path, monkeypatch):
     return table
 
 
-def test_a_widening_resumes_after_a_crash_and_a_vacuum(path, large, monkeypatch):
-    written, write = [], TableView.write_file
+def test_a_widening_resumes_after_a_crash_and_a_vacuum(path, large):
+    written = []
 
-    def write_file(*arguments):
+    def write_file(rows):
         if len(written) == 4:
             written.append(None)
             raise KeyboardInterrupt
-        written.append(write(*arguments))
-        return written[-1]
+        written.append(rows)
 
-    monkeypatch.setattr(TableView, "write_file", write_file)
+    STAGING_ROWS.enable(write_file)
     with pytest.raises(KeyboardInterrupt):
         large.upsert(rows([0], v=0.5))
     assert len(all_copies(open_view(path))) == 4

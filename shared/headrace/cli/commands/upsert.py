@@ -2,20 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
-from headrace.cli.output import describe_load, note, show_status
+from headrace.cli.output import describe_load, show_status
 from headrace.cli.summary import note_nulled, note_rejects, note_unused_flags, summarise
 from headrace.declaration import Declaration
-from headrace.sources.files import FULL_LOAD_AGAIN, load_files
+from headrace.sources.loading import load
 from headrace.table.core.result import counts_of
 
 
 def upsert_files(table: str, paths: Sequence[str], flags: Declaration, *, as_json: bool) -> int:
-    view, result = load_files(table, paths, flags, _show_progress)
+    view, result = load(table, paths, flags, _show_progress)
     show_status("")
     note_rejects(result.rejects, result.rejected)
     note_nulled(result.nulled_columns)
-    if FULL_LOAD_AGAIN in result.notices:  # The writer has logged the other notices.
-        note(FULL_LOAD_AGAIN)
     note_unused_flags(view, flags.types)
     return summarise(view, {**counts_of(result), "files_loaded": len(paths)}, as_json=as_json)
 

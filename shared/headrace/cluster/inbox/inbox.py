@@ -24,6 +24,8 @@ _HEADER = Members("push", "key", "is_strict", "asks_after")
 
 
 class EntryId(NamedTuple):
+    """An entry's place in the stream. A new era begins when Redis may have lost entries."""
+
     era: int
     microseconds: int
 
@@ -36,6 +38,8 @@ class EntryId(NamedTuple):
 
 
 class PushHeader(NamedTuple):
+    """What an inbox entry says of its push, apart from the rows."""
+
     push: str
     key: str | None = None  # The idempotency key.
     is_strict: bool = False
@@ -44,6 +48,8 @@ class PushHeader(NamedTuple):
 
 
 class InboxEntry(NamedTuple):
+    """A push in the inbox, with the bytes that it counts against the inbox's limit."""
+
     id: EntryId
     header: PushHeader
     cost: int
@@ -68,6 +74,8 @@ class Bookmark:
 
 
 class Backlog(NamedTuple):
+    """How much an inbox holds."""
+
     pushes: int
     size: int
     oldest: EntryId | None
@@ -75,6 +83,8 @@ class Backlog(NamedTuple):
 
 
 class Inbox:
+    """A table's stream of pushes in Redis, with their rows and their posted outcomes."""
+
     def __init__(self, redis: Redis, table: str) -> None:
         """The connection must give bytes."""
         self._redis, self._table, self._keys = redis, table, names.inbox_keys(table)

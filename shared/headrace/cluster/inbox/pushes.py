@@ -19,11 +19,12 @@ from headrace.errors import (
     ReceiptLost,
     UnreadableFile,
 )
+from headrace.failpoints import Failpoint
 from headrace.inputs.batch import Batch, Operation, Reject
 from headrace.inputs.batch_bytes import decode_batch, encode_batch
-from headrace.inputs.fit.casting import simplify
 from headrace.inputs.values.arrays import one_chunk
 from headrace.inputs.values.json_values import to_json, to_python
+from headrace.inputs.values.plain_arrays import simplify
 from headrace.table.core.result import WriteResult, combined, result_from_json, result_to_json
 from headrace.table.core.state import Position
 from headrace.table.journals.fingerprint import fingerprint
@@ -42,6 +43,9 @@ _ERRORS: dict[str, type[HeadraceError]] = {
 _ERROR_NAMES: dict[type, str] = {kind: name for name, kind in _ERRORS.items()}
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # Arrow's. Its readers look no further.
 
+# As a push's rows are about to be decoded. It passes the inbox entry.
+DECODING_PUSH = Failpoint("decoding a push")
+
 _LOST = ReceiptLost(
     "Redis lost the push before it was wholly committed; send it again, with the same "
     "idempotency key if it had one."
@@ -53,6 +57,8 @@ _EXPIRED = ReceiptExpired(
 
 @dataclass(frozen=True)
 class Push:
+    """An inbox entry as a worker has read it, with what the table already knows of it."""
+
     entry: InboxEntry
     owed: frozenset[int]  # The shards that have yet to answer for it.
     batch: Batch | None = None
@@ -61,6 +67,10 @@ class Push:
     error: HeadraceError | None = None
     # Other groups' answers. The table may have changed since, so the first of them binds the rest.
     verdicts: Sequence[RecordedWrite] = ()
+
+    @property
+    def id(self) -> str:
+        return self.entry.header.push
 
     def stands_beside(self, verdicts: Sequence[RecordedWrite]) -> bool:
         """Say whether it would be treated the same, now that there are these answers."""
@@ -124,6 +134,7 @@ def read_push(
     verdicts: Sequence[RecordedWrite],
     earlier: Sequence[RecordedWrite],
 ) -> Push:
+    DECODING_PUSH(entry)
     push, header = Push(entry, frozenset(owed), verdicts=verdicts), entry.header
     if not owed:
         return push

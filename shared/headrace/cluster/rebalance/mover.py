@@ -16,7 +16,7 @@ from headrace.cluster.rebalance.migration import Migration, Migrations, Step
 from headrace.cluster.rebalance.planning import Move
 from headrace.errors import HeadraceError, MigrationFailed, TableNotFound
 from headrace.failpoints import Failpoint
-from headrace.table.core.fence import Overtaken, hand_over, keep_with
+from headrace.table.core.fence import Fenced, hand_over, keep_with
 from headrace.table.core.view import TableView
 from headrace.table.index import index_copy
 from headrace.table.index.key_index import KeyIndex
@@ -163,12 +163,12 @@ class Mover:
         def check() -> None:
             found = self._migrations.read()
             if found.turn != migration.turn or found.is_cancelling:
-                raise Overtaken
+                raise Fenced
 
         task.warm()  # The less is left for the sweep, the shorter the shard's writes wait.
         try:
             epoch = hand_over(task.view, move.shard, move.target, check)
-        except Overtaken:
+        except Fenced:
             return self._go_to(migration, Step.ROLLBACK, "cancelled")
         self._flip(task)
         return f"epoch {epoch}"

@@ -18,9 +18,9 @@ from headrace.cluster.core.registry import Registration
 from headrace.cluster.core.routing import Routing, read_routing
 from headrace.cluster.core.settings import REMOTE_REST_SECONDS, STEP_SECONDS, group_cache_dir
 from headrace.cluster.core.wakeups import publisher
-from headrace.cluster.inbox.draining import Drainer
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.inbox.producing import ServedTable
+from headrace.cluster.inbox.source import COMMIT_BYTES, InboxSource
 from headrace.cluster.rebalance.migration import read_migration
 from headrace.cluster.rebalance.mover import Mover
 from headrace.cluster.worker.jobs import Jobs
@@ -38,9 +38,10 @@ from headrace.table.core.layout import ShardPartition
 from headrace.table.core.view import TableView
 from headrace.table.index import index_copy
 from headrace.table.index.key_index import KeyIndex
+from headrace.table.write.ingest import IngestPolicy, ingest
 from headrace.table.write.writer import Writer
 
-_DRAIN_SECONDS = 0.25  # Then the group's other tables have a turn.
+DRAIN_SECONDS = 0.25  # Then the group's other tables have a turn.
 _LOAD_SECONDS_MIN = 1  # Pausing wastes what was read ahead.
 _RECONCILED_SECONDS = (
     60  # A Redis that was rolled back may have forgotten a move, and says nothing.
@@ -51,15 +52,19 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Served:
+    """What a group keeps open for one table."""
+
     writer: Writer
     fence: ShardFence
     folders: list[LandingFolder]
     poller: Poller
     loader: Loader
-    drainer: Drainer
+    inbox: InboxSource
 
 
 class Group:
+    """The work behind a group's tasks. Each returns a line for the task's result."""
+
     def __init__(
         self, url: str, state_dir: Path, number: int, holder: str, *, has_ousted: bool
     ) -> None:
@@ -111,10 +116,14 @@ class Group:
 
     def drain(self, name: str) -> str:
         def work(table: _Served) -> str:
-            pushes, has_paused = table.drainer.drain(_after(_DRAIN_SECONDS))
-            if has_paused:
+            marker = self._cache_dir / "draining" / f"{table.writer.view.definition.id}.json"
+            policy = IngestPolicy(
+                commit_bytes=COMMIT_BYTES, crash_marker=marker, keeps_read_ahead=True
+            )
+            done = ingest(table.inbox, table.writer, table.fence, policy, _after(DRAIN_SECONDS))
+            if done.has_paused:
                 self._wakeups.send(names.DRAIN, self._queue, name)
-            return f"{pushes} pushes"
+            return f"{done.pieces} pushes"
 
         return self._jobs.run(names.DRAIN, name, work)
 
@@ -210,8 +219,8 @@ class Group:
         writer = Writer(view, local_dir, fill_counts)
         fence = ShardFence(view, self._number, lambda: self._routed(name))
         loader = Loader(folders, writer, ReadSettings(format=registration.format), local_dir, fence)
-        drainer = Drainer(Inbox(self._binary_redis, name), writer, fence, local_dir)
-        return _Served(writer, fence, folders, Poller(folders), loader, drainer)
+        inbox = InboxSource(Inbox(self._binary_redis, name), writer)
+        return _Served(writer, fence, folders, Poller(folders), loader, inbox)
 
 
 def _after(seconds: float) -> Callable[[], bool]:

@@ -18,7 +18,6 @@ from headrace.inputs.values.kinds import (
 )
 from headrace.inputs.values.plain_arrays import (
     are_given,
-    has_value,
     map_entries,
     simplify,
     union_positions,
@@ -39,16 +38,6 @@ from headrace.inputs.values.text_values import (
     without_exponents,
     without_null_spellings,
 )
-
-__all__ = [
-    "cast_column",
-    "has_value",
-    "is_moment",
-    "is_sequence",
-    "map_entries",
-    "plain_times",
-    "simplify",
-]
 
 types = pa.types
 

@@ -94,7 +94,7 @@ def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Chang
             ]
             replayable += [
                 ReplayableRejects(m.batch, m.positions + len(rejects), m.good_before + good)
-                for m in part.misfits
+                for m in part.replayable
             ]
             rejects += part.rejects
             good += len(part.rows)
@@ -122,7 +122,7 @@ def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Chang
         deletes=np.concatenate([np.zeros(0, np.bool_), *(part.deletes for part, _ in parts)]),
         given=given,
         rejects=rejects,
-        misfits=replayable,
+        replayable=replayable,
         shares=shares,
         nulled_columns=list(nulled),
         snapshots=_joined([(len(p.rows), p.snapshots) for p, _ in parts], False),
@@ -215,7 +215,9 @@ def _with_unparsed(part: Changes, unparsed: Sequence[Reject]) -> Changes:
     return replace(
         part,
         rejects=[rejects[position] for position in order.tolist()],
-        misfits=[replace(found, positions=moved_to[found.positions]) for found in part.misfits],
+        replayable=[
+            replace(found, positions=moved_to[found.positions]) for found in part.replayable
+        ],
     )
 
 

@@ -61,7 +61,7 @@ class Changes(RowMarks):
     rows: pa.Table
     deletes: Mask = field()  # Unlike a batch's, never None.
     rejects: Sequence[Reject]
-    misfits: Sequence[ReplayableRejects] = ()
+    replayable: Sequence[ReplayableRejects] = ()
     nulled_columns: Sequence[str]
     shares: Sequence[Share] = ()  # One for each batch, in order.
     filtered: int = 0
@@ -112,7 +112,7 @@ def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
     kept = _as_read(batch, rows, changes.rows.schema if len(changes.rows) else schema, roles)
     positions = np.arange(len(rows))
     replayable = ReplayableRejects(kept, positions, rows - positions)
-    return replace(changes, rejects=rejects, misfits=[replayable])
+    return replace(changes, rejects=rejects, replayable=[replayable])
 
 
 def cast_cells(

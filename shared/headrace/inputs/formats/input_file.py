@@ -1,10 +1,10 @@
 """An input file, and the pieces in which it is read."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 
@@ -14,8 +14,6 @@ from headrace.inputs.batch import Batch
 from headrace.inputs.roles import Roles
 from headrace.options import Options
 from headrace.storage.storage import Storage
-
-Item = TypeVar("Item")
 
 HEAD_BYTES = 1 << 20
 # Parquet's reader passes on the failures of the libraries beneath it only as text.
@@ -92,22 +90,3 @@ class Chunk:
 
     batch: Batch
     next: Offset | None  # None at the end of the file.
-
-
-def commit_sized(
-    items: Iterable[Item],
-    batch_of: Callable[[Item], Batch],
-    settings: ReadSettings,
-    ends_commit: Callable[[Item], bool] = lambda item: False,
-) -> Iterator[list[Item]]:
-    """Gather small batches, so that many small files share a commit."""
-    group: list[Item] = []
-    size = 0
-    for item in items:
-        group.append(item)
-        size += batch_of(item).size
-        if size >= settings.commit_bytes or ends_commit(item):
-            yield group
-            group, size = [], 0
-    if group:
-        yield group

@@ -16,6 +16,8 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Fetched(Generic[Item]):
+    """A decoded part of a file, with the bytes that it holds."""
+
     item: Item
     size: int
     is_last: bool  # Of its file.
@@ -23,11 +25,15 @@ class Fetched(Generic[Item]):
 
 @dataclass(frozen=True)
 class FetchTask(Generic[Item]):
+    """A file to decode, and the function that decodes it."""
+
     file: str
     read: Callable[[], Iterable[Fetched[Item]]]
 
 
 class Fetcher(Generic[Item]):
+    """A thread that takes tasks from its pool until none is left."""
+
     def __init__(self, number: int, pool: "FetcherPool[Item]") -> None:
         self.number, self._pool = number, pool
         self._lock = threading.Lock()

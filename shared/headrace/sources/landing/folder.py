@@ -19,6 +19,7 @@ from headrace.sources.landing.outcomes import FileStatus, Logged
 from headrace.sources.landing.seen_log import SeenLog
 from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage, is_within
+from headrace.table.core.transaction import leave_format_1
 from headrace.table.core.view import TableView
 
 PURGED = (
@@ -37,6 +38,8 @@ class Listing:
 
 
 class LandingFolder:
+    """A folder that feeds a table, with its seen log."""
+
     def __init__(self, view: TableView, folder: Folder, record: SourceRecord | None) -> None:
         """Get one from `of` or `all_of`."""
         self.view, self.folder, self.storage = view, folder, folder.storage
@@ -83,7 +86,7 @@ class LandingFolder:
             table=self.view.storage.location,
         )
         if record != self._record:
-            self.view.leave_format_1()
+            leave_format_1(self.view)
             record.write(self.view.storage)
             self._record = record
 
@@ -115,11 +118,15 @@ class LandingFolder:
         loaded = (e for e in log.latest if log.latest_fate(e) is FileStatus.LOADED)
         return cut and cut.intersection(map(in_seconds, loaded))
 
-    def first_unsettled(self, new: Sequence[FileEntry]) -> FileEntry | None:
+    def watch(self, new: Sequence[FileEntry]) -> None:
+        """Note since when each of the files that are not logged yet has been as it is."""
         now = self.view.clock()
         self._first_seen = {entry: self._first_seen.get(entry, now) for entry in new}
-        settled_before = now - self.view.options.settle_time
-        for entry in new:
+
+    def first_unsettled(self) -> FileEntry | None:
+        """Return the first of the watched files that may still be being written."""
+        settled_before = self.view.clock() - self.view.options.settle_time
+        for entry in self._first_seen:
             # Watching a file settles it even if its clock runs ahead of ours.
             if (
                 self._first_seen[entry] > settled_before

@@ -14,6 +14,7 @@ from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage
 from headrace.stored import Members
 from headrace.table.core.documents import STATE_ROOT, document, encode_document
+from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 
 _MEMBERS = Members("location", "glob", "table")
@@ -49,14 +50,12 @@ def read_sources(storage: Storage) -> list[SourceRecord]:
     records = []
     for name in (f"{SOURCES}/{name}" for name in storage.names(f"{STATE_ROOT}/{SOURCES}")):
         subject = f"{storage.location}/{_path(name)}"
-        has_log = any(
-            file.endswith((".json", ".parquet")) for file in storage.names(f"{STATE_ROOT}/{name}")
-        )
         try:
             with document(storage, _path(name)) as stored:
                 records.append(SourceRecord(name=name, **_MEMBERS.load(stored, subject)))
         except FileNotFoundError:
-            if has_log:
+            files = storage.names(f"{STATE_ROOT}/{name}")
+            if any(file.endswith((".json", ".parquet")) for file in files):
                 raise CorruptTable(
                     f"{subject} is missing. Restore it from a backup, or delete its folder to "
                     "load every landed file again."
@@ -86,7 +85,7 @@ def new_source_name(view: TableView, location: str) -> str:
 def forget_deleted_sources(view: TableView) -> None:
     """A seen log that was deleted by hand leaves a journal whose files are gone."""
 
-    def attempt() -> bool | None:
+    def attempt(transaction: Transaction) -> None:
         journals = view.state.journals
         kept = {
             name: segments
@@ -94,11 +93,10 @@ def forget_deleted_sources(view: TableView) -> None:
             if not name.startswith(f"{SOURCES}/")
             or view.storage.names(f"{STATE_ROOT}/{name.rpartition('/')[0]}")
         }
-        if kept == journals:
-            return True
-        return view.commit("FORGET SOURCE", state=replace(view.state, journals=kept)) or None
+        if kept != journals:
+            transaction.commit("FORGET SOURCE", state=replace(view.state, journals=kept))
 
-    view.until_committed(attempt)
+    transact(view, attempt)
 
 
 def _moved_here(

@@ -8,7 +8,7 @@ from headrace.options import Options
 from headrace.sources.landing.folder_records import read_sources
 from headrace.sources.landing.listing import arrival_order
 from headrace.sources.landing.outcomes import FileStatus, Logged
-from headrace.sources.landing.pieces import FilePiece
+from headrace.sources.landing.parts import FilePart
 from headrace.sources.landing.seen_log import SeenLog
 from headrace.storage.backend import FileEntry
 from headrace.table.core.view import TableView
@@ -27,11 +27,11 @@ def has_waiting_full_load(log: SeenLog) -> bool:
     return any(is_full_load(f.entry.path) and log.fate_of(f) is FileStatus.WAITING for f in pending)
 
 
-def check_not_late(view: TableView, log: SeenLog, pieces: Sequence[FilePiece]) -> None:
+def check_not_late(view: TableView, log: SeenLog, parts: Sequence[FilePart]) -> None:
     """Without a sequence, nothing says whether a full load is older than the changes before it."""
     if view.options.format != "dms" or view.definition.sequence:
         return
-    loads = [p for p in pieces if p.batch is not None and is_full_load(p.file.path)]
+    loads = [p for p in parts if p.batch is not None and is_full_load(p.file.path)]
     if not loads:
         return
     earlier = [file for file in log.files() if (file.batch, file.number) < loads[-1].start[:2]]

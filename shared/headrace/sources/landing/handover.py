@@ -15,12 +15,16 @@ Item = TypeVar("Item")
 
 @dataclass
 class _Producer:
+    """What the queue knows of a producer that is parked, or is to be woken."""
+
     has_wakeup: bool = False
     is_parked: bool = False
     is_released: bool = False
 
 
 class HandoverQueue(Generic[Item]):
+    """A queue with a lane for each file, bounded by its batches and by their bytes."""
+
     def __init__(self, batches_max: int, bytes_max: int) -> None:
         self._batches_max, self._bytes_max = batches_max, bytes_max
         # All producers wait on one condition, so there is no wait list for one that left to clog.

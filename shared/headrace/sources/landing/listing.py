@@ -18,6 +18,8 @@ _IGNORED_SUFFIXES = (".tmp", ".part", ".crdownload", "._copying_", "_$folder$")
 
 @dataclass(frozen=True)
 class Folder:
+    """A landing folder's location, and the pattern that its files must match."""
+
     storage: Storage
     glob: str | None = None
 

@@ -1,51 +1,29 @@
-"""Loading logged files into the table, once and in order: the position commits with the rows."""
+"""Loading a table's landing folders, which take turns by the times of their files."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
-import pyarrow as pa
-
-from headrace.errors import InvalidInput, StorageError
-from headrace.inputs.fit.conform import conform
-from headrace.inputs.formats.input_file import ReadSettings, commit_sized
+from headrace.errors import StorageError
+from headrace.inputs.formats.input_file import ReadSettings
 from headrace.options import Options
-from headrace.parallel import one_ahead
-from headrace.sources.landing.committing import Committer
-from headrace.sources.landing.fetchers import Fetched, FetcherPool, FetchTask
+from headrace.sources.landing.fetchers import Fetched, FetcherPool
 from headrace.sources.landing.folder import LandingFolder
 from headrace.sources.landing.handover import HandoverQueue
 from headrace.sources.landing.listing import arrival_order
-from headrace.sources.landing.pieces import FilePiece, read_pieces
-from headrace.sources.landing.seen_log import FilePosition
-from headrace.table.core.fence import Overtaken, ShardFence
-from headrace.table.write.crash_guard import STRIKES_MAX, CrashGuard
-from headrace.table.write.preparing import Prepared, prepare_ahead
-from headrace.table.write.retyping import Paused
+from headrace.sources.landing.outcomes import Logged
+from headrace.sources.landing.parts import FilePart
+from headrace.sources.landing.source import FolderSource
+from headrace.table.core.fence import ShardFence
+from headrace.table.write.ingest import IngestPolicy, ingest
 from headrace.table.write.writer import Writer
 
 _QUEUED_BATCHES_MAX = 1024
 _BATCHES_AHEAD_MAX = 8  # Of the seen log: fetchers read on while the writer commits.
 
 
-@dataclass(frozen=True)
-class _Turn:
-    """The shards that are furthest behind in a folder."""
-
-    folder: LandingFolder
-    shards: frozenset[int]
-    start: FilePosition
-    # Where the next shards are, after a move. From there on they share their commits.
-    joins_at: FilePosition | None
-
-    @property
-    def arrival(self) -> tuple[int, str]:
-        return arrival_order(self.folder.log.batches[self.start.batch][self.start.file].entry)
-
-
 class Loader:
+    """Gives the ingest loop the folder whose turn it is, and owns the fetchers."""
+
     def __init__(
         self,
         folders: Sequence[LandingFolder],
@@ -57,12 +35,12 @@ class Loader:
         """Without a fence, it loads every shard."""
         self._folders, self._writer, self._settings = folders, writer, settings
         self._fence, view = fence, writer.view
-        self._crash_guard = CrashGuard(local_dir / "loading" / f"{view.definition.id}.json")
-        self._commits = 0
+        marker = local_dir / "loading" / f"{view.definition.id}.json"
+        self._policy = IngestPolicy(commit_bytes=settings.commit_bytes, crash_marker=marker)
         self._size_fetchers(view.options)
 
     def _size_fetchers(self, options: Options) -> None:
-        queue: HandoverQueue[Fetched[FilePiece]] = HandoverQueue(
+        queue: HandoverQueue[Fetched[FilePart]] = HandoverQueue(
             _QUEUED_BATCHES_MAX, options.fetch_buffer
         )
         self.fetchers, self._sized_by = FetcherPool(options.max_fetchers, queue), options
@@ -83,121 +61,35 @@ class Loader:
 
         A folder that cannot be reached is raised after the other folders' turn.
         """
-        self._commits = 0
+        commits, view = 0, self._writer.view
         unreachable: dict[LandingFolder, StorageError] = {}
-        with self._crash_guard.loading() as is_careful:
-            while not (self._commits and should_pause()):
-                ready = [turn for turn in self._turns() if turn.folder not in unreachable]
-                if not ready:
-                    break
-                turn = min(ready, key=lambda turn: turn.arrival)
-                try:
-                    turn.folder.storage.check_reachable()
-                except StorageError as error:
-                    unreachable[turn.folder] = error
-                    continue
-                # Another folder's batch may be next, and then reading ahead would pass it.
-                files = _unread_files(turn, _BATCHES_AHEAD_MAX if len(ready) == 1 else 1)
-                try:
-                    self._load_batches(turn, files, should_pause, is_careful)
-                except Overtaken as stopped:
-                    self._commits += isinstance(stopped, Paused)
+        while not (commits and should_pause()):
+            ready = {folder: at for folder, at in self._next_files() if folder not in unreachable}
+            if not ready:
+                break
+            folder = min(ready, key=lambda folder: arrival_order(ready[folder].entry))
+            try:
+                folder.storage.check_reachable()
+            except StorageError as error:
+                unreachable[folder] = error
+                continue
+            if view.options != self._sized_by:
+                self._size_fetchers(view.options)
+            # Another folder's batch may be next, and then reading ahead would pass it.
+            first, count = ready[folder].batch, _BATCHES_AHEAD_MAX if len(ready) == 1 else 1
+            batches = range(first, min(first + count, folder.log.end))
+            source = FolderSource(folder, batches, self._settings, self.fetchers)
+            commits += ingest(source, self._writer, self._fence, self._policy, should_pause).commits
         for failure in unreachable.values():
             raise failure
-        return self._commits
+        return commits
 
-    def _turns(self) -> Iterator[_Turn]:
-        view = self._writer.view
+    def _next_files(self) -> Iterator[tuple[LandingFolder, Logged]]:
+        """Yield each folder's next file for the shards that are furthest behind in it."""
         for folder in self._folders:
             folder.log.catch_up()
-        shards = self._fence.shards() if self._fence else range(view.definition.shards)
+        shards = self._fence.shards() if self._fence else range(self._writer.view.definition.shards)
         for folder in self._folders if shards else ():
-            positions = {shard: folder.log.position_of(shard) for shard in shards}
-            start, *later = sorted(set(positions.values()))
+            start = min(map(folder.log.position_of, shards))
             if start.batch in folder.log.batches:
-                behind = frozenset(shard for shard in shards if positions[shard] == start)
-                yield _Turn(folder, behind, start, min(later, default=None))
-
-    def _load_batches(
-        self,
-        turn: _Turn,
-        files: list[FilePiece],
-        should_pause: Callable[[], bool],
-        is_careful: bool,
-    ) -> None:
-        view, folder = self._writer.view, turn.folder
-        settings = view.read_settings(self._settings)
-        if settings.options != self._sized_by:
-            self._size_fetchers(settings.options)
-        committer = Committer(self._writer, folder.log, turn.shards, self._fence, settings.options)
-
-        def has_joined(piece: FilePiece) -> bool:
-            return turn.joins_at is not None and piece.end >= turn.joins_at
-
-        def ends_commit(piece: FilePiece) -> bool:
-            # On slow storage, a commit must come before the task's time is up.
-            return piece.end.batch != piece.start.batch or has_joined(piece) or should_pause()
-
-        def prepared_groups(
-            pieces: Iterator[FilePiece],
-        ) -> Iterator[tuple[list[FilePiece], Prepared | None]]:
-            for group in commit_sized(pieces, FilePiece.to_write, settings, ends_commit):
-                yield group, prepare_ahead(view, [p.to_write() for p in group], turn.shards)
-
-        with ExitStack() as stack:
-            if is_careful:
-                groups = prepared_groups(self._read_singly(folder, files, settings))
-            else:
-                tasks = (
-                    FetchTask(f.file.path, partial(_fetch, folder, f, settings)) for f in files
-                )
-                pieces = stack.enter_context(self.fetchers.fetching(tasks))
-                groups = stack.enter_context(closing(one_ahead(prepared_groups(pieces))))
-            for group, prepared in groups:
-                goes_on = committer.commit(group, prepared) and not has_joined(group[-1])
-                del prepared
-                group.clear()  # Or it would stay in memory beside the next.
-                pa.default_memory_pool().release_unused()
-                self._commits += 1
-                if should_pause() or not goes_on:
-                    return
-
-    def _read_singly(
-        self, folder: LandingFolder, files: list[FilePiece], settings: ReadSettings
-    ) -> Iterator[FilePiece]:
-        view = self._writer.view
-        for unread in files:
-            pieces, start = read_pieces(folder.storage, unread, settings), unread.start
-            while start != unread.next_file:
-                chunk = f"{folder.log.source} {start.batch} {start.file} {start.at}"
-                if self._crash_guard.is_guilty(chunk):
-                    reason = f"reading it stopped the worker {STRIKES_MAX} times; check the file."
-                    piece = replace(unread, start=start).set_aside(reason)
-                else:
-                    with self._crash_guard.decoding(chunk):
-                        piece = next(pieces)
-                        # Casting is part of reading, and can kill too.
-                        with suppress(InvalidInput):
-                            conform([piece.to_write()], view.snapshot.schema, settings.roles)
-                start = piece.end
-                yield piece
-
-
-def _unread_files(turn: _Turn, batches: int) -> list[FilePiece]:
-    """Return a blank piece for each file that is left of the next batches."""
-    log, position = turn.folder.log, turn.start
-    stop = min(position.batch + batches, log.end)
-    files = [file for n in range(position.batch, stop) for file in log.batches[n]][position.file :]
-    later = [FilePosition(file.batch, file.number) for file in files[1:]]
-    starts = [position, *later, FilePosition(stop)]
-    return [
-        FilePiece(file=file.entry, start=start, next_file=next_file)
-        for file, start, next_file in zip(files, starts, starts[1:], strict=False)
-    ]
-
-
-def _fetch(
-    folder: LandingFolder, unread: FilePiece, settings: ReadSettings
-) -> Iterator[Fetched[FilePiece]]:
-    for piece in read_pieces(folder.storage, unread, settings):
-        yield Fetched(piece, piece.to_write().size, is_last=piece.next is None)
+                yield folder, folder.log.batches[start.batch][start.file]

@@ -10,6 +10,8 @@ from headrace.storage.backend import FileEntry
 
 
 class FileStatus(StrEnum):
+    """What has become of a logged file."""
+
     WAITING = "waiting"
     LOADED = "loaded"
     SKIPPED = "skipped"

@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 
 class Poller:
+    """Polls the landing folders of one table."""
+
     def __init__(self, folders: Sequence[LandingFolder]) -> None:
         self._folders = folders
         self._reported: dict[LandingFolder, set[FileEntry]] = {}
@@ -29,6 +31,8 @@ class Poller:
                 listings[folder] = folder.list_files()
             except StorageError as error:
                 failures.append(error)
+            else:
+                folder.watch(listings[folder].new)
         logged = _log_in_order(listings, should_pause)
         for folder, listing in listings.items():
             self._report_skipped(folder, listing)
@@ -82,11 +86,7 @@ def split_into_batches(files: Sequence[FileEntry], options: Options) -> Iterator
 def _log_in_order(listings: dict[LandingFolder, Listing], should_pause: Callable[[], bool]) -> int:
     """A batch ends where the next file is another folder's, which keeps one order across them."""
     ready = [(entry, folder) for folder, listing in listings.items() for entry in listing.new]
-    unsettled = [
-        folder.order(entry)
-        for folder, listing in listings.items()
-        if (entry := folder.first_unsettled(listing.new))
-    ]
+    unsettled = [folder.order(entry) for folder in listings if (entry := folder.first_unsettled())]
     # No file may overtake one that is still settling.
     if barrier := min(unsettled, default=None):
         ready = [(entry, folder) for entry, folder in ready if folder.order(entry) < barrier]

@@ -23,6 +23,7 @@ from headrace.table.core.documents import (
     read_annotated_records,
     read_records,
 )
+from headrace.table.core.transaction import leave_format_1
 from headrace.table.core.view import TableView
 
 SOURCES = "landing"
@@ -43,6 +44,8 @@ class FilePosition(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Compacted:
+    """What a compaction of the seen log says besides its files."""
+
     through: int = 0  # It holds the batches before this one.
     # Files from before this time may have been purged, so none of them may be read.
     floor_ns: int | None = None
@@ -50,6 +53,8 @@ class Compacted:
 
 
 class SeenLog:
+    """One process's copy of a folder's seen log, as of its last `catch_up`."""
+
     def __init__(self, view: TableView, source: str) -> None:
         self._view, self.source = view, source
         self._folder = f"{STATE_ROOT}/{source}"
@@ -93,7 +98,7 @@ class SeenLog:
 
     def append(self, files: Sequence[FileEntry]) -> bool:
         """Log the next batch. Return False if another process logged it first."""
-        self._view.leave_format_1()
+        leave_format_1(self._view)
         stored = [list(_ENTRY_MEMBERS.dump(file).values()) for file in files]
         content = encode_document({"logged_ms": self._view.now_ms(), "files": stored})
         if (
@@ -153,7 +158,7 @@ class SeenLog:
             )
         )
         path = self._compaction_path(self._generation + 1)
-        view.leave_format_1()
+        leave_format_1(view)
         if view.storage.create(path, encode_records(to_records(kept), notes)) is None:
             return 0
         names = view.storage.names(self._folder)

@@ -12,6 +12,7 @@ from headrace.delta.protocol import (
     DELETION_VECTORS,
     check_change_columns,
     check_readable,
+    is_active,
 )
 from headrace.delta.schema import type_to_json
 from headrace.errors import (
@@ -27,6 +28,7 @@ from headrace.storage.storage import Storage
 from headrace.table.admin.repair import Faults, RepairResult, find_faults, repair
 from headrace.table.core.definition import MARK_LENGTH, PATH, Definition, check_is_not_lost
 from headrace.table.core.documents import DEFINITION, STATE
+from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 
 _EXAMPLES = 3
@@ -81,10 +83,18 @@ def adopt(
 
     definition.create(storage)
     if deletion_vectors:
-        view.switch("deletionVectors", DELETION_VECTORS, on=True)
+        _switch(view, "deletionVectors", DELETION_VECTORS, on=True)
     if "change_data_feed" in options:
-        view.switch("changeDataFeed", CHANGE_DATA_FEED, on=options["change_data_feed"])
+        _switch(view, "changeDataFeed", CHANGE_DATA_FEED, on=options["change_data_feed"])
     return view, repair(view) if len(faults.key) else RepairResult()
+
+
+def _switch(view: TableView, feature: str, setting: str, *, on: bool) -> None:
+    def attempt(transaction: Transaction) -> None:
+        if is_active(view.snapshot, feature, setting) != on:
+            transaction.commit("SET TBLPROPERTIES", settings={setting: str(on).lower()})
+
+    transact(view, attempt)
 
 
 def _check(view: TableView) -> Faults:

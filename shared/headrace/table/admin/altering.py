@@ -9,6 +9,7 @@ from headrace.delta.protocol import CHANGE_DATA_FEED, is_active
 from headrace.delta.schema import type_name
 from headrace.errors import InvalidUsage
 from headrace.inputs.fit.inference import parse_type, storable_type
+from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 from headrace.table.write.retyping import retype
 
@@ -42,13 +43,12 @@ def alter(view: TableView, types: Mapping[str, pa.DataType], options: Mapping[st
 def set_options(view: TableView, options: Mapping[str, Any]) -> None:
     """The options are parsed. Those that another process sets at the same time also hold."""
 
-    def attempt() -> bool | None:
+    def attempt(transaction: Transaction) -> None:
         definition, settings = view.definition.with_options(options), {}
         has_feed = is_active(view.snapshot, "changeDataFeed", CHANGE_DATA_FEED)
         if view.version is not None and options.get("change_data_feed", has_feed) != has_feed:
             settings[CHANGE_DATA_FEED] = str(not has_feed).lower()
-        if not settings and definition == view.definition:
-            return True
-        return view.commit("SET TBLPROPERTIES", settings=settings, definition=definition) or None
+        if settings or definition != view.definition:
+            transaction.commit("SET TBLPROPERTIES", settings=settings, definition=definition)
 
-    view.until_committed(attempt)
+    transact(view, attempt)

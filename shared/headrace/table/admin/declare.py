@@ -19,6 +19,7 @@ from headrace.options import LANDING_OPTIONS, parse_options
 from headrace.storage.storage import Storage
 from headrace.table.admin.altering import parse_types, set_options
 from headrace.table.core.definition import Definition, column_names
+from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 
 
@@ -59,9 +60,11 @@ def _storable_schema(schema: object) -> pa.Schema:
 
 
 def _commit_first_columns(view: TableView, columns: pa.Schema) -> None:
-    view.until_committed(
-        lambda: view.version is not None or view.commit("CREATE TABLE", schema=columns) or None
-    )
+    def attempt(transaction: Transaction) -> None:
+        if view.version is None:
+            transaction.commit("CREATE TABLE", schema=columns)
+
+    transact(view, attempt)
 
 
 def _open_if_alike(storage: Storage, wanted: Definition) -> TableView | None:
@@ -138,17 +141,22 @@ def open_or_define(
         return TableView(storage, definition), True
     view.catch_up()
     _check_agreement(view, flags, types, {} if sets_any_option else options)
-    view.propose_options(options)
+    if options:
+        view = TableView(storage, Definition.read(storage), proposed_options=options)
+        view.catch_up()
     return view, False
 
 
 def save(view: TableView, flags: Declaration, *, is_new: bool) -> TableView:
     """Store changed options, or a new table, unless another command has just created it."""
     if not is_new:
-        if view.options != view.definition.parsed_options:
-            set_options(view, parse_options(flags.options))
-        view.propose_options({})
-        return view
+        if not flags.options:
+            return view
+        saved = view.reopen()  # Without the proposed options.
+        saved.catch_up()
+        if view.options != saved.options:
+            set_options(saved, parse_options(flags.options))
+        return saved
     try:
         view.definition.create(view.storage)
     except TableExists:

@@ -1,7 +1,6 @@
 """Finding the duplicate and null keys that other programs have written, and taking them out."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +10,6 @@ import pyarrow.compute as pc
 from headrace.delta.actions import DataFile
 from headrace.delta.parquet import read_data_file, read_rows
 from headrace.delta.vectors import to_bitmap, unmasked
-from headrace.errors import HeadraceError
 from headrace.inputs.batch import Reject
 from headrace.inputs.values.arrays import Integers, Mask, groups_of, one_chunk
 from headrace.inputs.values.json_values import to_json, to_records
@@ -19,6 +17,7 @@ from headrace.parallel import map_in_threads
 from headrace.table.core import journal
 from headrace.table.core.journal import REJECTS
 from headrace.table.core.keys import Hashes, hashes_of
+from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 from headrace.table.journals import rejects
 from headrace.table.merge.ordering import is_open_text, sort_keys
@@ -84,34 +83,31 @@ def find_faults(view: TableView) -> Faults:
 def repair(view: TableView) -> RepairResult:
     """Keep each key's row with the highest sequence, or else the one in the newest file."""
 
-    def attempt() -> RepairResult | None:
+    def attempt(transaction: Transaction) -> RepairResult:
         view.check_writable()
         if view.version is None or not len((faults := find_faults(view)).key):
             return RepairResult()
-        rows, draft = faults.read(view, view.snapshot.schema), StagedFiles(view)
+        rows = faults.read(view, view.snapshot.schema)
         kept = _winners(view, faults, rows)
         replaced = [
             (faults.files[n], to_bitmap(faults.row[own])) for n, own in groups_of(faults.file)
         ]
-        written = draft.write([], replaced)
+        written = StagedFiles(transaction).stage([], replaced)
         # The winners are written again, or the change feed would show their keys as only deleted.
         for number, members in groups_of(faults.file[kept]):
             partition = faults.files[number].partition_values
             written.actions.append(
-                draft.write_file(None, rows.take(kept[members]), partition).add()
+                transaction.stage_rows(None, rows.take(kept[members]), partition).add()
             )
         lost = np.delete(np.arange(len(rows)), kept)
         records = rejects.reject_records(list(_as_rejects(faults, rows, lost)), {}, view.stamp_ms())
         segments = view.state.segments(REJECTS)
-        segments = journal.append(view.storage, REJECTS, segments, records, 0, draft.uploads)
+        segments = journal.append(view.storage, REJECTS, segments, records, 0, transaction.uploads)
         state = view.state.with_journal(REJECTS, segments)
-        if view.commit("DELETE", written.actions, state=state, uploads=draft.uploads):
-            return faults.counts
-        with suppress(HeadraceError):  # Vacuum finds what is left.
-            draft.discard(None)
-        return None
+        transaction.commit("DELETE", written.actions, state=state)
+        return faults.counts
 
-    return view.until_committed(attempt)
+    return transact(view, attempt)
 
 
 def _winners(view: TableView, faults: Faults, rows: pa.Table) -> Integers:

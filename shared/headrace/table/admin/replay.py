@@ -1,4 +1,4 @@
-"""Replaying rejects: the misfits that now fit are written, unless something newer has been."""
+"""Replaying rejects: the rows that now fit are written, unless something newer has been."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from headrace.inputs.fit.subsets import rows_alone
 from headrace.inputs.values.arrays import Integers, Mask
 from headrace.inputs.values.spellings import Locale
 from headrace.table.core import journal
-from headrace.table.core.fence import Overtaken
+from headrace.table.core.fence import Preempted
 from headrace.table.core.journal import REPLAYABLE
 from headrace.table.core.result import counts_of
 from headrace.table.core.view import TableView
@@ -22,7 +22,7 @@ from headrace.table.journals import replayable
 from headrace.table.journals.replayable import Replay, ReplayStatus, ReplayStatuses
 from headrace.table.merge.effects import EFFECTS
 from headrace.table.standalone import StandaloneWriter
-from headrace.table.write.preparing import prepare
+from headrace.table.write.retyping import widen_and_prepare
 from headrace.table.write.write import Write
 
 _COMMIT_BYTES = 64 << 20
@@ -34,22 +34,24 @@ Numbered = list[tuple[Integers, Batch]]
 def replay_rejects(standalone: StandaloneWriter) -> tuple[Counter[str], dict[int, str]]:
     """Return what the replayed rows did, and why each of the others still does not fit."""
     view = standalone.writer.view
-    fates, totals, reasons = ReplayStatuses(view.storage), Counter[str](), dict[int, str]()
+    statuses, totals, reasons = ReplayStatuses(view.storage), Counter[str](), dict[int, str]()
     end = view.at_latest(lambda: view.state.misfits)  # Later ones cannot prolong the replay.
     start = 0
     while group := view.at_latest(partial(_read_group, standalone, start, end)):
         # Another writer may overtake a row meanwhile, and then the group is judged again.
-        with suppress(Overtaken, BadRows):
+        with suppress(Preempted, BadRows):
             # For each key, the overtaken rows are the earlier ones.
-            for fate in (ReplayStatus.OVERTAKEN, ReplayStatus.WAITING):
-                while due := view.at_latest(partial(_due, standalone, fates, group, fate, reasons)):
-                    replay = Replay(np.concatenate([numbers for numbers, _ in due]), fate)
+            for status in (ReplayStatus.OVERTAKEN, ReplayStatus.WAITING):
+                while due := view.at_latest(
+                    partial(_due, standalone, statuses, group, status, reasons)
+                ):
+                    replay = Replay(np.concatenate([numbers for numbers, _ in due]), status)
                     write = Write(
                         batches=[replace(b, is_strict=True) for _, b in due], replay=replay
                     )
                     totals.update(counts_of(standalone.write(write)))
             if not view.at_latest(
-                partial(_due, standalone, fates, group, ReplayStatus.OVERTAKEN, reasons)
+                partial(_due, standalone, statuses, group, ReplayStatus.OVERTAKEN, reasons)
             ):
                 start = int(group[-1][0][-1]) + 1
     return totals, reasons
@@ -75,27 +77,27 @@ def _stored(standalone: StandaloneWriter, start: int, end: int) -> Iterator[tupl
 
 def _due(
     standalone: StandaloneWriter,
-    fates: ReplayStatuses,
+    statuses: ReplayStatuses,
     group: Numbered,
-    fate: ReplayStatus,
+    status: ReplayStatus,
     reasons: dict[int, str],
 ) -> Numbered:
-    """Return the rows of one fate that can be written now, and note the others' reasons."""
+    """Return the rows of one status that can be written now, and note the others' reasons."""
     view, due = standalone.writer.view, []
     for numbers, _ in group:
-        patched = numbers[fates.of(view.state, numbers) == ReplayStatus.PATCHED]
+        patched = numbers[statuses.of(view.state, numbers) == ReplayStatus.PATCHED]
         reasons.update(dict.fromkeys(patched.tolist(), _PATCHED))
-    for numbers, batch in _only(view, group, lambda n: fates.of(view.state, n) == fate):
+    for numbers, batch in _only(view, group, lambda n: statuses.of(view.state, n) == status):
         locale = batch.locale.or_else(Locale.from_options(view.options))
         batch = replace(batch, locale=locale, locate=partial(_numbered, numbers))
-        if fate is ReplayStatus.OVERTAKEN:
+        if status is ReplayStatus.OVERTAKEN:
             stale = _stale(standalone, numbers, batch)
             due += _only(view, [(numbers, _as_deletes(batch))], _among(stale))
             if not (rest := _only(view, [(numbers, batch)], _among(stale, invert=True))):
                 continue
             numbers, batch = rest[0]
         try:
-            changes = prepare(view, [batch]).changes
+            changes = widen_and_prepare(view, [batch]).changes
         except InvalidInput as error:
             reasons.update(dict.fromkeys(numbers.tolist(), str(error)))
             continue
@@ -110,7 +112,7 @@ def _due(
 def _stale(standalone: StandaloneWriter, numbers: Integers, batch: Batch) -> list[int]:
     """Return the overtaken rows that are moot, whether or not their other cells fit."""
     with suppress(InvalidInput):
-        keys = prepare(standalone.writer.view, [_as_deletes(batch)])
+        keys = widen_and_prepare(standalone.writer.view, [_as_deletes(batch)])
         if keys.grouped is not None:
             good = numbers[~np.isin(numbers, [reject.line or 0 for reject in keys.changes.rejects])]
             effects = standalone.writer.plan(keys.changes, keys.grouped, is_late=True).effects

@@ -40,6 +40,8 @@ _MEMBERS = Members(
 
 @dataclass(frozen=True, kw_only=True)
 class Definition:
+    """What every writer of a table must agree on. It changes only by a commit."""
+
     key: list[str]
     sequence: list[str] = field(default_factory=list)
     partition_by: list[str] = field(default_factory=list)

@@ -120,6 +120,12 @@ _RANDOM_BITS = 24
 
 @dataclass(frozen=True)
 class Pointer:
+    """A kind of document that changes only by a commit, such as the state or the definition.
+
+    Each is written first, under a new number. The commit points to it with a `txn` action, which
+    every program's checkpoints keep, and which a RESTORE leaves alone.
+    """
+
     application: str
     folder: str
 

@@ -47,6 +47,8 @@ _just_written: deque[tuple[str, pa.Table]] = deque(maxlen=4 * _MERGE_WIDTH)
 
 
 class Segment(NamedTuple):
+    """One Parquet file of a journal."""
+
     path: str
     rows: int
     size: int

@@ -24,8 +24,9 @@ import pyarrow.compute as pc
 from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
 from headrace.forking import POLARS
 from headrace.inputs.batch import Notation
-from headrace.inputs.fit.casting import cast_column, is_moment
+from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_mask
+from headrace.inputs.values.kinds import is_moment
 from headrace.parallel import CORES, map_in_threads
 
 Words = npt.NDArray[np.uint64]
@@ -38,6 +39,8 @@ _GUESSED_SPACING_MIN = 20
 
 @dataclass(frozen=True, slots=True)
 class Hashes:
+    """The 128-bit hashes of some keys, as two arrays of 64-bit words."""
+
     high: Words
     low: Words
 

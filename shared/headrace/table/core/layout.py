@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from headrace.delta.actions import DataFile
@@ -31,6 +31,8 @@ class ShardPartition(NamedTuple):
 
 
 class BucketId(NamedTuple):
+    """A bucket, by its number in its shard partition."""
+
     shard_partition: ShardPartition
     number: int
 
@@ -59,7 +61,7 @@ class Layout:
         self._changed = snapshot.watch()
         self._bucket_of: dict[str, BucketId] = {}
         self._unsettled: set[BucketId] = set()
-        self._shard_partitions: dict[ShardPartition, dict[int, dict[str, DataFile]]] = {}
+        self._files: dict[ShardPartition, dict[int, dict[str, DataFile]]] = {}
 
     def file_name(self, bucket: BucketId | None) -> str:
         """Name a new file of a bucket, or one that holds another program's rows."""
@@ -74,30 +76,28 @@ class Layout:
     def buckets(self, *, with_foreign: bool = False) -> list[BucketId]:
         """Return the buckets that have files, by partition, shard and number."""
         self._follow()
-        shard_partitions = sorted(
-            (
-                shard_partition
-                for shard_partition in self._shard_partitions
-                if with_foreign or shard_partition.shard != FOREIGN
-            ),
-            key=lambda p: ([text or "" for _, text in p.partition], p.shard),
+        ordered = sorted(
+            self._files, key=lambda each: ([text or "" for _, text in each.partition], each.shard)
         )
         return [
-            BucketId(shard_partition, number)
-            for shard_partition in shard_partitions
-            for number in sorted(self._shard_partitions[shard_partition])
+            BucketId(each, number)
+            for each in ordered
+            if with_foreign or each.shard != FOREIGN
+            for number in sorted(self._files[each])
         ]
 
     def files_of(self, bucket: BucketId) -> list[DataFile]:
         self._follow()
-        return list(
-            self._shard_partitions.get(bucket.shard_partition, {}).get(bucket.number, {}).values()
-        )
+        return list(self._files.get(bucket.shard_partition, {}).get(bucket.number, {}).values())
 
-    def unsettled(self) -> set[BucketId]:
-        """Return the buckets that have changed. The caller removes those that it is done with."""
+    def unsettled(self) -> frozenset[BucketId]:
+        """Return the buckets that have changed since they were last settled."""
         self._follow()
-        return self._unsettled
+        return frozenset(self._unsettled)
+
+    def settle(self, buckets: Iterable[BucketId]) -> None:
+        """Note that these buckets need no compaction as they are."""
+        self._unsettled.difference_update(buckets)
 
     def bucket_of(self, path: str) -> BucketId | None:
         self._follow()
@@ -109,7 +109,7 @@ class Layout:
         self._follow()
         return {
             number: sum(file.live_rows for file in files.values())
-            for number, files in self._shard_partitions.get(shard_partition, {}).items()
+            for number, files in self._files.get(shard_partition, {}).items()
         }
 
     def _follow(self) -> None:
@@ -126,9 +126,7 @@ class Layout:
                 )
             self._unsettled.add(self._bucket_of[path])
             shard_partition, number = self._bucket_of[path]
-            self._shard_partitions.setdefault(shard_partition, {}).setdefault(number, {})[path] = (
-                file
-            )
+            self._files.setdefault(shard_partition, {}).setdefault(number, {})[path] = file
 
     def _named_in(self, path: str) -> tuple[int, int]:
         name = _NAME.search(path)
@@ -138,9 +136,9 @@ class Layout:
     def _forget(self, path: str) -> None:
         if bucket := self._bucket_of.pop(path, None):
             self._unsettled.add(bucket)
-            buckets = self._shard_partitions[bucket.shard_partition]
+            buckets = self._files[bucket.shard_partition]
             del buckets[bucket.number][path]
             if not buckets[bucket.number]:
                 del buckets[bucket.number]
             if not buckets:
-                del self._shard_partitions[bucket.shard_partition]
+                del self._files[bucket.shard_partition]

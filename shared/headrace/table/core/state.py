@@ -22,6 +22,8 @@ Position = tuple[int, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class ShardState:
+    """Who may write a shard, and how far it has read each source."""
+
     epoch: int = 0
     owner: int | None = None
     positions: Mapping[str, Position] = field(default_factory=dict)
@@ -32,6 +34,8 @@ _UNWRITTEN = ShardState()
 
 @dataclass(frozen=True, kw_only=True)
 class TableState:
+    """The shards' positions and the journals' segments at one version."""
+
     shards: Mapping[int, ShardState] = field(default_factory=dict)
     journals: Mapping[str, list[Segment]] = field(default_factory=dict)
     totals: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # By source.

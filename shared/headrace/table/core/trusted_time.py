@@ -14,6 +14,8 @@ _STORED_LAG_MS_MAX = int(HOUR * 1000)
 
 @dataclass(frozen=True)
 class TrustedTime:
+    """The latest time that a table believes."""
+
     at_ms: int
     leap_ms: int | None = None  # The first reading after a leap that is not believed yet.
 

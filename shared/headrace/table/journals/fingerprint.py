@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from headrace.delta.schema import nested_types
 from headrace.inputs.batch import Batch
-from headrace.inputs.fit.casting import is_sequence, map_entries, simplify
 from headrace.inputs.values.arrays import one_chunk, to_mask
+from headrace.inputs.values.kinds import is_sequence
+from headrace.inputs.values.plain_arrays import map_entries, simplify
 
 
 def fingerprint(batches: Sequence[Batch]) -> str:

@@ -65,6 +65,8 @@ def write_records(by_name: Mapping[str, RecordedWrite], now_ms: int) -> pa.Table
 
 
 class WriteJournal:
+    """Looks up recorded writes by their names."""
+
     def __init__(self, storage: Storage) -> None:
         self._cache = SegmentCache(storage, _by_hash)
 

@@ -40,10 +40,12 @@ class Replay:
     """The mark of a write whose records are replayed rejects, all of one status."""
 
     numbers: Integers
-    fate: ReplayStatus
+    status: ReplayStatus
 
 
-def misfit_records(replayable: Sequence[ReplayableRejects], first: int, now_ms: int) -> pa.Table:
+def replayable_records(
+    replayable: Sequence[ReplayableRejects], first: int, now_ms: int
+) -> pa.Table:
     """Return a record for each batch of rejects, numbering their rows from `first`."""
     counts = [len(found) for found in replayable]
     return pa.table(
@@ -63,7 +65,7 @@ def numbered_batches(records: pa.Table) -> Iterator[tuple[Integers, Batch]]:
         yield first + np.arange(len(batch.rows)), batch
 
 
-def fate_records(numbers: Integers, status: ReplayStatus, now_ms: int) -> pa.Table:
+def status_records(numbers: Integers, status: ReplayStatus, now_ms: int) -> pa.Table:
     columns = [np.full(len(numbers), now_ms), numbers, np.full(len(numbers), status, np.int8)]
     return pa.table(columns, names=[TIME, "number", "fate"])
 
@@ -125,10 +127,10 @@ class Overtaking:
     ) -> Iterator[tuple[Integers, ReplayStatus]]:
         """Yield the rejects, stored or of this write, that a record of this write follows."""
         numbered, number = [], first_fresh
-        for found in changes.misfits:
+        for found in changes.replayable:
             numbered.append((number + np.arange(len(found)), found.batch))
             number += len(found)
-        good_before = np.concatenate([_NONE, *(found.good_before for found in changes.misfits)])
+        good_before = np.concatenate([_NONE, *(found.good_before for found in changes.replayable)])
         all_keyed = [*self._cache.newest_first(segments, 0), self._keyed(iter(numbered))]
         matches = zip(*(keyed.matching(grouped.keys) for keyed in all_keyed), strict=True)
         numbers, key = map(np.concatenate, matches)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
@@ -18,7 +17,8 @@ from pyroaring import BitMap
 from headrace.delta.actions import Action, DataFile
 from headrace.delta.parquet import count_rows, stream_rows
 from headrace.delta.vectors import VectorPack, to_bitmap, to_rows
-from headrace.errors import CommitUnknown, HeadraceError
+from headrace.errors import HeadraceError
+from headrace.failpoints import Failpoint
 from headrace.inputs.fit.widening import changed_columns
 from headrace.inputs.values.arrays import Integers, groups_of, one_chunk
 from headrace.parallel import CORES, THREADS_MAX, map_in_threads
@@ -26,7 +26,8 @@ from headrace.table.buckets.assignment import share_out
 from headrace.table.core.definition import stored_names
 from headrace.table.core.keys import hashes_of
 from headrace.table.core.layout import FOREIGN, BucketId, ShardPartition
-from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableView
+from headrace.table.core.transaction import Transaction
+from headrace.table.core.view import TableView
 from headrace.table.index.index_build import offer_run
 from headrace.table.maintenance import compaction_policy
 from headrace.table.maintenance.compaction_policy import (
@@ -42,12 +43,19 @@ _BUCKETS_PER_COMMIT_MAX = 256
 _PIECE_ROWS_MIN = 250_000  # A longer file is read by several threads.
 _LARGE_BYTES = 32 << 20  # From here on, freed memory is given back at once.
 
+# As a bucket's files are about to be read. It passes the bucket.
+REWRITING = Failpoint("rewriting a bucket")
+# Returning True leaves in the output the rows that were replaced during the rewrite.
+CARRYING_MASKS = Failpoint("carrying masks")
+
 _Job = tuple[BucketId, list[DataFile]]
 _Piece = tuple[str, BitMap, pa.Table]  # Rows of an old file, after its path and their positions.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompactionResult:
+    """What a compaction did. It changes no row."""
+
     files_removed: int = 0
     files_added: int = 0
     rows_rewritten: int = 0
@@ -67,6 +75,8 @@ class _Moved:
 
 @dataclass(frozen=True)
 class _Rewrite:
+    """The new files of one bucket, and where their rows came from."""
+
     outputs: list[DataFile]  # `moved` counts their rows through, one after another.
     moved: list[_Moved]
 
@@ -88,23 +98,17 @@ def compact_step(
     view: TableView, buckets: Sequence[BucketId], effort: Effort, cache_dirs: Sequence[Path]
 ) -> CompactionResult:
     """Compact the first bucket that needs it, and as many more as fit in one step."""
-    started = view.clock()
     view.catch_up()
     view.check_writable()
     jobs, schema = _choose_jobs(view, buckets, effort), view.snapshot.schema
     view.layout.buckets()  # It follows the snapshot now, and not in the threads.
-    uncommitted: list[str] = []
     try:
-        outcomes = _rewrite_all(view, jobs, cache_dirs, uncommitted)
-        rewrites = [outcome for outcome in outcomes if isinstance(outcome, _Rewrite)]
-        result = view.until_committed(
-            partial(_attempt_commit, view, rewrites, schema, started, uncommitted)
-        )
+        with Transaction(view) as transaction:
+            outcomes = _rewrite_all(transaction, jobs, cache_dirs)
+            rewrites = [outcome for outcome in outcomes if isinstance(outcome, _Rewrite)]
+            result = transaction.run(partial(_attempt_commit, rewrites, schema))
     except MemoryError as error:
         raise _out_of_memory(view) from error
-    finally:
-        with suppress(HeadraceError):  # Vacuum finds what is left.
-            view.storage.delete(uncommitted)
     for (_, files), outcome in zip(jobs, outcomes, strict=True):
         if isinstance(outcome, FileNotFoundError):
             # Vacuum may have taken it, but only if the bucket has changed since.
@@ -137,16 +141,17 @@ def _choose_jobs(view: TableView, buckets: Sequence[BucketId], effort: Effort) -
 
 
 def _rewrite_all(
-    view: TableView, jobs: Sequence[_Job], cache_dirs: Sequence[Path], uncommitted: list[str]
+    transaction: Transaction, jobs: Sequence[_Job], cache_dirs: Sequence[Path]
 ) -> list[_Rewrite | Exception | None]:
     """Return each job's outcome, which is None if the step was used up before its turn."""
+    view = transaction.view
     spent: list[int] = []
 
     def rewrite(job: _Job) -> _Rewrite | Exception | None:
         if sum(spent) > full_bytes():
             return None
         try:
-            done = _rewrite(view, *job, cache_dirs, uncommitted)
+            done = _rewrite(transaction, *job, cache_dirs)
         except MemoryError:
             return _out_of_memory(view)  # The error itself would keep the rows alive.
         except (HeadraceError, FileNotFoundError, pa.ArrowException) as error:
@@ -164,18 +169,18 @@ def _times_in_a_step(size: float) -> int:
 
 
 def _rewrite(
-    view: TableView,
+    transaction: Transaction,
     bucket: BucketId,
     files: Sequence[DataFile],
     cache_dirs: Sequence[Path],
-    uncommitted: list[str],
 ) -> _Rewrite:
     """Move a step's worth of rows. The commit masks them in a file of which some rows stay.
 
     Without vectors every row must move, so each step's worth becomes an output of its own.
     """
-    done = _Rewrite([], [])
-    streams = list(_streams(view, files))
+    REWRITING(bucket)
+    view, done = transaction.view, _Rewrite([], [])
+    streams, partition = list(_streams(view, files)), dict(bucket.shard_partition.partition)
     # Each reader holds a batch and a page of every column, beside the rows that are counted.
     threads = min(CORES, max(2, _times_in_a_step(live_bytes_max(view, files))))
     while pieces := _read_step(streams, threads):
@@ -189,8 +194,7 @@ def _rewrite(
             done.moved.append(_Moved(path, positions, new_rows[at : (at := at + len(positions))]))
         for target, members in shares:
             part, rows = rows.slice(0, len(members)), rows.slice(len(members))
-            output = view.write_file(target, part, dict(bucket.shard_partition.partition))
-            uncommitted.append(output.path)
+            output = transaction.stage_rows(target, part, partition, waits=True)
             done.outputs.append(output)
             offer_run(view, cache_dirs, target.shard_partition.shard, output, part)
         del rows, part
@@ -287,22 +291,19 @@ def _share_out(
 
 
 def _attempt_commit(
-    view: TableView,
-    rewrites: Sequence[_Rewrite],
-    schema: pa.Schema,
-    started: float,
-    uncommitted: list[str],
-) -> CompactionResult | None:
-    """Leave in `uncommitted` the files that no commit can have used."""
+    rewrites: Sequence[_Rewrite], schema: pa.Schema, transaction: Transaction
+) -> CompactionResult:
+    view = transaction.view
     view.check_writable()
-    pack = view.new_vectors()
+    pack = transaction.new_vectors()
     actions: list[Action] = []
     result = CompactionResult()
-    is_fresh = view.clock() - started < UNCOMMITTED_SECONDS_MAX
     # An output has every column, also one that its inputs lack and that has been retyped since.
-    is_fresh &= not changed_columns(schema, view.snapshot.schema)
+    if changed_columns(schema, view.snapshot.schema):
+        return result
     for rewrite in rewrites:
-        if is_fresh and (swap := _swap_actions(view, rewrite, pack)):
+        is_held = all(transaction.holds(output.path) for output in rewrite.outputs)
+        if is_held and (swap := _swap_actions(view, rewrite, pack)):
             actions += swap
             outputs = {output.path for output in rewrite.outputs}
             added = [action["add"]["path"] for action in swap if "add" in action]
@@ -312,21 +313,10 @@ def _attempt_commit(
                 files_added=len(outputs.intersection(added)),
                 rows_rewritten=sum(output.live_rows for output in rewrite.outputs),
             )
-    if not actions:
-        return result
-    uncommitted += [pack.path] if pack.path else []
-    pack.write(view.storage)
-    used = {pack.path, *(action["add"]["path"] for action in actions if "add" in action)}
-    may_have_landed = True
-    try:
-        may_have_landed = view.commit("OPTIMIZE", actions)
-    except (HeadraceError, FileNotFoundError) as error:
-        may_have_landed = isinstance(error, CommitUnknown)
-        raise
-    finally:
-        if may_have_landed:  # Also after an interruption, which can come at any point.
-            uncommitted[:] = [path for path in uncommitted if path not in used]
-    return result if may_have_landed else None
+    if actions:
+        transaction.stage_vectors(pack)
+        transaction.commit("OPTIMIZE", actions)
+    return result
 
 
 def _swap_actions(view: TableView, rewrite: _Rewrite, pack: VectorPack) -> list[Action]:
@@ -344,6 +334,8 @@ def _swap_actions(view: TableView, rewrite: _Rewrite, pack: VectorPack) -> list[
         taken[moved.path] |= moved.old_rows
         if left := moved.old_rows & view.mask(file):
             gone |= to_bitmap(moved.new_rows[to_rows(moved.old_rows).searchsorted(to_rows(left))])
+    if CARRYING_MASKS():
+        gone = BitMap()
     remaining = []
     for path, old_rows in taken.items():
         file = snapshot.files[path]

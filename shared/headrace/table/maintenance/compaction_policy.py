@@ -23,6 +23,8 @@ _MASKED_ROWS_MIN = 1_000
 
 
 class Effort(Enum):
+    """How much a compaction rewrites."""
+
     ROUTINE = auto()  # What pays for itself.
     REQUESTED = auto()  # Also what is merely cheap.
     FULL = auto()  # Everything.
@@ -85,9 +87,8 @@ def due_buckets(view: TableView) -> list[BucketId]:
     """Return the buckets that routine compaction owes, those with the most files first."""
     layout = view.layout
     # Only a bucket that has changed can have become due.
-    unsettled = layout.unsettled()
-    unsettled -= {b for b in unsettled if not choose_files(view, b, Effort.ROUTINE)}
-    return sorted(unsettled, key=lambda bucket: -len(layout.files_of(bucket)))
+    layout.settle([b for b in layout.unsettled() if not choose_files(view, b, Effort.ROUTINE)])
+    return sorted(layout.unsettled(), key=lambda bucket: -len(layout.files_of(bucket)))
 
 
 def _is_worn(file: DataFile, options: Options, effort: Effort) -> bool:

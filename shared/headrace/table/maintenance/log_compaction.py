@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 from headrace.delta.log_upkeep import write_checkpoint
@@ -9,12 +10,15 @@ from headrace.delta.protocol import FILE_RETENTION, interval_seconds
 from headrace.options import HOUR
 from headrace.table.core import journal
 from headrace.table.core.journal import RETENTION_OPTIONS, Segment
-from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableView
+from headrace.table.core.transaction import Transaction, transact
+from headrace.table.core.view import TableView
 from headrace.table.maintenance.vacuum import oldest_kept_version
 
 
 @dataclass(frozen=True)
 class _Fold:
+    """Some segments of a journal, and what is to replace them."""
+
     journal: str
     old: list[Segment]  # Neighbours.
     new: list[Segment]
@@ -41,11 +45,11 @@ def compact_log(view: TableView) -> int | None:
             write_checkpoint(view.log, expired_ms, oldest_kept_version(view))
         return view.version
 
-    started = view.clock()
     if view.at_latest(lambda: _has_unnoted_leap(view)):
-        view.until_committed(lambda: view.commit("COMPACT STATE") or None)
-    if folds := view.at_latest(lambda: _fold_journals(view)):
-        view.until_committed(lambda: _splice(view, folds, started) or None)
+        transact(view, lambda transaction: transaction.commit("COMPACT STATE"))
+    with Transaction(view) as transaction:
+        if folds := view.at_latest(partial(_fold_journals, transaction)):
+            transaction.run(partial(_splice, folds))
     return view.at_latest(checkpoint)
 
 
@@ -66,7 +70,8 @@ def _has_expired_records(view: TableView, expired_ms: Callable[[float], int]) ->
     return False
 
 
-def _fold_journals(view: TableView) -> list[_Fold]:
+def _fold_journals(transaction: Transaction) -> list[_Fold]:
+    view = transaction.view
     view.check_writable()
     folds = []
     for name in RETENTION_OPTIONS.keys() & view.state.journals.keys():
@@ -78,26 +83,23 @@ def _fold_journals(view: TableView) -> list[_Fold]:
                     folds.append(_Fold(name, group, []))
                 elif len(group) > 1 or group[0].oldest <= expired_ms:
                     records = journal.read(view.storage, group, expired_ms)
-                    new = journal.write_segment(view.storage, name, records, journal.FOLDED)
+                    new = journal.write_segment(
+                        view.storage, name, records, journal.FOLDED, transaction.uploads
+                    )
                     folds.append(_Fold(name, group, new))
     return folds
 
 
-def _splice(view: TableView, folds: list[_Fold], started: float) -> bool:
+def _splice(folds: list[_Fold], transaction: Transaction) -> None:
     """Put in the folds whose segments are still there, so that a lost race costs no rewrite."""
-    state, unused = view.state, []
-    is_fresh = view.clock() - started < UNCOMMITTED_SECONDS_MAX
+    state = transaction.view.state
     for fold in folds:
         segments = state.journals[fold.journal]
         start = segments.index(fold.old[0]) if fold.old[0] in segments else len(segments)
         stop = start + len(fold.old)
-        if is_fresh and segments[start:stop] == fold.old:
+        if segments[start:stop] == fold.old and all(transaction.holds(s.path) for s in fold.new):
             state = state.with_journal(
                 fold.journal, [*segments[:start], *fold.new, *segments[stop:]]
             )
-        else:
-            unused += [segment.path for segment in fold.new]
-    if state != view.state and not view.commit("COMPACT STATE", state=state):
-        return False
-    view.storage.delete(unused)
-    return True
+    if state != transaction.view.state:
+        transaction.commit("COMPACT STATE", state=state)

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DueMaintenance:
+    """The maintenance that a table needs now. It is false if there is none."""
+
     compactions: list[BucketId]
     checkpoint: bool
     vacuum: bool

@@ -25,8 +25,9 @@ from headrace.storage.storage import Storage
 from headrace.table.core.documents import DEFINITION, STATE, STATE_ROOT, document, encode_document
 from headrace.table.core.journal import FOLDED
 from headrace.table.core.subscriptions import read_subscriptions
+from headrace.table.core.transaction import UNCOMMITTED_SECONDS_MAX, leave_format_1, transact
 from headrace.table.core.trusted_time import TrustedTime
-from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableView
+from headrace.table.core.view import TableView
 from headrace.table.journals.copies import all_copies
 
 MARKER = f"{STATE_ROOT}/vacuum.json"
@@ -59,6 +60,8 @@ class VacuumResult:
 
 @dataclass(frozen=True)
 class _Garbage:
+    """What a vacuum has found to delete."""
+
     oldest_version: int
     is_all: bool
     superseded: list[FileEntry]
@@ -123,7 +126,7 @@ def vacuum(
     view.storage.delete([entry.path for entry in freed])
     if garbage.orphans and not dry_run:
         # Their writer may only be stalled. A commit makes it lose, and it then writes them again.
-        view.until_committed(lambda: view.commit("VACUUM START") or None)
+        transact(view, lambda transaction: transaction.commit("VACUUM START"))
         fenced, garbage = set(garbage.orphans), find() or garbage
         garbage.orphans[:] = [entry for entry in garbage.orphans if entry in fenced]
     rest = {*garbage.superseded, *garbage.orphans}.difference(freed)
@@ -144,7 +147,7 @@ def vacuum(
         marker: dict[str, Any]
         marker = {"at_ms": 0 if stays_due else view.now_ms(), "oldest_version": oldest}
         marker["time"] = {"at_ms": trusted.at_ms, "leap_ms": trusted.leap_ms}
-        view.leave_format_1()
+        leave_format_1(view)
         view.storage.replace(MARKER, encode_document(marker | garbage.notes))
     return VacuumResult(
         paths=(*sorted(entry.path for entry in files), *garbage.log_entries),

@@ -1,13 +1,11 @@
 """Rewriting the deletion vectors that Trino cannot read: inline ones, and those in `_dv/`."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from headrace.delta.actions import Action
-from headrace.delta.vectors import VectorPack
-from headrace.errors import CommitUnknown, HeadraceError
+from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 
 _FILES_PER_COMMIT_MAX = 1000
@@ -22,17 +20,18 @@ def rewrite_vectors(view: TableView) -> int:
     """Store such vectors as a write would now, and return how many. No row or data file changes."""
     paths = view.at_latest(partial(unportable_files, view))
     return sum(
-        view.until_committed(partial(_attempt, view, paths[n : n + _FILES_PER_COMMIT_MAX]))
+        transact(view, partial(_attempt, paths[n : n + _FILES_PER_COMMIT_MAX]))
         for n in range(0, len(paths), _FILES_PER_COMMIT_MAX)
     )
 
 
-def _attempt(view: TableView, paths: Sequence[str]) -> int | None:
+def _attempt(paths: Sequence[str], transaction: Transaction) -> int:
     """Each attempt starts from the vectors as they are now, so no masked row comes back."""
+    view = transaction.view
     if not view.may_mask:
         return 0
     view.check_writable()
-    pack, now_ms = view.new_vectors(), view.now_ms()
+    pack, now_ms = transaction.new_vectors(), view.now_ms()
     removes: list[Action] = []
     adds: list[Action] = []
     for file in map(view.snapshot.files.get, paths):
@@ -41,18 +40,7 @@ def _attempt(view: TableView, paths: Sequence[str]) -> int | None:
             if not (vector.is_inline and file.vector.is_inline):
                 removes.append(file.remove(now_ms, data_change=False))
                 adds.append(replace(file, vector=vector).add(data_change=False))
-    try:
-        pack.write(view.storage)
-        if not adds or view.commit("OPTIMIZE", removes + adds):
-            return len(adds)
-    except HeadraceError as error:
-        if not isinstance(error, CommitUnknown):
-            _discard(view, pack)
-        raise
-    _discard(view, pack)
-    return None
-
-
-def _discard(view: TableView, pack: VectorPack) -> None:
-    with suppress(HeadraceError):  # Vacuum finds what is left.
-        view.storage.delete([pack.path] if pack.path else [])
+    if adds:
+        transaction.stage_vectors(pack)
+        transaction.commit("OPTIMIZE", removes + adds)
+    return len(adds)

@@ -24,19 +24,22 @@ from headrace.table.journals.replayable import (
     Overtaking,
     ReplayStatus,
     ReplayStatuses,
-    fate_records,
-    misfit_records,
+    replayable_records,
+    status_records,
 )
 from headrace.table.merge.effects import EFFECTS
 from headrace.table.write.plan import WritePlan
 from headrace.table.write.preparing import Prepared
-from headrace.table.write.write import Report, Write
+from headrace.table.write.report import Report
+from headrace.table.write.write import Write
 
 
 class Bookkeeper:
+    """Works out the state that goes with a write's rows."""
+
     def __init__(self, view: TableView) -> None:
         self._view = view
-        self.fates = ReplayStatuses(view.storage)
+        self.statuses = ReplayStatuses(view.storage)
         self._overtaking: Overtaking | None = None
 
     def additions(
@@ -48,13 +51,13 @@ class Bookkeeper:
         if plan is not None and plan.tombstones is not None:
             additions[TOMBSTONES] = plan.tombstones
         if changes.rejects:
-            parsed = (at for found in changes.misfits for at in found.positions.tolist())
+            parsed = (at for found in changes.replayable for at in found.positions.tolist())
             numbers = {position: number for number, position in enumerate(parsed, first)}
             additions[REJECTS] = rejects.reject_records(changes.rejects, numbers, now_ms)
-        if changes.misfits:
-            additions[REPLAYABLE] = misfit_records(changes.misfits, first, now_ms)
-        if fates := self._new_fates(write, prepared, plan):
-            additions[REPLAY_STATUSES] = fates
+        if changes.replayable:
+            additions[REPLAYABLE] = replayable_records(changes.replayable, first, now_ms)
+        if statuses := self._new_statuses(write, prepared, plan):
+            additions[REPLAY_STATUSES] = statuses
         return additions
 
     def next_state(
@@ -77,12 +80,12 @@ class Bookkeeper:
             done = RecordedWrite(shards=shards, result=result, content=write.fingerprint)
             additions = additions | {IDEMPOTENCY: write_records({key: done}, view.stamp_ms())}
         if progress := write.progress:
-            additions = additions | {own.name: own.records_for(report) for own in progress.journals}
-            expiries |= {own.name: own.expired for own in progress.journals}
+            own = progress.source.records(progress.pieces, report)
+            additions, expiries = {**additions, **own.journals}, {**expiries, **own.expired}
             nulled = {NULLED + name: 1 for name in result.nulled_columns}
             notices = {NOTICE + notice: 1 for notice in result.notices}
-            counts = {**counts_of(result), **nulled, **notices, **progress.counts}
-            state = state.advanced(progress.source, progress.end, counts)
+            counts = {**counts_of(result), **nulled, **notices, **own.counts}
+            state = state.advanced(progress.name, progress.end, counts)
         journals = {
             name: [s for s in segments if name not in expiries or s.newest > expiries[name]]
             for name, segments in state.journals.items()
@@ -93,16 +96,16 @@ class Bookkeeper:
                 journals[name] = journal.append(
                     view.storage, name, segments, records, expiries[name], uploads
                 )
-        held = sum(len(found) for found in prepared.changes.misfits)
+        held = sum(len(found) for found in prepared.changes.replayable)
         return replace(state, journals=journals, misfits=state.misfits + held)
 
-    def _new_fates(
+    def _new_statuses(
         self, write: Write, prepared: Prepared, plan: WritePlan | None
     ) -> pa.Table | None:
         """Return the records that say which rejected rows this write overtakes or replays."""
         view, state, changes = self._view, self._view.state, prepared.changes
         segments = state.segments(REPLAYABLE)
-        if plan is None or prepared.grouped is None or not (segments or changes.misfits):
+        if plan is None or prepared.grouped is None or not (segments or changes.replayable):
             return None
         names = stored_names(view.definition.key, changes.rows.column_names)
         key_schema = changes.rows.select(names).schema
@@ -113,7 +116,9 @@ class Bookkeeper:
         overtaken = earlier.overtaken(
             segments, changes, state.misfits, prepared.grouped, is_applied, write.replay
         )
-        fates = [(which[self.fates.of(state, which) < fate], fate) for which, fate in overtaken]
-        fates += [(write.replay.numbers, ReplayStatus.REPLAYED)] if write.replay else []
-        records = [fate_records(numbers, fate, view.stamp_ms()) for numbers, fate in fates]
+        statuses = [
+            (which[self.statuses.of(state, which) < status], status) for which, status in overtaken
+        ]
+        statuses += [(write.replay.numbers, ReplayStatus.REPLAYED)] if write.replay else []
+        records = [status_records(numbers, status, view.stamp_ms()) for numbers, status in statuses]
         return pa.concat_tables(records) if records else None

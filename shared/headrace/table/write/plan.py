@@ -21,10 +21,10 @@ from headrace.table.core.layout import BucketId
 from headrace.table.core.view import TableView
 from headrace.table.index.index_run import Entries
 from headrace.table.index.key_index import Found
+from headrace.table.journals.tombstones import tombstone_records
 from headrace.table.merge.choice import choose_rule
 from headrace.table.merge.keyed import StoredKeys, judge_changes
 from headrace.table.merge.protocol import Edits, StoredRows, Wanted
-from headrace.table.merge.tombstones import tombstone_records
 
 _NO_CELLS = pa.table({})
 

@@ -1,4 +1,7 @@
-"""The part of a write that needs only the table's schema: casting, hashing and grouping."""
+"""The part of a write that needs only the table's schema: casting, hashing and grouping.
+
+It reads no file and commits nothing.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,10 +14,10 @@ from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.fit.conform import conform
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.fit.widening import changed_columns
+from headrace.inputs.values.names import FieldPath
 from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.keys import Grouped, hash_keys
 from headrace.table.core.view import TableView
-from headrace.table.write.retyping import WouldLoseValues, widen
 from headrace.table.write.sharing import only_shards
 
 Shards = frozenset[int] | None
@@ -22,7 +25,8 @@ Shards = frozenset[int] | None
 
 @dataclass(frozen=True)
 class Prepared:
-    batches: Sequence[Batch]
+    """A write's records in the table's types, grouped by key."""
+
     schema: pa.Schema  # The table's at the time.
     definition: Definition
     shards: Shards
@@ -30,52 +34,43 @@ class Prepared:
     grouped: Grouped | None
     all_rejects: Sequence[Reject]  # Those of other shards too.
 
-    def is_for(self, batches: Sequence[Batch], view: TableView, shards: Shards) -> bool:
-        is_same = list(map(id, batches)) == list(map(id, self.batches))
+    def is_for(self, view: TableView, shards: Shards) -> bool:
         table = view.snapshot.schema, view.definition
-        return is_same and table == (self.schema, self.definition) and shards == self.shards
+        return table == (self.schema, self.definition) and shards == self.shards
+
+
+@dataclass(frozen=True)
+class Widening:
+    """The wider types that some records need before they can be prepared."""
+
+    before: pa.Schema
+    columns: Sequence[pa.Field]
+    valueless: Sequence[FieldPath]  # The fields among them that have no value yet.
 
 
 def prepare(
-    view: TableView, batches: Sequence[Batch], shards: Shards = None, *, may_pause: bool = False
-) -> Prepared:
-    """Fit the records to the table, first widening the columns that they need widened.
-
-    Where it may pause, it raises `Paused` after each step of a widening but the last.
-    """
-    kept_narrow: frozenset[str] = frozenset()
-    while True:
-        schema = view.snapshot.schema
-        changes = conform(batches, schema, replace(view.roles, kept_narrow=kept_narrow))
-        if not (wider := changed_columns(schema, changes.rows.schema)):
-            return _hashed(view.definition, batches, schema, shards, changes)
-        if not _may_rewrite(view):
-            kept_narrow |= {column.name for column in wider}
-            continue
-        try:
-            widen(view, schema, wider, changes.learned.valueless, may_pause=may_pause)
-        except WouldLoseValues as error:
-            kept_narrow |= {error.column}
+    view: TableView,
+    batches: Sequence[Batch],
+    shards: Shards = None,
+    kept_narrow: frozenset[str] = frozenset(),
+) -> Prepared | Widening:
+    """Fit the records to the table. Those that do not fit a column `kept_narrow` are rejected."""
+    definition = view.definition  # Before its roles, which the writer's thread may change.
+    schema = view.snapshot.schema
+    changes = conform(batches, schema, replace(view.roles, kept_narrow=kept_narrow))
+    if wider := changed_columns(schema, changes.rows.schema):
+        return Widening(schema, wider, changes.learned.valueless)
+    return _hashed(definition, batches, schema, shards, changes)
 
 
 def prepare_ahead(
     view: TableView, batches: Sequence[Batch], shards: Shards = None
 ) -> Prepared | None:
     """For another thread than the writer's. It leaves whatever is unusual to the writer."""
-    definition = view.definition  # Before its roles, which the writer's thread may change.
-    if schema := view.snapshot.schema:
-        with suppress(InvalidInput):
-            changes = conform(batches, schema, view.roles)
-            if not changed_columns(schema, changes.rows.schema):
-                return _hashed(definition, batches, schema, shards, changes)
+    with suppress(InvalidInput):
+        if view.snapshot.schema and isinstance(found := prepare(view, batches, shards), Prepared):
+            return found
     return None
-
-
-def _may_rewrite(view: TableView) -> bool:
-    files, most = view.snapshot.files.values(), view.options.widen_max_rows
-    if not view.may_mask and any(file.vector for file in files):
-        return False
-    return most is None or sum(file.rows or 0 for file in files) <= most
 
 
 def _hashed(
@@ -91,4 +86,4 @@ def _hashed(
     if shards is not None and len(shards) < definition.shards:
         changes, hashes = only_shards(batches, changes, hashes, keys.schema, definition, shards)
     grouped = Grouped.by_key(hashes) if len(hashes) else None
-    return Prepared(batches, schema, definition, shards, changes, grouped, all_rejects)
+    return Prepared(schema, definition, shards, changes, grouped, all_rejects)

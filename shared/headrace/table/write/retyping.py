@@ -8,7 +8,6 @@ import json
 import random
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -18,27 +17,31 @@ from headrace.delta.constraints import TEXT_TYPE
 from headrace.delta.parquet import has_columns, read_data_file
 from headrace.delta.schema import type_name, type_to_json, without_metadata
 from headrace.delta.vectors import unmasked
-from headrace.errors import CommitUnknown, HeadraceError, InvalidInput, InvalidUsage
-from headrace.inputs.batch import Notation
-from headrace.inputs.fit.casting import cast_column, has_value, is_moment
+from headrace.errors import InvalidInput, InvalidUsage, StorageError
+from headrace.inputs.batch import Batch, Notation
+from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.fit.leaves import find_path, leaves_of, with_type_at
 from headrace.inputs.fit.widening import changed_columns
 from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import Mask, one_chunk
 from headrace.inputs.values.json_values import to_json, to_python
+from headrace.inputs.values.kinds import is_moment
 from headrace.inputs.values.names import FieldPath
+from headrace.inputs.values.plain_arrays import has_value
 from headrace.storage.storage import Uploads
 from headrace.table.core import journal
 from headrace.table.core.definition import Definition
-from headrace.table.core.fence import Overtaken
+from headrace.table.core.fence import Preempted
 from headrace.table.core.journal import TOMBSTONES
 from headrace.table.core.keys import hash_type
 from headrace.table.core.state import TableState
-from headrace.table.core.view import UNCOMMITTED_SECONDS_MAX, TableView
-from headrace.table.journals import copies
-from headrace.table.merge import tombstones
+from headrace.table.core.transaction import Transaction, transact
+from headrace.table.core.view import TableView
+from headrace.table.journals import copies, tombstones
+from headrace.table.write.preparing import Prepared, Shards, Widening, prepare
 
 STEP_SECONDS = 10.0
+_WIDENINGS_MAX = 2000  # For one write. Each column that cannot widen takes a round of its own.
 
 
 class WouldLoseValues(InvalidInput):
@@ -49,12 +52,14 @@ class WouldLoseValues(InvalidInput):
         self.column = column
 
 
-class Paused(Overtaken):
+class Paused(Preempted):
     """A step of a widening is committed, and the write that needs it must be tried again."""
 
 
 @dataclass(frozen=True)
 class _Change:
+    """The definition and the columns that a table is to have."""
+
     definition: Definition
     columns: Sequence[pa.Field]  # As they are to be. They may be new.
     # Places that change because they have had no value, unless another program has written one.
@@ -85,18 +90,45 @@ def retype(view: TableView, name: str, kind: pa.DataType) -> None:
     _Rewrite(view, plan).run(may_pause=False)
 
 
-def widen(
+def widen_and_prepare(
     view: TableView,
-    before: pa.Schema,
-    columns: Sequence[pa.Field],
-    valueless: Sequence[FieldPath],
+    batches: Sequence[Batch],
+    shards: Shards = None,
     *,
-    may_pause: bool,
-) -> None:
-    """Give inferred columns wider types, unless the table has changed since it had that schema.
+    may_pause: bool = False,
+) -> Prepared:
+    """Prepare records, having first committed the wider types that they need.
 
-    The columns may bring new places, and `valueless` names those that have no value yet.
+    Where it may pause, it raises `Paused` after each step of a widening but the last.
     """
+    kept_narrow: frozenset[str] = frozenset()
+    for _ in range(_WIDENINGS_MAX):
+        found = prepare(view, batches, shards, kept_narrow)
+        if isinstance(found, Prepared):
+            return found
+        if not _may_rewrite(view):
+            kept_narrow |= {column.name for column in found.columns}
+            continue
+        try:
+            _widen(view, found, may_pause=may_pause)
+        except WouldLoseValues as error:
+            kept_narrow |= {error.column}
+    raise StorageError(
+        f"The columns of {view.storage.location} keep changing, so nothing was written; try "
+        "again, or declare their types."
+    )
+
+
+def _may_rewrite(view: TableView) -> bool:
+    files, most = view.snapshot.files.values(), view.options.widen_max_rows
+    if not view.may_mask and any(file.vector for file in files):
+        return False
+    return most is None or sum(file.rows or 0 for file in files) <= most
+
+
+def _widen(view: TableView, widening: Widening, *, may_pause: bool) -> None:
+    """Give inferred columns wider types, unless the table has changed since they were found."""
+    before, columns, valueless = widening.before, widening.columns, widening.valueless
     definition, names = view.definition, {column.name for column in columns}
     waiting = set(definition.learned.valueless)
     kinds = {leaf.path: leaf.type for column in columns for leaf in leaves_of(column)}
@@ -142,25 +174,19 @@ class _Rewrite:
         self._target, self._schema = "", view.snapshot.schema
         self._made: dict[str, DataFile] = {}  # The copies that no commit knows, by their original.
         self._empty: frozenset[FieldPath] = frozenset()
-        self._made_at = self._deadline = 0.0
+        self._deadline = 0.0
 
     def run(self, *, may_pause: bool) -> None:
         while True:
             self._deadline = time.monotonic() + STEP_SECONDS
-            try:
-                is_done = self._view.until_committed(self._attempt)
-            except HeadraceError as error:
-                if not isinstance(error, CommitUnknown):
-                    self._discard()
-                raise
-            self._discard()
-            if is_done:
+            self._made = {}
+            if transact(self._view, self._attempt):
                 return
             if may_pause:
                 raise Paused("A column is being widened.")
 
-    def _attempt(self) -> bool | None:
-        """Return whether the change is made, or None after a lost race."""
+    def _attempt(self, transaction: Transaction) -> bool:
+        """Return whether the change is made."""
         view = self._view
         view.check_writable()
         change, schema = self._plan(), view.snapshot.schema
@@ -176,13 +202,12 @@ class _Rewrite:
                 "The table takes no new deletion vectors; first run 'headrace compact --full'."
             )
         self._empty = change.empty
-        known = self._copy(files, retyped)
-        uploads, state = Uploads(view.storage), view.state
+        known = self._copy(transaction, files, retyped)
+        uploads, state = transaction.uploads, view.state
         if any(file.path not in known for file in files):
             state = copies.with_copies(view, self._target, self._made, uploads)
-            if not view.commit("COPY FILES", state=state, uploads=uploads):
-                return None
-            self._made = {}
+            copied = [copy.path for copy in self._made.values()]
+            transaction.commit("COPY FILES", state=state, keeps=copied)
             return False
 
         swapped = [file for file in files if known[file.path].path != file.path]
@@ -195,40 +220,42 @@ class _Rewrite:
             if (old := hash_type(schema.field(column.name).type)) != hash_type(column.type):
                 definition = definition.with_hash_type(column.name, type_to_json(old))
         is_new = [column.name not in schema.names for column in columns]
-        if not view.commit(
+        transaction.commit(
             "ADD COLUMNS" if any(is_new) else "CHANGE COLUMN",
             actions,
             schema=pa.schema({column.name: column for column in (*schema, *columns)}.values()),
             state=state,
             definition=definition,
-            uploads=uploads,
-        ):
-            return None
-        for file in files:
-            self._made.pop(file.path, None)
+        )
         return True
 
-    def _copy(self, files: Sequence[DataFile], columns: Sequence[pa.Field]) -> dict[str, DataFile]:
+    def _copy(
+        self, transaction: Transaction, files: Sequence[DataFile], columns: Sequence[pa.Field]
+    ) -> dict[str, DataFile]:
         """Copy files until the step's time is up. Return every copy that there is of them."""
         view = self._view
         target = json.dumps([[column.name, type_to_json(column.type)] for column in columns])
         # A copy has every column, also one that its original lacks and that has been retyped since.
         before, self._schema = self._schema, view.snapshot.schema
-        is_stale = target != self._target or changed_columns(before, self._schema)
-        if is_stale or view.clock() - self._made_at >= UNCOMMITTED_SECONDS_MAX:
-            self._discard()
+        if target != self._target or changed_columns(before, self._schema):
+            self._target, self._made = target, {}
+        self._made = {
+            original: copy
+            for original, copy in self._made.items()
+            if copy.path == original or transaction.holds(copy.path)
+        }
         known = copies.read_copies(view, target) if files else {}
         waiting = [file for file in files if file.path not in known and file.path not in self._made]
         random.shuffle(waiting)  # Several writers may need the same change, and so share the work.
         for file in waiting:
-            if not self._made:
-                self._target, self._made_at = target, view.clock()
-            elif time.monotonic() > self._deadline:
+            if self._made and time.monotonic() > self._deadline:
                 break
-            self._made[file.path] = self._copy_of(file, columns)
+            self._made[file.path] = self._copy_of(transaction, file, columns)
         return known | self._made
 
-    def _copy_of(self, file: DataFile, columns: Sequence[pa.Field]) -> DataFile:
+    def _copy_of(
+        self, transaction: Transaction, file: DataFile, columns: Sequence[pa.Field]
+    ) -> DataFile:
         view, definition = self._view, self._view.definition
         names = [column.name for column in columns]
         # The index knows a file by its path, and holds its keys and sequences in their types.
@@ -242,7 +269,8 @@ class _Rewrite:
             _check_is_empty(rows.schema.field(column.name), rows[column.name], self._empty)
             values = _converted(rows[column.name], column, live)
             rows = rows.set_column(rows.schema.get_field_index(column.name), column, values)
-        return view.write_file(view.layout.bucket_of(file.path), rows, file.partition_values)
+        bucket = view.layout.bucket_of(file.path)
+        return transaction.stage_rows(bucket, rows, file.partition_values, waits=True)
 
     def _with_tombstones(
         self, state: TableState, columns: Sequence[pa.Field], uploads: Uploads
@@ -263,11 +291,6 @@ class _Rewrite:
                 records = records.set_column(records.schema.get_field_index(name), name, values)
             rewritten += journal.write_segment(storage, TOMBSTONES, records, uploads=uploads)
         return state.with_journal(TOMBSTONES, rewritten)
-
-    def _discard(self) -> None:
-        made, self._made = self._made, {}
-        with suppress(HeadraceError):  # Vacuum finds what is left.
-            self._view.storage.delete([f.path for path, f in made.items() if f.path != path])
 
 
 def _check_is_empty(column: pa.Field, cells: pa.ChunkedArray, paths: frozenset[FieldPath]) -> None:

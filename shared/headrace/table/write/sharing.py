@@ -35,7 +35,7 @@ def only_shards(
     reject_counts = [len(share.rejects) for share in changes.shares]
     keeps = np.repeat([0 in shards or batch.is_ours_alone for batch in batches], reject_counts)
     keeps = keeps.astype(np.bool_)
-    for found in changes.misfits:
+    for found in changes.replayable:
         keeps[found.positions] = is_ours[_shards_of(found.batch, key_schema, definition)]
     moved_to = np.cumsum(keeps) - 1
     replayable = [
@@ -44,7 +44,7 @@ def only_shards(
             moved_to[found.positions[rows]],
             kept_before[found.good_before[rows]],
         )
-        for found in changes.misfits
+        for found in changes.replayable
         if len(rows := np.flatnonzero(keeps[found.positions]))
     ]
     starts = accumulate(reject_counts, initial=0)
@@ -56,7 +56,7 @@ def only_shards(
         filtered=changes.filtered if 0 in shards else 0,
         given={name: sets for name, sets in marked.given.items() if not sets.all()},
         rejects=list(compress(changes.rejects, keeps)),
-        misfits=replayable,
+        replayable=replayable,
         shares=[
             Share(count, list(compress(share.rejects, keeps[start:])), share.nulled_columns)
             for share, count, start in zip(changes.shares, counts.tolist(), starts, strict=False)

@@ -1,59 +1,59 @@
 """A write: records, and what must commit with them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-import pyarrow as pa
-
-from headrace.inputs.batch import Batch, Reject
-from headrace.table.core.fence import ShardFence
-from headrace.table.core.result import WriteResult
-from headrace.table.core.state import Position
+from headrace.inputs.batch import Batch
+from headrace.table.core.fence import Claim, PositionMoved
+from headrace.table.core.state import TableState
+from headrace.table.core.view import TableView
 from headrace.table.journals.fingerprint import fingerprint
 from headrace.table.journals.replayable import Replay
 from headrace.table.write.preparing import Prepared
-
-
-@dataclass(frozen=True)
-class Report:
-    """What a write is about to commit."""
-
-    result: WriteResult
-    by_batch: Callable[[], list[WriteResult]]
-    all_rejects: Sequence[Reject]  # Those of other shards too.
-
-
-@dataclass(frozen=True)
-class SourceJournal:
-    """What a source keeps about a write."""
-
-    name: str
-    records_for: Callable[[Report], pa.Table]
-    expired: int
+from headrace.table.write.source import Piece, Positions, Source
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
     """The part of a source that a write covers. It commits with the rows, or not at all."""
 
-    source: str
-    start: Mapping[int, Position]  # By shard.
-    end: Mapping[int, Position]
-    fence: ShardFence | None = None
-    counts: Mapping[str, int] = field(default_factory=dict)  # To add to the source's totals.
-    journals: Sequence[SourceJournal] = ()
-    is_current: Callable[[], bool] = lambda: True  # Asked again after each lost race.
+    source: Source[Any]
+    name: str
+    pieces: Sequence[Piece]
+    start: Positions
+    claim: Claim | None = None
+
+    @property
+    def end(self) -> Positions:
+        return self.pieces[-1].end
+
+    def claimed(self, view: TableView) -> TableState:
+        """Return the state to commit on, or raise `Preempted`.
+
+        Delta does not deduplicate on `txn`, so each shard takes only what comes next.
+        """
+        self._check_positions(view.state)
+        self.source.check(self.pieces)
+        self._check_positions(state := view.state)  # The source may have caught up further.
+        return self.claim.applied_to(state, self.start) if self.claim else state
+
+    def _check_positions(self, state: TableState) -> None:
+        if any(state.position(shard, self.name) != at for shard, at in self.start.items()):
+            raise PositionMoved(f"Another writer has read on in {self.name}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Write:
+    """Batches that take effect in one commit, in order."""
+
     batches: Sequence[Batch]
     shards: frozenset[int] | None = None  # Only their keys are written.
     idempotency_key: str | None = None
     progress: Progress | None = None
     replay: Replay | None = None
-    prepared: Prepared | None = None  # It is used only if it is still right.
+    prepared: Prepared | None = None  # Of these batches and shards. It is used unless outdated.
 
     @cached_property
     def fingerprint(self) -> str:

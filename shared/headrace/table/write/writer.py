@@ -2,51 +2,59 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from headrace.errors import CommitUnknown, HeadraceError, StorageError
-from headrace.inputs.fit.fitting import Changes, Share
+from headrace.failpoints import Failpoint
+from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Objects
 from headrace.table.buckets.fill_counts import FillCounts
-from headrace.table.core.fence import Overtaken
+from headrace.table.core.fence import Preempted
 from headrace.table.core.journal import IDEMPOTENCY, TOMBSTONES
 from headrace.table.core.keys import Grouped
 from headrace.table.core.result import WriteResult, combined
 from headrace.table.core.state import TableState
+from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView
 from headrace.table.index.key_index import KeyIndex
-from headrace.table.journals import idempotency
+from headrace.table.journals import idempotency, tombstones
 from headrace.table.journals.idempotency import RecordedWrite, WriteJournal
 from headrace.table.journals.replayable import ReplayStatus
-from headrace.table.merge import tombstones
-from headrace.table.merge.effects import EFFECTS, REJECTED, count_effects
+from headrace.table.merge.effects import EFFECTS, REJECTED
 from headrace.table.write.bookkeeping import Bookkeeper
 from headrace.table.write.plan import WritePlan, plan_write
-from headrace.table.write.preparing import Prepared, prepare
+from headrace.table.write.preparing import Prepared, Shards, prepare
+from headrace.table.write.report import Report
+from headrace.table.write.retyping import widen_and_prepare
 from headrace.table.write.staged_files import StagedFiles, Written
-from headrace.table.write.write import Report, Write
+from headrace.table.write.write import Write
+
+# As a write begins. It passes the write.
+WRITING = Failpoint("writing")
 
 logger = logging.getLogger(__name__)
+
+
+class _Unprepared(Exception):
+    """A write's records need wider columns first, and those take commits of their own."""
+
+    def __init__(self, shards: Shards) -> None:
+        self.shards = shards
 
 
 @dataclass
 class _Work:
     """What an attempt leaves for the next."""
 
-    draft: StagedFiles
+    files: StagedFiles
     prepared: Prepared | None
-    committed: Written | None = None
-    is_in_doubt: bool = False
 
 
 class Writer:
-    """Not safe to share between threads."""
+    """Writes batches to one table, and holds its key index. It is not safe to share."""
 
     def __init__(self, view: TableView, cache_dir: Path, fill_counts: FillCounts) -> None:
         self.view = view
@@ -58,13 +66,25 @@ class Writer:
         self._said: set[str] = set()
 
     def write(self, write: Write) -> WriteResult:
-        work = _Work(StagedFiles(self.view), write.prepared)
-        try:
-            result = self.view.until_committed(partial(self._attempt, write, work))
-        finally:
-            if not work.is_in_doubt:
-                with suppress(HeadraceError):  # Vacuum finds what is left.
-                    work.draft.discard(work.committed)
+        """Commit a write, once. One that has progress raises `Preempted` if it is not next."""
+        WRITING(write)
+        prepared, result = write.prepared, None
+        while result is None:
+            try:
+                with Transaction(self.view) as transaction:
+                    work = _Work(StagedFiles(transaction), prepared)
+                    result = transaction.run(partial(self._attempt, write, work))
+            except _Unprepared as stopped:
+                may_pause = write.progress is not None
+                prepared = self.view.at_latest(
+                    partial(
+                        widen_and_prepare,
+                        self.view,
+                        write.batches,
+                        stopped.shards,
+                        may_pause=may_pause,
+                    )
+                )
         for notice in result.notices:
             if notice not in self._said:
                 self._said.add(notice)
@@ -77,19 +97,19 @@ class Writer:
         expired_ms = view.expired_ms(view.options.idempotency_retention)
         return self._idempotency_keys.find(segments, keys, expired_ms)
 
-    def _attempt(self, write: Write, work: _Work) -> WriteResult | None:
+    def _attempt(self, write: Write, work: _Work, transaction: Transaction) -> WriteResult:
         view, shards, progress = self.view, write.shards, write.progress
+        state = self._checked_state(write)
         view.check_writable()
         earlier = []
         if (key := write.idempotency_key) and (earlier := self.recorded_writes([key])[key]):
             idempotency.check_content(earlier, write.fingerprint)
             if not (shards := idempotency.not_done(range(view.definition.shards), earlier)):
                 return replace(combined([done.result for done in earlier]), repeated=True)
-        state, version = self._checked_state(write), view.snapshot.version
-        if not (work.prepared and work.prepared.is_for(write.batches, view, shards)):
-            work.prepared = prepare(view, write.batches, shards, may_pause=progress is not None)
-        if view.snapshot.version != version:  # A column was widened, so the checks above are old.
-            return None
+        if not (work.prepared and work.prepared.is_for(view, shards)):
+            if not isinstance(found := prepare(view, write.batches, shards), Prepared):
+                raise _Unprepared(shards)
+            work.prepared = found
 
         prepared, changes = work.prepared, work.prepared.changes
         plan = None if prepared.grouped is None else self._plan(write, changes, prepared.grouped)
@@ -103,53 +123,29 @@ class Writer:
         # The columns that other groups' rows bring must be settled before any later record's.
         is_shared = shards is not None and len(shards) < view.definition.shards
         schema = changes.rows.schema if changes_rows or is_shared else view.snapshot.schema
-        report = _report(prepared, plan, version + 1 if schema else None)
-        written = work.draft.write(plan.new_rows, plan.replaced) if plan else Written([], [])
+        report = _report(prepared, plan, view.snapshot.version + 1 if schema else None)
+        written = work.files.stage(plan.new_rows, plan.replaced) if plan else Written([], [])
         state = self._bookkeeper.next_state(
-            state, write, prepared, additions, report, work.draft.uploads
+            state, write, prepared, additions, report, transaction.uploads
         )
         definition = view.definition
         if schema and changes.learned != definition.learned:
             definition = replace(definition, learned=changes.learned)
-        work.is_in_doubt = True
-        try:
-            won = view.commit(
-                "MERGE",
-                written.actions,
-                schema=schema,
-                state=state,
-                definition=definition,
-                uploads=work.draft.uploads,
-            )
-        except StorageError as error:
-            work.is_in_doubt = isinstance(error, CommitUnknown)
-            raise
-        work.committed = written if won else None
-        work.is_in_doubt = False
-        if not won:
-            return None
-        if progress and progress.fence:
-            progress.fence.note_committed(state, progress.start)
+        transaction.commit(
+            "MERGE", written.actions, schema=schema, state=state, definition=definition
+        )
         if plan is not None and report.result.version == view.version:
             self._learn(plan, written)
         return combined([report.result, *(d.result for d in earlier)]) if earlier else report.result
 
     def _checked_state(self, write: Write) -> TableState:
-        """Delta does not deduplicate on `txn`, so each shard takes only what comes next."""
-        state, progress, replay = self.view.state, write.progress, write.replay
-        if replay and (self._bookkeeper.fates.of(state, replay.numbers) != replay.fate).any():
-            raise Overtaken("A rejected row has been overtaken or replayed meanwhile.")
-        if progress is None:
-            return state
-        is_in_place = all(
-            state.position(n, progress.source) == at for n, at in progress.start.items()
-        )
-        if not (is_in_place and progress.is_current()):
-            raise Overtaken(f"Another writer has read on in {progress.source}.")
-        return progress.fence.claimed(state, progress.start) if progress.fence else state
+        state, replay = self.view.state, write.replay
+        if replay and (self._bookkeeper.statuses.of(state, replay.numbers) != replay.status).any():
+            raise Preempted("A rejected row has been overtaken or replayed meanwhile.")
+        return write.progress.claimed(self.view) if write.progress else state
 
     def _plan(self, write: Write, changes: Changes, grouped: Grouped) -> WritePlan:
-        is_late = write.replay is not None and write.replay.fate is ReplayStatus.OVERTAKEN
+        is_late = write.replay is not None and write.replay.status is ReplayStatus.OVERTAKEN
         return self.plan(changes, grouped, is_late=is_late)
 
     def plan(self, changes: Changes, grouped: Grouped, *, is_late: bool) -> WritePlan:
@@ -185,25 +181,5 @@ def _with_doubts_rejected(
 
 
 def _report(prepared: Prepared, plan: WritePlan | None, version: int | None) -> Report:
-    changes = prepared.changes
     effects = plan.effects if plan else np.zeros(0, np.int8)
-
-    def result(share: Share, start: int) -> WriteResult:
-        counts = count_effects(effects[start : start + share.rows])
-        has_written = counts["inserted"] or counts["updated"]
-        return WriteResult(
-            version=version,
-            rejected=sum(reject.line is not None for reject in share.rejects),
-            rejects=tuple(share.rejects),
-            nulled_columns=tuple(share.nulled_columns) if has_written else (),
-            **counts,  # type: ignore[arg-type]
-        )
-
-    def by_batch() -> list[WriteResult]:
-        return list(
-            map(result, changes.shares, accumulate((s.rows for s in changes.shares), initial=0))
-        )
-
-    whole = Share(len(changes.rows), changes.rejects, changes.nulled_columns)
-    total = replace(result(whole, 0), filtered=changes.filtered, notices=tuple(changes.notices))
-    return Report(total, by_batch, prepared.all_rejects)
+    return Report(prepared.changes, effects, version, prepared.all_rejects)

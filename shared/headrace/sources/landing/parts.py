@@ -1,4 +1,4 @@
-"""Reading a logged file as pieces, each of which a commit may end with."""
+"""Reading a logged file in parts, each of which a commit may end with."""
 
 import random
 from collections.abc import Iterator
@@ -23,7 +23,9 @@ _OTHERS_TRIED_MAX = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class FilePiece:
+class FilePart:
+    """Some of a logged file, or the whole of it before it is read."""
+
     file: FileEntry
     start: FilePosition
     next_file: FilePosition
@@ -69,8 +71,8 @@ def _unchecked_file(folder: Storage, entry: FileEntry, settings: ReadSettings) -
     )
 
 
-def read_pieces(folder: Storage, unread: FilePiece, settings: ReadSettings) -> Iterator[FilePiece]:
-    """Yield the rest of a file. The last piece ends it, or sets it aside."""
+def read_parts(folder: Storage, unread: FilePart, settings: ReadSettings) -> Iterator[FilePart]:
+    """Yield the rest of a file. The last part ends it, or sets it aside."""
     entry = unread.file
     if refusal := _odd_name(entry):
         yield unread.set_aside(refusal)
@@ -82,9 +84,9 @@ def read_pieces(folder: Storage, unread: FilePiece, settings: ReadSettings) -> I
             if folder.stat(entry.path) != entry:
                 break
             check_bare_header(chunk.batch, settings.roles)
-            piece = replace(unread, batch=chunk.batch, next=chunk.next)
-            unread = replace(unread, start=piece.end)
-            yield piece
+            part = replace(unread, batch=chunk.batch, next=chunk.next)
+            unread = replace(unread, start=part.end)
+            yield part
         else:
             return
     except Exception as error:  # A file that changes under its reader can cause any error.

@@ -1,0 +1,223 @@
+"""The transaction: the one owner of staged files, their age limit and clean-up, and of retries.
+
+A commit for version N+1 is computed from version N, and created with put-if-absent. An attempt that
+loses that race is run again on the latest version, and may use the files that it has staged.
+"""
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Self, TypeVar
+
+import pyarrow as pa
+
+from headrace.backoff import Backoff
+from headrace.delta.actions import Action, DataFile, commit_info, transaction
+from headrace.delta.constraints import as_declared
+from headrace.delta.parquet import write_data_file
+from headrace.delta.vectors import VectorPack
+from headrace.errors import (
+    CommitUnknown,
+    StorageError,
+)
+from headrace.failpoints import Failpoint
+from headrace.inputs.values.arrays import one_chunk
+from headrace.storage.storage import Uploads
+from headrace.table.core.definition import PATH, Definition, stored_names
+from headrace.table.core.documents import DEFINITION, STATE, Pointer, encode_document
+from headrace.table.core.layout import BucketId
+from headrace.table.core.metadata import metadata_actions
+from headrace.table.core.state import TableState
+from headrace.table.core.view import TableView
+
+Result = TypeVar("Result")
+
+# A retry does not use files older than this, because vacuum may take them for a crash's orphans.
+UNCOMMITTED_SECONDS_MAX = 1800
+_CONTENTION_SECONDS_MAX = 600
+_LOSSES_MIN = 10
+_AFTER_LOST_RACE = Backoff(first_seconds=0.001, seconds_max=0.05, jitter=1)
+
+# Before a data file is written. It passes the rows.
+STAGING_ROWS = Failpoint("staging rows")
+# Just before the log is written, and after that has succeeded. They pass the operation.
+BEFORE_COMMIT = Failpoint("before a commit")
+AFTER_COMMIT = Failpoint("after a commit")
+
+
+class _LostRace(Exception):
+    """Another writer has created the version."""
+
+
+def transact(view: TableView, attempt: Callable[["Transaction"], Result]) -> Result:
+    """Run an attempt on the latest version, and again for as long as its commit loses the race."""
+    with Transaction(view) as transaction:
+        return transaction.run(attempt)
+
+
+class Transaction:
+    """One commit in the making, with the files that are staged for it.
+
+    Leaving its `with` block deletes the staged files that no commit refers to. Those of a commit
+    whose outcome is unknown stay, and vacuum later finds out whether they are needed.
+    """
+
+    def __init__(self, view: TableView) -> None:
+        self.view = view
+        self.uploads = Uploads(view.storage)  # A journal stages its segments through these.
+        self._started = view.clock()  # Of the attempt in hand.
+        self._staged_at: dict[str, float] = {}  # For the files of earlier attempts.
+        self._vectors: set[str] = set()  # Of the attempt in hand.
+        self._documents: set[str] = set()
+        self._referenced: set[str] = set()  # By a commit that has landed, or may have.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.uploads.paths -= self._referenced
+        self.uploads.discard()
+
+    def run(self, attempt: Callable[["Transaction"], Result]) -> Result:
+        """As `transact`, for a transaction that has staged files beforehand."""
+        deadline = time.monotonic() + _CONTENTION_SECONDS_MAX
+        losses = 0
+        while True:
+            with suppress(_LostRace):
+                return self.view.at_latest(partial(self._attempt, attempt))
+            losses += 1
+            if losses > _LOSSES_MIN and time.monotonic() > deadline:
+                raise StorageError(
+                    f"Other writers won every commit to {self.view.storage.location} for ten "
+                    "minutes, so nothing was written; try again with fewer writers."
+                )
+            time.sleep(_AFTER_LOST_RACE.seconds(losses))
+
+    def holds(self, path: str) -> bool:
+        """Say whether a file was staged here, and is young enough to be committed."""
+        age = self.view.clock() - self._staged_at.get(path, self._started)
+        return path in self.uploads.paths and age < UNCOMMITTED_SECONDS_MAX
+
+    def stage_rows(
+        self,
+        bucket: BucketId | None,
+        rows: pa.Table,
+        partition: Mapping[str, str | None],
+        *,
+        waits: bool = False,
+    ) -> DataFile:
+        """Write a data file. It is durable by the commit, or with `waits` on return.
+
+        Several threads may call this at once.
+        """
+        STAGING_ROWS(rows)
+        view = self.view
+        for name, rules in view.snapshot.constraints.items():
+            if name in rows.column_names and pa.types.is_nested(rows[name].type):
+                values = as_declared(one_chunk(rows[name]), rules["type"])
+                rows = rows.set_column(rows.schema.get_field_index(name), name, values)
+        names = stored_names(view.definition.partition_by, list(partition))
+        in_order = {name: partition[name] for name in names}
+        name, uploads = view.layout.file_name(bucket), None if waits else self.uploads
+        file = write_data_file(view.storage, name, rows, in_order, view.now_ms(), uploads)
+        self.uploads.paths.add(file.path)
+        return file
+
+    def new_vectors(self) -> VectorPack:
+        """Return an empty pack, to be filled and then given to `stage_vectors`."""
+        view = self.view
+        prefers_inline = view.options.inline_vectors
+        is_capped = prefers_inline or view.storage.is_local
+        on_disk_max = view.options.max_vectors_on_disk if is_capped else None
+        return VectorPack(view.snapshot.vectors_on_disk, on_disk_max, prefers_inline=prefers_inline)
+
+    def stage_vectors(self, pack: VectorPack) -> None:
+        """Write the deletion vectors of this attempt. A later attempt must make its own."""
+        if pack.path is not None:
+            self._vectors.add(pack.path)
+            pack.write(self.view.storage, self.uploads)
+
+    def commit(
+        self,
+        operation: str,
+        actions: Sequence[Action] = (),
+        *,
+        schema: pa.Schema | None = None,
+        settings: Mapping[str, str] | None = None,
+        state: TableState | None = None,
+        definition: Definition | None = None,
+        keeps: Collection[str] = (),
+    ) -> None:
+        """Commit the next version. If another writer was first, the attempt ends here.
+
+        `keeps` names staged data files that the commit refers to without adding them. After any
+        error but `CommitUnknown`, nothing was committed.
+        """
+        view, now_ms = self.view, self.view.now_ms()
+        view.check_writable()
+        header = [commit_info(operation, now_ms, view.log.next_in_commit_ms(now_ms))]
+        definition, state, snapshot = (
+            definition or view.definition,
+            state or view.state,
+            view.snapshot,
+        )
+        if settings or snapshot.has_stale_marks or (schema and schema != snapshot.schema):
+            header += metadata_actions(
+                snapshot, definition, schema or snapshot.schema, settings or {}, now_ms
+            )
+        leave_format_1(view)
+        pointers = self._stage_documents(definition, state)
+        header += [transaction(each.application, n, now_ms) for each, n in pointers.items()]
+        self.uploads.finish()
+
+        # From here on an interruption can come at any point, so the files count as committed.
+        before = self._referenced
+        self._referenced = before.union(
+            (action["add"]["path"] for action in actions if "add" in action),
+            (segment.path for segments in state.journals.values() for segment in segments),
+            self._vectors,
+            self._documents,
+            keeps,
+        )
+        try:
+            BEFORE_COMMIT(operation)
+            if not view.log.commit([*header, *actions]):
+                raise _LostRace
+        except (_LostRace, StorageError) as error:
+            if not isinstance(error, CommitUnknown):
+                self._referenced = before
+            raise
+        if DEFINITION in pointers:
+            view.remember_definition(definition, pointers[DEFINITION])
+        AFTER_COMMIT(operation)
+
+    def _attempt(self, attempt: Callable[["Transaction"], Result]) -> Result:
+        self._staged_at = dict.fromkeys(self.uploads.paths, self._started) | self._staged_at
+        self._started, self._vectors = self.view.clock(), set()
+        return attempt(self)
+
+    def _stage_documents(self, definition: Definition, state: TableState) -> dict[Pointer, int]:
+        """Store what has changed of the two, and return the numbers to point to."""
+        view, numbers = self.view, {}
+        storage, snapshot, time = view.storage, view.snapshot, view.trusted_time()
+        is_first = view.definition_number is None
+        if is_first or definition != view.definition:
+            fields = definition.to_json()
+            numbers[DEFINITION] = DEFINITION.write_next(storage, snapshot, fields, self.uploads)
+        # The first state also stops a writer of format 1 that has the table open.
+        if is_first or state != view.state or time.is_worth_storing_over(view.stored_time):
+            state = replace(state, time=time)
+            numbers[STATE] = STATE.write_next(storage, snapshot, state.to_json(), self.uploads)
+            view.remember_state(numbers[STATE], state)
+        # Those of lost races are left to vacuum too: the winner may have drawn the same number.
+        self._documents.update(pointer.path(number) for pointer, number in numbers.items())
+        return numbers
+
+
+def leave_format_1(view: TableView) -> None:
+    """Have the releases that know only that format refuse to open the table."""
+    if view.is_format_1:
+        view.storage.replace(PATH, encode_document(view.definition.to_json()))
+        view.is_format_1 = False

@@ -1,0 +1,213 @@
+"""The one loop that feeds a table from a source.
+
+It sizes the commits, prepares the next one while this one is written, finds the input that the
+table cannot take or that kills the process, and starts again from the table when it is preempted.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+import pyarrow as pa
+
+from headrace.errors import InvalidInput
+from headrace.inputs.batch import Batch
+from headrace.parallel import one_ahead
+from headrace.table.core.fence import Claim, Preempted, ShardFence
+from headrace.table.core.result import WriteResult
+from headrace.table.core.state import Position
+from headrace.table.core.view import TableView
+from headrace.table.write.crash_guard import CrashGuard
+from headrace.table.write.preparing import Prepared, Shards, prepare_ahead
+from headrace.table.write.retyping import Paused
+from headrace.table.write.source import OwnPiece, Piece, Source
+from headrace.table.write.write import Progress, Write
+
+Item = TypeVar("Item")
+
+_LARGE_BYTES = 4 << 20  # After a commit of this size, freed memory is given back at once.
+
+
+class Writes(Protocol):
+    """A `Writer`, alone or with the maintenance that follows its writes."""
+
+    view: TableView
+
+    def write(self, write: Write) -> WriteResult: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class IngestPolicy:
+    """How one source's pieces become commits."""
+
+    commit_bytes: int = 96 << 20  # Pieces share a commit until they pass this.
+    crash_marker: Path | None = None  # A local file for the crash guard.
+    # Otherwise input that the table cannot take ends the load, and its commit writes nothing.
+    refuses_pieces: bool = True
+    # For a source that pauses often: a pause neither cuts a commit short nor drops what is read.
+    keeps_read_ahead: bool = False
+
+
+@dataclass
+class Ingested:
+    """What one call of `ingest` did."""
+
+    commits: int = 0
+    pieces: int = 0
+    has_paused: bool = False  # The source may have more.
+
+
+def ingest(
+    source: Source[OwnPiece],
+    writer: Writes,
+    fence: ShardFence | None,
+    policy: IngestPolicy,
+    should_pause: Callable[[], bool] = lambda: False,
+) -> Ingested:
+    """Commit a source's pieces until it has no more, or until asked to pause after a commit.
+
+    Without a fence it writes every shard. `should_pause` is called from two threads.
+    """
+    return _Ingest(source, writer, fence, policy, should_pause).run()
+
+
+def gather(
+    items: Iterable[Item],
+    size_of: Callable[[Item], int],
+    bytes_max: int,
+    is_last: Callable[[Item], bool] = lambda item: False,
+) -> Iterator[list[Item]]:
+    """Yield the items in lists, each of which ends once it has passed a size."""
+    group: list[Item] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        size += size_of(item)
+        if size >= bytes_max or is_last(item):
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+class _Ingest(Generic[OwnPiece]):
+    """One call of `ingest`, with the positions and the claim that its commits move on."""
+
+    def __init__(
+        self,
+        source: Source[OwnPiece],
+        writer: Writes,
+        fence: ShardFence | None,
+        policy: IngestPolicy,
+        should_pause: Callable[[], bool],
+    ) -> None:
+        self._source, self._writer, self._view, self._fence = source, writer, writer.view, fence
+        self._policy, self._should_pause = policy, should_pause
+        self._guard = CrashGuard(self._view, policy.crash_marker)
+        self._at: dict[int, Position] = {}
+        self._acknowledged: dict[int, Position] | None = None
+        self._claim: Claim | None = None
+        self._done = Ingested()
+
+    def run(self) -> Ingested:
+        with self._guard.loading():
+            while self._commit_all(self._view.at_latest(self._read)):
+                if self._should_pause():
+                    self._done.has_paused = True
+                    return self._done
+            # A process may have died between its commit and its acknowledgement.
+            if self._at != self._acknowledged:
+                self._view.at_latest(lambda: self._source.acknowledge(self._at))
+        return self._done
+
+    def _read(self) -> Iterable[OwnPiece]:
+        view, name = self._view, self._source.name
+        self._claim = self._fence.claim() if self._fence else None
+        shards = self._claim.epochs if self._claim else range(view.definition.shards)
+        state = view.state
+        self._at = {shard: state.position(shard, name) if name else () for shard in shards}
+        return self._source.read(dict(self._at), self._guard) if self._at else ()
+
+    def _commit_all(self, pieces: Iterable[OwnPiece]) -> bool:
+        """Commit what one read gives. Return whether it gave anything."""
+        if isinstance(pieces, Sequence) and not pieces:
+            return False
+        has_read = False
+        with ExitStack() as stack:
+            if isinstance(pieces, Generator):
+                stack.enter_context(closing(pieces))
+            groups = self._prepared(pieces)
+            if not self._guard.is_careful:
+                groups = stack.enter_context(closing(one_ahead(groups)))
+            for group, prepared in groups:
+                has_read, size = True, sum(piece.size for piece in group)
+                try:
+                    goes_on = self._commit(group, prepared)
+                except Preempted as stopped:
+                    self._done.commits += isinstance(stopped, Paused)
+                    break
+                del prepared
+                group.clear()  # Or it would stay in memory beside the next.
+                if size > _LARGE_BYTES:
+                    pa.default_memory_pool().release_unused()
+                if not goes_on or self._must_stop():
+                    break
+        return has_read
+
+    def _must_stop(self) -> bool:
+        return not self._policy.keeps_read_ahead and self._should_pause()
+
+    def _prepared(
+        self, pieces: Iterable[OwnPiece]
+    ) -> Iterator[tuple[list[OwnPiece], Prepared | None]]:
+        def ends_commit(piece: Piece) -> bool:
+            # On slow storage, a commit must come before the task's time is up.
+            return piece.ends_commit or self._must_stop()
+
+        for _, alike in groupby(pieces, lambda piece: (piece.end.keys(), piece.shards)):
+            for group in gather(alike, lambda p: p.size, self._policy.commit_bytes, ends_commit):
+                yield group, prepare_ahead(self._view, *_records_of(self._source.combine(group)))
+                if self._should_pause():
+                    return
+
+    def _commit(self, pieces: Sequence[OwnPiece], prepared: Prepared | None = None) -> bool:
+        """Return False if a refusal has passed over more, so that the later pieces are no use."""
+        try:
+            self._write(pieces, prepared)
+        except InvalidInput as error:
+            if not self._policy.refuses_pieces:
+                raise
+            if len(pieces) == 1:
+                self._write([refused := self._source.refuse(pieces[0], error)], None)
+                return refused.end == pieces[0].end
+            # Halve them until the piece that the table cannot take stands alone.
+            halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
+            return all(self._commit(half) for half in halves)
+        return True
+
+    def _write(self, read: Sequence[OwnPiece], prepared: Prepared | None) -> None:
+        source, pieces, end = self._source, self._source.combine(read), read[-1].end
+        progress = None
+        if (name := source.name) is not None:
+            start = {shard: self._at[shard] for shard in end}
+            progress = Progress(
+                source=source, name=name, pieces=pieces, start=start, claim=self._claim
+            )
+        batches, shards = _records_of(pieces)
+        self._writer.write(
+            Write(batches=batches, shards=shards, progress=progress, prepared=prepared)
+        )
+        if self._fence and self._claim and progress:
+            self._claim = self._fence.note_committed(self._claim, end)
+        self._done.commits += 1
+        self._done.pieces += len(read)
+        self._acknowledged = self._at = {**self._at, **end}
+        source.acknowledge(self._at)
+
+
+def _records_of(pieces: Sequence[Piece]) -> tuple[list[Batch], Shards]:
+    batches = [piece.batch for piece in pieces if piece.batch is not None]
+    return batches, (pieces[0].shards or frozenset(pieces[0].end)) if batches else None
