@@ -30,7 +30,7 @@ peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())
 print(int(peak[1]) * 1024, time.perf_counter() - started)
 """
 ROUTINE = """
-store = TableStore.open(Storage(sys.argv[1]))
+store = TableView.open(Storage(sys.argv[1]))
 store.catch_up()
 store.options = Options()
 upkeep = Upkeep(store)
@@ -40,7 +40,7 @@ while upkeep.owed().compactions:
 ROUTINE_IMPORTS = """
 from headrace.storage.storage import Storage
 from headrace.options import Options
-from headrace.table.core.view import TableStore
+from headrace.table.core.view import TableView
 from headrace.table.maintenance.upkeep import Upkeep
 """
 PROGRAMS = {

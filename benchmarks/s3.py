@@ -19,7 +19,7 @@ from measuring import seconds
 from orders import KEY, check_rows, generate_orders, make_batches, merge
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from support import s3
+from support.servers import s3
 
 
 def measure(name, proxy, write, batches):

@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, settings
 from headrace import failpoints
 from support.clock import Clock
 from support.processes import Headrace
-from support.redis_server import RedisServer
 from support.released import Released
+from support.servers.redis_server import RedisServer
 
 settings.register_profile(
     "seeded",

@@ -26,7 +26,7 @@ from headrace.sources.landing.seen_log import SOURCES, SeenLog
 from headrace.table.core.subscriptions import subscription_status
 from support.cluster import Cluster
 from support.processes import Headrace, wait_until
-from support.redis_server import RedisServer
+from support.servers.redis_server import RedisServer
 from support.tables import open_view
 
 SHARDS = 4

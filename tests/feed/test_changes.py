@@ -19,7 +19,7 @@ from headrace.table.write.retyping import retype
 from support.files import age, drop
 from support.processes import wait_until
 from support.readers import by_key, read_deltalake
-from support.replica import Replica, broker_of, drive
+from support.servers.replica import Replica, broker_of, drive
 from support.tables import open_view, rows, table_with_clock
 
 DAY = 86_400

@@ -9,7 +9,7 @@ from headrace.feed import scanning
 from headrace.feed.window import ScanWindow
 from headrace.storage.storage import BEFORE_READ
 from support.readers import by_key
-from support.replica import Replica, broker_of, drive, settle
+from support.servers.replica import Replica, broker_of, drive, settle
 from support.tables import rows, table_with_clock
 
 DAY = 86_400

@@ -14,7 +14,7 @@ import headrace
 from headrace import Table
 from support.files import age, live_files
 from support.readers import by_key, read_deltalake, values
-from support.replica import Replica
+from support.servers.replica import Replica
 from support.tables import before_next_commit, counts, rows
 
 OUTSIDE = Path(__file__).parents[3] / "shared" / "outside"

@@ -13,7 +13,7 @@ from headrace.table.write.retyping import retype
 from support.cells import CELLS, HIGH, LOW, ODD_TEXTS, SCHEMA
 from support.engines import on_the_java_worker, read_spark
 from support.readers import by_key, read_deltalake
-from support.replica import Replica
+from support.servers.replica import Replica
 from support.tables import before_next_commit, open_view, rows
 
 pytestmark = on_the_java_worker

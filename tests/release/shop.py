@@ -13,8 +13,8 @@ from pathlib import Path
 
 from support.files import drop
 from support.processes import Headrace, wait_until
-from support.redis_server import RedisServer
 from support.released import Released
+from support.servers.redis_server import RedisServer
 
 ARCHIVE = Path(__file__).with_name("shop.tar.xz")
 HOME = Path("/srv/shop")

@@ -16,11 +16,11 @@ import headrace
 from headrace import Table
 from headrace.sources.landing.listing import is_ignored
 from headrace.storage.storage import Storage
-from support import s3
 from support.cluster import Cluster, Producer
 from support.landing import AT_ONCE, Landing
 from support.readers import by_key, read_deltalake, values
-from support.replica import Replica
+from support.servers import s3
+from support.servers.replica import Replica
 from support.tables import counts, rows
 
 pytestmark = [

@@ -33,6 +33,8 @@ _BUFFERED_BATCHES_MAX = 10_000  # Each also costs what the quota does not count.
 
 
 class Broker:
+    """The scheduler of a subscription's scans, within its scan window and memory quota."""
+
     def __init__(
         self,
         dispatchers: Sequence[Dispatcher],

@@ -22,6 +22,8 @@ _ONE_BY_ONE = 64  # Only a long backlog is worth requests for commits that may n
 
 
 class FileChange(NamedTuple):
+    """A data file before and after a commit. None means that it was not in the table."""
+
     before: DataFile | None
     after: DataFile | None
 
@@ -49,6 +51,8 @@ class Commit:
 
 
 class CommitReader:
+    """A cursor over a table's log, which says what each commit did to its files."""
+
     def __init__(self, view: TableView, start: FeedPosition, clock: Callable[[], float]) -> None:
         self._storage, self._clock = view.storage, clock
         self._time = 0.0

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
+    """One table's part of a subscription: the commits that it has yet to scan and deliver."""
+
     def __init__(
         self,
         table: str,

@@ -16,6 +16,8 @@ from headrace.table.core.subscriptions import (
 
 @dataclass(eq=False)
 class Delivery:
+    """A batch that the consumer has been given, and the position after it."""
+
     after: FeedPosition
     size: int = 0
     is_acknowledged: bool = False

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 
 class Quota:
+    """The bytes that a subscription's undelivered events may take. Threads may share it."""
+
     def __init__(self, size: int) -> None:
         self.size, self.used = size, 0
         self._lock = threading.Lock()

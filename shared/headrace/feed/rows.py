@@ -55,6 +55,8 @@ def cut(side: Side, start: int, stop: int) -> Side:
 
 @dataclass(frozen=True)
 class Places:
+    """Some rows, each as a file and a position in it."""
+
     files: Sequence[DataFile]
     file: Integers  # Numbers in `files`.
     row: Integers

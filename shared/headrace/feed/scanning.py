@@ -26,6 +26,8 @@ _REMEMBERED_FILES_MAX = 10_000
 
 
 class Scanned(NamedTuple):
+    """The events of a commit, or of a part of one."""
+
     commit: Commit
     events: pa.Table
     keys_done: int | None  # Where the commit goes on, or None if this ends it.
@@ -53,6 +55,8 @@ class _Large:
 
 
 class Scanner:
+    """A reader that turns the files which commits changed into events."""
+
     def __init__(self, storage: Storage, roles: Roles, *, before_images: bool) -> None:
         self._storage, self._roles, self._before_images = storage, roles, before_images
         self._row_bytes: dict[str, float] = {}

@@ -18,6 +18,8 @@ _GROWTH_SPAN_SECONDS_MIN = 24
 
 
 class ScanWindow:
+    """How far in commit time any table's scan may run ahead of the slowest table."""
+
     def __init__(self, now: float, interval: float = FIRST_SECONDS) -> None:
         self.interval = interval
         self._samples: deque[tuple[float, float]] = deque()

@@ -11,9 +11,9 @@ import pytest
 
 from support.engines import on_the_java_worker
 from support.landing import load
-from support.postgres import capturing, postgres_programs, running_postgres
 from support.processes import wait_until
 from support.readers import by_key, read_deltalake
+from support.servers.postgres import capturing, postgres_programs, running_postgres
 
 pytestmark = on_the_java_worker
 

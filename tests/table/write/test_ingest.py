@@ -68,6 +68,28 @@ def test_a_restart_commits_nothing_and_acknowledges_again(path, writer):
     assert (done.commits, source.acknowledged) == (0, [(3,)])
 
 
+def test_an_error_in_an_acknowledgement_commits_no_piece_again(path, writer):
+    class Failing(Listed):
+        def acknowledge(self, at):
+            raise headrace.InvalidInput("The topic is gone.")
+
+    source = Failing(path, rows([1], v=1), rows([2], v=2))
+    with pytest.raises(headrace.InvalidInput, match="topic"):
+        ingest(source, writer, None, IngestPolicy())
+
+    assert (Table.open(path).version, values(path)) == (1, {0: 0, 1: 1, 2: 2})
+
+
+def test_the_position_moves_past_a_piece_that_the_source_leaves_out(path, writer):
+    class Choosy(Listed):
+        def combine(self, pieces):
+            return pieces[:1]
+
+    ingest(source := Choosy(path, rows([1], v=1), rows([2], v=2)), writer, None, IngestPolicy())
+
+    assert (source.acknowledged, values(path)) == ([(2,)], {0: 0, 1: 1})
+
+
 def test_the_next_piece_is_read_during_a_commit(path, writer):
     source, was_read = three(path), []
     BEFORE_COMMIT.enable(lambda _: was_read or was_read.append(source.has_read[1].wait(30)))

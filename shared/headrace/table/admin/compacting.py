@@ -10,7 +10,7 @@ from headrace.table.maintenance.log_compaction import compact_log
 from headrace.table.maintenance.vector_rewriting import rewrite_vectors, unportable_files
 
 
-class Compacted(NamedTuple):
+class CompactionReport(NamedTuple):
     """What each of the three steps did."""
 
     files: CompactionResult
@@ -19,10 +19,10 @@ class Compacted(NamedTuple):
     unportable_files: int  # Those whose vectors Trino still cannot read, though nobody chose that.
 
 
-def compact_now(view: TableView, cache_dir: Path, *, full: bool) -> Compacted:
+def compact_now(view: TableView, cache_dir: Path, *, full: bool) -> CompactionReport:
     """Compact all that is worth it or, if `full`, until no row is masked."""
     files = compact_all(view, Effort.FULL if full else Effort.REQUESTED, [cache_dir])
     rewritten = rewrite_vectors(view)
     version = compact_log(view)
     left = 0 if view.options.inline_vectors else len(unportable_files(view))
-    return Compacted(files, rewritten, version, left)
+    return CompactionReport(files, rewritten, version, left)

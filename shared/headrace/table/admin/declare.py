@@ -141,22 +141,17 @@ def open_or_define(
         return TableView(storage, definition), True
     view.catch_up()
     _check_agreement(view, flags, types, {} if sets_any_option else options)
-    if options:
-        view = TableView(storage, Definition.read(storage), proposed_options=options)
-        view.catch_up()
+    view.propose_options(options)
     return view, False
 
 
 def save(view: TableView, flags: Declaration, *, is_new: bool) -> TableView:
     """Store changed options, or a new table, unless another command has just created it."""
     if not is_new:
-        if not flags.options:
-            return view
-        saved = view.reopen()  # Without the proposed options.
-        saved.catch_up()
-        if view.options != saved.options:
-            set_options(saved, parse_options(flags.options))
-        return saved
+        if view.options != view.definition.parsed_options:
+            set_options(view, parse_options(flags.options))
+        view.propose_options({})
+        return view
     try:
         view.definition.create(view.storage)
     except TableExists:

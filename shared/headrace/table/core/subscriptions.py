@@ -37,6 +37,8 @@ class FeedPosition(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Subscribed:
+    """What a table stores about a named subscription."""
+
     position: FeedPosition
     # No later version has been delivered. None while it runs, and so after a crash.
     reached: int | None = None

@@ -49,21 +49,10 @@ class TableView:
     It is not safe to share between threads: give each its own, from `reopen`.
     """
 
-    def __init__(
-        self,
-        storage: Storage,
-        definition: Definition,
-        clock: Clock = time.time,
-        *,
-        proposed_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        """The definition is that of `table.json`. `catch_up` follows its changes.
-
-        The view works as if `proposed_options` were set, for a command that checks its input
-        before it sets them.
-        """
+    def __init__(self, storage: Storage, definition: Definition, clock: Clock = time.time) -> None:
+        """The definition is that of `table.json`. `catch_up` follows its changes."""
         self.storage = storage
-        self._proposed_options = proposed_options
+        self._proposed_options: Mapping[str, Any] = {}
         self.remember_definition(definition, None)
         self.is_format_1 = not definition.features
         self.clock = clock
@@ -82,6 +71,11 @@ class TableView:
         view = TableView(self.storage, self.definition, self.clock)
         view.definition_number, view.is_format_1 = self.definition_number, self.is_format_1
         return view
+
+    def propose_options(self, options: Mapping[str, Any]) -> None:
+        """Work as if these were set, for a command that checks its input before it sets them."""
+        self._proposed_options = options
+        self.remember_definition(self.definition, self.definition_number)
 
     @property
     def snapshot(self) -> Snapshot:

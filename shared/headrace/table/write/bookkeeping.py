@@ -94,7 +94,7 @@ class Bookkeeper:
             if len(records):
                 segments = journals.get(name, [])
                 journals[name] = journal.append(
-                    view.storage, name, segments, records, expiries[name], uploads
+                    view.storage, name, segments, records, expiries.get(name, -1), uploads
                 )
         held = sum(len(found) for found in prepared.changes.replayable)
         return replace(state, journals=journals, misfits=state.misfits + held)

@@ -21,6 +21,8 @@ STRIKES_MAX = 3
 
 
 class _HasBatch(Protocol):
+    """Whatever a source decodes its input into."""
+
     @property
     def batch(self) -> Batch | None: ...
 

@@ -71,6 +71,8 @@ def ingest(
 
     Without a fence it writes every shard. `should_pause` is called from two threads.
     """
+    if fence is not None and source.name is None:
+        raise ValueError("A source without a name stores no position, so it cannot be fenced.")
     return _Ingest(source, writer, fence, policy, should_pause).run()
 
 
@@ -175,18 +177,21 @@ class _Ingest(Generic[OwnPiece]):
 
     def _commit(self, pieces: Sequence[OwnPiece], prepared: Prepared | None = None) -> bool:
         """Return False if a refusal has passed over more, so that the later pieces are no use."""
+        goes_on = True
         try:
             self._write(pieces, prepared)
         except InvalidInput as error:
             if not self._policy.refuses_pieces:
                 raise
-            if len(pieces) == 1:
-                self._write([refused := self._source.refuse(pieces[0], error)], None)
-                return refused.end == pieces[0].end
-            # Halve them until the piece that the table cannot take stands alone.
-            halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
-            return all(self._commit(half) for half in halves)
-        return True
+            if len(pieces) > 1:
+                # Halve them until the piece that the table cannot take stands alone.
+                halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
+                return all(self._commit(half) for half in halves)
+            self._write([refused := self._source.refuse(pieces[0], error)], None)
+            goes_on = refused.end == pieces[0].end
+        # Outside the `try`, so that no error of the source's has committed pieces written again.
+        self._source.acknowledge(self._at)
+        return goes_on
 
     def _write(self, read: Sequence[OwnPiece], prepared: Prepared | None) -> None:
         source, pieces, end = self._source, self._source.combine(read), read[-1].end
@@ -194,7 +199,7 @@ class _Ingest(Generic[OwnPiece]):
         if (name := source.name) is not None:
             start = {shard: self._at[shard] for shard in end}
             progress = Progress(
-                source=source, name=name, pieces=pieces, start=start, claim=self._claim
+                source=source, name=name, pieces=pieces, start=start, end=end, claim=self._claim
             )
         batches, shards = _records_of(pieces)
         self._writer.write(
@@ -205,9 +210,10 @@ class _Ingest(Generic[OwnPiece]):
         self._done.commits += 1
         self._done.pieces += len(read)
         self._acknowledged = self._at = {**self._at, **end}
-        source.acknowledge(self._at)
 
 
 def _records_of(pieces: Sequence[Piece]) -> tuple[list[Batch], Shards]:
     batches = [piece.batch for piece in pieces if piece.batch is not None]
-    return batches, (pieces[0].shards or frozenset(pieces[0].end)) if batches else None
+    if not batches:
+        return [], None
+    return batches, frozenset(pieces[0].end) if pieces[0].shards is None else pieces[0].shards

@@ -87,7 +87,7 @@ def retype(view: TableView, name: str, kind: pa.DataType) -> None:
         _check_role(view.definition, old, new.type)
         return _Change(definition, [new] if new != old else [])
 
-    _Rewrite(view, plan).run(may_pause=False)
+    _Retyping(view, plan).run(may_pause=False)
 
 
 def widen_and_prepare(
@@ -142,7 +142,7 @@ def _widen(view: TableView, widening: Widening, *, may_pause: bool) -> None:
             return _Change(view.definition, [])
         return _Change(replace(definition, learned=learned), columns, empty)
 
-    _Rewrite(view, plan).run(may_pause=may_pause)
+    _Retyping(view, plan).run(may_pause=may_pause)
 
 
 def _check_role(definition: Definition, old: pa.Field, new: pa.DataType) -> None:
@@ -166,7 +166,7 @@ def _check_role(definition: Definition, old: pa.Field, new: pa.DataType) -> None
         )
 
 
-class _Rewrite:
+class _Retyping:
     """One change of types. Masked rows are copied too, so a file's latest vector fits its copy."""
 
     def __init__(self, view: TableView, plan: Callable[[], _Change]) -> None:

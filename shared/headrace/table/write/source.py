@@ -35,6 +35,7 @@ class SourceRecords:
 
     journals: Mapping[str, pa.Table] = field(default_factory=dict)  # New records, by journal.
     # For a journal that no option gives a retention: the stamp up to which it may forget.
+    # Without one, it keeps every record.
     expired: Mapping[str, int] = field(default_factory=dict)
     counts: Mapping[str, int] = field(default_factory=dict)  # To add to the source's totals.
 
@@ -52,7 +53,10 @@ class Source(Protocol[OwnPiece]):
 
     @property
     def name(self) -> str | None:
-        """What its positions are stored under, for ever. None stores none."""
+        """What its positions are stored under, for ever.
+
+        With None, nothing is stored: it takes no fence, and `check` and `records` are not asked.
+        """
 
     def read(self, at: Positions, guard: CrashGuard) -> Iterable[OwnPiece]:
         """Return the next pieces, or none if there are none now. It is called until then.
@@ -69,7 +73,10 @@ class Source(Protocol[OwnPiece]):
         return replace(piece, batch=kept)
 
     def combine(self, pieces: Sequence[OwnPiece]) -> Sequence[OwnPiece]:
-        """Return what to write of the pieces that share a commit. It must depend on them alone."""
+        """Return what to write of the pieces that share a commit. It must depend on them alone.
+
+        The position moves past all of them, whatever is left out.
+        """
         return pieces
 
     def check(self, pieces: Sequence[OwnPiece]) -> None:

@@ -23,11 +23,8 @@ class Progress:
     name: str
     pieces: Sequence[Piece]
     start: Positions
+    end: Positions
     claim: Claim | None = None
-
-    @property
-    def end(self) -> Positions:
-        return self.pieces[-1].end
 
     def claimed(self, view: TableView) -> TableState:
         """Return the state to commit on, or raise `Preempted`.

@@ -75,16 +75,10 @@ class Writer:
                     work = _Work(StagedFiles(transaction), prepared)
                     result = transaction.run(partial(self._attempt, write, work))
             except _Unprepared as stopped:
-                may_pause = write.progress is not None
-                prepared = self.view.at_latest(
-                    partial(
-                        widen_and_prepare,
-                        self.view,
-                        write.batches,
-                        stopped.shards,
-                        may_pause=may_pause,
-                    )
-                )
+                shards = stopped.shards
+            if result is None:
+                widen = partial(widen_and_prepare, self.view, write.batches, shards)
+                prepared = self.view.at_latest(partial(widen, may_pause=write.progress is not None))
         for notice in result.notices:
             if notice not in self._said:
                 self._said.add(notice)

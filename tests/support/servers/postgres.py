@@ -13,7 +13,7 @@ from pathlib import Path
 from support.engines import QUICK_START
 from support.processes import wait_until
 
-DEBEZIUM_ENGINE = Path(__file__).with_name("debezium_engine")
+DEBEZIUM_ENGINE = Path(__file__).parent.with_name("debezium_engine")
 _NOBODY = 65534
 
 
