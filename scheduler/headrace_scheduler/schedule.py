@@ -1,6 +1,7 @@
 """The beat schedule. An entry stands for a round, which sends the tasks that are due."""
 
 import logging
+import os
 import threading
 import time
 from functools import cached_property
@@ -11,6 +12,8 @@ from redis import Redis, RedisError
 
 from headrace.cluster.core import names
 from headrace.cluster.core.connection import connect
+from headrace.cluster.core.leases import live_parts
+from headrace.cluster.core.settings import ON_DEMAND_VARIABLE
 from headrace.cluster.core.wakeups import Publish, Wakeups, publisher
 from headrace_scheduler.groups import wake_groups
 
@@ -32,6 +35,7 @@ class TableScheduler(Scheduler):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         self._rounds: dict[str, threading.Thread] = {}
         self._is_connected = True
+        self._awaits_maintenance = ON_DEMAND_VARIABLE in os.environ
         super().__init__(*arguments, **keywords)
 
     @cached_property
@@ -60,11 +64,17 @@ class TableScheduler(Scheduler):  # type: ignore[misc]
             )
             self._rounds[entry.task].start()
 
+    def _may_survey(self) -> bool:
+        if self._awaits_maintenance:
+            roles = {part.role for part in live_parts(self._redis)}
+            self._awaits_maintenance = "maintenance" not in roles
+        return not self._awaits_maintenance
+
     def _run(self, task: str) -> None:
         try:
             if task == names.POLL:
                 wake_groups(self._redis, Wakeups(self._publish, self._redis))
-            else:
+            elif self._may_survey():
                 survey, started = self._survey, time.monotonic()
                 survey.wake_maintenance()
                 time.sleep(min(10, _REST_PER_SECOND_OF_WORK * (time.monotonic() - started)))

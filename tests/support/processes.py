@@ -25,7 +25,7 @@ def wait_until(condition, seconds=60):
 
 class Headrace:
     def __init__(self, folder, python_path=None):
-        self.folder, self._python_path = folder, python_path
+        self.folder, self.python_path = folder, python_path
         # Every descendant inherits it, which finds orphans whoever their parent has become.
         self._marker = uuid.uuid4().hex
         self._started = []
@@ -89,8 +89,8 @@ class Headrace:
         return process.environ().get(MARKER) == self._marker
 
     def _call(self, arguments):
-        paths = filter(None, [self._python_path, os.environ.get("PYTHONPATH"), DEFAULT_INSTALL])
-        # Nothing here uses OpenBLAS, whose threads spin while each process imports numpy.
+        paths = filter(None, [self.python_path, os.environ.get("PYTHONPATH"), DEFAULT_INSTALL])
+        # Headrace does this itself, but not the released one, nor before a `sitecustomize`.
         quick = {"PYTHONPATH": os.pathsep.join(paths), "OPENBLAS_NUM_THREADS": "1"}
         return {
             "args": [sys.executable, "-m", "headrace", *map(str, arguments)],

@@ -1,8 +1,10 @@
 """Run a part: `python -m headrace_workers GROUP`, or standby, maintenance, flower or feed."""
 
 import json
+import logging
 import os
 import signal
+import socket
 import sys
 import warnings
 from contextlib import suppress
@@ -16,12 +18,15 @@ from headrace.cluster.core.logs import log_as
 from headrace.cluster.core.settings import HELD_VARIABLE, PART_VARIABLE
 from headrace.cluster.core.sinks import Sink
 from headrace.cluster.worker.presence import holding_a_group, present
+from headrace.own_process import trim_start_and_exit
 from headrace_workers.app import app
 
 _MAINTENANCE_NICENESS = 5
+_READ_SECONDS = 0.25  # A worker that is stopping waits for its blocking read of the queues to end.
 
 
 def main(role: str) -> None:
+    trim_start_and_exit()
     redis = connect(settings.redis_url())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until Celery has its own handler.
     log_as(f"group{role}" if role.isdigit() else role)
@@ -62,18 +67,20 @@ def _run_worker(name: str, queues: list[str]) -> None:
     # It says this at each outage, of a setting that is chosen on purpose.
     warnings.filterwarnings("ignore", r"\s*In Celery 5.1 we introduced")
     app.conf.include = ["headrace_workers.app"]
-    app.worker_main(
-        [
-            "--quiet",
-            "worker",
-            f"--queues={','.join(queues)}",
-            f"--hostname={name}-{os.getpid()}@%h",
-            "--pool=prefork",  # The only pool that enforces time limits.
-            "--concurrency=1",  # Each child of a group would build a key index of its own.
-            "--without-mingle",
-            "--without-gossip",
-        ]
+    app.conf.broker_transport_options["polling_interval"] = _READ_SECONDS
+    # Celery's command line would import every installed plugin, and Flower is one.
+    worker = app.Worker(
+        queues=queues,
+        hostname=f"{name}-{os.getpid()}@{socket.gethostname()}",
+        pool="prefork",  # The only pool that enforces time limits.
+        concurrency=1,  # Each child of a group would build a key index of its own.
+        without_mingle=True,
+        without_gossip=True,
+        quiet=True,
+        loglevel=logging.WARNING,
     )
+    worker.start()
+    sys.exit(worker.exitcode)
 
 
 def _leave_at_once() -> None:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery, Task
+from celery.signals import worker_process_shutdown
 
 from headrace.cluster.core import names, settings
 from headrace.cluster.core.connection import connect
@@ -13,15 +14,24 @@ from headrace.cluster.core.logs import log_as
 from headrace.cluster.core.settings import HELD_VARIABLE, PART_VARIABLE
 from headrace.cluster.core.wakeups import publisher
 from headrace.errors import HeadraceError, ServiceError
+from headrace.own_process import trim_start_and_exit
 
 if TYPE_CHECKING:
     from headrace.cluster.worker.group import Group
     from headrace.cluster.worker.maintenance import Maintenance
 
+
+def _exit_now(exitcode: int, **signal: Any) -> None:
+    """A pool's child would sleep for a second first, and its parent would wait for it."""
+    os._exit(max(exitcode, 0))  # A negative one means that it was asked to stop.
+
+
 app = Celery("headrace")
 app.conf.update(settings.celery_settings(settings.redis_url()))
-if PART_VARIABLE in os.environ:
+if PART_VARIABLE in os.environ:  # This is the child of one of Headrace's own workers.
+    trim_start_and_exit()
     log_as(os.environ[PART_VARIABLE])
+    worker_process_shutdown.connect(_exit_now)
 
 # A push is accepted only once it is in the inbox, so its task waits for room, however long.
 _PUSH = {"bind": True, "ignore_result": False, "throws": (HeadraceError,), "max_retries": None}

@@ -87,7 +87,15 @@ def load_folders(
         watch.report_too_old()
         name = view.storage.location.rpartition("/")[2]
         declared = Declared(name, view.reopen, given, flags.format)
-        with serving([declared], redis_url, supervisor, state, reporter, groups=groups) as service:
+        with serving(
+            [declared],
+            redis_url,
+            supervisor,
+            state,
+            reporter,
+            groups=groups,
+            maintains_on_demand=once,
+        ) as service:
             if not once:
                 reporter.note(
                     f"Watching {', '.join(landing)} for files to load into {table}. Ctrl-C stops."
@@ -122,6 +130,8 @@ def _supervise(
                 continue
             left = watch.files_left()
             watch.report()
+            if service.lacks_maintenance and watch.is_maintenance_due():
+                service.start_maintenance()
             is_done = once and not (
                 left or service.has_first_pushes() or watch.is_maintenance_owed()
             )

@@ -103,8 +103,13 @@ class Watch:
             left += sum(path in awaited for path in unlogged)
         return left
 
+    def is_maintenance_due(self) -> bool:
+        """Say whether the maintenance worker has work."""
+        return bool(self._upkeep.owed() or due_seen_logs(self._view))
+
     def is_maintenance_owed(self) -> bool:
-        if self._upkeep.owed() or due_seen_logs(self._view):
+        """Say whether maintenance is due, or a poll has yet to clean loaded files away."""
+        if self.is_maintenance_due():
             return True
         cleans = self._view.options.clean_source != "off"
         return cleans and any(folder.list_files().loaded for folder in self._folders)

@@ -42,6 +42,16 @@ def test_a_key_is_the_xxh3_of_its_documented_encoding(column, encoding):
     )
 
 
+@pytest.mark.parametrize("narrow", [None, pa.int8()], ids=["as stored", "some too wide"])
+def test_a_key_hashes_alike_among_few_keys_and_among_many(narrow):
+    keys = pa.table({"a": range(-1000, 1000), "b": ["é" * (n % 300) for n in range(2000)]})
+
+    many = hash_keys(keys, [narrow, None])
+    few = [hash_keys(keys.slice(start, 50), [narrow, None]) for start in range(0, 2000, 50)]
+
+    assert not many.differs_from(Hashes.concatenate(few)).any()
+
+
 def test_hashes_and_shards_are_pinned():
     assert digest(pa.array([1])) == 252269280388136389310222331028446247074
     assert hash_keys(pa.table({"id": range(8)})).shards(4).tolist() == [0, 2, 1, 2, 2, 2, 2, 3]

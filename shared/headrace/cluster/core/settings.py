@@ -17,6 +17,8 @@ SINK_VARIABLE = "HEADRACE_SINK"
 # How a worker's parent process tells its child what it is.
 PART_VARIABLE = "HEADRACE_PART"
 HELD_VARIABLE = "HEADRACE_HELD_GROUP"
+# Tells beat that maintenance starts on demand, and that its surveys can wait until then.
+ON_DEMAND_VARIABLE = "HEADRACE_MAINTENANCE_ON_DEMAND"
 FLOWER_USER = "headrace"
 GROUPS_MAX = 256
 DEFAULT_STATE_DIR = ".headrace"

@@ -20,6 +20,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
 from headrace.forking import POLARS
@@ -33,6 +34,7 @@ Words = npt.NDArray[np.uint64]
 HashTypes = Sequence[pa.DataType | None]
 
 _SLICE_ROWS = 1 << 17  # Keeps the intermediate arrays of a large batch in the cache.
+_FEW_KEYS = 256  # Hashing so many one by one costs no more than calling Polars.
 _GUESSED_PROBES_MIN = 200
 _GUESSED_SPACING_MIN = 20
 
@@ -183,13 +185,21 @@ def _hash(keys: pa.Table, seed: int) -> Hashes:
 
 
 def _hash_slice(keys: pa.Table, seed: int) -> Hashes:
-    # Imported here because they take a fifth of a second, which reading a table does not need.
-    import polars
-    import polars_hash
-
     parts = [part for column in keys.columns for part in _encode(one_chunk(column))]
     nothing = pa.scalar(b"", pa.large_binary())
     encoded = parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, nothing)
+    if len(encoded) <= _FEW_KEYS:
+        digests = b"".join([xxhash.xxh3_128_digest(key, seed) for key in encoded.to_pylist()])
+        words = np.frombuffer(digests, ">u8").astype(np.uint64)
+        return Hashes(words[0::2], words[1::2])
+    return _hash_with_polars(encoded, seed)
+
+
+def _hash_with_polars(encoded: pa.Array, seed: int) -> Hashes:
+    # Imported here because they take a fifth of a second, which a small write does not need.
+    import polars
+    import polars_hash
+
     frame = polars.Series("key", encoded).to_frame()
     digests = frame.select(
         polars_hash.col("key").nchash.xxh3_128(seed=seed, return_binary=True, byte_order="little")
