@@ -479,3 +479,20 @@ def test_a_public_class_and_its_methods_have_docstrings(name):
         for member, each in members.items()
         if member[0] != "_" and isinstance(each, kinds) and not each.__doc__
     ] == []
+
+
+def test_plausible_mistakes_say_what_to_do(path):
+    with pytest.raises(headrace.InvalidUsage, match=r"Table\.open"):
+        Table(str(path))
+    with pytest.raises(headrace.InvalidUsage, match="True or False"):
+        Table.create(path, key="id", deletion_vectors="false")
+    with pytest.raises(headrace.InvalidUsage, match="upsert"):
+        Table.create(path, key="id").load(pa.table({"id": [1]}))
+    with pytest.raises(headrace.InvalidUsage, match="push_timeout must be a duration"):
+        headrace.connect("unix:///nowhere", push_timeout="soon")
+
+
+def test_a_table_without_columns_has_no_rows_whichever_are_asked_for(path):
+    table = Table.create(path, key="id")
+
+    assert len(table.get_many([{"id": 1}], columns="id")) == len(table.to_arrow(columns="id")) == 0

@@ -56,6 +56,8 @@ class Table:
     """
 
     def __init__(self, _view: TableView) -> None:
+        if not isinstance(_view, TableView):
+            raise InvalidUsage("Get a table with Table.open(path) or Table.create(path, key).")
         self._view = _view
         self._standalone = StandaloneWriter(_view)
         self._lock = threading.RLock()
@@ -105,6 +107,7 @@ class Table:
         """
         if not isinstance(exist_ok, bool):
             raise InvalidUsage(f"exist_ok must be True or False, not {exist_ok!r}.")
+        _check_is_no_text("deletion_vectors", deletion_vectors)
         definition = Definition(
             key=column_names("key", key),
             sequence=column_names("sequence", sequence),
@@ -139,6 +142,7 @@ class Table:
         Its protocol is kept, unless `deletion_vectors` is True. Duplicate or null keys raise
         `DuplicateKeys`, unless `repair` is True. The other arguments are those of `create`.
         """
+        _check_is_no_text("deletion_vectors", deletion_vectors)
         view, _ = adopt(
             Storage(path, storage_options),
             key=column_names("key", key),
@@ -398,6 +402,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh_after_fork)
 
 
+def _check_is_no_text(name: str, flag: object) -> None:
+    """A text such as "false", as an environment variable gives it, would count as True."""
+    if isinstance(flag, str):
+        raise InvalidUsage(f"{name} must be True or False, not {flag!r}.")
+
+
 def _path_text(path: object) -> str:
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str):
@@ -406,6 +416,8 @@ def _path_text(path: object) -> str:
 
 
 def _path_texts(paths: object) -> list[str]:
+    if hasattr(paths, "columns"):
+        raise InvalidUsage("load takes the paths of files; write rows with upsert.")
     if isinstance(paths, Iterable) and not isinstance(paths, str | bytes):
         return list(map(_path_text, paths))
     return [_path_text(paths)]

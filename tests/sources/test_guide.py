@@ -12,6 +12,7 @@ import pytest
 
 import headrace
 from headrace import Table
+from headrace.declaration import Declaration
 from headrace.sources import loading
 from headrace.table.core.transaction import AFTER_COMMIT
 from support.readers import values
@@ -53,6 +54,22 @@ def test_each_load_takes_only_the_rows_that_are_new(path, append):
     assert counts(table.load(append([9, 10], "new"))) == {"inserted": 1, "updated": 1}
     assert counts(table.load(append([], ""))) == {}
     assert values(path) == dict.fromkeys(range(9), "old") | {9: "new", 10: "new"}
+
+
+def test_marked_rows_are_deletes_and_a_reject_names_its_rowid(path, append):
+    table = Table.create(path, key="id", options={"delete_when": "v=gone"})
+    append([1, 2, 3, None], "here")
+
+    (reject,) = table.load(append([1], "gone")).rejects
+
+    assert (reject.origin, reject.line, values(path)) == ("orders", 4, {2: "here", 3: "here"})
+
+
+def test_a_mistyped_key_creates_no_table(path, append):
+    with pytest.raises(headrace.MissingColumn):
+        loading.load(str(path), [append([1], "v")], Declaration(key=["idd"]))
+
+    assert not path.exists()
 
 
 def test_a_load_that_loses_to_another_writes_nothing_twice(path, append, monkeypatch):

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable
+from datetime import timedelta
+from numbers import Real
 from typing import Self
 
 from redis import RedisError
@@ -21,13 +23,16 @@ from headrace.declaration import Rows
 from headrace.errors import InvalidUsage, ServiceError
 from headrace.inputs.batch import Operation
 from headrace.inputs.rows import OnBadRows
+from headrace.options import duration, parse_argument
 
 
-def connect(url: str | None = None, *, push_timeout: float = 30) -> "Client":
+def connect(url: str | None = None, *, push_timeout: float | str | timedelta = 30) -> "Client":
     """Connect to a cluster's Redis: by default `HEADRACE_REDIS_URL`, or else the embedded one.
 
-    A push waits for up to `push_timeout` seconds for room in a full inbox.
+    A push waits for up to `push_timeout`, in seconds or as in "5s", for room in a full inbox.
     """
+    if not isinstance(push_timeout, Real):
+        push_timeout = parse_argument("push_timeout", push_timeout, duration)
     url = (
         url
         or os.environ.get(settings.REDIS_VARIABLE)
@@ -38,7 +43,7 @@ def connect(url: str | None = None, *, push_timeout: float = 30) -> "Client":
             f"No service has run in {settings.state_dir()}; start one, or give Redis's URL."
         )
     connection.check_redis(url, fix="check its URL, and that the service is running")
-    return Client(url, push_timeout)
+    return Client(url, float(push_timeout))
 
 
 class Client:

@@ -43,14 +43,13 @@ def snapshot_to_read(view: TableView, version: int | None) -> Snapshot:
 
 def chosen_columns(schema: pa.Schema, columns: str | Sequence[str] | None) -> pa.Schema:
     """Return the columns that a user named, in any case, in the order given. None means all."""
-    if columns is None:
+    if columns is None or not schema:  # Before the first write, a table has no columns to name.
         return schema
     if not (names := stored_names(column_names("columns", columns), schema.names)):
         raise InvalidUsage("columns must name at least one column, or be None for all of them.")
     for name in names:
         if name not in schema.names:
-            known = f"it has {', '.join(schema.names)}." if schema else "it has no columns yet."
-            fix = did_you_mean(name, schema.names) or known
+            fix = did_you_mean(name, schema.names) or f"it has {', '.join(schema.names)}."
             raise InvalidUsage(f"The table has no column {name!r}; {fix}")
     return pa.schema([schema.field(name) for name in names])
 

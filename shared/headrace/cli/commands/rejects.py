@@ -30,6 +30,7 @@ def replay(table: str, *, as_json: bool) -> int:
     if files_left:
         note(
             "A whole file is not replayed; load it again with 'headrace files TABLE PATH --reload'."
+            " Nor is a refused push; send it again."
         )
     if as_json:
         say_json({name: getattr(result, name) for name in ("version", *COUNTS)})

@@ -5,7 +5,9 @@ import time
 import uuid
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
 from functools import lru_cache
+from numbers import Real
 from typing import Any, Literal, cast
 
 import pyarrow as pa
@@ -33,7 +35,7 @@ from headrace.errors import (
 )
 from headrace.inputs.batch import Notation, Operation
 from headrace.inputs.rows import batch_from_rows, is_strict
-from headrace.options import Options
+from headrace.options import Options, duration, parse_argument
 from headrace.table.core.result import WriteResult
 from headrace.table.journals.idempotency import check_key
 
@@ -162,9 +164,11 @@ class Receipt:
             return "committed"
         return "lost" if isinstance(self._outcome, ReceiptLost) else "refused"
 
-    def wait(self, timeout: float | None = None) -> WriteResult:
+    def wait(self, timeout: float | str | timedelta | None = None) -> WriteResult:
         """Return the result once every group has committed the push, or raise why it has not."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        if not (timeout is None or isinstance(timeout, Real)):
+            timeout = parse_argument("timeout", timeout, duration)
+        deadline = time.monotonic() + (math.inf if timeout is None else float(timeout))
         while self._outcome is None:
             seconds = min(_LOOK_AGAIN_SECONDS, max(0, deadline - time.monotonic()))
             try:

@@ -180,6 +180,11 @@ def _check_agreement(
         ("--partition-by", flags.partition_by, definition.partition_by),
     ]:
         if given is not None and not _are_same_columns(given, stored):
+            if stored == [",".join(given)]:
+                raise InvalidUsage(
+                    f"Table {view.storage.location} was created with the one column "
+                    f"{stored[0]!r} for {flag}; delete it if it has no rows, or use a new table."
+                )
             raise refuse(flag, ",".join(stored))
     if flags.shards not in (None, definition.shards):
         raise refuse("--shards", definition.shards)

@@ -108,12 +108,13 @@ def vacuum(
     if is_dangerous and not (force or dry_run):
         raise InvalidUsage(
             "A retention of under an hour can delete files that a running query is reading; "
-            "give a longer one, or use --force."
+            "give a longer one, or use --force (force=True in Python)."
         )
     theirs = interval_seconds(view.snapshot.configuration, FILE_RETENTION)
     if retention is not None and retention < theirs and not (force or dry_run):
         raise InvalidUsage(
-            f"The table's {FILE_RETENTION} is longer; give as long a one, or use --force."
+            f"The table's {FILE_RETENTION} is longer; give as long a one, or use --force "
+            "(force=True in Python)."
         )
     trusted = view.at_latest(partial(_trusted_time, view))
     now = min(view.clock(), trusted.at_ms / 1000 if is_routine and trusted.leap_ms else math.inf)
