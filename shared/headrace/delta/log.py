@@ -7,8 +7,10 @@ has the same form, and its last entry is version 0 itself, which whoever finds c
 
 import json
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 
 from headrace.delta.actions import ENGINE, Action, decode_commit, encode_commit
 from headrace.delta.checkpoint import decoding_checkpoint, read_checkpoint
@@ -33,6 +35,12 @@ _ATTEMPTS_MAX = 3
 _IDLE_SECONDS = 60
 _PROBED_VERSIONS = 8
 _CHECKPOINT_ACTIONS_A_COMMIT = 200
+# A checkpoint is also due after this much log, which every reader has to parse.
+CHECKPOINT_LOG_BYTES = 16 << 20
+# After a large checkpoint, the log must first be about twice what that would take as JSON.
+_LOG_BYTES_A_CHECKPOINT_ACTION = 1000
+_LOG_BYTES_A_CHECKPOINT_BYTE = 4
+_REMEMBERED_COMMITS_MAX = 10_000
 
 
 class Log:
@@ -46,6 +54,9 @@ class Log:
         self.snapshot = Snapshot()
         self._checkpoint_version = NO_VERSION
         self._checkpoint_actions = 0
+        self._checkpoint_bytes = 0
+        # The sizes of the commits that the snapshot ends with, oldest first.
+        self._commit_bytes: deque[int] = deque(maxlen=_REMEMBERED_COMMITS_MAX)
         self._pre_schema_length = 0
         self._tried_at = time.monotonic()
         # The path and ETag of the log file that the snapshot ends with. Cleanup deletes the oldest
@@ -56,7 +67,7 @@ class Log:
         # Without an anchor the snapshot is reloaded, so an interruption cannot leave it half moved.
         anchor, self._anchor = self._anchor, None
         if anchor is not None:
-            newest = _read_commits(self.storage, self.snapshot) or anchor
+            newest = _read_commits(self.storage, self.snapshot, self._commit_bytes) or anchor
             if self._stands(anchor):
                 self._anchor = newest
                 return
@@ -75,14 +86,15 @@ class Log:
             return False
         if not BEFORE_GAP_SEARCH() and self._has_later_versions():
             return False
-        path = commit_path(version)
-        etag = self._create(path, encode_commit(actions))
+        path, content = commit_path(version), encode_commit(actions)
+        etag = self._create(path, content)
         if etag is None:
             return False
         self._anchor = None
         with suppress(StorageError):
             if BEFORE_ANCHOR_CHECK() or self._stands(anchor):
                 self.snapshot.apply(actions, version)
+                self._commit_bytes.append(len(content))
                 self._anchor = path, etag
                 return True
         raise CommitUnknown(
@@ -94,7 +106,7 @@ class Log:
         listing = LogListing.read(self.storage)
         if listing.latest is not None and 0 <= version <= listing.latest:
             with suppress(FileNotFoundError):
-                snapshot, _ = _load(self.storage, listing, version)
+                snapshot, _, _ = _load(self.storage, listing, version)
                 if snapshot.version == version:
                     return snapshot
         versions = "none yet" if listing.latest is None else f"{listing.oldest} to {listing.latest}"
@@ -107,17 +119,28 @@ class Log:
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             pointer = json.loads(self.storage.read(LAST_CHECKPOINT))
             version, self._checkpoint_actions = int(pointer["version"]), int(pointer.get("size", 0))
+            self._checkpoint_bytes = int(pointer.get("sizeInBytes") or 0)
             is_single = self.storage.etag(checkpoint_path(version)) is not None
             if is_single or version in LogListing.read(self.storage).checkpoints:
                 return version
         return NO_VERSION
 
     def has_outgrown_checkpoint(self, commits: int) -> bool:
-        """A large checkpoint takes long to write, so it is due less often."""
+        """Say whether this many commits, or many bytes of log, follow the last checkpoint.
+
+        A large checkpoint takes long to write, so it is due less often by either measure.
+        """
 
         def has_outgrown() -> bool:
-            least = max(commits, self._checkpoint_actions // _CHECKPOINT_ACTIONS_A_COMMIT)
-            return self.snapshot.version - max(self._checkpoint_version, 0) >= least
+            commits_min = max(commits, self._checkpoint_actions // _CHECKPOINT_ACTIONS_A_COMMIT)
+            bytes_min = max(
+                CHECKPOINT_LOG_BYTES,
+                self._checkpoint_actions * _LOG_BYTES_A_CHECKPOINT_ACTION,
+                self._checkpoint_bytes * _LOG_BYTES_A_CHECKPOINT_BYTE,
+            )
+            since = max(0, self.snapshot.version - max(self._checkpoint_version, 0))
+            sizes = islice(reversed(self._commit_bytes), since)
+            return since >= commits_min or sum(sizes) >= bytes_min
 
         if has_outgrown():
             self._checkpoint_version = self.last_checkpoint()  # There may be a newer one by now.
@@ -158,8 +181,9 @@ class Log:
                     continue
                 return
             with suppress(FileNotFoundError):  # Cleanup overtook the listing.
-                snapshot, anchor = _load(self.storage, listing, listing.latest)
+                snapshot, anchor, sizes = _load(self.storage, listing, listing.latest)
                 if snapshot.version == listing.latest:
+                    self._commit_bytes = deque(sizes, _REMEMBERED_COMMITS_MAX)
                     self.snapshot, self._anchor = snapshot, anchor
                     return
         lost = max({*range(listing.latest or 0)}.difference(listing.commits), default=0)
@@ -239,9 +263,12 @@ def is_ours(storage: Storage, version: int) -> bool:
 
 def _load(
     storage: Storage, listing: LogListing, version: int
-) -> tuple[Snapshot, tuple[str, str | None] | None]:
-    """Rebuild a version, or as much of it as the log allows. Return it with its anchor."""
-    snapshot, anchor = Snapshot(), None
+) -> tuple[Snapshot, tuple[str, str | None] | None, list[int]]:
+    """Rebuild a version, or as much of it as the log allows.
+
+    Return it with its anchor, and the sizes of the commits that were read.
+    """
+    snapshot, anchor, sizes = Snapshot(), None, []
     if (start := listing.checkpoint_for(version)) is not None:
         parts = listing.checkpoints[start]
         path = commit_path(start) if start in listing.commits else parts[0]
@@ -255,11 +282,14 @@ def _load(
         with decoding(storage, path):
             snapshot.apply(decode_commit(content), snapshot.version + 1)
         anchor = path, etag
-    return snapshot, anchor
+        sizes.append(len(content))
+    return snapshot, anchor, sizes
 
 
-def _read_commits(storage: Storage, snapshot: Snapshot) -> tuple[str, str | None] | None:
-    """Apply the commits that follow a snapshot. Return the anchor of the last, if there is one."""
+def _read_commits(
+    storage: Storage, snapshot: Snapshot, sizes: deque[int]
+) -> tuple[str, str | None] | None:
+    """Apply the commits that follow a snapshot, and note their sizes. Return the last's anchor."""
     anchor = None
     while True:
         path = commit_path(snapshot.version + 1)
@@ -270,6 +300,7 @@ def _read_commits(storage: Storage, snapshot: Snapshot) -> tuple[str, str | None
         with decoding(storage, path):
             snapshot.apply(decode_commit(content), snapshot.version + 1)
         anchor = path, etag
+        sizes.append(len(content))
     return anchor
 
 

@@ -38,9 +38,10 @@ def write_checkpoint(log: Log, expired_ms: int, vacuumed_version: int) -> None:
         expired_ms = max(expired_ms, cleaned_ms - _CLOCK_SLACK_MS)
     content, actions = encode_checkpoint(snapshot, removes, expired_ms)
     if storage.create(checkpoint_path(snapshot.version), content) is None:
-        actions = open_parquet(storage.read(checkpoint_path(snapshot.version))).metadata.num_rows
+        content = storage.read(checkpoint_path(snapshot.version))
+        actions = open_parquet(content).metadata.num_rows
     if log.last_checkpoint() < snapshot.version:
-        pointer = {"version": snapshot.version, "size": actions}
+        pointer = {"version": snapshot.version, "size": actions, "sizeInBytes": len(content)}
         storage.replace(LAST_CHECKPOINT, json.dumps(pointer).encode())
 
 
