@@ -77,13 +77,27 @@ def read_records(storage: Storage, path: str) -> pa.Table:
 def read_annotated_records(storage: Storage, path: str) -> tuple[pa.Table, dict[str, Any]]:
     content = storage.read(path)
     with decoding(storage, path):
-        is_sealed = FOOTER_SEAL.check(content)
-        records = read_columns(open_parquet(content))
-        _check_format(storage, path, found := int(records.schema.metadata[_FORMAT_KEY]))
-        if not is_sealed and found != _UNCHECKED_FORMAT:
-            raise damaged(storage, path, ChecksumMismatch())
+        records = read_columns(_checked_records(storage, path, content))
         notes = json.loads(records.schema.metadata.get(_NOTES_KEY, "{}"))
     return records.replace_schema_metadata(None), notes
+
+
+def read_records_in_slices(storage: Storage, path: str, rows_max: int) -> Iterator[pa.Table]:
+    """Yield a file's records in order. Only its encoded bytes are held whole."""
+    content = storage.read(path)
+    with decoding(storage, path):
+        file = _checked_records(storage, path, content)
+        for batch in file.iter_batches(rows_max, use_threads=False):
+            yield pa.Table.from_batches([batch]).replace_schema_metadata(None)
+
+
+def _checked_records(storage: Storage, path: str, content: bytes) -> pq.ParquetFile:
+    is_sealed = FOOTER_SEAL.check(content)
+    file = open_parquet(content)
+    _check_format(storage, path, found := int(file.schema_arrow.metadata[_FORMAT_KEY]))
+    if not is_sealed and found != _UNCHECKED_FORMAT:
+        raise damaged(storage, path, ChecksumMismatch())
+    return file
 
 
 def _checksum(text: str) -> str:

@@ -1,19 +1,20 @@
 """Journals: records that expire, such as tombstones, kept in a short list of Parquet segments.
 
 A commit adds one segment. Segments of like size are merged as they pile up, so neither the list
-nor the cost of a commit grows with the history.
+nor the cost of a commit grows with the history. No segment is written with more than
+`SEGMENT_ROWS_MAX` records, so merging and expiry take bounded memory.
 """
 
 import uuid
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.storage.storage import Storage, Uploads
-from headrace.table.core.documents import STATE_ROOT, encode_records, read_records
+from headrace.table.core.documents import STATE_ROOT, encode_records, read_records, read_records_in_slices
 
 Loaded = TypeVar("Loaded")
 
@@ -36,6 +37,7 @@ RETENTION_OPTIONS = {
 # A journal's first column is the stamp by which its records expire. Most use this one.
 TIME = "at_ms"
 FOLDED = "folded-"  # Begins the name of a segment that log compaction wrote.
+SEGMENT_ROWS_MAX = 1 << 19
 _MERGE_WIDTH = 8
 _SMALLEST_TIER_BYTES = 16 << 10
 # Larger segments are left alone, so that no commit waits long. They go whole when they expire.
@@ -57,7 +59,9 @@ class Segment(NamedTuple):
 
     @property
     def tier(self) -> int:
-        return ((self.size // _SMALLEST_TIER_BYTES).bit_length() + 2) // 3
+        by_size = ((self.size // _SMALLEST_TIER_BYTES).bit_length() + 2) // 3
+        # Merging full segments would only give as many again.
+        return max(by_size, _MERGED_TIER_MAX + 1) if self.rows >= SEGMENT_ROWS_MAX else by_size
 
 
 def append(
@@ -72,9 +76,7 @@ def append(
     kept = list(segments)
     alike = _trailing_alike(kept)
     if len(alike) >= _MERGE_WIDTH:
-        kept[-len(alike) :] = write_segment(
-            storage, name, read(storage, alike, expired), uploads=uploads
-        )
+        kept[-len(alike) :] = merge(storage, name, alike, expired, uploads=uploads)
     return kept + write_segment(storage, name, records, uploads=uploads)
 
 
@@ -84,11 +86,50 @@ def read(storage: Storage, segments: Sequence[Segment], expired: int) -> pa.Tabl
     return records.filter(pc.greater(records[0], expired))
 
 
+def read_in_slices(storage: Storage, segment: Segment) -> Iterator[pa.Table]:
+    """Yield all of a segment's records, oldest first. Earlier releases wrote any number in one."""
+    if segment.rows <= SEGMENT_ROWS_MAX:
+        yield _read_segment(storage, segment.path)
+    else:
+        yield from read_records_in_slices(storage, segment.path, SEGMENT_ROWS_MAX)
+
+
+def merge(
+    storage: Storage,
+    name: str,
+    segments: Sequence[Segment],
+    expired: int,
+    prefix: str = "",
+    uploads: Uploads | None = None,
+) -> list[Segment]:
+    """Write the records of neighbouring segments that have not expired, in as few as hold them."""
+    merged: list[Segment] = []
+    waiting: list[pa.Table] = []
+    for segment in segments:
+        for records in read_in_slices(storage, segment):
+            waiting.append(records.filter(pc.greater(records[0], expired)))
+            if sum(map(len, waiting)) >= SEGMENT_ROWS_MAX:
+                joined = pa.concat_tables(waiting)
+                merged.append(_write(storage, name, joined[:SEGMENT_ROWS_MAX], prefix, uploads))
+                waiting = [joined[SEGMENT_ROWS_MAX:]]
+    if waiting:
+        merged += write_segment(storage, name, pa.concat_tables(waiting), prefix, uploads)
+    return merged
+
+
 def write_segment(
     storage: Storage, name: str, records: pa.Table, prefix: str = "", uploads: Uploads | None = None
 ) -> list[Segment]:
-    if len(records) == 0:
-        return []
+    """Store records as one segment: as none if there are none, and as several if too many."""
+    return [
+        _write(storage, name, records.slice(start, SEGMENT_ROWS_MAX), prefix, uploads)
+        for start in range(0, len(records), SEGMENT_ROWS_MAX)
+    ]
+
+
+def _write(
+    storage: Storage, name: str, records: pa.Table, prefix: str, uploads: Uploads | None
+) -> Segment:
     path, content = (
         f"{STATE_ROOT}/{name}/{prefix}{uuid.uuid4().hex}.parquet",
         encode_records(records),
@@ -100,7 +141,7 @@ def write_segment(
     ):
         _just_written.append((path, records))
     oldest, newest = pc.min_max(records[0]).as_py().values()
-    return [Segment(path, len(records), len(content), oldest, newest)]
+    return Segment(path, len(records), len(content), oldest, newest)
 
 
 def _read_segment(storage: Storage, path: str) -> pa.Table:

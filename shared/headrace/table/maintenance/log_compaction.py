@@ -82,9 +82,8 @@ def _fold_journals(transaction: Transaction) -> list[_Fold]:
                 if all(segment.newest <= expired_ms for segment in group):
                     folds.append(_Fold(name, group, []))
                 elif len(group) > 1 or group[0].oldest <= expired_ms:
-                    records = journal.read(view.storage, group, expired_ms)
-                    new = journal.write_segment(
-                        view.storage, name, records, journal.FOLDED, transaction.uploads
+                    new = journal.merge(
+                        view.storage, name, group, expired_ms, journal.FOLDED, transaction.uploads
                     )
                     folds.append(_Fold(name, group, new))
     return folds

@@ -281,8 +281,7 @@ class _Retyping:
         if not changed or not (segments := state.segments(TOMBSTONES)):
             return state
         rewritten = []
-        for segment in segments:
-            records = journal.read(storage, [segment], 0)
+        for records in (r for segment in segments for r in journal.read_in_slices(storage, segment)):
             for column in changed:
                 name = tombstones.sequence_name(
                     [*map(str.lower, sequence)].index(column.name.lower())

@@ -13,13 +13,13 @@ from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Objects
 from headrace.table.buckets.fill_counts import FillCounts
 from headrace.table.core.fence import Preempted
-from headrace.table.core.journal import IDEMPOTENCY, TOMBSTONES
-from headrace.table.core.keys import Grouped
+from headrace.table.core.journal import IDEMPOTENCY
+from headrace.table.core.keys import Grouped, Hashes
 from headrace.table.core.result import WriteResult, combined
 from headrace.table.core.state import TableState
 from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView
-from headrace.table.index.key_index import KeyIndex
+from headrace.table.index.key_index import Found, KeyIndex
 from headrace.table.journals import idempotency, tombstones
 from headrace.table.journals.idempotency import RecordedWrite, WriteJournal
 from headrace.table.journals.replayable import ReplayStatus
@@ -60,7 +60,7 @@ class Writer:
         self.view = view
         self.index = KeyIndex(view, cache_dir)
         self.fill_counts = fill_counts
-        self._tombstones = tombstones.Tombstones(view.storage)
+        self._tombstones = tombstones.Tombstones(view, cache_dir)
         self._idempotency_keys = WriteJournal(view.storage)
         self._bookkeeper = Bookkeeper(view)
         self._said: set[str] = set()
@@ -143,15 +143,15 @@ class Writer:
         return self.plan(changes, grouped, is_late=is_late)
 
     def plan(self, changes: Changes, grouped: Grouped, *, is_late: bool) -> WritePlan:
-        view = self.view
-        found = self.index.find(grouped.keys)
-        if view.definition.sequence and (segments := view.state.segments(TOMBSTONES)):
-            expired_ms = view.surely_expired_ms(view.options.tombstone_retention)
-            rowless = np.flatnonzero(found.file < 0)
-            found.sequences.extend(
-                self._tombstones.find(segments, grouped.keys, rowless, expired_ms)
-            )
-        return plan_write(view, self.fill_counts, changes, grouped, found, is_late=is_late)
+        found = self._find(grouped.keys)
+        return plan_write(self.view, self.fill_counts, changes, grouped, found, is_late=is_late)
+
+    def _find(self, keys: Hashes) -> Found:
+        """Look up the keys' rows, and the sequences of their rows or their tombstones."""
+        found = self.index.find(keys)
+        if self.view.definition.sequence:
+            found.sequences.extend(self._tombstones.find(keys, np.flatnonzero(found.file < 0)))
+        return found
 
     def _learn(self, plan: WritePlan, written: Written) -> None:
         """Spare the next write from reading back what this one wrote."""
