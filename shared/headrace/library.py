@@ -16,6 +16,7 @@ from headrace.declaration import FORMATS, Declaration, Format, Rows, remembered_
 from headrace.errors import InvalidUsage
 from headrace.inputs.batch import Operation
 from headrace.inputs.rows import OnBadRows, batch_from_rows, is_strict
+from headrace.inputs.streams import is_stream, read_stream
 from headrace.inputs.values.json_values import to_python
 from headrace.options import parse_options, parse_retention
 from headrace.sources.landing.reports import LandedFile, landed_files, queue_again
@@ -44,6 +45,7 @@ from headrace.table.reading import (
     snapshot_to_read,
 )
 from headrace.table.standalone import StandaloneWriter
+from headrace.table.write.streams.spooled_rows import spooled
 from headrace.table.write.write import Write
 
 
@@ -172,7 +174,8 @@ class Table:
         """Insert rows, or replace whole the rows that have their keys, in one commit.
 
         Args:
-            rows: A list of dicts, a pandas or Polars frame, or any Arrow table or stream.
+            rows: A list of dicts, a pandas or Polars frame, or any Arrow table or stream. A long
+                stream, such as a LazyFrame or a DuckDB relation, is written in bounded memory.
             idempotency_key: A name for this write. Repeating the write under the same name changes
                 nothing, and returns the first result.
             on_bad_rows: With "raise", one bad row raises `BadRows`, and nothing is written. With
@@ -380,11 +383,15 @@ class Table:
     ) -> WriteResult:
         if idempotency_key is not None:
             idempotency.check_key(idempotency_key)
-        batch = batch_from_rows(rows, operation, lambda: self.schema)
-        batch = replace(batch, is_strict=is_strict(on_bad_rows))
-        write = Write(batches=[batch], idempotency_key=idempotency_key)
+        strict, write = is_strict(on_bad_rows), Write(batches=[], idempotency_key=idempotency_key)
+        if is_stream(rows) and not isinstance(rows := read_stream(rows), pa.Table):
+            folder = self._standalone.cache_dir
+            # The lock is taken last, so that other threads write on while the source is read.
+            with spooled(rows, operation, folder, is_strict=strict) as stream, self._lock:
+                return self._standalone.write(replace(write, stream=stream))
+        batch = replace(batch_from_rows(rows, operation, lambda: self.schema), is_strict=strict)
         with self._lock:
-            return self._standalone.write(write)
+            return self._standalone.write(replace(write, batches=[batch]))
 
 
 def _reopened(storage: Storage) -> Table:

@@ -1,7 +1,8 @@
 """Whatever a caller passes as rows, as a batch."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
@@ -30,14 +31,12 @@ def batch_from_rows(rows: Any, operation: Operation, read_schema: Callable[[], p
     if polars is not None and isinstance(rows, polars.LazyFrame):
         rows = rows.collect()
     if polars is not None and isinstance(rows, polars.DataFrame):
-        _check_polars_schema(rows.schema.items())
+        check_polars_schema(rows.schema.items())
     if pandas is not None and isinstance(rows, pandas.DataFrame):
         return Batch(rows=_from_pandas(rows, read_schema()), operation=operation)
     if hasattr(rows, "__arrow_c_stream__") or hasattr(rows, "__arrow_c_array__"):
-        try:
+        with reading_arrow():
             return Batch(rows=_from_arrow(rows), operation=operation)
-        except (pa.ArrowException, TypeError) as error:
-            raise InvalidInput(f"The rows cannot be read as an Arrow table: {error}.") from error
     if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
         raise InvalidInput(f"Rows must be {_ACCEPTED}, not a {type(rows).__name__}.")
 
@@ -61,7 +60,15 @@ def batch_from_rows(rows: Any, operation: Operation, read_schema: Callable[[], p
     )
 
 
-def _check_polars_schema(fields: Iterable[tuple[str, Any]], above: FieldPath = ()) -> None:
+@contextmanager
+def reading_arrow() -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, TypeError) as error:
+        raise InvalidInput(f"The rows cannot be read as an Arrow table: {error}.") from error
+
+
+def check_polars_schema(fields: Iterable[tuple[str, Any]], above: FieldPath = ()) -> None:
     """Polars panics if it has to hand over a name with a NUL."""
     for name, kind in fields:
         if "\0" in name:
@@ -71,7 +78,7 @@ def _check_polars_schema(fields: Iterable[tuple[str, Any]], above: FieldPath = (
             kind = kind.inner
         if str(kind) == "Object":  # It would hand over the objects' addresses in memory.
             raise InvalidInput(f"Column {(*above, name)[0]!r} has Polars' type Object; cast it.")
-        _check_polars_schema(
+        check_polars_schema(
             ((f.name, f.dtype) for f in getattr(kind, "fields", ())), (*above, name)
         )
 

@@ -6,6 +6,7 @@ import pytest
 from deltalake import DeltaTable
 
 from headrace import Table
+from headrace.delta import log
 from headrace.table.maintenance.upkeep import Upkeep
 from support.files import age
 from support.readers import READERS, by_key, read_deltalake
@@ -136,3 +137,25 @@ def test_commits_of_only_stale_rows_are_checkpointed_too(path):
         table.upsert(rows([1], n=-number), idempotency_key=str(number))
 
     assert checkpoints(path)
+
+
+def test_a_checkpoint_is_due_by_bytes_in_every_process_and_later_if_it_is_large(path, monkeypatch):
+    table = Table.create(path, key="id", partition_by="p")
+    table.upsert(rows([0], p=0))
+    follower = Upkeep(open_view(path))
+    table.upsert([{"id": key, "p": key} for key in range(30)])
+    assert not follower.owed().checkpoint
+
+    size = (path / "_delta_log" / f"{1:020}.json").stat().st_size
+    monkeypatch.setattr(log, "CHECKPOINT_LOG_BYTES", size)
+    assert follower.owed().checkpoint
+    assert Upkeep(open_view(path)).owed().checkpoint
+    table.upsert(rows([0], p=0))
+    assert checkpoints(path) == [2]
+    assert not follower.owed().checkpoint
+
+    table.upsert([{"id": key, "p": key} for key in range(30)])
+    assert checkpoints(path) == [2]
+    for _ in range(6):
+        table.upsert([{"id": key, "p": key} for key in range(30)])
+    assert 2 <= len(checkpoints(path)) <= 3

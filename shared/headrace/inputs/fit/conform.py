@@ -198,12 +198,17 @@ def _fit_one(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
             f"bad, such as line {rejects[0].line}: {rejects[0].reason}"
         )
     if batch.is_strict and rejects:
-        others = f" {len(rejects) - 1:,} more are bad too." if len(rejects) > 1 else ""
-        raise BadRows(
-            f"{replace(rejects[0], origin='')}{others} Nothing was written: correct the rows, or "
-            'pass on_bad_rows="reject" to write the good ones.'
-        )
+        raise bad_rows(rejects[0], len(rejects))
     return part
+
+
+def bad_rows(first: Reject, count: int) -> BadRows:
+    """Return the error of a strict write that has so many bad rows."""
+    others = f" {count - 1:,} more are bad too." if count > 1 else ""
+    return BadRows(
+        f"{replace(first, origin='')}{others} Nothing was written: correct the rows, or "
+        'pass on_bad_rows="reject" to write the good ones.'
+    )
 
 
 def _with_unparsed(part: Changes, unparsed: Sequence[Reject]) -> Changes:

@@ -63,6 +63,13 @@ class FillCounts:
     ) -> None:
         """`start_refresh` has `Refresher.run` called elsewhere, and does not wait for it."""
         self._view, self.fills, self._start_refresh = view, fills, start_refresh
+        self._pending: Mapping[ShardPartition, Counts] = {}
+
+    def with_pending(self, pending: Mapping[ShardPartition, Counts]) -> "FillCounts":
+        """Return the same counts, but loaded with keys that the commit in hand already adds."""
+        counts = copy.copy(self)
+        counts._pending = pending
+        return counts
 
     def load(self, shard_partitions: Collection[ShardPartition]) -> Mapping[ShardPartition, Counts]:
         view = self._view
@@ -72,9 +79,13 @@ class FillCounts:
             fill.raise_to(exact[shard_partition], view.snapshot.version, view.clock())
             return dict(fill.counts)
 
+        loaded: dict[ShardPartition, Counts] = dict(exact)
         with suppress(ServiceError):
-            return self.fills.update(shard_partitions, raised)
-        return exact
+            loaded = self.fills.update(shard_partitions, raised)
+        for each in loaded.keys() & self._pending.keys():
+            counts, pending = loaded[each], self._pending[each]
+            loaded[each] = {**counts, **{n: counts.get(n, 0) + keys for n, keys in pending.items()}}
+        return loaded
 
     def add(
         self, added: Mapping[ShardPartition, Counts], nearly_full: Collection[ShardPartition]

@@ -14,7 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.storage.storage import Storage, Uploads
-from headrace.table.core.documents import STATE_ROOT, encode_records, read_records, read_records_in_slices
+from headrace.table.core.documents import (
+    STATE_ROOT,
+    encode_records,
+    read_records,
+    read_records_in_slices,
+)
 
 Loaded = TypeVar("Loaded")
 
@@ -36,7 +41,7 @@ RETENTION_OPTIONS = {
 
 # A journal's first column is the stamp by which its records expire. Most use this one.
 TIME = "at_ms"
-FOLDED = "folded-"  # Begins the name of a segment that log compaction wrote.
+FOLDED = "folded-"  # Begins the name of a segment that is to outlive a lost race.
 SEGMENT_ROWS_MAX = 1 << 19
 _MERGE_WIDTH = 8
 _SMALLEST_TIER_BYTES = 16 << 10

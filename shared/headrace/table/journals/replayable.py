@@ -123,9 +123,13 @@ class Overtaking:
         first_fresh: int,
         grouped: Grouped,
         is_applied: Mask,
-        replay: Replay | None,
+        places: Integers | None,
     ) -> Iterator[tuple[Integers, ReplayStatus]]:
-        """Yield the rejects, stored or of this write, that a record of this write follows."""
+        """Yield the rejects, stored or of this write, that a record of this write follows.
+
+        `places` has the number that a reject would have had in each record's place, where the
+        changes' own rejects do not show that.
+        """
         numbered, number = [], first_fresh
         for found in changes.replayable:
             numbered.append((number + np.arange(len(found)), found.batch))
@@ -148,8 +152,8 @@ class Overtaking:
             last = np.maximum.reduceat(records, starts)[key]
             # The number that a reject would have had in the last record's place.
             place = (
-                replay.numbers[last]
-                if replay
+                places[last]
+                if places is not None
                 else first_fresh + good_before.searchsorted(last, "right")
             )
             yield numbers[(last >= 0) & (numbers < place)], status

@@ -121,7 +121,7 @@ def _store(folder: Path, name: str, make: Callable[[], Iterator[pa.RecordBatch]]
 
 def _file_name(name: str, content: Path) -> str:
     with content.open("rb") as file:
-        checksum = hashlib.file_digest(file, xxhash.xxh3_64)  # type: ignore[arg-type]
+        checksum = hashlib.file_digest(file, xxhash.xxh3_64)
     return f"{name}.{checksum.hexdigest()}{_SUFFIX}"
 
 

@@ -18,7 +18,12 @@ from headrace.errors import CorruptTable
 from headrace.table.buckets.fill_counts import FillStore
 from headrace.table.buckets.refresh import Refresher
 from headrace.table.core.definition import PATH
-from headrace.table.core.documents import STATE_ROOT, check_document, read_records
+from headrace.table.core.documents import (
+    STATE_ROOT,
+    check_document,
+    read_records,
+    read_records_in_slices,
+)
 from headrace.table.core.keys import Hashes
 from headrace.table.core.subscriptions import FOLDER as SUBSCRIPTIONS
 from headrace.table.core.subscriptions import read_subscription, read_subscriptions
@@ -168,7 +173,10 @@ def _state_problems(view: TableView) -> Iterator[str]:
         segments = [segment for journal in view.state.journals.values() for segment in journal]
         for segment in segments:
             try:
-                if len(read_records(storage, segment.path)) != segment.rows:
+                if (
+                    sum(map(len, read_records_in_slices(storage, segment.path, 1 << 16)))
+                    != segment.rows
+                ):
                     yield f"{segment.path} has lost records; restore it from a backup."
             except CorruptTable as error:
                 yield str(error)

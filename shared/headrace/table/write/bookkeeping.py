@@ -1,9 +1,12 @@
 """The state that commits with a write: its journals' new records, and its source's position."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 
+from headrace.inputs.fit.fitting import Changes
+from headrace.inputs.values.arrays import Integers
 from headrace.storage.storage import Uploads
 from headrace.table.core import journal
 from headrace.table.core.definition import stored_names
@@ -14,8 +17,10 @@ from headrace.table.core.journal import (
     REPLAYABLE,
     RETENTION_OPTIONS,
     TOMBSTONES,
+    Segment,
 )
-from headrace.table.core.result import NOTICE, NULLED, counts_of
+from headrace.table.core.keys import Grouped
+from headrace.table.core.result import NOTICE, NULLED, WriteResult, counts_of
 from headrace.table.core.state import TableState
 from headrace.table.core.view import TableView
 from headrace.table.journals import copies, rejects
@@ -29,7 +34,7 @@ from headrace.table.journals.replayable import (
 )
 from headrace.table.merge.effects import EFFECTS
 from headrace.table.write.plan import WritePlan
-from headrace.table.write.preparing import Prepared
+from headrace.table.write.preparing import Prepared, Shards
 from headrace.table.write.report import Report
 from headrace.table.write.write import Write
 
@@ -46,19 +51,17 @@ class Bookkeeper:
         self, write: Write, prepared: Prepared, plan: WritePlan | None
     ) -> dict[str, pa.Table]:
         """Return the records that make a write worth a commit even if it changes no row."""
-        changes, first, now_ms = prepared.changes, self._view.state.misfits, self._view.stamp_ms()
-        additions = {}
-        if plan is not None and plan.tombstones is not None:
+        view, changes, replay = self._view, prepared.changes, write.replay
+        additions = records_of_rejects(changes, view.state.misfits, view.stamp_ms())
+        if plan is None or prepared.grouped is None:
+            return additions
+        if plan.tombstones is not None:
             additions[TOMBSTONES] = plan.tombstones
-        if changes.rejects:
-            parsed = (at for found in changes.replayable for at in found.positions.tolist())
-            numbers = {position: number for number, position in enumerate(parsed, first)}
-            additions[REJECTS] = rejects.reject_records(changes.rejects, numbers, now_ms)
-        if changes.replayable:
-            additions[REPLAYABLE] = replayable_records(changes.replayable, first, now_ms)
-        if statuses := self._new_statuses(write, prepared, plan):
-            additions[REPLAY_STATUSES] = statuses
-        return additions
+        segments, numbers = view.state.segments(REPLAYABLE), replay.numbers if replay else None
+        statuses = self.new_statuses(
+            segments, changes, prepared.grouped, plan.effects, numbers, replayed=numbers
+        )
+        return additions | ({REPLAY_STATUSES: statuses} if statuses else {})
 
     def next_state(
         self,
@@ -70,22 +73,47 @@ class Bookkeeper:
         uploads: Uploads,
     ) -> TableState:
         """Store the journals' new segments, and return the state that refers to them."""
-        view, result = self._view, report.result
-        expiries = {
-            name: view.surely_expired_ms(view.journal_retention(name)) for name in RETENTION_OPTIONS
-        }
-        expiries[copies.JOURNAL] = view.surely_expired_ms(copies.RETENTION_SECONDS)
+        result, expired = report.result, None
         if (key := write.idempotency_key) is not None:
-            shards = prepared.shards or frozenset(range(view.definition.shards))
-            done = RecordedWrite(shards=shards, result=result, content=write.fingerprint)
-            additions = additions | {IDEMPOTENCY: write_records({key: done}, view.stamp_ms())}
+            additions = additions | self.recorded(key, result, write.fingerprint, prepared.shards)
         if progress := write.progress:
             own = progress.source.records(progress.pieces, report)
-            additions, expiries = {**additions, **own.journals}, {**expiries, **own.expired}
+            additions, expired = {**additions, **own.journals}, own.expired
             nulled = {NULLED + name: 1 for name in result.nulled_columns}
             notices = {NOTICE + notice: 1 for notice in result.notices}
             counts = {**counts_of(result), **nulled, **notices, **own.counts}
             state = state.advanced(progress.name, progress.end, counts)
+        held = sum(len(found) for found in prepared.changes.replayable)
+        state = replace(state, misfits=state.misfits + held)
+        return self.with_records(state, additions, uploads, expired=expired)
+
+    def recorded(
+        self, key: str, result: WriteResult, fingerprint: str, shards: Shards = None
+    ) -> dict[str, pa.Table]:
+        """Return the record by which a repeat of a write is known."""
+        shards = shards or frozenset(range(self._view.definition.shards))
+        done = RecordedWrite(shards=shards, result=result, content=fingerprint)
+        return {IDEMPOTENCY: write_records({key: done}, self._view.stamp_ms())}
+
+    def with_records(
+        self,
+        state: TableState,
+        additions: Mapping[str, pa.Table],
+        uploads: Uploads,
+        *,
+        staged: Mapping[str, Sequence[Segment]] | None = None,
+        expired: Mapping[str, int] | None = None,
+    ) -> TableState:
+        """Return a state whose journals have gained records, and lost the segments that expired.
+
+        `staged` has segments that are stored already, and `expired` the expiry of other journals.
+        """
+        view = self._view
+        expiries = {
+            name: view.surely_expired_ms(view.journal_retention(name)) for name in RETENTION_OPTIONS
+        }
+        expiries[copies.JOURNAL] = view.surely_expired_ms(copies.RETENTION_SECONDS)
+        expiries.update(expired or {})
         journals = {
             name: [s for s in segments if name not in expiries or s.newest > expiries[name]]
             for name, segments in state.journals.items()
@@ -96,29 +124,50 @@ class Bookkeeper:
                 journals[name] = journal.append(
                     view.storage, name, segments, records, expiries.get(name, -1), uploads
                 )
-        held = sum(len(found) for found in prepared.changes.replayable)
-        return replace(state, journals=journals, misfits=state.misfits + held)
+        for name, stored in (staged or {}).items():
+            if stored:
+                journals[name] = [*journals.get(name, []), *stored]
+        return replace(state, journals=journals)
 
-    def _new_statuses(
-        self, write: Write, prepared: Prepared, plan: WritePlan | None
+    def new_statuses(
+        self,
+        segments: Sequence[Segment],
+        changes: Changes,
+        grouped: Grouped,
+        effects: Integers,
+        places: Integers | None,
+        *,
+        replayed: Integers | None = None,
     ) -> pa.Table | None:
-        """Return the records that say which rejected rows this write overtakes or replays."""
-        view, state, changes = self._view, self._view.state, prepared.changes
-        segments = state.segments(REPLAYABLE)
-        if plan is None or prepared.grouped is None or not (segments or changes.replayable):
+        """Return the records that say which rejected rows some changes overtake or replay.
+
+        `segments` hold the replayable rejects. `places` is as for `Overtaking.overtaken`.
+        """
+        view, state = self._view, self._view.state
+        if not (segments or changes.replayable):
             return None
         names = stored_names(view.definition.key, changes.rows.column_names)
         key_schema = changes.rows.select(names).schema
         earlier, hashing = self._overtaking, (key_schema, view.definition.hash_types)
         if earlier is None or (earlier.key_schema, earlier.definition.hash_types) != hashing:
             earlier = self._overtaking = Overtaking(view.storage, view.definition, key_schema)
-        is_applied = plan.effects < EFFECTS.index("stale")
-        overtaken = earlier.overtaken(
-            segments, changes, state.misfits, prepared.grouped, is_applied, write.replay
-        )
+        is_applied = effects < EFFECTS.index("stale")
+        overtaken = earlier.overtaken(segments, changes, state.misfits, grouped, is_applied, places)
         statuses = [
             (which[self.statuses.of(state, which) < status], status) for which, status in overtaken
         ]
-        statuses += [(write.replay.numbers, ReplayStatus.REPLAYED)] if write.replay else []
+        statuses += [] if replayed is None else [(replayed, ReplayStatus.REPLAYED)]
         records = [status_records(numbers, status, view.stamp_ms()) for numbers, status in statuses]
         return pa.concat_tables(records) if records else None
+
+
+def records_of_rejects(changes: Changes, first: int, now_ms: int) -> dict[str, pa.Table]:
+    """Return the journals' records of some changes' rejects, which are numbered from `first`."""
+    records = {}
+    if changes.rejects:
+        parsed = (at for found in changes.replayable for at in found.positions.tolist())
+        numbers = {position: number for number, position in enumerate(parsed, first)}
+        records[REJECTS] = rejects.reject_records(changes.rejects, numbers, now_ms)
+    if changes.replayable:
+        records[REPLAYABLE] = replayable_records(changes.replayable, first, now_ms)
+    return records

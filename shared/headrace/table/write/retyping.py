@@ -9,6 +9,8 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -39,6 +41,8 @@ from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 from headrace.table.journals import copies, tombstones
 from headrace.table.write.preparing import Prepared, Shards, Widening, prepare
+
+Fitted = TypeVar("Fitted")
 
 STEP_SECONDS = 10.0
 _WIDENINGS_MAX = 2000  # For one write. Each column that cannot widen takes a round of its own.
@@ -101,10 +105,17 @@ def widen_and_prepare(
 
     Where it may pause, it raises `Paused` after each step of a widening but the last.
     """
+    return widen_until_fitted(view, partial(prepare, view, batches, shards), may_pause=may_pause)
+
+
+def widen_until_fitted(
+    view: TableView, fit: Callable[[frozenset[str]], Fitted | Widening], *, may_pause: bool
+) -> Fitted:
+    """Commit the wider types that `fit` asks for. It is told which columns must stay narrow."""
     kept_narrow: frozenset[str] = frozenset()
     for _ in range(_WIDENINGS_MAX):
-        found = prepare(view, batches, shards, kept_narrow)
-        if isinstance(found, Prepared):
+        found = fit(kept_narrow)
+        if not isinstance(found, Widening):
             return found
         if not _may_rewrite(view):
             kept_narrow |= {column.name for column in found.columns}
@@ -281,7 +292,9 @@ class _Retyping:
         if not changed or not (segments := state.segments(TOMBSTONES)):
             return state
         rewritten = []
-        for records in (r for segment in segments for r in journal.read_in_slices(storage, segment)):
+        for records in (
+            r for segment in segments for r in journal.read_in_slices(storage, segment)
+        ):
             for column in changed:
                 name = tombstones.sequence_name(
                     [*map(str.lower, sequence)].index(column.name.lower())

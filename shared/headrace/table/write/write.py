@@ -13,6 +13,7 @@ from headrace.table.journals.fingerprint import fingerprint
 from headrace.table.journals.replayable import Replay
 from headrace.table.write.preparing import Prepared
 from headrace.table.write.source import Piece, Positions, Source
+from headrace.table.write.streams.spooled_rows import SpooledRows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,7 @@ class Write:
     """Batches that take effect in one commit, in order."""
 
     batches: Sequence[Batch]
+    stream: SpooledRows | None = None  # In their place. Only an idempotency key goes with it.
     shards: frozenset[int] | None = None  # Only their keys are written.
     idempotency_key: str | None = None
     progress: Progress | None = None
@@ -54,4 +56,4 @@ class Write:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.batches)
+        return self.stream.fingerprint if self.stream else fingerprint(self.batches)

@@ -30,6 +30,8 @@ from headrace.table.write.preparing import Prepared, Shards, prepare
 from headrace.table.write.report import Report
 from headrace.table.write.retyping import widen_and_prepare
 from headrace.table.write.staged_files import StagedFiles, Written
+from headrace.table.write.streams.spooled_rows import SpooledRows
+from headrace.table.write.streams.stream_writer import StreamWriter
 from headrace.table.write.write import Write
 
 # As a write begins. It passes the write.
@@ -68,6 +70,41 @@ class Writer:
     def write(self, write: Write) -> WriteResult:
         """Commit a write, once. One that has progress raises `Preempted` if it is not next."""
         WRITING(write)
+        stream = write.stream
+        result = self._write_stream(write, stream) if stream else self._write_batches(write)
+        for notice in result.notices:
+            if notice not in self._said:
+                self._said.add(notice)
+                logger.warning(notice)
+        return result
+
+    def _write_stream(self, write: Write, stream: SpooledRows) -> WriteResult:
+        view, key = self.view, write.idempotency_key
+
+        def earlier_writes() -> list[RecordedWrite]:
+            return self.recorded_writes([key])[key] if key else []
+
+        if key:
+            _ = stream.fingerprint  # It takes a while, in which no race should be lost.
+        writer = StreamWriter(
+            stream=stream,
+            idempotency_key=key,
+            view=view,
+            find=self._find,
+            fill_counts=self.fill_counts,
+            bookkeeper=self._bookkeeper,
+            is_recorded=lambda: bool(earlier_writes()),
+        )
+        if result := writer.write():
+            return result
+        earlier = view.at_latest(earlier_writes)
+        idempotency.check_content(earlier, write.fingerprint)
+        if not idempotency.not_done(range(view.definition.shards), earlier):
+            return replace(combined([done.result for done in earlier]), repeated=True)
+        # Some groups have written a push of these rows, and a push is held in memory anyway.
+        return self._write_batches(replace(write, batches=[stream.whole()], stream=None))
+
+    def _write_batches(self, write: Write) -> WriteResult:
         prepared, result = write.prepared, None
         while result is None:
             try:
@@ -79,10 +116,6 @@ class Writer:
             if result is None:
                 widen = partial(widen_and_prepare, self.view, write.batches, shards)
                 prepared = self.view.at_latest(partial(widen, may_pause=write.progress is not None))
-        for notice in result.notices:
-            if notice not in self._said:
-                self._said.add(notice)
-                logger.warning(notice)
         return result
 
     def recorded_writes(self, keys: Sequence[str]) -> dict[str, list[RecordedWrite]]:

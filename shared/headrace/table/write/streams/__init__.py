@@ -1,0 +1,1 @@
+"""Writing a stream that is too long for memory, in one commit. Begin with `stream_writer`."""

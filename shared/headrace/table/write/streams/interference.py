@@ -1,0 +1,79 @@
+"""What other writers have done since an attempt, so that a retry plans only the slices they met.
+
+Looking every key up again would take so long that a busy table would win each race.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from pyroaring import BitMap
+
+from headrace.delta.actions import DataFile
+from headrace.delta.parquet import read_data_file
+from headrace.table.core.journal import TOMBSTONES, Segment, read_in_slices
+from headrace.table.core.keys import Words, hashes_of
+from headrace.table.core.view import TableView
+from headrace.table.write.streams.repeats import are_among
+
+_KEYS_MAX = 1 << 22  # With more, every slice is planned again.
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What the plans of an attempt rest on."""
+
+    files: Mapping[str, DataFile]
+    tombstones: frozenset[Segment]
+
+    @classmethod
+    def of(cls, view: TableView) -> Self:
+        return cls(dict(view.snapshot.files), frozenset(view.state.segments(TOMBSTONES)))
+
+
+@dataclass(frozen=True)
+class Interference:
+    """The difference between a baseline and the latest version."""
+
+    keys: Words  # The first words of the hashes in new files and new tombstones, ascending.
+    masks: Mapping[str, BitMap | None]  # Of the files that have lost rows. None if they are gone.
+
+    def meets(self, keys: Words, found: Mapping[str, BitMap]) -> bool:
+        """`keys` ascend, and `found` has the rows that they had, by their file's path."""
+        return bool(are_among(self.keys, keys).any()) or any(
+            mask is None or mask.intersect(found[path])
+            for path, mask in self.masks.items()
+            if path in found
+        )
+
+
+def interference_since(baseline: Baseline, view: TableView) -> Interference | None:
+    """Return None if anything may have changed."""
+    with suppress(FileNotFoundError):  # Vacuum has taken one of the baseline's vectors.
+        return _compare(baseline, view)
+    return None
+
+
+def _compare(baseline: Baseline, view: TableView) -> Interference | None:
+    files = view.snapshot.files
+    added = [file for path, file in files.items() if path not in baseline.files]
+    segments = [each for each in view.state.segments(TOMBSTONES) if each not in baseline.tombstones]
+    if sum(file.rows or 0 for file in added) + sum(each.rows for each in segments) > _KEYS_MAX:
+        return None
+    masks: dict[str, BitMap | None] = {}
+    for path, old in baseline.files.items():
+        if path not in files:
+            masks[path] = None
+        elif files[path].vector != old.vector:
+            before, masks[path] = view.mask(old), (after := view.mask(files[path]))
+            if not before.issubset(after):  # A RESTORE has brought rows back.
+                return None
+    words = [np.zeros(0, np.uint64)]
+    for file in added:
+        keys = read_data_file(view.storage, file, view.columns(view.definition.key))
+        words.append(hashes_of(keys, view.definition.hash_types)[1].high)
+    for segment in segments:
+        words += [each["hash_high"].to_numpy() for each in read_in_slices(view.storage, segment)]
+    return Interference(np.sort(np.concatenate(words)), masks)
