@@ -35,7 +35,8 @@ def arrow_stream():
 def relation():
     import duckdb
     settings = dict(autoinstall_known_extensions=False, autoload_known_extensions=False)
-    return duckdb.connect(config=settings).read_parquet(file)
+    connection = duckdb.connect(config=settings)
+    return connection.execute("set enable_progress_bar = false").read_parquet(file)
 
 started = time.perf_counter()
 result = table.upsert({})
@@ -58,7 +59,7 @@ def measure(label, path, file, source, expected):
         while process.poll() is None:
             found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
             private = max(private, int(found[1]) * 1024 if found else 0)
-            time.sleep(0.01)
+            time.sleep(0.02)
         peak, seconds, *counts = map(float, process.stdout.read().split())
     if counts != expected:
         sys.exit(f"{label}: it inserted and updated {counts} rows, not {expected}.")
