@@ -24,8 +24,9 @@ import headrace
 GROUP_ROWS = 100_000
 # The kernel's high-water mark misses no peak, but counts mapped files. The rest is sampled.
 MEASURED = """
-import re, sys, time
+import re, sys
 import headrace, polars, pyarrow as pa, pyarrow.parquet as pq
+from headrace.table.core.transaction import AFTER_COMMIT
 table, file = headrace.Table.open(sys.argv[1]), sys.argv[2]
 
 def arrow_stream():
@@ -38,10 +39,13 @@ def relation():
     connection = duckdb.connect(config=settings)
     return connection.execute("set enable_progress_bar = false").read_parquet(file)
 
-started = time.perf_counter()
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+
+peaks = []
+AFTER_COMMIT.enable(lambda operation: peaks.append(peak()))
 result = table.upsert({})
-peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())
-print(int(peak[1]) * 1024, time.perf_counter() - started, result.inserted, result.updated)
+print(min([*peaks, peak()]), peak(), result.inserted, result.updated)
 """
 SOURCES = {
     "An Arrow table, held whole": "pq.read_table(file)",
@@ -60,10 +64,11 @@ def measure(label, path, file, source, expected):
             found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
             private = max(private, int(found[1]) * 1024 if found else 0)
             time.sleep(0.02)
-        peak, seconds, *counts = map(float, process.stdout.read().split())
+        by_commit, peak, *counts = map(float, process.stdout.read().split())
     if counts != expected:
         sys.exit(f"{label}: it inserted and updated {counts} rows, not {expected}.")
-    print(f"  {label:52}{private / 1e6:6,.0f} MB private{peak / 1e6:7,.0f} MB{seconds:7.1f} s")
+    sizes = "".join(f"{size / 1e6:9,.0f} MB" for size in (by_commit, peak, private))
+    print(f"  {label:50}{sizes}", flush=True)
 
 
 def check(path, keys, sequences):
@@ -131,6 +136,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"there is no part {min(unknown)!r}")
+    print("Peaks: resident by the commit, resident with the compaction after it, and private")
     for name in arguments.parts or PARTS:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
             os.environ["HEADRACE_CACHE_DIR"] = f"{scratch}/cache"
