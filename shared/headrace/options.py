@@ -145,6 +145,7 @@ class Options:
     # deltalake and Polars hang on a local table with about 600 files whose vectors are on disk.
     max_vectors_on_disk: int | None = _option(300, _optional(_count(0)))
     allow_short_history: bool = _option(False, _flag)
+    patch_cache: bool = _option(False, _flag)
 
     tombstone_retention: float = _option(7 * DAY, duration)
     idempotency_retention: float = _option(7 * DAY, duration)

@@ -11,6 +11,7 @@ from headrace.cluster.core import names, records
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.inbox.pushes import DECODING_PUSH
 from headrace.cluster.rebalance import migration
+from headrace.storage.storage import AFTER_READ
 from headrace.table.core.fence import Fenced, hand_over, keep_with
 from headrace.table.core.keys import hash_keys
 from headrace.table.core.transaction import BEFORE_COMMIT
@@ -45,6 +46,22 @@ def test_small_pushes_share_a_commit_and_each_has_its_own_result(rig, path):
     ]
     assert (values(path), values(path, "w")) == ({2: "a", 3: None}, {2: 2, 3: 2})
     assert rig.server.client.hgetall(names.inbox_keys("t")[1]) == {}
+
+
+@pytest.mark.parametrize("patch_cache", [False, True])
+def test_waiting_patches_share_a_commit_that_reads_each_file_once(rig, path, patch_cache):
+    rig, read = rig(options={"patch_cache": patch_cache}), []
+    rig.wait(rig.client.upsert("t", rows(range(100), v=0, w=0, kept="k")))
+    files = sorted(open_view(path).snapshot.files)
+    receipts = [rig.client.patch("t", rows([n, 99 - n], **{"vw"[n % 2]: n})) for n in range(20)]
+
+    with AFTER_READ.enabled(lambda storage, name: read.append(name)):
+        rig.drain()
+
+    assert {receipt.wait(0).version for receipt in receipts} == {1}
+    assert sorted(name for name in read if name in files) == files
+    assert (values(path)[18], values(path, "w")[80]) == (18, 19)
+    assert set(values(path, "kept").values()) == {"k"}
 
 
 def test_a_push_is_committed_only_when_every_group_has_it(rig):

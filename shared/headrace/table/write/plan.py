@@ -7,14 +7,12 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import read_rows
 from headrace.delta.vectors import to_bitmap
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Integers, groups_of
-from headrace.parallel import map_in_threads
-from headrace.storage.storage import Storage
 from headrace.table.buckets.assignment import Assignment, assign_buckets
 from headrace.table.buckets.fill_counts import FillCounts
+from headrace.table.cache.patch_cache import PatchCache
 from headrace.table.core.definition import stored_names
 from headrace.table.core.keys import Grouped, Hashes
 from headrace.table.core.layout import BucketId
@@ -44,6 +42,7 @@ class WritePlan:
 def plan_write(
     view: TableView,
     fill_counts: FillCounts,
+    cache: PatchCache,
     changes: Changes,
     grouped: Grouped,
     found: Found,
@@ -54,23 +53,22 @@ def plan_write(
     stored_keys = StoredKeys(found.file >= 0, found.sequences)
     keyed = judge_changes(view.definition, changes, grouped, stored_keys, is_late=is_late)
     rule = choose_rule(view.definition, view.snapshot.constraints, keyed)
-    stored = _read_stored(view.storage, found, changes.rows.schema, rule.stored_columns(keyed))
+    stored = _read_stored(cache, found, changes.rows.schema, rule.stored_columns(keyed))
     return _place(view, fill_counts, rule.apply(keyed, stored), grouped.keys, found)
 
 
 def _read_stored(
-    storage: Storage, found: Found, schema: pa.Schema, wanted: Wanted | None
+    cache: PatchCache, found: Found, schema: pa.Schema, wanted: Wanted | None
 ) -> StoredRows:
+    cache.drop_unneeded()
     if wanted is None:
         return StoredRows(_NO_CELLS, np.broadcast_to(-1, len(found.file)))
-    keys, schema = wanted.keys, pa.schema(map(schema.field, wanted.columns))
+    keys, chosen = wanted.keys, pa.schema(map(schema.field, wanted.columns))
     groups = [(file, own[np.argsort(found.row[own])]) for file, own in found.rows_by_file(keys)]
-    pieces = map_in_threads(
-        lambda group: read_rows(storage, group[0], schema, found.row[group[1]]), groups
-    )
+    pieces = cache.read(schema, wanted.columns, [(file, found.row[own]) for file, own in groups])
     position = np.full(len(found.file), -1)
     position[np.concatenate([keys[:0], *(own for _, own in groups)])] = np.arange(len(keys))
-    return StoredRows(pa.concat_tables(pieces or [schema.empty_table()]), position)
+    return StoredRows(pa.concat_tables(pieces or [chosen.empty_table()]), position)
 
 
 def _place(

@@ -12,6 +12,7 @@ from headrace.failpoints import Failpoint
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Objects
 from headrace.table.buckets.fill_counts import FillCounts
+from headrace.table.cache.patch_cache import PatchCache
 from headrace.table.core.fence import Preempted
 from headrace.table.core.journal import IDEMPOTENCY
 from headrace.table.core.keys import Grouped, Hashes
@@ -62,6 +63,7 @@ class Writer:
         self.view = view
         self.index = KeyIndex(view, cache_dir)
         self.fill_counts = fill_counts
+        self._cache = PatchCache(view, cache_dir)
         self._tombstones = tombstones.Tombstones(view, cache_dir)
         self._idempotency_keys = WriteJournal(view.storage)
         self._bookkeeper = Bookkeeper(view)
@@ -92,6 +94,7 @@ class Writer:
             view=view,
             find=self._find,
             fill_counts=self.fill_counts,
+            cache=self._cache,
             bookkeeper=self._bookkeeper,
             is_recorded=lambda: bool(earlier_writes()),
         )
@@ -177,7 +180,9 @@ class Writer:
 
     def plan(self, changes: Changes, grouped: Grouped, *, is_late: bool) -> WritePlan:
         found = self._find(grouped.keys)
-        return plan_write(self.view, self.fill_counts, changes, grouped, found, is_late=is_late)
+        return plan_write(
+            self.view, self.fill_counts, self._cache, changes, grouped, found, is_late=is_late
+        )
 
     def _find(self, keys: Hashes) -> Found:
         """Look up the keys' rows, and the sequences of their rows or their tombstones."""

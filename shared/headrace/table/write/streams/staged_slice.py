@@ -15,6 +15,7 @@ from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Integers
 from headrace.table.buckets.fill import Counts
 from headrace.table.buckets.fill_counts import FillCounts
+from headrace.table.cache.patch_cache import PatchCache
 from headrace.table.core.journal import REPLAY_STATUSES, REPLAYABLE, TOMBSTONES, Segment
 from headrace.table.core.keys import Grouped, Hashes
 from headrace.table.core.layout import ShardPartition
@@ -73,6 +74,7 @@ class SliceStager:
     rejects: StagedRejects
     spool: Spool
     find: Callable[[Hashes], Found]
+    cache: PatchCache
     bookkeeper: Bookkeeper
 
     def stage(self, part: Slice, fill_counts: FillCounts) -> StagedSlice:
@@ -93,7 +95,7 @@ class SliceStager:
         changes = self.survey.types.fit(self.stream.batch(*records, is_strict=True))
         grouped = Grouped.by_key(hashes_of_keys(view.definition, changes))
         found = self.find(grouped.keys)
-        plan = plan_write(view, fill_counts, changes, grouped, found, is_late=False)
+        plan = plan_write(view, fill_counts, self.cache, changes, grouped, found, is_late=False)
         return _Planned(records, changes, grouped, found, plan)
 
     def _stage(self, planned: _Planned, counts: Mapping[str, int]) -> StagedSlice:

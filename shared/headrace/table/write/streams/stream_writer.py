@@ -12,6 +12,7 @@ from pyroaring import BitMap
 
 from headrace.errors import StorageError
 from headrace.table.buckets.fill_counts import FillCounts
+from headrace.table.cache.patch_cache import PatchCache
 from headrace.table.core.journal import TOMBSTONES, Segment
 from headrace.table.core.keys import Hashes
 from headrace.table.core.layout import ShardPartition
@@ -71,6 +72,7 @@ class StreamWriter:
     view: TableView
     find: Callable[[Hashes], Found]
     fill_counts: FillCounts
+    cache: PatchCache
     bookkeeper: Bookkeeper
     is_recorded: Callable[[], bool]  # Whether the view's version has the idempotency key.
 
@@ -113,6 +115,7 @@ class StreamWriter:
             rejects=rejects,
             spool=work.spool,
             find=self.find,
+            cache=self.cache,
             bookkeeper=self.bookkeeper,
         )
         new_keys = _NewKeys(work.staged.values())
