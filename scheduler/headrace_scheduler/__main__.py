@@ -7,12 +7,12 @@ from headrace.cluster.core.connection import connect
 from headrace.cluster.core.leases import LiveProcess
 from headrace.cluster.core.logs import log_as
 from headrace.cluster.worker.presence import present
-from headrace.own_process import trim_start_and_exit
+from headrace.own_process import tune_process
 from headrace_scheduler.schedule import SCHEDULE, TableScheduler
 
 
 def main() -> None:
-    trim_start_and_exit()
+    tune_process()
     app = Celery("headrace")
     app.conf.update(settings.celery_settings(settings.redis_url()), beat_schedule=SCHEDULE)
     log_as("beat")

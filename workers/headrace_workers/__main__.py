@@ -18,7 +18,7 @@ from headrace.cluster.core.logs import log_as
 from headrace.cluster.core.settings import HELD_VARIABLE, PART_VARIABLE
 from headrace.cluster.core.sinks import Sink
 from headrace.cluster.worker.presence import holding_a_group, present
-from headrace.own_process import trim_start_and_exit
+from headrace.own_process import tune_process
 from headrace_workers.app import app
 
 _MAINTENANCE_NICENESS = 5
@@ -26,7 +26,7 @@ _READ_SECONDS = 0.25  # A worker that is stopping waits for its blocking read of
 
 
 def main(role: str) -> None:
-    trim_start_and_exit()
+    tune_process()
     redis = connect(settings.redis_url())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until Celery has its own handler.
     log_as(f"group{role}" if role.isdigit() else role)

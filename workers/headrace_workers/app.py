@@ -14,7 +14,7 @@ from headrace.cluster.core.logs import log_as
 from headrace.cluster.core.settings import HELD_VARIABLE, PART_VARIABLE
 from headrace.cluster.core.wakeups import publisher
 from headrace.errors import HeadraceError, ServiceError
-from headrace.own_process import trim_start_and_exit
+from headrace.own_process import tune_process
 
 if TYPE_CHECKING:
     from headrace.cluster.worker.group import Group
@@ -29,7 +29,7 @@ def _exit_now(exitcode: int, **signal: Any) -> None:
 app = Celery("headrace")
 app.conf.update(settings.celery_settings(settings.redis_url()))
 if PART_VARIABLE in os.environ:  # This is the child of one of Headrace's own workers.
-    trim_start_and_exit()
+    tune_process()
     log_as(os.environ[PART_VARIABLE])
     worker_process_shutdown.connect(_exit_now)
 

@@ -9,7 +9,7 @@ import click
 from headrace.cli import cluster_commands, row_commands, table_commands
 from headrace.cli.output import FAILED, WRONG_USAGE, note
 from headrace.errors import HeadraceError, InvalidUsage
-from headrace.own_process import trim_start_and_exit
+from headrace.own_process import tune_process
 
 
 @click.group(
@@ -34,7 +34,7 @@ for command in (*row_commands.COMMANDS, *table_commands.COMMANDS, *cluster_comma
 
 
 def main() -> None:
-    trim_start_and_exit()
+    tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Data that is piped on is UTF-8. A terminal gets escapes for what it cannot show.
         sys.stdout.reconfigure(

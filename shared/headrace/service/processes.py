@@ -21,13 +21,6 @@ from headrace.service.stopping import StopRequest
 from headrace.service.supervisor import ChildProcess, Supervisor
 
 _FLOWER_PORT = 5555
-_MALLOC = {
-    # glibc gives each thread a heap of its own, and each would keep its largest buffers.
-    "MALLOC_ARENA_MAX": 2,
-    # It would also hand back each batch's arrays, and the next would fault their pages in again.
-    "MALLOC_MMAP_THRESHOLD_": 32 << 20,
-    "MALLOC_TRIM_THRESHOLD_": 64 << 20,
-}
 
 
 def part_for(
@@ -36,7 +29,6 @@ def part_for(
     """The role is a group's number, standby, maintenance, beat, flower or feed."""
     settings.lease_seconds()  # A mistake in it is better reported here than in a log.
     environment = {settings.REDIS_VARIABLE: url, settings.STATE_DIR_VARIABLE: str(state_dir)}
-    environment |= {name: os.environ.get(name, str(value)) for name, value in _MALLOC.items()}
     module = ["headrace_scheduler"] if role == "beat" else ["headrace_workers", role]
     # -P keeps the working folder's files from being imported.
     command = [sys.executable, "-P", "-m", *module]

@@ -33,10 +33,10 @@ class LocalFolder:
         with open(f"{self._root}/{path}", "rb", buffering=0) as file:
             return file.readall(), _etag(os.fstat(file.fileno()))
 
-    def read_range(self, path: str, start: int, length: int) -> pa.Buffer:
+    def read_range(self, path: str, start: int, length: int) -> bytes:
         with open(f"{self._root}/{path}", "rb") as file:
             file.seek(start)
-            return pa.py_buffer(file.read(length))
+            return file.read(length)
 
     def open(self, path: str) -> pa.NativeFile:
         return pa.OSFile(os.fsencode(f"{self._root}/{path}"))

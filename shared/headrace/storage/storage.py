@@ -144,8 +144,15 @@ class Storage:
 
     def read_range(self, path: str, start: int, length: int) -> pa.Buffer:
         """Return up to `length` bytes, from a `start` that lies inside the file."""
+        return pa.py_buffer(self._read_range(path, start, length))
+
+    def read_bytes(self, path: str, start: int, length: int) -> bytes:
+        """As `read_range`. It spares a local file's content the copy out of a buffer."""
+        return bytes(self._read_range(path, start, length))
+
+    def _read_range(self, path: str, start: int, length: int) -> bytes | pa.Buffer:
         if length <= 0:
-            return pa.py_buffer(b"")
+            return b""
         with self._translating("read", path):
             BEFORE_READ(self, path)
             content = self._backend.read_range(path, start, length)

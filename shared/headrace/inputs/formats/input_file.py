@@ -63,13 +63,13 @@ class InputFile:
 
     @cached_property
     def _head(self) -> bytes:
-        return bytes(self.storage.read_range(self.path, 0, min(self.size, HEAD_BYTES)))
+        return self.storage.read_bytes(self.path, 0, min(self.size, HEAD_BYTES))
 
     def read(self, start: int, length: int) -> bytes:
         end = min(start + length, self.size)
         if end <= HEAD_BYTES:  # A small file takes one request, however often it is looked at.
             return self._head[start:end]
-        return bytes(self.storage.read_range(self.path, start, end - start))
+        return self.storage.read_bytes(self.path, start, end - start)
 
     def unreadable(self, cause: str) -> UnreadableFile:
         return UnreadableFile(f"{self.origin} {cause}")
