@@ -26,7 +26,13 @@ except ModuleNotFoundError:  # The release has them elsewhere.
     sections = None
 
 PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__next__", "__bool__"}
-BETWEEN_PARTS = {"HEADRACE_PART", "HEADRACE_HELD_GROUP", "HEADRACE_SINK", "HEADRACE_FLOWER_ADDRESS"}
+BETWEEN_PARTS = {
+    "HEADRACE_PART",
+    "HEADRACE_HELD_GROUP",
+    "HEADRACE_MAINTENANCE_ON_DEMAND",
+    "HEADRACE_SINK",
+    "HEADRACE_FLOWER_ADDRESS",
+}
 
 
 def library():
