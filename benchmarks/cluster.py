@@ -122,7 +122,7 @@ def main():
         os.environ["HEADRACE_CACHE_DIR"] = str(folder / "cache")
         orders = generate_orders(arguments.rows, folder / "tpch")
         headrace.Table.create(folder / "orders", key=KEY).upsert(orders)
-        batches = make_batches(orders, 10 + arguments.seconds * arguments.rate, PUSH_ROWS)
+        batches = make_batches(orders, [PUSH_ROWS] * (10 + arguments.seconds * arguments.rate))
         os.sync()
         with running_cluster(folder, 1 + (arguments.benchmark == "move")) as client:
             for batch in batches[:10]:  # The group builds its index.

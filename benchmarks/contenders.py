@@ -1,4 +1,7 @@
-"""Headrace and its peers behind one interface. Each peer comes in every setting worth trying."""
+"""Headrace and its peers behind one interface. Each `write` includes the maintenance it makes due.
+
+Each peer comes in every setting worth trying, the best first.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -11,6 +14,9 @@ from deltalake import DeltaTable, write_deltalake
 
 import headrace
 from orders import KEY, merge
+
+# A peer compacts after so many batches, and rewrites a file at the share at which Headrace does.
+MAINTAINED_BATCHES, DELETED_SHARE = 10, 0.5
 
 
 class Append:
@@ -29,6 +35,8 @@ class Append:
 
 
 class Merge(Append):
+    """Each batch rewrites the files that it hits, so its table never wears."""
+
     def __init__(self, folder, orders, **settings):
         super().__init__(folder, orders)
         self._settings = settings
@@ -38,9 +46,9 @@ class Merge(Append):
 
 
 class Headrace(Append):
-    def __init__(self, folder, orders):
+    def __init__(self, folder, orders, **definition):
         self.folder = folder
-        self.table = headrace.Table.create(folder, key=KEY)
+        self.table = headrace.Table.create(folder, key=KEY, **definition)
         self.table.upsert(orders)
 
     def write(self, batch):
@@ -54,7 +62,7 @@ class DuckLake:
         INSERT INTO lake.orders FROM batch; COMMIT"""
 
     def __init__(self, folder, orders, statement, vectors=False):
-        self.folder, self._statement = folder, statement
+        self.folder, self._statement, self._batches = folder, statement, 0
         folder.mkdir()
         offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
         self._duckdb = duckdb.connect(config=offline)
@@ -68,6 +76,12 @@ class DuckLake:
 
     def write(self, batch):
         self._duckdb.register("batch", batch).execute(self._statement)
+        self._batches += 1
+        if self._batches % MAINTAINED_BATCHES == 0:
+            self._duckdb.execute(
+                f"CALL ducklake_rewrite_data_files('lake', delete_threshold => {DELETED_SHARE});"
+                "CALL ducklake_merge_adjacent_files('lake')"
+            )
 
     def read(self, columns=None):
         return self._duckdb.execute(f"SELECT {','.join(columns or '*')} FROM lake.orders").pl()
@@ -75,7 +89,7 @@ class DuckLake:
 
 class Lance:
     def __init__(self, folder, orders, is_indexed):
-        self.folder = folder
+        self.folder, self._is_indexed, self._batches = folder, is_indexed, 0
         self._dataset = lance.write_dataset(orders, folder)
         if is_indexed:
             self._dataset.create_scalar_index(KEY, "BTREE")
@@ -83,6 +97,11 @@ class Lance:
     def write(self, batch):
         merger = self._dataset.merge_insert(KEY)
         merger.when_matched_update_all().when_not_matched_insert_all().execute(batch)
+        self._batches += 1
+        if self._batches % MAINTAINED_BATCHES == 0:
+            self._dataset.optimize.compact_files(materialize_deletions_threshold=DELETED_SHARE)
+            if self._is_indexed:
+                self._dataset.optimize.optimize_indices()
 
     def read(self, columns=None):
         return pl.from_arrow(lance.dataset(self.folder).to_table(columns))

@@ -46,7 +46,7 @@ def write_history(folder, seconds):
         moments = (
             range(1, seconds) if is_hot else range(1 + number // 2, seconds, QUIET_GAP_SECONDS)
         )
-        batches = make_batches(base, len(moments), HOT_BATCH_ROWS if is_hot else 20, seed=number)
+        batches = make_batches(base, [HOT_BATCH_ROWS if is_hot else 20] * len(moments), seed=number)
         for moment, batch in zip(moments, batches, strict=True):
             clock.now = start + moment
             if moment > seconds * (number + 1) / (len(names) + 5):
@@ -120,7 +120,7 @@ def catch_up(folder, arguments):
     options = {"change_data_feed": True, "history_retention": "999d"}
     table, expected = table_with_clock(path, clock, key=KEY, options=options), 0
     table.upsert(orders)
-    for batch in make_batches(orders, arguments.commits, arguments.batch_rows):
+    for batch in make_batches(orders, [arguments.batch_rows] * arguments.commits):
         clock.now += arguments.gap
         result = table.upsert(batch)
         expected += result.inserted + 2 * result.updated

@@ -26,18 +26,25 @@ def generate_orders(rows, folder):
     return orders.cast(pa.schema(plain)).combine_chunks()
 
 
-def make_batches(orders, count, rows, seed=0):
-    """Mostly random updates, the rest new keys. `o_shippriority` is the batch's number, from 1."""
-    random = np.random.default_rng(seed)
-    updates = int(rows * UPDATE_SHARE)
-    next_key = orders[KEY].to_numpy().max() + 1
+def make_batches(orders, sizes, *, is_skewed=False, seed=0):
+    """Mostly updates of random keys, the rest new keys. `o_shippriority` is the batch's number.
+
+    With skew, nine updates in ten fall on the newest tenth of the keys.
+    """
+    random, old = np.random.default_rng(seed), orders[KEY].to_numpy()
+    keys, count = np.append(old, old.max() + 1 + np.arange(sum(sizes))), len(old)
     batches = []
-    for number in range(1, count + 1):
-        batch = orders.take(random.choice(len(orders), rows, replace=False))
-        keys = batch[KEY].to_numpy().copy()
-        keys[updates:] = next_key + np.arange(rows - updates)
-        next_key += rows - updates
-        batch = with_column(batch, KEY, keys)
+    for number, rows in enumerate(sizes, 1):
+        updates = int(rows * UPDATE_SHARE)
+        recent, newest = (updates * 9 // 10, count // 10) if is_skewed else (0, 0)
+        positions = [
+            count - 1 - random.choice(newest, recent, replace=False),
+            random.choice(count - newest, updates - recent, replace=False),
+        ]
+        positions = [random.permutation(np.concatenate(positions))]
+        positions.append(np.arange(count, count := count + rows - updates))
+        batch = orders.take(random.integers(len(orders), size=rows))
+        batch = with_column(batch, KEY, keys[np.concatenate(positions)])
         batches.append(with_column(batch, "o_shippriority", np.full(rows, number, np.int32)))
     return batches
 

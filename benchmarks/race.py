@@ -10,106 +10,118 @@ import psutil
 
 from contenders import PEERS, Append, Headrace
 from measuring import seconds, written_bytes
-from orders import KEY, check_sums, checksum, expected_rows, make_batches, with_text_keys
+from orders import check_sums, checksum, expected_rows, make_batches, with_text_keys
 
-BATCHES = 40
-# A slow peer gets only the first few batches, which find fewer files than later ones would.
-PEER_SECONDS, PEER_BATCHES_MIN = 6, 2
+# Headrace and the append write as many rows as the table has, which is a whole cycle of compaction.
+# A peer would take hours to do so in small batches, so large ones wear each table first.
+WEARING_BATCHES, WEARING_SHARE = 3, 0.1
+PEER_BATCHES_MAX = 100
+PEER_SMALL_BATCHES = 40
+MERGES = 2
 
 
 class Entrant:
-    def __init__(self, name, make, folder, orders, warm_up):
+    def __init__(self, name, make, folder, orders, wearing):
         self.name, self.times, started = name, [], time.perf_counter()
         self.contender = make(folder, orders)
         self._load_seconds = time.perf_counter() - started
-        self.contender.write(warm_up)
-        self._written = 0
+        self._batches, self._written = list(wearing), 0
+        for batch in wearing:
+            self.contender.write(batch)
         os.sync()
 
     def write(self, batch):
         before = written_bytes([psutil.Process()])
         self.times.append(seconds(self.contender.write, batch))
         self._written += written_bytes([psutil.Process()]) - before
+        self._batches.append(batch)
 
-    def report(self, orders, batches):
+    def report(self, orders):
         contender, count = self.contender, len(self.times)
-        expected = expected_rows(orders, batches[: count + 1], by_key=type(contender) is not Append)
-        check_sums(self.name, checksum(contender.read()), checksum(expected))
-        written = self._written / count
-        scans = [min(seconds(contender.read, c) for _ in "12") for c in (None, ["o_totalprice"])]
+        expected = expected_rows(orders, self._batches, by_key=type(contender) is not Append)
+        started, rows = time.perf_counter(), contender.read()
+        scan = time.perf_counter() - started
+        check_sums(self.name, checksum(rows), checksum(expected))
         times = "".join(f"{1000 * of(self.times):9.1f}" for of in (median, mean, max))
         print(
-            f"{self.name:38}{count:4}{times}{written / 1e6:9.2f}{self._load_seconds:8.1f}"
-            f"{scans[0]:8.2f}{scans[1]:8.2f}",
+            f"{self.name:38}{count:5}{times}{self._written / count / 1e6:9.2f}"
+            f"{self._load_seconds:8.1f}{scan:8.2f}",
             flush=True,
         )
 
 
-def race(folder, orders, arguments, batch_rows, has_text_keys=False):
+def race(folder, orders, arguments, batch_rows, has_text_keys=False, is_skewed=False):
     """Return the title, with each contender's times at its best setting."""
-    batches = make_batches(orders, BATCHES + 1, batch_rows)
+    count = len(orders) // batch_rows
+    worn = WEARING_BATCHES if count > PEER_BATCHES_MAX else 0
+    sizes = [int(WEARING_SHARE * len(orders))] * worn + [batch_rows] * count
+    batches = make_batches(orders, sizes, is_skewed=is_skewed)
     if has_text_keys:
         orders, batches = with_text_keys(orders), list(map(with_text_keys, batches))
-    title = f"{batch_rows:,} rows, {'random text' if has_text_keys else 'integer'} keys"
-    print(f"{title}, into {len(orders):,}")
-    print(f"{'':35}batches   median  mean ms    worst  MB each  load s  scan s  1 column")
+    wearing, batches = batches[:worn], batches[worn:]
+    kind = "text keys" if has_text_keys else "skewed" if is_skewed else "uniform"
+    print(f"{(title := f'{batch_rows:,} rows, {kind}')}, into {len(orders):,}")
+    print(f"{'':36}batches   median  mean ms    worst  MB each  load s  scan s")
 
     # These two take turns, so that both meet the same noise.
-    floor = Entrant("Plain append", Append, folder / "append", orders, batches[0])
-    ours = Entrant("Headrace", Headrace, folder / "headrace", orders, batches[0])
-    for batch in batches[1:]:
+    ours = Entrant("Headrace", Headrace, folder / "headrace", orders, wearing)
+    floor = Entrant("Plain append", Append, folder / "append", orders, [])
+    for batch in batches:
         ours.write(batch)
         floor.write(batch)
     for entrant in (floor, ours):
-        entrant.report(orders, batches)
+        entrant.report(orders)
     best = {entrant.name: entrant.times for entrant in (floor, ours)}
-    time_patches(ours.contender, batches)
+    if not worn:
+        compare_scans(ours.contender, folder / "fresh")
+    del ours, floor
 
     for peer, settings in {} if arguments.alone else PEERS.items():
-        for setting, make in settings.items():
-            entrant = Entrant(f"{peer}: {setting}", make, folder / "peer", orders, batches[0])
-            for batch in batches[1:]:
-                if len(entrant.times) < PEER_BATCHES_MIN or sum(entrant.times) < PEER_SECONDS:
-                    entrant.write(batch)
-            entrant.report(orders, batches)
-            best[peer] = min(entrant.times, best.get(peer, entrant.times), key=median)
+        is_merge = "MERGE" in peer
+        limit = MERGES if is_merge else PEER_SMALL_BATCHES if worn else count
+        for setting, make in list(settings.items())[: None if arguments.every_setting else 1]:
+            name, first = f"{peer}: {setting}", [] if is_merge else wearing
+            entrant = Entrant(name, make, folder / "peer", orders, first)
+            for batch in batches[:limit]:
+                entrant.write(batch)
+            entrant.report(orders)
+            best[peer] = min(entrant.times, best.get(peer, entrant.times), key=mean)
             del entrant
             shutil.rmtree(folder / "peer")
     pairs = [("Headrace", "Plain append"), *((peer, "Headrace") for peer in PEERS if peer in best)]
     for slower, faster in pairs:
-        by_median, by_mean = (of(best[slower]) / of(best[faster]) for of in (median, mean))
-        print(f"{slower} / {faster}: {by_median:.1f} times by medians, {by_mean:.1f} by means")
+        by_mean, by_median = (of(best[slower]) / of(best[faster]) for of in (mean, median))
+        print(f"{slower} / {faster}: {by_mean:.1f} times by means, {by_median:.1f} by medians")
     return {title: best}
 
 
-def time_patches(ours, batches):
-    """Patch one column of old keys that lie all over the table."""
-    rows, times = ours.read(), []
-    for seed in range(1, 6):
-        patch = rows.sample(len(batches[0]), seed=seed).with_columns(o_shippriority=-seed)
-        patch = patch.select(KEY, "o_shippriority")
-        times.append(seconds(ours.table.patch, patch))
-        rows = rows.update(patch, KEY)
-    check_sums("The patch", checksum(ours.read()), checksum(rows))
-    print(f"{'Headrace: a patch of one column':38}{len(times):4}{1000 * median(times):9.1f}")
+def compare_scans(ours, folder):
+    """Scan the table as the run left it, and once tidied, beside the same rows written afresh."""
+    fresh = Append(folder, (rows := ours.read()).to_arrow())
+    expected = checksum(rows)
+    del rows
+    for state in ("as it is", "once tidied"):
+        times = [(seconds(ours.read), seconds(fresh.read)) for _ in range(3)]
+        ratio = min(ours for ours, _ in times) / min(theirs for _, theirs in times)
+        print(f"A full scan {state}: {ratio:.2f} times that of a fresh table")
+        ours.table.compact()
+    check_sums("Tidying", checksum(ours.read()), expected)
 
 
 def plot_races(races, file):
     figure, axes = plt.subplots(
-        1, len(races), figsize=(11, 2.6), sharey=True, squeeze=False, layout="constrained"
+        1, len(races), figsize=(12, 2.6), sharey=True, squeeze=False, layout="constrained"
     )
     for axis, (title, best) in zip(axes.flat, races.items(), strict=True):
-        medians, means = ([1000 * of(times) for times in best.values()] for of in (median, mean))
+        means = [1000 * mean(times) for times in best.values()]
         colours = ["tab:blue" if name == "Headrace" else "silver" for name in best]
-        axis.barh(list(best), medians, color=colours)
-        axis.scatter(means, list(best), marker="|", s=200, color="black")
-        for row, (usual, average) in enumerate(zip(medians, means, strict=True)):
-            axis.text(1.2 * max(usual, average), row, f"{usual:,.0f}", va="center")
-        axis.set(title=title, xscale="log", xlim=(1, 10 * max(means)))
+        axis.barh(list(best), means, color=colours)
+        for row, average in enumerate(means):
+            axis.text(1.2 * average, row, f"{average:,.0f}", va="center")
+        axis.set(title=title, xscale="log", xlim=(1, 30 * max(means)))
     axes[0, 0].invert_yaxis()
     figure.supxlabel(
-        "Milliseconds for each batch, on a logarithmic scale. Bars are medians. Ticks are means, "
-        "which for Headrace include compaction.",
+        "Mean milliseconds for each batch, compaction included, on a logarithmic scale",
         size="medium",
     )
     figure.savefig(file, dpi=80)

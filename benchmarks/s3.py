@@ -52,7 +52,7 @@ def main():
     ):
         os.environ.update(proxy.environment, HEADRACE_CACHE_DIR=f"{scratch}/cache")
         orders = generate_orders(arguments.rows, Path(scratch, "tpch"))
-        batches = make_batches(orders, arguments.batches, arguments.batch_rows)
+        batches = make_batches(orders, [arguments.batch_rows] * arguments.batches)
         (table := headrace.Table.create(ours, key=KEY)).upsert(orders)
         write_deltalake(theirs, orders)
         merging, merged = DeltaTable(theirs), batches[: arguments.merges]

@@ -20,7 +20,8 @@ import headrace
 from measuring import disk_use, private_bytes, seconds
 from orders import KEY, check_sums, checksum, make_batches, table_checksum, with_column
 
-BATCH_ROWS, BATCHES = 10_000, 40
+BATCH_ROWS, BATCHES = 10_000, 65
+WORN_SHARE = 0.18  # Near the most that a table keeps once writes ease.
 
 # It imports only what a user's program would, so that its start and its memory are theirs.
 RESTARTED = """
@@ -32,17 +33,12 @@ for file in sys.argv[2:]:
     table.upsert(pyarrow.feather.read_table(file, memory_map=True))
     times.append(time.perf_counter() - started)
     started = time.perf_counter()
-if not times:
-    table.compact(full=True)
 print(json.dumps(times))
 """
 
 
 def restart(path, batches):
-    """Return each batch's seconds, the first with imports and opening, and the peak of memory.
-
-    Without batches, it rewrites every file that has a masked row.
-    """
+    """Return each batch's seconds, the first with imports and opening, and the peak of memory."""
     files = [path.with_name(f"batch{number}.arrow") for number in range(len(batches))]
     for file, batch in zip(files, batches, strict=True):
         with pa.ipc.new_file(file, batch.schema) as writer:
@@ -57,43 +53,70 @@ def restart(path, batches):
         return json.loads(process.stdout.read()), peak
 
 
+def spread(batches, stride, copies):
+    """Move each update to a random copy of the orders, and each new key beyond them all."""
+    random = np.random.default_rng(0)
+    for batch in batches:
+        keys = batch[KEY].to_numpy()
+        shift = np.where(keys > stride, copies - 1, random.integers(copies, size=len(keys)))
+        yield with_column(batch, KEY, keys + shift * stride)
+
+
+def time_upserts(state, path, batches):
+    times, peak = restart(path, batches)
+    print(
+        f"  {state}: median {1000 * median(times):.1f} ms, mean {1000 * mean(times[1:]):.1f} ms, "
+        f"first after a restart {times[0]:.2f} s, peak private memory {peak / 1e6:.0f} MB",
+        flush=True,
+    )
+    return mean(times[1:])
+
+
 def measure(path, orders, copies):
-    stride, random = pc.max(orders[KEY]).as_py(), np.random.default_rng(0)
+    """Return an upsert's mean seconds in the fresh table, and in the worn one."""
+    stride = pc.max(orders[KEY]).as_py()
 
     def copy(number):
         return with_column(orders, KEY, orders[KEY].to_numpy() + number * stride)
 
+    def worn_keys(number):
+        is_worn = np.random.default_rng(number).random(len(orders)) < WORN_SHARE
+        return pa.table({KEY: orders[KEY].to_numpy()[is_worn] + number * stride})
+
     table = headrace.Table.create(path, key=KEY)
     loading = sum(seconds(table.upsert, copy(number)) for number in range(copies))
-    del table
-    batches = []
-    for batch in make_batches(orders, BATCHES + 2, BATCH_ROWS):
-        keys = batch[KEY].to_numpy()
-        shift = np.where(keys > stride, copies - 1, random.integers(copies, size=len(keys)))
-        batches.append(with_column(batch, KEY, keys + shift * stride))
-
+    batches = list(spread(make_batches(orders, [BATCH_ROWS] * (2 * BATCHES + 1)), stride, copies))
     cache, rows = Path(os.environ["HEADRACE_CACHE_DIR"]), copies * len(orders)
     print(f"{rows:,} rows, loaded in {loading:.0f} s; index {disk_use(cache)[1] / 1e6:,.0f} MB")
-    times, peak = restart(path, batches[:-2])
-    print(
-        f"  Upserts: median {1000 * median(times):.1f} ms, mean {1000 * mean(times[1:]):.1f} ms, "
-        f"peak private memory {peak / 1e6:.0f} MB"
-    )
-    print(f"  First upsert after a restart: {restart(path, batches[-2:-1])[0][0]:.2f} s")
+    fresh = time_upserts("Fresh", path, batches[:BATCHES])
+    # Deletes wear files as updates do, in a fraction of the time.
+    for number in range(copies):
+        table.delete(worn_keys(number))
+    del table
+    worn = time_upserts("Worn", path, batches[BATCHES:-1])
     shutil.rmtree(cache)
     (cold,), peak = restart(path, batches[-1:])
-    print(f"  Without its index: {cold:.1f} s, {rows / cold:,.0f} keys/s, {peak / 1e6:.0f} MB")
+    print(f"  Without its index: {cold:.1f} s, {peak / 1e6:.0f} MB")
 
-    started, (_, peak) = time.perf_counter(), restart(path, [])
-    print(f"  A full compaction: {time.perf_counter() - started:.0f} s, {peak / 1e6:.0f} MB")
+    def last(some):
+        return pl.from_arrow(pa.concat_tables(some)).unique(KEY, keep="last")
 
-    changes = pl.from_arrow(pa.concat_tables(batches)).unique(KEY, keep="last")
-    untouched = (pl.from_arrow(copy(n)).join(changes, KEY, how="anti") for n in range(copies))
-    check_sums("Headrace", table_checksum(path), sum(map(checksum, untouched), checksum(changes)))
+    early, late = last(batches[:BATCHES]), last(batches[BATCHES:])
+    early, expected = early.join(late, KEY, how="anti"), checksum(late)
+    for number in range(copies):
+        deleted = pl.from_arrow(worn_keys(number))
+        changed = pl.concat([deleted, late.select(KEY), last(batches[:BATCHES]).select(KEY)])
+        expected += checksum(pl.from_arrow(copy(number)).join(changed, KEY, how="anti"))
+        early = early.join(deleted, KEY, how="anti")
+    check_sums("Headrace", table_checksum(path), expected + checksum(early))
     shutil.rmtree(cache)
-    return median(times)
+    shutil.rmtree(path)
+    return np.array([fresh, worn])
 
 
 def scale(folder, orders, arguments):
     small, large = (measure(folder / f"table{copies}", orders, copies) for copies in (1, 10))
-    print(f"Ten times the rows take {large / small:.1f} times as long.")
+    fresh, worn = large / small
+    print(
+        f"Ten times the rows take {fresh:.1f} times as long when fresh, and {worn:.1f} when worn."
+    )

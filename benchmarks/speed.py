@@ -3,7 +3,7 @@
 python benchmarks/speed.py [PART...] [--rows 10000000] [--minutes 10]
     [--plot docs/reference/images/speed.png]
 
-With no part named, all run, which takes about half an hour and 30 GB of disk.
+With no part named, all run, which takes about an hour and 30 GB of disk.
 """
 
 import argparse
@@ -12,15 +12,30 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+from landing import clean
 from orders import generate_orders
 from race import plot_races, race
 from scale import scale
+from shapes import buckets, partitions, patches
+from startup import startup
 from sustained import sustained
+
+
+def csv(folder, orders, arguments):
+    (folder / "landing").mkdir()
+    clean(folder, argparse.Namespace(gigabytes=arguments.rows / 10_000_000))
+
 
 PARTS = {
     "integers": partial(race, batch_rows=10_000),
     "text": partial(race, batch_rows=10_000, has_text_keys=True),
     "large": partial(race, batch_rows=100_000),
+    "skewed": partial(race, batch_rows=100_000, is_skewed=True),
+    "buckets": buckets,
+    "partitions": partitions,
+    "patches": patches,
+    "startup": startup,
+    "csv": csv,
     "scale": scale,
     "sustained": sustained,
 }
@@ -34,7 +49,8 @@ def main():
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--minutes", type=float, default=10, help="of the sustained part")
     parser.add_argument("--alone", action="store_true", help="leave out all peers but the append")
-    parser.add_argument("--plot", type=Path, help="where to draw the first three parts")
+    parser.add_argument("--every-setting", action="store_true", help="of each peer")
+    parser.add_argument("--plot", type=Path, help="where to draw the first four parts")
     parser.add_argument("--folder", help="where to write; use a real disk, not tmpfs")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - PARTS.keys():

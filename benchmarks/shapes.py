@@ -1,0 +1,78 @@
+"""What a write costs in tables of other shapes: many buckets, many partitions, and patches."""
+
+from statistics import mean, median
+
+import numpy as np
+import polars as pl
+
+from contenders import Headrace
+from measuring import seconds
+from orders import KEY, check_rows, check_sums, checksum, make_batches
+
+BATCH_ROWS = 10_000
+PARTITIONS, PARTITION_UPDATES, WORN_SHARE = 1000, 2000, 0.1
+
+
+def buckets(folder, orders, arguments):
+    batches = make_batches(orders, [BATCH_ROWS] * 128)
+    tables = {
+        count: Headrace(
+            folder / str(count), orders, options={"target_row_num": len(orders) // count}
+        )
+        for count in (5, 50)
+    }
+    few, many = zip(
+        *([seconds(table.write, batch) for table in tables.values()] for batch in batches),
+        strict=True,
+    )
+    for (count, table), times in zip(tables.items(), (few, many), strict=True):
+        check_rows("Headrace", table.folder, orders, batches)
+        print(
+            f"{count} buckets: median {1000 * median(times):.1f} ms, mean {1000 * mean(times):.1f}"
+        )
+    by_mean, by_median = (of(many) / of(few) for of in (mean, median))
+    print(f"50 buckets / 5: {by_mean:.1f} times by means, {by_median:.1f} by medians")
+
+
+def partitions(folder, orders, arguments):
+    """The size of one commit's log entry, with the default limit on vectors on disk and without."""
+    random = np.random.default_rng(0)
+    rows = pl.from_arrow(orders).with_columns(part=pl.int_range(pl.len()) % PARTITIONS)
+    ours = Headrace(folder / "table", rows, partition_by="part")
+    changes = [rows.sample(fraction=WORN_SHARE, seed=0).with_columns(o_shippriority=1)]
+    ours.write(changes[0])
+    for number, limit in enumerate((300, None), 2):
+        ours.table.alter(options={"max_vectors_on_disk": limit})
+        if limit is None:
+            ours.table.compact()  # It moves the inline vectors into files.
+        batch = rows[random.choice(len(rows), PARTITION_UPDATES, replace=False)]
+        changes.append(batch.with_columns(o_shippriority=number))
+        version = ours.table.upsert(changes[-1]).version
+        size = (ours.folder / "_delta_log" / f"{version:020}.json").stat().st_size
+        print(f"One write with max_vectors_on_disk={limit}: {size / 1e6:.2f} MB of log")
+    # Polars would hang on so many vectors on disk.
+    expected = rows.update(pl.concat(changes).unique(KEY, keep="last"), KEY)
+    check_sums("Headrace", checksum(pl.from_arrow(ours.table.to_arrow())), checksum(expected))
+
+
+def patches(folder, orders, arguments):
+    """Patch one column of keys that lie all over the table, and upsert as many rows."""
+    ours, rows = Headrace(folder / "table", orders), pl.from_arrow(orders)
+    changes = []
+    for is_cached in (False, True):
+        ours.table.alter(options={"patch_cache": is_cached})
+        upserts, times = [], []
+        for _ in range(9 if is_cached else 3):
+            for write, spent, columns in [
+                (ours.table.upsert, upserts, rows.columns),
+                (ours.table.patch, times, [KEY, "o_shippriority"]),
+            ]:
+                batch = rows.sample(BATCH_ROWS, seed=len(changes))
+                changes.append(batch.with_columns(o_shippriority=-1 - len(changes)))
+                spent.append(seconds(write, changes[-1].select(columns)))
+        print(
+            f"patch_cache={is_cached}: the first patch {1000 * times[0]:,.0f} ms, "
+            f"the median {1000 * median(times):,.0f} ms, "
+            f"or {median(times) / median(upserts):.1f} upserts"
+        )
+    check_rows("The patches", ours.folder, orders, [batch.to_arrow() for batch in changes])
