@@ -137,6 +137,7 @@ class Options:
 
     compact_min_files: int = _option(8, _count(2))
     compact_masked_percent: int = _option(20, _count(1, 100))
+    compact_busy_masked_percent: int | None = _option(None, _optional(_count(1, 100)))
     checkpoint_interval: int = _option(100, _count(1))
     history_retention: float = _option(7 * DAY, duration)
     history_max_versions: int = _option(10_000, _count(1))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import TypeVar
 
@@ -28,6 +29,23 @@ def map_in_threads(
         return list(pool.map(work, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def meanwhile(
+    work: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> Iterator[list[Result]]:
+    """Work on the items in threads during the block. The list has their results once it ends."""
+    results: list[Result] = []
+    with ExitStack() as stack:
+        coming: Iterator[Result] = map(work, items)
+        if threads and items:
+            pool = ThreadPoolExecutor(min(len(items), threads), thread_name_prefix="headrace")
+            stack.callback(pool.shutdown, cancel_futures=True)
+            with suppress(RuntimeError):  # The interpreter is exiting, and this is a last write.
+                coming = pool.map(work, items)
+        yield results
+        results += coming
 
 
 def one_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:

@@ -9,12 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import Table
-from headrace.delta import parquet
-from headrace.delta.statistics import collect
+from headrace.delta import encoding, parquet
 from headrace.storage.storage import Storage
 from support.readers import read_duckdb
 
 LATE = dt.datetime(2026, 3, 1, 23, 59, 59, 999_999, dt.UTC)
+
+
+def collect(rows):
+    return encoding.encode([rows], ()).stats
 
 
 def test_statistics_give_bounds_and_null_counts():
@@ -88,10 +91,11 @@ def test_statistics_never_hide_a_row_from_a_filter(path, column, literal):
 
 
 @pytest.mark.parametrize("odd", ["é\U0010ffff", None, "z" * 10_000, ""])
-def test_bounds_from_a_footer_are_those_of_the_rows(path, monkeypatch, odd):
-    monkeypatch.setattr(parquet, "ROW_GROUP_ROWS", 2)
+def test_bounds_of_several_row_groups_are_those_of_the_rows(path, odd):
     rows = pa.table({"n": range(6), "text": ["m", "b", odd, odd, "x", None]})
 
-    file = parquet.write_data_file(Storage(path), "a.parquet", rows, {}, 0)
+    pieces = [rows[:2], rows[2:4], rows[4:]]
+
+    file = parquet.write_data_file(Storage(path), "a.parquet", pieces, {}, 0, key=["text"])
 
     assert file.stats == collect(rows)

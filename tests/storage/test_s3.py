@@ -92,7 +92,7 @@ def test_a_rebalance_moves_an_index_through_the_bucket_under_load(cli, redis_ser
 
     assert [counts(receipt.wait(60)) for receipt, _ in sent] == [wanted for _, wanted in sent]
     assert (cluster.routing("t"), by_key(read_deltalake(root))) == ([0, 1], producer.model.rows)
-    assert {m for m, path in proxy.requests if "/moves/" in path and ".arrow" in path} >= {
+    assert {m for m, path in proxy.requests if "/moves/" in path and ".run" in path} >= {
         "PUT",
         "GET",
     }

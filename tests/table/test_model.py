@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from headrace import Table
-from headrace.table.index import index_build, shard_index
+from headrace.table.index import index_run, shard_index
 from support.model import Model
 from support.readers import READERS, by_key, read_deltalake
 from support.tables import counts
@@ -101,7 +101,7 @@ class TableAgainstModel(RuleBasedStateMachine):
 def test_every_version_equals_a_dictionary_that_took_the_records_singly(index, monkeypatch):
     if index != "in memory":
         monkeypatch.setattr(shard_index, "UNSTORED_ENTRIES_MAX", 0)
-        monkeypatch.setattr(index_build, "STEP_ENTRIES", 3)
+        monkeypatch.setattr(index_run, "STEP_ENTRIES", 3)
     run_state_machine_as_test(
         TableAgainstModel, settings=settings(max_examples=30, stateful_step_count=25)
     )

@@ -1,7 +1,9 @@
-"""What rows take in memory, judged before they are decoded. Their stored size does not tell."""
+"""What rows take in memory, also before they are decoded. Their stored size does not tell."""
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -11,6 +13,22 @@ BATCH_BYTES_MAX = 16 << 20
 PROBED_ROWS = 16
 _OFFSET_BYTES = 4
 _VALUE_BYTES = 16  # The widest value, a decimal, which can be stored in a single bit.
+
+
+def of_rows(rows: pa.Table) -> int:
+    """Return what rows take in memory, with any dictionaries of text spelled out."""
+    size = int(rows.nbytes)
+    for number, kind in enumerate(rows.schema.types):
+        for values in rows.column(number).chunks if pa.types.is_dictionary(kind) else ():
+            lengths = pc.binary_length(values.dictionary).to_numpy()
+            size += int(count_uses(values) @ lengths) - values.dictionary.nbytes
+    return size
+
+
+def count_uses(values: pa.DictionaryArray) -> npt.NDArray[np.intp]:
+    """Return how many rows have each of a dictionary's values."""
+    indices = values.indices.drop_null() if values.null_count else values.indices
+    return np.bincount(indices.to_numpy(), minlength=len(values.dictionary))
 
 
 def null_row_bytes(fields: pa.Schema | pa.StructType) -> int:

@@ -1,7 +1,6 @@
 """Writing and reading the table's data files."""
 
-import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyroaring import BitMap
 
-from headrace.delta import decoded_size, statistics
+from headrace.delta import decoded_size
 from headrace.delta.actions import DataFile
 from headrace.delta.arrow_reading import open_parquet, read_columns
+from headrace.delta.encoding import ROW_GROUP_ROWS, encode
 from headrace.delta.partitions import folder_of, value_from_text
 from headrace.delta.schema import nested_types
 from headrace.delta.vectors import unmasked
@@ -23,79 +23,33 @@ from headrace.storage.damage import decoding
 from headrace.storage.remote_file import RemoteFile, column_spans, fetching_ahead
 from headrace.storage.storage import Storage, Uploads
 
-# Small enough that fetching one row decodes little else.
-ROW_GROUP_ROWS = 65_536
-ROW_GROUP_BYTES = 16 << 20
 _DECODED_BYTES = "headrace.bytes"  # A tag: what the rows take in memory.
 _CHECKSUMS = "headrace.checksums"  # A tag: the summary of the file's block checksums.
 _FOOTER_READ_BYTES = 64 << 10  # Arrow begins with so much of a file's end.
 _READ_BYTES = 256 << 10  # Of each column at a time, where a row group is read in batches.
 _JOINED_BATCHES_MAX = 64
-_SAMPLE_ROWS = 512
-_DICTIONARY_ROWS_MIN = 4096  # Most smaller files are soon compacted, so time counts for more.
+_KEPT_DICTIONARY_BYTES_MAX = 16 << 10  # Joining larger ones costs what decoding them would.
 _VIEWS = pa.string_view(), pa.binary_view()
 
 
 def write_data_file(
     storage: Storage,
     name: str,
-    rows: pa.Table,
+    pieces: Iterable[pa.Table],
     partition_values: Mapping[str, str | None],
     now_ms: int,
     uploads: Uploads | None = None,
+    key: Collection[str] = (),
 ) -> DataFile:
-    typed = [field.name for field in rows.schema if not pa.types.is_null(field.type)]
-    unpartitioned = [column for column in typed if column not in partition_values]
-    decoded = int(rows.nbytes)
-    group_rows = min(ROW_GROUP_ROWS, max(1, len(rows) * ROW_GROUP_BYTES // max(decoded, 1)))
-    # Parquet cannot count rows without a column.
-    encoded, footer = _encode(rows.select(unpartitioned or typed), group_rows)
-    checksums = add_block_checksums(encoded)
-    content = encoded.getbuffer()
+    """Write one or more pieces of rows. The columns of the `key` always get statistics."""
+    encoded = encode(pieces, partition_values, key)
+    checksums = add_block_checksums(encoded.content)
+    content = encoded.content.getbuffer()
     path = folder_of(partition_values) + name
     storage.write(path, content, uploads)
-    stats = statistics.collect(rows.select(unpartitioned), footer)
-    return DataFile(
-        path,
-        dict(partition_values),
-        len(content),
-        now_ms,
-        stats,
-        len(rows),
-        tags={_DECODED_BYTES: str(decoded), _CHECKSUMS: checksums},
-    )
-
-
-def _encode(rows: pa.Table, group_rows: int) -> tuple[io.BytesIO, pq.FileMetaData | None]:
-    """Return the footer too, if it has statistics. Readers skip a lone row group by the log's."""
-    has_groups = len(rows) > group_rows
-    # Arrow's own buffer is quicker for small writes, but grows by copying, and keeps the old copy.
-    sink = io.BytesIO() if has_groups else pa.BufferOutputStream()
-    footers: list[pq.FileMetaData] = []
-    with pq.ParquetWriter(
-        sink,
-        rows.schema,
-        compression="snappy",
-        use_dictionary=_repetitive_columns(rows),
-        write_batch_size=16_384,
-        store_schema=False,
-        write_statistics=has_groups,
-        write_page_checksum=True,
-        metadata_collector=footers if has_groups else None,
-    ) as writer:
-        for group in _row_groups(rows, group_rows) if has_groups else [rows]:
-            writer.write_table(group)
-    return sink if has_groups else io.BytesIO(sink.getvalue()), footers[0] if footers else None
-
-
-def _row_groups(rows: pa.Table, group_rows: int) -> Iterator[pa.Table]:
-    """Halve a group in which long rows crowd, as a reader may have to hold all of it."""
-    for start in range(0, len(rows), group_rows):
-        group = rows.slice(start, group_rows)
-        if len(group) > 1 and group.nbytes > 2 * ROW_GROUP_BYTES:
-            yield from _row_groups(group, -(-len(group) // 2))
-        else:
-            yield group
+    tags = {_DECODED_BYTES: str(encoded.decoded_bytes), _CHECKSUMS: checksums}
+    values = dict(partition_values)
+    return DataFile(path, values, len(content), now_ms, encoded.stats, encoded.rows, tags=tags)
 
 
 def read_data_file(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Table:
@@ -149,7 +103,10 @@ def read_rows(
 def stream_rows(
     storage: Storage, file: DataFile, schema: pa.Schema, wanted: BitMap
 ) -> Iterator[tuple[BitMap, pa.Table]]:
-    """Yield the wanted rows in order, with their positions, in pieces of a bounded decoded size."""
+    """Yield the wanted rows in order, with their positions, in pieces of a bounded decoded size.
+
+    The schema may ask for text as dictionaries.
+    """
     with _open(storage, file, buffer_size=_READ_BYTES) as opened:
         metadata = opened.parquet.metadata
         columns = _stored_columns(opened.parquet, file, schema)
@@ -177,6 +134,14 @@ def stream_rows(
                     held, held_bytes, positions = [], 0, BitMap()
                 if is_last:
                     break
+
+
+def dictionary_columns(storage: Storage, file: DataFile) -> set[str]:
+    """Return the columns that a file of ours has in small dictionaries."""
+    if decoded_bytes(file) is None:
+        return set()
+    with _open(storage, file) as opened:
+        return opened.small_dictionaries(0) if opened.parquet.num_row_groups else set()
 
 
 def decoded_bytes(file: DataFile) -> int | None:
@@ -232,7 +197,7 @@ class _OpenFile:
             self._checker = BlockChecker(source, summary, file.size)
         self._options = {"page_checksum_verification": not summary, "buffer_size": buffer_size}
         self.parquet = open_parquet(source, **self._options)
-        self._with_dictionaries: pq.ParquetFile | None = None
+        self._with_dictionaries: dict[tuple[int, ...] | None, pq.ParquetFile] = {}
 
     def ready(self, groups: Sequence[int], columns: Sequence[str]) -> Iterator[int]:
         """Yield row groups whose columns are fetched and checked."""
@@ -254,17 +219,43 @@ class _OpenFile:
         if (decoded := decoded_bytes(file)) is None or decoded > bytes_max:
             size += decoded_size.row_bytes_max(self.parquet, self._as_dictionaries, group, columns)
         rows = max(1, min(ROW_GROUP_ROWS, int(bytes_max / size)))
-        for batch in self.parquet.iter_batches(rows, [group], columns, use_threads=False):
+        kept = {field.name for field in schema if pa.types.is_dictionary(field.type)}
+        if kept := kept and kept & self.small_dictionaries(group):
+            paths = enumerate(self.parquet.reader.column_paths)
+            parquet = self._as_dictionaries(tuple(n for n, path in paths if path[0] in kept))
+        else:
+            parquet = self.parquet
+        for batch in parquet.iter_batches(rows, [group], columns, use_threads=False):
             yield pa.Table.from_batches([batch])
 
-    def _as_dictionaries(self) -> pq.ParquetFile:
-        if self._with_dictionaries is None:
+    def small_dictionaries(self, group: int) -> set[str]:
+        """Return the text columns that a row group has in small dictionaries."""
+        metadata, names = self.parquet.metadata.row_group(group), set()
+        for leaf, path in enumerate(self.parquet.reader.column_paths):
+            chunk = metadata.column(leaf)
+            if len(path) > 1 or chunk.physical_type != "BYTE_ARRAY":
+                continue
+            # Beside such a dictionary, values take under 2 bytes each, unless they gave up on it.
+            size_max = _KEPT_DICTIONARY_BYTES_MAX + 2 * chunk.num_values
+            if chunk.has_dictionary_page and chunk.total_uncompressed_size <= size_max:
+                is_small = (
+                    chunk.data_page_offset - chunk.dictionary_page_offset
+                    <= _KEPT_DICTIONARY_BYTES_MAX
+                )
+                if is_small and not any("DELTA" in each for each in chunk.encodings):
+                    names.add(path[0])
+        return names
+
+    def _as_dictionaries(self, leaves: tuple[int, ...] | None = None) -> pq.ParquetFile:
+        if leaves not in self._with_dictionaries:
             metadata = self.parquet.metadata
-            leaves = range(metadata.num_columns)
-            self._with_dictionaries = open_parquet(
-                self._source, metadata=metadata, read_dictionary=leaves, **self._options
+            self._with_dictionaries[leaves] = open_parquet(
+                self._source,
+                metadata=metadata,
+                read_dictionary=leaves or range(metadata.num_columns),
+                **self._options,
             )
-        return self._with_dictionaries
+        return self._with_dictionaries[leaves]
 
 
 @contextmanager
@@ -313,19 +304,10 @@ def _align(rows: pa.Table, count: int, file: DataFile, schema: pa.Schema) -> pa.
             value = value_from_text(file.partition_values[field.name], field.type)
             columns.append(pa.repeat(value, count))
         elif field.name in stored and rows[field.name].null_count < count:
-            columns.append(rows[field.name].cast(field.type))
+            column = rows[field.name]
+            if pa.types.is_dictionary(field.type) and not pa.types.is_dictionary(column.type):
+                column = column.cast(field.type.value_type).dictionary_encode()
+            columns.append(column if column.type == field.type else column.cast(field.type))
         else:
             columns.append(pa.nulls(count, field.type))
     return pa.Table.from_arrays(columns, schema=schema)
-
-
-def _repetitive_columns(rows: pa.Table) -> list[str]:
-    """Choose the columns that a dictionary shrinks. On the others it only doubles the time."""
-    if len(rows) < _DICTIONARY_ROWS_MIN:
-        return []
-    sample = rows.slice(0, _SAMPLE_ROWS)
-    return [
-        name
-        for name, column in zip(sample.column_names, sample.columns, strict=True)
-        if not pa.types.is_nested(column.type) and len(column.unique()) < 0.95 * len(column)
-    ]

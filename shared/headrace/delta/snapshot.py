@@ -31,6 +31,7 @@ class Snapshot:
         self.domains: dict[str, dict[str, Any]] = {}
         self.constraints: Constraints = {}
         self.vectors_on_disk = 0
+        self.stored_rows = 0  # Masked ones included.
         self.has_stale_marks = False  # The log still calls columns untyped that no longer are.
         self._foreign_files = 0
         self._watchers: list[set[str]] = []
@@ -79,9 +80,9 @@ class Snapshot:
         self._set_file(file.path, file)
 
     def _set_file(self, path: str, file: DataFile | None) -> None:
-        self.vectors_on_disk += _has_vector_on_disk(file) - _has_vector_on_disk(
-            self.files.get(path)
-        )
+        old = self.files.get(path)
+        self.vectors_on_disk += _has_vector_on_disk(file) - _has_vector_on_disk(old)
+        self.stored_rows += (file.rows or 0 if file else 0) - (old.rows or 0 if old else 0)
         if not _OUR_NAME.search(path):
             self._foreign_files += (file is not None) - (path in self.files)
         if file is None:

@@ -4,37 +4,62 @@ import datetime as dt
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 COLUMNS_MAX = 32  # Delta's own default.
-_TEXT_LENGTH_MAX = 32
+TEXT_LENGTH_MAX = 32
 _DOUBLE_DIGITS = 15
 _OUR_PREFIX = re.compile(r'\{"numRecords":(\d+),"tightBounds":false[,}]')
 
 
-def collect(rows: pa.Table, footer: pq.FileMetaData | None = None) -> str:
-    """Return the `stats` of a file that holds these rows. Its footer saves comparing texts."""
-    least, greatest, nulls = {}, {}, {}
-    is_flat = not any(map(pa.types.is_nested, rows.schema.types))
-    for number, name in enumerate(rows.column_names[:COLUMNS_MAX]):
-        column = rows.column(number)
-        if pa.types.is_nested(column.type):
-            continue
-        nulls[name] = column.null_count
-        if footer and is_flat and column.type in (pa.string(), pa.large_string()):
-            column = _bounds_of_groups(footer, number) or column
-        if bounds := _bounds(column):
-            least[name], greatest[name] = bounds
-    # Bounds are declared wide from the start, so that masking rows never has to rewrite them.
-    header = {"numRecords": len(rows), "tightBounds": False}
-    return to_json(header | {"minValues": least, "maxValues": greatest, "nullCount": nulls})
+class Collector:
+    """The statistics of a file, gathered a row group at a time."""
+
+    def __init__(self, unbounded: Collection[str] = ()) -> None:
+        """The columns that are named get no bounds."""
+        self._unbounded = set(unbounded)
+        self._nulls: dict[str, int] = {}
+        self._extremes: dict[str, list[pa.StructScalar]] = {}
+
+    def add(self, rows: pa.Table) -> None:
+        """A dictionary must have no value that no row has."""
+        for name, column in zip(rows.column_names[:COLUMNS_MAX], rows.columns, strict=False):
+            if pa.types.is_nested(kind := column.type):
+                continue
+            self._nulls[name] = self._nulls.get(name, 0) + column.null_count
+            # Readers order NaN above every number, and JSON cannot say so.
+            if kind in (pa.binary(), pa.large_binary()) or (
+                pa.types.is_floating(kind) and pc.any(pc.is_nan(column)).as_py()
+            ):
+                self._unbounded.add(name)
+            if name not in self._unbounded and column.null_count < len(column):
+                if pa.types.is_dictionary(kind):
+                    column = pa.chunked_array([chunk.dictionary for chunk in column.chunks])
+                self._extremes.setdefault(name, []).append(pc.min_max(column))
+
+    def to_json(self, rows: int) -> str:
+        """Return the `stats` of the file's `add` action."""
+        least, greatest = {}, {}
+        for name, extremes in self._extremes.items():
+            if len(extremes) > 1:
+                extremes = [pc.min_max(pa.concat_arrays(_as_arrays(extremes)))]
+            if name not in self._unbounded and (bounds := _bounds(extremes[0])):
+                least[name], greatest[name] = bounds
+        # Bounds are declared wide from the start, so that masking rows never has to rewrite them.
+        header = {"numRecords": rows, "tightBounds": False}
+        return to_json(
+            header | {"minValues": least, "maxValues": greatest, "nullCount": self._nulls}
+        )
+
+
+def _as_arrays(extremes: Sequence[pa.StructScalar]) -> list[pa.Array]:
+    return [pa.repeat(each[end], 1) for each in extremes for end in ("min", "max")]
 
 
 def row_count(stats: str | None) -> int | None:
@@ -54,24 +79,12 @@ def widen(stats: str | None, rows: int) -> str:
     return to_json(header | json.loads(stats or "{}", parse_float=Decimal) | header)
 
 
-def _bounds_of_groups(footer: pq.FileMetaData, column: int) -> pa.ChunkedArray | None:
-    groups = [footer.row_group(n).column(column).statistics for n in range(footer.num_row_groups)]
-    if not all(group and group.has_min_max for group in groups):
-        return None
-    return pa.chunked_array([[text for group in groups for text in (group.min, group.max)]])
-
-
-def _bounds(column: pa.ChunkedArray) -> tuple[Any, Any] | None:
-    kind = column.type
-    if column.null_count == len(column) or kind in (pa.binary(), pa.large_binary()):
-        return None
-    # Readers order NaN above every number, and JSON cannot say so.
-    if pa.types.is_floating(kind) and pc.any(pc.is_nan(column)).as_py():
-        return None
-    if pa.types.is_timestamp(kind):
-        column = column.cast(pa.timestamp("us"))
+def _bounds(extremes: pa.StructScalar) -> tuple[Any, Any] | None:
+    least, greatest = extremes["min"], extremes["max"]
+    if pa.types.is_timestamp(kind := least.type):
+        least, greatest = least.cast(pa.timestamp("us")), greatest.cast(pa.timestamp("us"))
     try:
-        least, greatest = pc.min_max(column).as_py().values()
+        least, greatest = least.as_py(), greatest.as_py()
         if pa.types.is_timestamp(kind):
             # Statistics hold milliseconds, so round outwards.
             greatest += dt.timedelta(microseconds=999)
@@ -86,7 +99,7 @@ def _bounds(column: pa.ChunkedArray) -> tuple[Any, Any] | None:
         return least.isoformat(), greatest.isoformat()
     if isinstance(least, str):
         above = _short_upper_bound(greatest)
-        return None if above is None else (least[:_TEXT_LENGTH_MAX], above)
+        return None if above is None else (least[:TEXT_LENGTH_MAX], above)
     if isinstance(least, Decimal):
         # Trino reads a bound as a double, so round outwards to the digits that a double keeps.
         least = Context(_DOUBLE_DIGITS, ROUND_FLOOR).plus(least)
@@ -99,9 +112,9 @@ def _bounds(column: pa.ChunkedArray) -> tuple[Any, Any] | None:
 
 
 def _short_upper_bound(text: str) -> str | None:
-    if len(text) <= _TEXT_LENGTH_MAX:
+    if len(text) <= TEXT_LENGTH_MAX:
         return text
-    for position in reversed(range(_TEXT_LENGTH_MAX)):
+    for position in reversed(range(TEXT_LENGTH_MAX)):
         # Below the surrogates, UTF-8 and UTF-16 agree on which character comes next.
         if ord(text[position]) < 0xD7FF:
             return text[:position] + chr(ord(text[position]) + 1)

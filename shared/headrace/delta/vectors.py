@@ -82,8 +82,11 @@ def _decode_path(encoded: str) -> str:
 
 def to_bitmap(rows: npt.NDArray[Any]) -> BitMap:
     # Sorting first makes the whole several times quicker.
-    ascending = np.sort(rows.astype(np.uint32, copy=False))
-    return BitMap(array.array("I", ascending.tobytes()), optimize=False)
+    return ascending_bitmap(np.sort(rows.astype(np.uint32, copy=False)))
+
+
+def ascending_bitmap(rows: npt.NDArray[np.uint32]) -> BitMap:
+    return BitMap(array.array("I", rows.tobytes()), optimize=False)
 
 
 def to_rows(bitmap: BitMap) -> npt.NDArray[np.uint32]:
@@ -119,9 +122,13 @@ class VectorPack:
         self._content = bytearray(_FILE_FORMAT)
         self.path: str | None = None
 
+    def release(self, vector: Vector | None) -> None:
+        """Note that the commit replaces a vector, which may leave room on disk for another."""
+        self._room += vector is not None and not vector.is_inline
+
     def add(self, mask: BitMap, replaces: Vector | None) -> Vector:
         content = _serialize(mask)
-        self._room += replaces is not None and not replaces.is_inline
+        self.release(replaces)
         if len(content) <= self._inline_bytes_max or self._room <= 0:
             return Vector("i", encode_z85(content), None, len(content), len(mask))
         vector = Vector("u", self._name, len(self._content), len(content), len(mask))

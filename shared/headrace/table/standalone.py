@@ -1,19 +1,17 @@
 """Writing without a service: the writer also does the maintenance that its writes make due."""
 
-import time
-
 from headrace.table.buckets.fill_counts import FillCounts, LocalFillStore
 from headrace.table.buckets.refresh import Refresher
 from headrace.table.core.result import WriteResult, counts_of
 from headrace.table.core.view import TableView
 from headrace.table.index.index_folder import default_cache_dir
-from headrace.table.maintenance.upkeep import Upkeep
+from headrace.table.maintenance.upkeep import ROWS_A_FILE, Upkeep
 from headrace.table.write.write import Write
 from headrace.table.write.writer import Writer
 
-# Compaction after a write may go on this long, which is enough to keep up with any run of writes.
-_UPKEEP_SECONDS_MIN = 2
-_UPKEEP_SECONDS_PER_SECOND_OF_WRITING = 4
+# After a write, compaction goes on to a further step only below these, which keep up with any load.
+_REWRITTEN_ROWS_MIN = 200_000
+_REWRITTEN_PER_WRITTEN = 3
 
 
 class StandaloneWriter:
@@ -29,11 +27,12 @@ class StandaloneWriter:
         self.upkeep = Upkeep(view, lambda: [self.cache_dir])
 
     def write(self, write: Write) -> WriteResult:
-        view, started = self.view, time.monotonic()
+        view, files = self.view, len(self.view.snapshot.files)
         result = self.writer.write(write)
-        if any(counts_of(result).values()) and not result.repeated:
-            seconds = _UPKEEP_SECONDS_PER_SECOND_OF_WRITING * (time.monotonic() - started)
+        if (written := sum(counts_of(result).values())) and not result.repeated:
+            written += ROWS_A_FILE * max(0, len(view.snapshot.files) - files)
+            rows = max(_REWRITTEN_ROWS_MIN, _REWRITTEN_PER_WRITTEN * written)
             changed = {bucket.shard_partition for bucket in view.layout.unsettled()}
             self._fill_counts.refresh_if_long_unchecked(changed)
-            self.upkeep.run_after_write(max(_UPKEEP_SECONDS_MIN, seconds))
+            self.upkeep.run_after_write(rows)
         return result

@@ -66,7 +66,7 @@ def large_rows(count=LARGE):
 
 
 def stored_runs():
-    return list(Path(os.environ["HEADRACE_CACHE_DIR"]).rglob("*.arrow"))
+    return list(Path(os.environ["HEADRACE_CACHE_DIR"]).rglob("*.run"))
 
 
 class Lake:

@@ -15,7 +15,7 @@ LARGE = 150_000
 
 
 def stored_runs():
-    return list(Path(os.environ["HEADRACE_CACHE_DIR"]).rglob("*.arrow"))
+    return list(Path(os.environ["HEADRACE_CACHE_DIR"]).rglob("*.run"))
 
 
 def large_table(path):

@@ -63,7 +63,7 @@ def test_buckets_and_partitions_keep_their_own_rows(path):
 
 
 def test_a_large_file_is_rewritten_only_when_enough_of_it_is_masked(path):
-    table = Table.create(path, key="id")
+    table = Table.create(path, key="id", options={"compact_masked_percent": 20})
     table.upsert(large(100_000))
     (first,) = data_files(path)
     for start in range(0, 19_000, 1000):
@@ -168,7 +168,7 @@ def test_a_file_too_large_for_one_step_is_moved_in_parts(path, monkeypatch):
 def test_the_writer_reads_no_large_file_to_index_it_after_a_compaction(path, rows_read):
     table = Table.create(path, key="id", options={"target_row_num": 150_000})
     table.upsert(large(300_000))
-    table.upsert(large(40_000, v=1))
+    table.upsert(large(75_000, v=1))
     assert len(live_files(path)) == 2
 
     assert counts(table.upsert(rows([0, 100_000, 200_000], v=2))) == {"updated": 3}

@@ -243,7 +243,7 @@ def test_a_failed_commit_keeps_outputs_and_vectors_only_if_it_may_have_landed(
 
 
 def test_long_rows_that_lie_together_make_no_large_row_group(path, monkeypatch):
-    monkeypatch.setattr("headrace.delta.parquet.ROW_GROUP_BYTES", STEP // 10)
+    monkeypatch.setattr("headrace.delta.encoding.ROW_GROUP_BYTES", STEP // 10)
     table = Table.create(path, key="id")
 
     table.upsert(rows(range(3000), v="") + rows(range(3000, 3100), v=LONG))

@@ -64,7 +64,7 @@ def test_damage_is_named_and_repair_does_not_claim_to_mend_it(path, table, probl
     "part", [0.1, 0.4, 0.55, 0.7, 0.9], ids=["high", "low", "file", "row", "sequence"]
 )
 def test_a_wrong_index_is_found_and_rebuilt_even_for_a_writer_that_has_it_open(path, table, part):
-    (run,) = Path(os.environ["HEADRACE_CACHE_DIR"]).rglob("*.arrow")
+    (run,) = Path(os.environ["HEADRACE_CACHE_DIR"]).rglob("*.run")
     flip_a_byte(run, int(run.stat().st_size * part))
     checker = Table.open(path)
 

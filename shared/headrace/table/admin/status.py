@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from headrace.delta.partitions import value_from_text
 from headrace.table.buckets.fill_counts import FillStore
+from headrace.table.core.layout import FOREIGN
 from headrace.table.core.subscriptions import subscription_status
 from headrace.table.core.view import TableView
 from headrace.table.maintenance.upkeep import Upkeep
@@ -24,7 +26,7 @@ class Bucket:
     rows: int
     """Its live rows, counted exactly."""
     files: int
-    """Its data files."""
+    """The data files that hold its rows, which may hold other buckets' too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,19 +135,21 @@ def _describe_size(view: TableView) -> Mapping[str, int]:
 def _describe_buckets(view: TableView, fills: FillStore | None) -> list[dict[str, Any]]:
     counted = {} if fills is None else fills.read_all()
     described = []
-    for bucket in view.layout.buckets():
-        files = view.layout.files_of(bucket)
-        rows = sum(file.live_rows for file in files)
-        fill = counted.get(bucket.shard_partition)
-        described.append(
-            {
-                "shard": bucket.shard_partition.shard,
-                "partition": dict(bucket.shard_partition.partition),
-                "bucket": bucket.number,
-                "rows": rows,
-                "counted": rows if fill is None else max(rows, fill.counts.get(bucket.number, 0)),
-                "masked": sum(file.masked_rows for file in files),
-                "files": len(files),
-            }
-        )
+    for each in dict.fromkeys(bucket.shard_partition for bucket in view.layout.buckets()):
+        parts = sorted(view.layout.parts(each)) if each.shard != FOREIGN else []
+        fill = counted.get(each)
+        for number, alike in groupby(parts, lambda part: part.number):
+            own = list(alike)
+            rows = sum(part.live_rows for part in own)
+            described.append(
+                {
+                    "shard": each.shard,
+                    "partition": dict(each.partition),
+                    "bucket": number,
+                    "rows": rows,
+                    "counted": rows if fill is None else max(rows, fill.counts.get(number, 0)),
+                    "masked": sum(part.masked_rows for part in own),
+                    "files": len(own),
+                }
+            )
     return described

@@ -13,7 +13,7 @@ from headrace.inputs.values.arrays import Integers, groups_of, one_chunk
 from headrace.options import Options
 from headrace.table.buckets.fill import Counts
 from headrace.table.buckets.fill_counts import FillCounts
-from headrace.table.core.layout import BucketId, ShardPartition, partition_of
+from headrace.table.core.layout import ShardPartition, partition_of
 from headrace.table.core.view import TableView
 
 
@@ -21,10 +21,21 @@ from headrace.table.core.view import TableView
 class Assignment:
     """The bucket that each row of a write goes to, and what that adds to the fills."""
 
-    buckets: list[BucketId]
-    bucket: Integers  # For each row, a number in `buckets`.
+    shard_partitions: list[ShardPartition]
+    code: Integers  # For each row, a number in `shard_partitions`.
+    number: Integers  # For each row, its bucket's number there.
     added: dict[ShardPartition, dict[int, int]]  # The keys that are new to each bucket.
     nearly_full: set[ShardPartition]  # Where a new key asks for a refresh.
+
+    def rows_by_bucket(self) -> dict[ShardPartition, dict[int, Integers]]:
+        label = self.number
+        if len(self.shard_partitions) > 1:
+            label = _densify(self.code * (int(label.max()) + 1) + label)
+        rows: dict[ShardPartition, dict[int, Integers]] = {}
+        for _, members in groups_of(label):
+            shard_partition = self.shard_partitions[self.code[members[0]]]
+            rows.setdefault(shard_partition, {})[int(self.number[members[0]])] = members
+        return rows
 
 
 def assign_buckets(
@@ -34,19 +45,26 @@ def assign_buckets(
     shard: Integers,
     old_files: Sequence[DataFile],
     old_file: Integers,
+    old_row: Integers,
 ) -> Assignment:
-    """`old_file` gives, for each row, the number of the file that holds its key now, or -1."""
+    """For each row, `old_file` and `old_row` say where its key is now. A new key's file is -1."""
     shard_partitions, new_code = _group_by_shard_partition(partition_columns, shard)
     codes = {found: code for code, found in enumerate(shard_partitions)}
-    numbers: dict[BucketId, int] = {}
 
     # The extra item at the end of both is what -1 selects.
-    old_code, old_bucket = np.full((2, len(old_files) + 1), -1, np.int32)
-    for position, file in enumerate(old_files):
-        if (home := view.layout.bucket_of(file.path)) and home.shard_partition in codes:
-            old_code[position] = codes[home.shard_partition]
-            old_bucket[position] = numbers.setdefault(home, len(numbers))
-    bucket = old_bucket[old_file]
+    old_code, old_number = np.full((2, len(old_files) + 1), -1, np.int32)
+    shared = {}
+    for position, ranges in enumerate(map(view.layout.ranges_of, old_files)):
+        old_code[position] = codes.get(ranges.shard_partition, -1)
+        if len(ranges.numbers) == 1:
+            old_number[position] = ranges.numbers[0]
+        else:
+            shared[position] = ranges
+    number = old_number[old_file]
+    if shared:
+        rows = np.flatnonzero((number < 0) & (old_file >= 0))
+        for position, members in groups_of(old_file[rows]):
+            number[rows[members]] = shared[position].numbers_at(old_row[rows[members]])
     arriving = np.flatnonzero(old_code[old_file] != new_code)
 
     newcomers = {
@@ -56,12 +74,11 @@ def assign_buckets(
     added = {}
     for found, rows in newcomers.items():
         added[found] = share_out(len(rows), fills[found], view.options)
-        targets = [numbers.setdefault(BucketId(found, n), len(numbers)) for n in added[found]]
-        bucket[rows] = np.repeat(targets, list(added[found].values()))
+        number[rows] = np.repeat(list(added[found]), list(added[found].values()))
     nearly_full = {
         found for found in added if _is_nearly_full(added[found], fills[found], view.options)
     }
-    return Assignment(list(numbers), bucket, added, nearly_full)
+    return Assignment(shard_partitions, new_code, number, added, nearly_full)
 
 
 def _is_nearly_full(shares: Counts, fills: Counts, options: Options) -> bool:

@@ -88,10 +88,10 @@ class Refresher:
     def _count(
         self, shard_partitions: Collection[ShardPartition]
     ) -> tuple[dict[ShardPartition, dict[int, int]], int]:
+        view = self._view
         with self._lock:
-            self._view.catch_up()
-            exact = {each: self._view.layout.count_rows(each) for each in shard_partitions}
-            return exact, self._view.snapshot.version
+            exact = view.at_latest(lambda: {p: view.layout.count_rows(p) for p in shard_partitions})
+            return exact, view.snapshot.version
 
 
 def _log_failure(refresh: Future[int]) -> None:

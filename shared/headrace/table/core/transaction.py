@@ -5,10 +5,11 @@ loses that race is run again on the latest version, and may use the files that i
 """
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Self, TypeVar
 
 import pyarrow as pa
@@ -27,7 +28,7 @@ from headrace.inputs.values.arrays import one_chunk
 from headrace.storage.storage import Uploads
 from headrace.table.core.definition import PATH, Definition, stored_names
 from headrace.table.core.documents import DEFINITION, STATE, Pointer, encode_document
-from headrace.table.core.layout import BucketId
+from headrace.table.core.layout import BucketRanges
 from headrace.table.core.metadata import metadata_actions
 from headrace.table.core.state import TableState
 from headrace.table.core.view import TableView
@@ -40,7 +41,7 @@ _CONTENTION_SECONDS_MAX = 600
 _LOSSES_MIN = 10
 _AFTER_LOST_RACE = Backoff(first_seconds=0.001, seconds_max=0.05, jitter=1)
 
-# Before a data file is written. It passes the rows.
+# Before a data file is written. It passes the rows, or their first piece.
 STAGING_ROWS = Failpoint("staging rows")
 # Just before the log is written, and after that has succeeded. They pass the operation.
 BEFORE_COMMIT = Failpoint("before a commit")
@@ -102,28 +103,33 @@ class Transaction:
 
     def stage_rows(
         self,
-        bucket: BucketId | None,
-        rows: pa.Table,
+        buckets: BucketRanges | None,
+        rows: pa.Table | Iterator[pa.Table],
         partition: Mapping[str, str | None],
         *,
         waits: bool = False,
     ) -> DataFile:
-        """Write a data file. It is durable by the commit, or with `waits` on return.
+        """Write rows, or their pieces. The file is durable by the commit, or with `waits` now.
 
         Several threads may call this at once.
         """
-        STAGING_ROWS(rows)
-        view = self.view
-        for name, rules in view.snapshot.constraints.items():
+        view, pieces = self.view, iter([rows]) if isinstance(rows, pa.Table) else rows
+        STAGING_ROWS(first := next(pieces))
+        declared = map(self._as_declared, chain([first], pieces))
+        names = stored_names(view.definition.partition_by, list(partition))
+        in_order = {name: partition[name] for name in names}
+        key = stored_names(view.definition.key, first.column_names)
+        name, uploads = view.layout.file_name(buckets), None if waits else self.uploads
+        file = write_data_file(view.storage, name, declared, in_order, view.now_ms(), uploads, key)
+        self.uploads.paths.add(file.path)
+        return buckets.noted_in(file) if buckets else file
+
+    def _as_declared(self, rows: pa.Table) -> pa.Table:
+        for name, rules in self.view.snapshot.constraints.items():
             if name in rows.column_names and pa.types.is_nested(rows[name].type):
                 values = as_declared(one_chunk(rows[name]), rules["type"])
                 rows = rows.set_column(rows.schema.get_field_index(name), name, values)
-        names = stored_names(view.definition.partition_by, list(partition))
-        in_order = {name: partition[name] for name in names}
-        name, uploads = view.layout.file_name(bucket), None if waits else self.uploads
-        file = write_data_file(view.storage, name, rows, in_order, view.now_ms(), uploads)
-        self.uploads.paths.add(file.path)
-        return file
+        return rows
 
     def new_vectors(self) -> VectorPack:
         """Return an empty pack, to be filled and then given to `stage_vectors`."""

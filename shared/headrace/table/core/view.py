@@ -260,6 +260,6 @@ class TableView:
         """Start afresh whenever the log has been reloaded into a new snapshot."""
         if self._followed is not self.snapshot or self._layout.mark != self.definition.mark:
             self._followed = self.snapshot
-            self._layout = Layout(self.snapshot, self.definition.mark)
+            self._layout = Layout(self.snapshot, self.definition.mark, self.mask)
             self._changed = self.snapshot.watch()
             self._changed.update(self._masks)

@@ -1,35 +1,36 @@
-"""The local folder in which a shard's runs outlive the process, as memory-mapped Arrow files.
+"""The local folder in which a shard's runs and forwardings outlive the process, memory-mapped.
 
 It is a cache. Processes share it without locks, and any of its files may be deleted at any time.
-A run's name holds its checksum, which is checked when the run is opened, and not at each probe.
+A file's name holds its checksum, which is checked when it is opened, and not at each probe.
 """
 
-import base64
 import hashlib
-import json
 import logging
 import os
 import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import xxhash
-from pyroaring import BitMap
 
 from headrace.options import DAY, HOUR
 from headrace.parallel import CORES, map_in_threads
-from headrace.table.core.keys import Hashes
 from headrace.table.core.view import TableView
-from headrace.table.index.index_run import Covered, Entries, Run
+from headrace.table.index import index_file
+from headrace.table.index.forwarding import Forwarding
+from headrace.table.index.index_run import Draft, Run
 
-_SUFFIX = ".v2.arrow"  # The format's version: a run of another is never opened.
-_NAME = re.compile(r"(?P<version>-?\d+)-[0-9a-f]{32}-(?P<checksum>[0-9a-f]{16})" + _SUFFIX)
+Stored = Run | Forwarding
+
+_FORMAT = "v3"  # A file of another format is never opened.
+_NAME = re.compile(
+    rf"(?P<version>-?\d+)-[0-9a-f]{{32}}-(?P<checksum>[0-9a-f]{{16}})\.{_FORMAT}\.(run|forwarding)"
+)
 _UNUSED_SECONDS_MAX = 30 * DAY
 _LOCATION_FILE = "location"
 _DISCARDED_FILE = "discarded"
@@ -59,8 +60,34 @@ def has_index(cache_dir: Path, view: TableView) -> bool:
     return os.path.isdir(_folder_path(cache_dir, view))
 
 
-def has_shard(cache_dir: Path, view: TableView, shard: int) -> bool:
-    return IndexFolder(_folder_path(cache_dir, view), shard).path.is_dir()
+def offer_forwarding(
+    cache_dirs: Sequence[Path], view: TableView, shard: int, make: Callable[[], Forwarding]
+) -> None:
+    """Leave a compaction's map for the writers that have stored an index of the shard."""
+    folders = [IndexFolder(_folder_path(cache_dir, view), shard) for cache_dir in cache_dirs]
+    if folders := [folder for folder in folders if folder.path.is_dir()]:
+        forwarding = make()
+        for folder in folders:
+            folder.store_forwarding(forwarding)
+
+
+def in_memory(draft: Draft) -> Generator[None, None, Run]:
+    """Make a run that is not stored, pausing between slices."""
+    slices, words = [], 0
+    for some in draft.slices():
+        slices.append(some)
+        if (words := words + len(some.words)) < draft.directory.size:
+            yield
+    return Run.of(draft, slices)
+
+
+def to_the_end(steps: Generator[None, None, Run]) -> Run:
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            run: Run = end.value
+            return run
 
 
 def drop_shard(cache_dir: Path, view: TableView, shard: int) -> None:
@@ -76,9 +103,9 @@ def discard_index(cache_dir: Path, view: TableView) -> None:
 
 
 def damaged_runs(cache_dir: Path, view: TableView) -> Iterator[Path]:
-    for path in sorted(_folder_path(cache_dir, view).glob(f"*/*{_SUFFIX}")):
+    for path in sorted(_folder_path(cache_dir, view).glob(f"shard*/*.{_FORMAT}.*")):
         with suppress(FileNotFoundError):
-            if not _is_sound(path, _mapped(path)):
+            if _NAME.fullmatch(path.name) and not _is_sound(path, _mapped(path)):
                 yield path
 
 
@@ -103,21 +130,22 @@ def _remove_forgotten(indexes: Path) -> None:
 
 
 class IndexFolder:
-    """The folder of one shard's stored runs."""
+    """The folder of one shard's stored runs and forwardings."""
 
     def __init__(self, of_table: Path, shard: int) -> None:
         self.path = of_table / f"shard{shard}"
         # Each run's size and time when checked.
         self._known: dict[Path, tuple[int, int] | None] = {}
+        self._writing: set[Path] = set()
 
-    def discover(self, version: int) -> list[Run]:
-        """Open the runs that have appeared since the last call, but for those of later versions."""
+    def discover(self, version: int) -> list[Stored]:
+        """Open the files that have appeared since the last call, except those of later versions."""
         present: set[Path] = set()
         with suppress(OSError):
             present = set(self.path.iterdir())
         self._known = {path: stamp for path, stamp in self._known.items() if path in present}
         wanted = []
-        for path in present - self._known.keys():
+        for path in present - self._known.keys() - self._writing:
             if name := _NAME.fullmatch(path.name):
                 wanted += [path] if int(name["version"]) <= version else []
                 continue
@@ -126,53 +154,76 @@ class IndexFolder:
                     path.unlink()
         return [run for run in map_in_threads(self._open, wanted, CORES) if run is not None]
 
-    def store(
-        self, files: list[Covered], slices: Callable[[], Iterable[Entries]], version: int
-    ) -> Run:
-        """Write a run slice by slice, and map it. If the disk fails, keep the run in memory."""
-        unfinished = self.path / f"{version}-{uuid.uuid4().hex}.tmp"
-        try:
-            self.path.mkdir(0o700, parents=True, exist_ok=True)
-            _write(unfinished, files, iter(slices()), version)
-            # Files' times are coarse, and any later write must change this one's.
-            os.utime(unfinished, (time.time() - 1,) * 2)
-            stamp, content = _stamp(unfinished), _mapped(unfinished)
-            name = f"{unfinished.stem}-{xxhash.xxh3_64_hexdigest(content)}{_SUFFIX}"
-            path = unfinished.rename(self.path / name)
-        except OSError as error:
-            logger.warning("Keeping the key index in memory; set HEADRACE_CACHE_DIR: %s", error)
-            return Run(files, list(slices()), version)
-        finally:
-            with suppress(OSError):
-                unfinished.unlink()
-        self._known[path] = stamp
-        return _decode(path, content)
+    def storing(self, draft: Draft) -> Generator[None, None, Run]:
+        """Write a run, pausing between slices, and map it. If the disk fails, keep it in memory."""
+        # Another process may have cleared away the file of a merge that had paused for long.
+        for is_last_try in (False, True):
+            with self._unfinished(warns=is_last_try) as unfinished:
+                yield from index_file.write_run(unfinished, draft)
+                return index_file.read_run(*self._finish(unfinished, draft.version, "run"))
+        return (yield from in_memory(draft))
 
-    def has_changed(self, run: Run) -> bool:
+    def store_forwarding(self, forwarding: Forwarding) -> None:
+        """If the disk fails, the writer reads the new files instead."""
+        with self._unfinished(warns=False) as unfinished:
+            index_file.write_forwarding(unfinished, forwarding)
+            self._finish(unfinished, forwarding.version, "forwarding")
+
+    @contextmanager
+    def _unfinished(self, *, warns: bool) -> Iterator[Path]:
+        """It needs no fsync: a file that a power cut leaves with holes fails its checksum."""
+        unfinished, process = self.path / f"{uuid.uuid4().hex}.tmp", os.getpid()
+        self._writing.add(unfinished)
+        with suppress(OSError):
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+        try:
+            yield unfinished
+        except OSError as error:
+            if warns:
+                logger.warning("Keeping the key index in memory; set HEADRACE_CACHE_DIR: %s", error)
+        finally:
+            self._writing.discard(unfinished)
+            if os.getpid() == process:  # A forked child drops the merges that it has inherited.
+                with suppress(OSError):
+                    unfinished.unlink()
+
+    def _finish(self, unfinished: Path, version: int, kind: str) -> tuple[Path, pa.Buffer]:
+        # Files' times are coarse, and any later write must change this one's.
+        os.utime(unfinished, (time.time() - 1,) * 2)
+        stamp, content = _stamp(unfinished), _mapped(unfinished)
+        name = f"{version}-{unfinished.stem}-{xxhash.xxh3_64_hexdigest(content)}.{_FORMAT}.{kind}"
+        path = unfinished.rename(self.path / name)
+        self._known[path] = stamp
+        return path, content
+
+    def has_changed(self, run: Stored) -> bool:
         """Say whether a run has been written to since it was checked. This costs one `stat`."""
         if run.path is None or run.path not in self._known:
             return False
         return _stamp(run.path) not in (None, self._known[run.path])
 
-    def is_damaged(self, run: Run) -> bool:
+    def is_damaged(self, run: Stored) -> bool:
         return not (run.path is None or run.content is None or _is_sound(run.path, run.content))
 
-    def remove(self, run: Run) -> None:
+    def remove(self, run: Stored) -> None:
         if run.path is not None:
             with suppress(OSError):
                 run.path.unlink()
 
-    def forget(self, run: Run) -> None:
+    def forget(self, run: Stored) -> None:
         """Have `discover` check it again."""
         if run.path is not None:
             self._known.pop(run.path, None)
 
-    def _open(self, path: Path) -> Run | None:
+    def _open(self, path: Path) -> Stored | None:
         with suppress(OSError):
             stamp, content = _stamp(path), _mapped(path)
             if _is_sound(path, content):
                 self._known[path] = stamp
-                return _decode(path, content)
+                is_run = path.suffix == ".run"
+                return (index_file.read_run if is_run else index_file.read_forwarding)(
+                    path, content
+                )
             logger.warning("The key index's file %s is damaged, so it is built again.", path)
             path.unlink()
         return None
@@ -193,42 +244,3 @@ def _mapped(path: Path) -> pa.Buffer:
 def _is_sound(path: Path, content: pa.Buffer) -> bool:
     name = _NAME.fullmatch(path.name)
     return name is not None and name["checksum"] == xxhash.xxh3_64_hexdigest(content)
-
-
-def _write(path: Path, files: list[Covered], slices: Iterator[Entries], version: int) -> None:
-    covered = [
-        [f.path, f.entries, base64.b64encode(f.left_out.serialize()).decode()] for f in files
-    ]
-    metadata = {"version": str(version), "files": json.dumps(covered)}
-    batches = map(_to_batch, slices)
-    first = next(batches, pa.record_batch([]))
-    # It needs no fsync: a run that a power cut leaves with holes fails its checksum.
-    with (
-        pa.OSFile(str(path), "wb") as sink,
-        pa.ipc.new_file(sink, first.schema.with_metadata(metadata)) as writer,
-    ):
-        writer.write_batch(first)
-        for batch in batches:
-            writer.write_batch(batch)
-
-
-def _to_batch(entries: Entries) -> pa.RecordBatch:
-    shard_partitions = [
-        column.astype(np.uint32, copy=False) for column in (entries.file, entries.row)
-    ]
-    columns = [entries.keys.high, entries.keys.low, *shard_partitions, *entries.sequence]
-    sequence = [f"sequence_{position}" for position in range(len(entries.sequence))]
-    return pa.record_batch(columns, names=["hash_high", "hash_low", "file", "row", *sequence])
-
-
-def _decode(path: Path, content: pa.Buffer) -> Run:
-    reader, slices = pa.ipc.open_file(content), []
-    for position in range(reader.num_record_batches):
-        if columns := reader.get_batch(position).columns:
-            high, low, file, row = (column.to_numpy() for column in columns[:4])
-            slices.append(Entries(Hashes(high, low), file, row, columns[4:]))
-    files = [
-        Covered(name, entries, BitMap.deserialize(base64.b64decode(left_out)))
-        for name, entries, left_out in json.loads(reader.schema.metadata[b"files"])
-    ]
-    return Run(files, slices, int(reader.schema.metadata[b"version"]), path, content)

@@ -11,13 +11,14 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
+from headrace.delta.snapshot import NO_VERSION
 from headrace.inputs.values.arrays import Integers, groups_of
 from headrace.table.core.keys import Hashes
 from headrace.table.core.layout import Layout
 from headrace.table.core.view import TableView
 from headrace.table.index.index_build import duplicate_keys
 from headrace.table.index.index_folder import IndexFolder, discarded_at, drop_shard, table_folder
-from headrace.table.index.index_run import Covered, Entries, Run
+from headrace.table.index.index_run import Covered, Entries, SortedEntries
 from headrace.table.index.shard_index import ShardIndex
 
 
@@ -29,6 +30,7 @@ class Found:
     file: Integers
     row: Integers
     sequences: list[tuple[Integers, list[pa.Array]]]  # Groups of probes, with their sequences.
+    rows: list[BitMap]  # For each of `files`, all the rows that were found in it.
 
     def rows_by_file(self, probes: Integers) -> Iterator[tuple[DataFile, Integers]]:
         """Group probes that were found by their file."""
@@ -48,26 +50,37 @@ class KeyIndex:
         self._discarded: int | None = None
         self._changed: set[str] = set()
         self._shards: dict[int, ShardIndex] = {}
+        self._probed: list[ShardIndex] = []  # By the last `find`, so they have caught up.
+        self._probed_version = NO_VERSION
 
     def find(self, keys: Hashes) -> Found:
         """Look up keys that are sorted and distinct."""
-        found = Found([], np.full(len(keys), -1, np.int32), np.zeros(len(keys), np.uint32), [])
+        file, row = np.full(len(keys), -1, np.int32), np.zeros(len(keys), np.uint32)
+        found = Found([], file, row, [], [])
         numbers: dict[str, int] = {}
         with self._starting_afresh_on_failure():
             self._follow()
+            self._probed, self._probed_version = [], self._view.snapshot.version
             for shard, span in self._by_shard(keys):
-                index = self._shard(shard)
+                self._probed.append(index := self._shard(shard))
                 index.catch_up()
-                for matches in index.find(keys[span]):
-                    probes = matches.probes + span.start
-                    if (found.file[probes] >= 0).any():
-                        raise duplicate_keys(self._view)
+                if (matches := index.find(keys[span])) is None:
+                    continue
+                for each in matches.files:
                     # Another program's file may hold keys of several shards.
-                    known = [numbers.setdefault(f.path, len(numbers)) for f in matches.files]
-                    found.file[probes] = np.array(known)[matches.file]
-                    found.row[probes] = matches.row
-                    found.sequences.append((probes, matches.sequence))
-        found.files.extend(self._view.snapshot.files[path] for path in numbers)
+                    if (number := numbers.setdefault(each.file.path, len(numbers))) < len(
+                        found.files
+                    ):
+                        found.rows[number] |= each.live
+                    else:
+                        found.files.append(each.file)
+                        found.rows.append(each.live)
+                probes = matches.probes + span.start
+                known = np.array([numbers[each.file.path] for each in matches.files])
+                file[probes], row[probes] = known.take(matches.file), matches.row
+                if np.count_nonzero(file[span] >= 0) < len(probes):
+                    raise duplicate_keys(self._view)
+                found.sequences.append((probes, matches.sequence))
         return found
 
     def add_written(self, files: Sequence[DataFile], entries: Entries) -> None:
@@ -78,13 +91,23 @@ class KeyIndex:
             for shard, span in self._by_shard(entries.keys):
                 shard_of = self._view.layout.shard_of
                 own = [n for n, file in enumerate(files) if shard_of(file.path) == shard]
-                covered = [Covered(files[n].path, files[n].live_rows, BitMap()) for n in own]
+                covered = [Covered(files[n].path, BitMap(range(files[n].live_rows))) for n in own]
                 part = entries[span]
                 if len(own) < len(files):
                     numbers = np.zeros(len(files), np.uint32)
                     numbers[own] = np.arange(len(own))
                     part = part.renumbered(numbers)
-                self._shard(shard).add_written(Run(covered, [part], self._view.snapshot.version))
+                version = self._view.snapshot.version
+                self._shard(shard).add_written(SortedEntries(part, covered, version))
+
+    def merge_some(self) -> None:
+        """Go on with the merges of runs. A writer calls this while it waits for its files."""
+        with self._starting_afresh_on_failure():
+            for index in (
+                self._probed if self._view.snapshot.version == self._probed_version else ()
+            ):
+                index.merge_some()
+        self._probed = []
 
     def warm(self, shard: int, should_pause: Callable[[], bool]) -> bool:
         """Bring a shard up to the view's version. Return False if it paused first."""

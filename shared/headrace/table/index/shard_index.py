@@ -1,219 +1,322 @@
-"""One shard's part of the key index: a few runs that between them cover each live file once."""
+"""One shard's part of the key index: runs and forwardings that between them cover each live row."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.vectors import to_bitmap, to_rows
-from headrace.inputs.values.arrays import Integers, Mask, groups_of
+from headrace.delta.parquet import count_rows
+from headrace.inputs.values.arrays import Integers
 from headrace.parallel import CORES, map_in_threads
-from headrace.table.core.keys import Hashes
+from headrace.table.core.keys import Hashes, Words
 from headrace.table.core.view import TableView
-from headrace.table.index.index_build import (
-    STEP_ENTRIES,
-    UNSTORED_ENTRIES_MAX,
-    RunMerge,
-    duplicate_keys,
-    read_run,
-)
-from headrace.table.index.index_folder import IndexFolder
-from headrace.table.index.index_run import Run
+from headrace.table.index import index_run
+from headrace.table.index.forwarding import Forwarding
+from headrace.table.index.index_build import duplicate_keys, read_entries
+from headrace.table.index.index_folder import IndexFolder, Stored, in_memory, to_the_end
+from headrace.table.index.index_run import Covered, Run, SortedEntries, join_sequences
+from headrace.table.index.locating import Located, locate, numbers_and_rows
+from headrace.table.index.run_merge import RunMerge
 
-_THREADED_PROBES_MIN = 30_000
-_MERGE_WIDTH = 4
-_SMALLEST_TIER_ENTRIES = 8192
+# A smaller run stays in memory: a restart reads its files again in milliseconds.
+UNSTORED_ENTRIES_MAX = 65_536
 _UNSTORED_FILES_MAX = 32
+_THREADED_PROBES_MIN = 30_000
+_MERGE_WIDTH = 8
+_SMALLEST_TIER_ENTRIES = 16_384
+_RUN_ENTRIES_MAX = 2**32 - 1  # A directory's positions have 32 bits.
+# Merges may handle this many entries for each that is added, which is enough to keep up.
+_MERGED_PER_ADDED = 6
+# Those of compactions that have yet to commit, or that failed.
+_UNUSED_FORWARDINGS_MAX = 16
+_NO_ROWS = BitMap()
 
 
-@dataclass
-class Matches:
+class Matches(NamedTuple):
     """The live rows of some probed keys. `file` counts in `files`."""
 
     probes: Integers
-    files: list[DataFile]
+    files: list[Located]
     file: Integers
     row: Integers
     sequence: list[pa.Array]
 
 
-@dataclass
-class _Use:
-    """How much of a run still counts."""
+@dataclass(eq=False)
+class _Merging:
+    """A merge under way. Its runs go on serving until it ends."""
 
-    serves: Mask  # For each of a run's files: whether it is live, and no other run covers it.
-    entries: int  # Of those files.
+    draft: RunMerge
+    steps: Generator[None, None, Run]
+    is_overdue: bool  # It is finished at once, as no process has lived long enough to spread it.
 
 
 class ShardIndex:
-    """The runs of one shard, kept in step with the view's live files."""
+    """The runs and forwardings of one shard, kept in step with the view's live files."""
 
     def __init__(self, view: TableView, shard: int, folder: IndexFolder) -> None:
         self._view, self._shard, self._folder = view, shard, folder
-        self._runs: dict[Run, _Use] = {}
-        self._served_by: dict[str, tuple[Run, int]] = {}
-        self._unindexed: set[str] = set()
+        self._runs: list[Run] = []
+        self._forwardings: list[Forwarding] = []  # By version, so each follows those it continues.
+        self._unused: list[Forwarding] = []
+        self._merges: list[_Merging] = []
+        # For each live file, rows that some entry is sure to lead to. No bitmap is ever changed.
+        self._covered: dict[str, BitMap] = {}
+        self._changed: set[str] = set()
+        self._added_entries = 0
+        self._may_merge = False
         self._is_new = True
 
     def note_changes(self, paths: Iterable[str]) -> None:
-        """Take note of files that were added, removed or masked. This reads no data file."""
-        for path in paths:
-            file = self._view.snapshot.files.get(path)
-            if path in self._served_by:
-                run, number = self._served_by[path]
-                if file is not None and self._still_covers(run, number, file):
-                    continue
-                del self._served_by[path]
-                self._runs[run].serves[number] = False
-                self._runs[run].entries -= run.files[number].entries
-            if file is None:
-                self._unindexed.discard(path)
-            else:
-                self._unindexed.add(path)
+        """Take note of files that were added, removed or masked."""
+        self._changed.update(paths)
 
-    def add_written(self, run: Run) -> None:
-        """Take a run of files that this process has just committed, instead of reading them."""
-        self._unindexed.update(covered.path for covered in run.files)
-        self._adopt(self._stored_if_large(run))
+    def add_written(self, draft: SortedEntries) -> None:
+        """Take the entries of files that this process has just committed, and never read those."""
+        is_stored = _is_worth_storing(len(draft.entries), len(draft.files))
+        self._adopt(to_the_end(self._folder.storing(draft) if is_stored else in_memory(draft)))
+        self._added_entries += len(draft.entries)
 
     def catch_up(self, should_pause: Callable[[], bool] = lambda: False) -> bool:
-        """Return False if it paused first."""
-        self._let_go(list(filter(self._folder.has_changed, self._runs)))
-        if self._unindexed or self._is_new:
-            self._adopt_stored_runs()
-        while self._unindexed or (runs := self._runs_to_merge()):
-            if self._unindexed:
+        """Index the rows that lack an entry. Return False if it paused first."""
+        self._let_go(list(filter(self._folder.has_changed, self._parts())))
+        while True:
+            self._follow_changes()
+            while self._changed:
                 self._index_some_files()
-            # A merge would give a damaged run's entries a sound checksum.
-            elif damaged := list(filter(self._folder.is_damaged, runs)):
-                self._let_go(damaged)
-            else:
-                self._merge(runs)
+                if should_pause():
+                    return False
+            if not (damaged := self._start_merges()):
+                break
+            self._let_go(damaged)
+        return self._merge(0, should_pause)
+
+    def merge_some(self) -> None:
+        """Do a bounded part of the merges, so that no write waits for long. Catch up first."""
+        allowance = index_run.STEP_ENTRIES + _MERGED_PER_ADDED * self._added_entries
+        self._added_entries = 0
+        self._merge(allowance, lambda: False)
+
+    def run_files(self) -> list[Path]:
+        """Store the runs that are only in memory, and return the files of the whole index."""
+        for run in self._runs:
+            if run.path is None:
+                run.path = to_the_end(self._folder.storing(run)).path
+        return [part.path for part in self._parts() if part.path is not None]
+
+    def find(self, probes: Hashes) -> Matches | None:
+        """Return the live rows of distinct keys. A key that is there twice has two rows."""
+        threads = CORES if len(probes) >= _THREADED_PROBES_MIN else 1
+        searches = map_in_threads(lambda run: run.find(probes), self._runs, threads)
+        hits = [(run, *found) for run, found in zip(self._runs, searches, strict=True) if found]
+        if not hits:
+            return None
+        located = locate(self._view, self._forwardings, [(hit[0], hit[2]) for hit in hits])
+        if not (located := [each for each in located if each.live]):
+            return None
+        entries, file, row = numbers_and_rows(located)
+        sequence = [column.take(entries) for column in join_sequences([hit[3] for hit in hits])]
+        matched = np.concatenate([hit[1] for hit in hits]).take(entries)
+        return Matches(matched, located, file, row, sequence)
+
+    def _parts(self) -> list[Stored]:
+        return [*self._runs, *self._forwardings]
+
+    def _lacks_rows(self, path: str) -> bool:
+        if (file := self._view.snapshot.files.get(path)) is None:
+            return False
+        covered, rows = self._covered.get(path, _NO_ROWS), count_rows(self._view.storage, file)
+        return len(covered) < rows and covered.union_cardinality(self._view.mask(file)) < rows
+
+    def _follow_changes(self) -> None:
+        """Leave in `_changed` only the files that must be read."""
+        files, shard_of = self._view.snapshot.files, self._view.layout.shard_of
+        has_lost_files = any(path not in files for path in self._changed)
+        self._changed = set(filter(self._lacks_rows, self._changed))
+        is_looking = bool(self._changed) or self._is_new
+        if is_looking:
+            self._adopt_stored(self._folder.discover(self._view.snapshot.version))
+            self._changed = set(filter(self._lacks_rows, self._changed))
+        if is_looking or has_lost_files:
+            # If a RESTORE brings a file back, it is indexed again.
+            self._covered = {
+                path: rows
+                for path, rows in self._covered.items()
+                if path in files and shard_of(path) in (self._shard, None)
+            }
+            self._prune()
+            self._may_merge = True
+
+    def _adopt(self, run: Run) -> None:
+        self._runs.append(run)
+        self._cover(run.files)
+        self._may_merge = True
+
+    def _cover(self, files: Iterable[tuple[str, BitMap]]) -> None:
+        for path, rows in files:
+            self._covered[path] = self._covered[path] | rows if path in self._covered else rows
+
+    def _adopt_stored(self, found: Sequence[Stored]) -> None:
+        files = self._view.snapshot.files
+        offered = [*self._unused, *(each for each in found if isinstance(each, Forwarding))]
+        offered.sort(key=lambda forwarding: forwarding.version)
+        useful, origins = self._leading_to_live_files(offered)
+
+        def adds_rows(covered: Covered) -> bool:
+            rows = covered.rows - self._covered.get(covered.path, _NO_ROWS)
+            if covered.path in origins:
+                return bool(rows)
+            return covered.path in files and not rows.issubset(self._view.mask(files[covered.path]))
+
+        for run in sorted((each for each in found if isinstance(each, Run)), key=len, reverse=True):
+            if any(map(adds_rows, run.files)):
+                self._adopt(run)
+            # Later on, a run that is no use here may be what another process leaves for the next.
+            elif self._is_new or not any(path in files or path in origins for path, _ in run.files):
+                self._folder.remove(run)
+        for forwarding in useful:
+            self._cover(forwarding.reach(self._covered).items())
+        self._forwardings = sorted([*self._forwardings, *useful], key=lambda each: each.version)
+        self._unused = [forwarding for forwarding in offered if forwarding not in useful]
+        while len(self._unused) > _UNUSED_FORWARDINGS_MAX:
+            self._folder.remove(self._unused.pop(0))
+        self._is_new = False
+
+    def _leading_to_live_files(
+        self, forwardings: Sequence[Forwarding]
+    ) -> tuple[list[Forwarding], set[str]]:
+        """Return those forwardings, in order, and the files that they start from."""
+        files, useful, origins = self._view.snapshot.files, [], set[str]()
+        for forwarding in reversed(forwardings):
+            if any(path in files or path in origins for path in forwarding.outputs):
+                useful.append(forwarding)
+                origins |= forwarding.inputs
+        return useful[::-1], origins
+
+    def _prune(self) -> None:
+        """Delete the runs that lead to no live file, and the forwardings that no run needs."""
+        useful, origins = self._leading_to_live_files(self._forwardings)
+        files = self._view.snapshot.files
+        runs = [r for r in self._runs if any(p in files or p in origins for p, _ in r.files)]
+        reached, forwardings = {path for run in runs for path, _ in run.files}, []
+        for forwarding in useful:
+            if not reached.isdisjoint(forwarding.inputs):
+                forwardings.append(forwarding)
+                reached.update(forwarding.outputs)
+        dropped = set(self._parts()).difference(runs, forwardings)
+        for part in dropped:
+            self._folder.remove(part)
+        self._runs, self._forwardings = runs, forwardings
+        self._merges = [merge for merge in self._merges if dropped.isdisjoint(merge.draft.runs)]
+
+    def _let_go(self, parts: Sequence[Stored]) -> None:
+        """Work out afresh what the others cover. `discover` checks these again."""
+        if not parts:
+            return
+        for part in parts:
+            self._folder.forget(part)
+        kept = [part for part in self._parts() if part not in parts]
+        self._changed.update(self._covered)
+        self._runs, self._forwardings, self._merges, self._covered = [], [], [], {}
+        self._adopt_stored([*kept, *self._folder.discover(self._view.snapshot.version)])
+        self._is_new = True
+
+    def _index_some_files(self) -> None:
+        """Each step is stored as it ends, so an interrupted rebuild carries on where it was."""
+        view, wanted, rows = self._view, list[tuple[DataFile, BitMap]](), 0
+        for path in sorted(self._changed):
+            file = view.snapshot.files[path]
+            known = self._covered.get(path, _NO_ROWS) | view.mask(file)
+            wanted.append((file, known.flip(0, count_rows(view.storage, file))))
+            if (rows := rows + len(wanted[-1][1])) >= 2 * index_run.STEP_ENTRIES:
+                break
+        draft = read_entries(view, self._shard, wanted)
+        if any(view.layout.shard_of(file.path) is None for file, _ in wanted):
+            self._check_are_new(draft)
+        self.add_written(draft)
+        self._changed.difference_update(path for path, _ in draft.files)
+
+    def _check_are_new(self, draft: SortedEntries) -> None:
+        """Raise if another program's file has a key that some other row has too."""
+        if (matches := self.find(draft.entries.keys)) is not None:
+            numbers = {path: number for number, (path, _) in enumerate(draft.files)}
+            file = np.array([numbers.get(each.file.path, -1) for each in matches.files])
+            ours = draft.entries[matches.probes]
+            if (file[matches.file] != ours.file).any() or (matches.row != ours.row).any():
+                raise duplicate_keys(self._view)
+
+    def _start_merges(self) -> list[Stored]:
+        """Return what is damaged instead, as a merge would give its entries a sound checksum."""
+        while self._may_merge and (choice := self._runs_to_merge()):
+            runs, is_overdue = choice
+            parts: list[Stored] = [*runs, *self._followed_by(runs)]
+            if damaged := list(filter(self._folder.is_damaged, parts)):
+                return damaged
+            draft = RunMerge(self._view, runs, self._locate_for_merge)
+            files = len({path for run in runs for path, _ in run.files})
+            is_stored = _is_worth_storing(draft.entries_max, files)
+            steps = self._folder.storing(draft) if is_stored else in_memory(draft)
+            self._merges = [m for m in self._merges if set(runs).isdisjoint(m.draft.runs)]
+            self._merges.append(_Merging(draft, steps, is_overdue))
+        self._may_merge = False
+        return []
+
+    def _followed_by(self, runs: Sequence[Run]) -> Iterable[Forwarding]:
+        reached = {path for run in runs for path, _ in run.files}
+        for forwarding in self._forwardings:
+            if not reached.isdisjoint(forwarding.inputs):
+                reached.update(forwarding.outputs)
+                yield forwarding
+
+    def _runs_to_merge(self) -> tuple[list[Run], bool] | None:
+        """Choose runs of like size, or all of them if most entries are dead."""
+        busy = {run for merge in self._merges for run in merge.draft.runs}
+        tiers: dict[int, list[Run]] = defaultdict(list)
+        for run in self._runs:
+            if run not in busy:
+                tiers[((len(run) // _SMALLEST_TIER_ENTRIES).bit_length() + 2) // 3].append(run)
+        for runs in tiers.values():
+            if len(runs) >= _MERGE_WIDTH and sum(map(len, runs)) <= _RUN_ENTRIES_MAX:
+                return runs, len(runs) >= 2 * _MERGE_WIDTH
+        files, entries = self._view.snapshot.files, sum(map(len, self._runs))
+        if not busy and UNSTORED_ENTRIES_MAX < entries <= _RUN_ENTRIES_MAX:
+            live = sum(files[path].live_rows for path in self._covered if path in files)
+            if entries > 2 * live:
+                return list(self._runs), entries > 4 * live
+        return None
+
+    def _merge(self, allowance: int, should_pause: Callable[[], bool]) -> bool:
+        """Finish the merges that are overdue, and so many entries of others, smallest first."""
+        while due := [merge for merge in self._merges if merge.is_overdue or allowance > 0]:
+            merge = min(due, key=lambda merge: merge.draft.entries_max)
+            allowance -= min(merge.draft.entries_max, index_run.STEP_ENTRIES)
+            try:
+                next(merge.steps)
+            except StopIteration as end:
+                self._merges.remove(merge)
+                self._runs = [run for run in self._runs if run not in merge.draft.runs]
+                self._runs.append(end.value)
+                for run in merge.draft.runs:
+                    self._folder.remove(run)
+                self._prune()
+                self._may_merge = True
             if should_pause():
                 return False
         return True
 
-    def run_files(self) -> list[Path]:
-        """Store the runs that are only in memory, and return the files of all."""
-        for run in self._runs:
-            if run.path is None:
-                run.path = self._folder.store(
-                    run.files, partial(list, run.slices), run.version
-                ).path
-        return [run.path for run in self._runs if run.path is not None]
-
-    def find(self, probes: Hashes) -> Iterator[Matches]:
-        """Yield the live rows of sorted keys. A key that is yielded twice has two rows."""
-        threads = CORES if len(probes) >= _THREADED_PROBES_MIN else 1
-        searches = map_in_threads(lambda run: run.find(probes), list(self._runs), threads)
-        for (run, use), matched in zip(self._runs.items(), searches, strict=True):
-            if matched is None:
-                continue
-            found, entries = matched
-            numbers = np.full(len(found), -1)
-            files: list[DataFile] = []
-            for number, members in groups_of(entries.file):
-                if use.serves[number]:
-                    files.append(self._view.snapshot.files[run.files[number].path])
-                    numbers[self._unmasked(files[-1], entries.row, members)] = len(files) - 1
-            if len(live := np.flatnonzero(numbers >= 0)):
-                sequence = [column.take(live) for column in entries.sequence]
-                yield Matches(found[live], files, numbers[live], entries.row[live], sequence)
-
-    def _unmasked(self, file: DataFile, rows: Integers, members: Integers) -> Integers:
-        if file.vector and (masked := self._view.mask(file) & to_bitmap(own := rows[members])):
-            dead = to_rows(masked)
-            return members.compress(dead.take(dead.searchsorted(own), mode="clip") != own)
-        return members
-
-    def _still_covers(self, run: Run, number: int, file: DataFile) -> bool:
-        left_out: BitMap = run.files[number].left_out
-        return not left_out or left_out.issubset(self._view.mask(file))
-
-    def _adopt(self, run: Run) -> bool:
-        files = self._view.snapshot.files
-        serves = np.array(
-            [
-                covered.path in self._unindexed and self._still_covers(run, n, files[covered.path])
-                for n, covered in enumerate(run.files)
-            ]
-        )
-        if not serves.any():
-            return False
-        self._runs[run] = _Use(serves, 0)
-        for number in np.flatnonzero(serves).tolist():
-            covered = run.files[number]
-            self._unindexed.remove(covered.path)
-            self._served_by[covered.path] = run, number
-            self._runs[run].entries += covered.entries
-        return True
-
-    def _let_go(self, runs: list[Run]) -> None:
-        for run in runs:
-            for number in np.flatnonzero(self._runs.pop(run).serves).tolist():
-                del self._served_by[run.files[number].path]
-                self._unindexed.add(run.files[number].path)
-            self._folder.forget(run)
-
-    def _adopt_stored_runs(self) -> None:
-        snapshot = self._view.snapshot
-        for run in sorted(self._folder.discover(snapshot.version), key=len, reverse=True):
-            # Later on, a run that is no use here may be what another process leaves for the next.
-            if not self._adopt(run) and (
-                self._is_new or not any(covered.path in snapshot.files for covered in run.files)
-            ):
-                self._folder.remove(run)
-        self._is_new = False
-
-    def _index_some_files(self) -> None:
-        """Each step is stored as it ends, so an interrupted rebuild carries on where it was."""
-        files: list[DataFile] = []
-        rows = 0
-        for path in sorted(self._unindexed):
-            files.append(self._view.snapshot.files[path])
-            rows += files[-1].rows or STEP_ENTRIES
-            if rows >= STEP_ENTRIES:
-                break
-        run = read_run(self._view, self._shard, files)
-        is_foreign = any(self._view.layout.shard_of(file.path) is None for file in files)
-        if is_foreign and any(any(self.find(entries.keys)) for entries in run.slices):
-            raise duplicate_keys(self._view)
-        self._adopt(self._stored_if_large(run))
-
-    def _stored_if_large(self, run: Run) -> Run:
-        if not _is_worth_storing(len(run), len(run.files)):
-            return run
-        return self._folder.store(run.files, lambda: run.slices, run.version)
-
-    def _runs_to_merge(self) -> list[Run]:
-        tiers: dict[int, list[Run]] = defaultdict(list)
-        for run, use in self._runs.items():
-            if use.entries * 2 < len(run) or not use.serves.any():
-                return [run]
-            tiers[((len(run) // _SMALLEST_TIER_ENTRIES).bit_length() + 1) // 2].append(run)
-        return next((runs for runs in tiers.values() if len(runs) >= _MERGE_WIDTH), [])
-
-    def _merge(self, runs: list[Run]) -> None:
-        merged = None
-        if any(self._runs[run].serves.any() for run in runs):
-            merge = RunMerge(self._view, [(run, self._runs[run].serves.tolist()) for run in runs])
-            version = self._view.snapshot.version
-            if _is_worth_storing(sum(file.entries for file in merge.files), len(merge.files)):
-                merged = self._folder.store(merge.files, merge.slices, version)
-            else:
-                merged = Run(merge.files, list(merge.slices()), version)
-        for run in runs:
-            del self._runs[run]
-            self._folder.remove(run)
-        if merged is not None:
-            self._unindexed.update(covered.path for covered in merged.files)
-            self._adopt(merged)
+    def _locate_for_merge(self, locations: Sequence[tuple[Run, Words]]) -> list[Located]:
+        """The merge drops masked rows, so one that a RESTORE brings back must be indexed again."""
+        located = locate(self._view, self._forwardings, locations)
+        for each in located:
+            if each.masked and each.file.path in self._covered:
+                self._covered[each.file.path] = self._covered[each.file.path] - each.masked
+        return located
 
 
 def _is_worth_storing(entries: int, files: int) -> bool:

@@ -9,13 +9,16 @@ from pathlib import Path
 
 from headrace.table.core.layout import BucketId
 from headrace.table.core.view import TableView
-from headrace.table.maintenance.compaction import compact_step
+from headrace.table.maintenance.compaction import CompactionResult, compact_step
 from headrace.table.maintenance.compaction_policy import Effort, due_buckets
 from headrace.table.maintenance.log_compaction import compact_log, is_log_compaction_due
 from headrace.table.maintenance.vacuum import VacuumSchedule, vacuum
 
 _RETRY_SECONDS = 60
 _VACUUM_SECONDS_MAX = 10
+# Opening a file takes as long as rewriting so many rows, and a step's commit as so many files.
+ROWS_A_FILE = 1000
+_FILES_A_STEP = 10
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +58,7 @@ class Upkeep:
         due = self.owed().compactions
         if first is not None:
             due = [first, *(bucket for bucket in due if bucket != first)] if first in due else []
-        done = compact_step(self.view, due, Effort.ROUTINE, self._cache_dirs())
+        done = self._compact(due)
         return f"{done.files_removed} files into {done.files_added}, {done.rows_rewritten:,} rows"
 
     def checkpoint(self) -> str:
@@ -67,18 +70,14 @@ class Upkeep:
         done = vacuum(self.view, is_routine=True, seconds_max=_VACUUM_SECONDS_MAX)
         return f"{len(done.paths):,} files"
 
-    def run_after_write(self, seconds: float) -> None:
-        """Do what is due, starting no compaction after the given time."""
-        deadline = time.monotonic() + seconds
+    def run_after_write(self, rows: float) -> None:
+        """Do what is due, starting no step of compaction once so many rows have been rewritten."""
         with self._resting_after_failure("maintenance"):
             owed = self._owed_as_last_seen()
             with self._resting_after_failure("compaction"):
-                while (
-                    owed.compactions
-                    and time.monotonic() < deadline
-                    and self._is_rested("compaction")
-                ):
-                    self.compact()
+                while owed.compactions and rows > 0 and self._is_rested("compaction"):
+                    done = self._compact(owed.compactions)
+                    rows -= done.rows_rewritten + ROWS_A_FILE * (done.files_removed + _FILES_A_STEP)
                     owed = self.owed()
             with self._resting_after_failure("checkpoint"):
                 if owed.checkpoint and self._is_rested("checkpoint"):
@@ -86,6 +85,9 @@ class Upkeep:
             with self._resting_after_failure("vacuum"):
                 if owed.vacuum and self._is_rested("vacuum"):
                     self.vacuum()
+
+    def _compact(self, buckets: Sequence[BucketId]) -> CompactionResult:
+        return compact_step(self.view, buckets, Effort.ROUTINE, self._cache_dirs())
 
     def _is_rested(self, step: str) -> bool:
         return time.monotonic() >= self._retry_at.get(step, 0)

@@ -9,13 +9,14 @@ from pyroaring import BitMap
 from headrace.delta.actions import DataFile
 from headrace.delta.vectors import to_bitmap
 from headrace.inputs.fit.fitting import Changes
-from headrace.inputs.values.arrays import Integers, groups_of
+from headrace.inputs.values.arrays import Integers
 from headrace.table.buckets.assignment import Assignment, assign_buckets
 from headrace.table.buckets.fill_counts import FillCounts
+from headrace.table.buckets.packing import pack_buckets
 from headrace.table.cache.patch_cache import PatchCache
 from headrace.table.core.definition import stored_names
 from headrace.table.core.keys import Grouped, Hashes
-from headrace.table.core.layout import BucketId
+from headrace.table.core.layout import BucketRanges
 from headrace.table.core.view import TableView
 from headrace.table.index.index_run import Entries
 from headrace.table.index.key_index import Found
@@ -32,7 +33,7 @@ class WritePlan:
     """A rule's edits, as the files to write and the rows of stored files to take out."""
 
     effects: Integers  # For each record, a position in `EFFECTS`.
-    new_rows: list[tuple[BucketId, pa.Table]]
+    new_rows: list[tuple[BucketRanges, pa.Table]]
     entries: Entries  # For the index; its file numbers count in `new_rows`.
     replaced: list[tuple[DataFile, BitMap]]
     assignment: Assignment
@@ -87,18 +88,23 @@ def _place(
         _by_position(keys.shards(definition.shards), position, 0),
         found.files,
         _by_position(found.file[written.keys], position, -1),
+        _by_position(found.row[written.keys], position, 0),
     )
-    new_rows, file, row = _split_by_bucket(rows, assignment)
+    new_rows, file, row = _split_into_files(view, rows, assignment)
     return WritePlan(
         effects=edits.effects,
         new_rows=new_rows,
         entries=Entries(keys, file[position], row[position], list(written.sequence)),
-        replaced=[
-            (old, to_bitmap(found.row[own])) for old, own in found.rows_by_file(edits.removed)
-        ],
+        replaced=_replaced(found, edits.removed),
         assignment=assignment,
         tombstones=tombstones,
     )
+
+
+def _replaced(found: Found, removed: Integers) -> list[tuple[DataFile, BitMap]]:
+    if len(removed) == sum(map(len, found.rows)):
+        return list(zip(found.files, found.rows, strict=True))
+    return [(old, to_bitmap(found.row[own])) for old, own in found.rows_by_file(removed)]
 
 
 def _by_position(values: Integers, position: Integers, usual: int) -> Integers:
@@ -109,18 +115,24 @@ def _by_position(values: Integers, position: Integers, usual: int) -> Integers:
     return ordered
 
 
-def _split_by_bucket(
-    rows: pa.Table, assignment: Assignment
-) -> tuple[list[tuple[BucketId, pa.Table]], Integers, Integers]:
-    """Return each bucket's rows, and for each row which of those it is in, and where."""
-    groups = list(groups_of(assignment.bucket))
-    if (np.diff(assignment.bucket) < 0).any():
-        rows = rows.take(np.concatenate([members for _, members in groups]))
-    file, row = np.empty((2, len(assignment.bucket)), np.uint32)
-    new_rows = []
-    start = 0
-    for number, (bucket, members) in enumerate(groups):
-        file[members], row[members] = number, np.arange(len(members))
-        new_rows.append((assignment.buckets[bucket], rows.slice(start, len(members))))
-        start += len(members)
+def _split_into_files(
+    view: TableView, rows: pa.Table, assignment: Assignment
+) -> tuple[list[tuple[BucketRanges, pa.Table]], Integers, Integers]:
+    """Return each file's rows, and for each row which of those it is in, and where."""
+    files, members = [], []
+    row_bytes = rows.nbytes / max(len(rows), 1)
+    for shard_partition, rows_of in assignment.rows_by_bucket().items():
+        counts = {number: len(own) for number, own in rows_of.items()}
+        files += (packed := pack_buckets(view, shard_partition, counts, row_bytes))
+        members += [rows_of[number] for ranges in packed for number in ranges.numbers]
+    order = np.concatenate([np.zeros(0, np.int64), *members])
+    if (np.diff(order) < 0).any():
+        rows = rows.take(order)
+    file, row = np.empty((2, len(order)), np.uint32)
+    new_rows, start = [], 0
+    for number, ranges in enumerate(files):
+        own = order[start : start + ranges.starts[-1]]
+        file[own], row[own] = number, np.arange(len(own))
+        new_rows.append((ranges, rows.slice(start, len(own))))
+        start += len(own)
     return new_rows, file, row

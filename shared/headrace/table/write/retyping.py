@@ -280,8 +280,8 @@ class _Retyping:
             _check_is_empty(rows.schema.field(column.name), rows[column.name], self._empty)
             values = _converted(rows[column.name], column, live)
             rows = rows.set_column(rows.schema.get_field_index(column.name), column, values)
-        bucket = view.layout.bucket_of(file.path)
-        return transaction.stage_rows(bucket, rows, file.partition_values, waits=True)
+        buckets = view.layout.ranges_for_copy(file)
+        return transaction.stage_rows(buckets, rows, file.partition_values, waits=True)
 
     def _with_tombstones(
         self, state: TableState, columns: Sequence[pa.Field], uploads: Uploads

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 
 import pyarrow as pa
 from pyroaring import BitMap
@@ -10,11 +11,13 @@ from pyroaring import BitMap
 from headrace.delta.actions import Action, DataFile
 from headrace.delta.parquet import count_rows, read_data_file
 from headrace.delta.vectors import unmasked
-from headrace.parallel import CORES, THREADS_MAX, map_in_threads
-from headrace.table.core.layout import BucketId
+from headrace.parallel import CORES, THREADS_MAX, meanwhile
+from headrace.table.core.layout import BucketRanges
 from headrace.table.core.transaction import Transaction
 
 _THREADED_ROWS_MIN = 2000
+
+Masks = Sequence[tuple[DataFile, BitMap]]
 
 
 @dataclass
@@ -31,41 +34,44 @@ class StagedFiles:
 
     def __init__(self, transaction: Transaction) -> None:
         self._transaction, self._view = transaction, transaction.view
-        self._reusable: dict[BucketId, tuple[pa.Table, DataFile]] = {}
+        self._reusable: dict[BucketRanges, tuple[pa.Table, DataFile]] = {}
 
     def stage(
         self,
-        new_rows: Sequence[tuple[BucketId, pa.Table]],
-        replaced: Sequence[tuple[DataFile, BitMap]],
+        new_rows: Sequence[tuple[BucketRanges, pa.Table]],
+        replaced: Masks,
+        while_encoding: Callable[[], None] = lambda: None,
     ) -> Written:
         """Store new rows and take the replaced ones out of their files."""
         view = self._view
-        now_ms = view.now_ms()
-        written = Written([], [file.remove(now_ms) for file, _ in replaced])
-        pack = self._transaction.new_vectors()
-        jobs: list[Callable[[], DataFile]] = [
-            partial(self._write_bucket, bucket, rows) for bucket, rows in new_rows
-        ]
-        for file, rows in replaced:
-            mask, total = view.mask(file) | rows, count_rows(view.storage, file)
-            if len(mask) == total:
-                continue
-            if view.may_mask:
-                masked = file.masked_by(pack.add(mask, file.vector), total)
-                written.actions.append(masked.add())
-                written.masks.append((masked, mask))
-            else:
-                jobs.append(partial(self._rewrite, file, view.layout.bucket_of(file.path), mask))
-        self._transaction.stage_vectors(pack)
+        view.layout.unsettled()  # It follows the snapshot now, and not in the threads.
+        jobs = [partial(self._write_bucket, bucket, rows) for bucket, rows in new_rows]
+        left = [(file, view.mask(file) | rows) for file, rows in replaced]
+        left = [(file, mask) for file, mask in left if len(mask) < count_rows(view.storage, file)]
+        if not view.may_mask:
+            jobs += [partial(self._rewrite, file, mask) for file, mask in left]
         # Rewrites also wait for storage. Other threads beyond the cores only fight for the GIL.
         is_small = sum(len(rows) for _, rows in new_rows) < _THREADED_ROWS_MIN
-        threads = THREADS_MAX if not view.may_mask else 1 if is_small else CORES
-        files = map_in_threads(lambda job: job(), jobs, threads)
-        written.files = files[: len(new_rows)]
-        written.actions += [file.add() for file in files]
-        return written
+        threads = THREADS_MAX if not view.may_mask else 0 if is_small else CORES
+        with meanwhile(lambda job: job(), jobs, threads) as files:
+            masks = self._stage_vectors(replaced, left) if view.may_mask else []
+            actions = [file.remove(view.now_ms()) for file, _ in replaced]
+            actions += [file.add() for file, _ in masks]
+            while_encoding()
+        return Written(files[: len(new_rows)], actions + [file.add() for file in files], masks)
 
-    def _write_bucket(self, bucket: BucketId, rows: pa.Table) -> DataFile:
+    def _stage_vectors(self, replaced: Masks, left: Masks) -> list[tuple[DataFile, BitMap]]:
+        """If only some vectors may be on disk, those are the largest, so the log stays small."""
+        pack, masks = self._transaction.new_vectors(), []
+        for file, _ in replaced:
+            pack.release(file.vector)
+        for file, mask in sorted(left, key=lambda pair: -len(pair[1])):
+            total = count_rows(self._view.storage, file)
+            masks.append((file.masked_by(pack.add(mask, None), total), mask))
+        self._transaction.stage_vectors(pack)
+        return masks
+
+    def _write_bucket(self, bucket: BucketRanges, rows: pa.Table) -> DataFile:
         earlier = self._reusable.get(bucket)
         if earlier and self._transaction.holds(earlier[1].path) and earlier[0].equals(rows):
             return earlier[1]
@@ -73,7 +79,11 @@ class StagedFiles:
         self._reusable[bucket] = rows, file
         return file
 
-    def _rewrite(self, file: DataFile, bucket: BucketId | None, mask: BitMap) -> DataFile:
+    def _rewrite(self, file: DataFile, mask: BitMap) -> DataFile:
+        bucket = self._view.layout.ranges_for_copy(file)
+        if bucket and len(bucket.numbers) > 1:
+            spans = pairwise(bucket.starts)
+            bucket = bucket.with_counts([b - a - mask.range_cardinality(a, b) for a, b in spans])
         rows = read_data_file(self._view.storage, file, self._view.snapshot.schema)
         return self._transaction.stage_rows(
             bucket, rows.filter(unmasked(mask, len(rows))), dict(file.partition_values)

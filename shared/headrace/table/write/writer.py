@@ -154,7 +154,9 @@ class Writer:
         is_shared = shards is not None and len(shards) < view.definition.shards
         schema = changes.rows.schema if changes_rows or is_shared else view.snapshot.schema
         report = _report(prepared, plan, view.snapshot.version + 1 if schema else None)
-        written = work.files.stage(plan.new_rows, plan.replaced) if plan else Written([], [])
+        written = Written([], [])
+        if plan is not None:
+            written = work.files.stage(plan.new_rows, plan.replaced, self.index.merge_some)
         state = self._bookkeeper.next_state(
             state, write, prepared, additions, report, transaction.uploads
         )
