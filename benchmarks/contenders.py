@@ -4,6 +4,7 @@ Each peer comes in every setting worth trying, the best first.
 """
 
 from functools import partial
+from math import inf
 from pathlib import Path
 
 import duckdb
@@ -13,6 +14,10 @@ import polars as pl
 from deltalake import DeltaTable, write_deltalake
 
 import headrace
+from headrace.storage.storage import Storage
+from headrace.table.core.view import TableView
+from headrace.table.index.index_folder import default_cache_dir
+from headrace.table.maintenance.upkeep import Upkeep
 from orders import KEY, merge
 
 # A peer compacts after so many batches, and rewrites a file at the share at which Headrace does.
@@ -53,6 +58,10 @@ class Headrace(Append):
 
     def write(self, batch):
         self.table.upsert(batch)
+
+    def finish(self):
+        (view := TableView.open(Storage(self.folder))).catch_up()
+        Upkeep(view, lambda: [default_cache_dir()]).run_after_write(inf)
 
 
 class DuckLake:

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from statistics import mean, median
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import psutil
@@ -20,12 +21,17 @@ PEER_SMALL_BATCHES = 40
 MERGES = 2
 
 
+class Figures(NamedTuple):
+    mean: float
+    median: float
+
+
 class Entrant:
     def __init__(self, name, make, folder, orders, wearing):
         self.name, self.times, started = name, [], time.perf_counter()
         self.contender = make(folder, orders)
         self._load_seconds = time.perf_counter() - started
-        self._batches, self._written = list(wearing), 0
+        self._batches, self._written, self._owed_seconds = list(wearing), 0, 0
         for batch in wearing:
             self.contender.write(batch)
         os.sync()
@@ -36,13 +42,21 @@ class Entrant:
         self._written += written_bytes([psutil.Process()]) - before
         self._batches.append(batch)
 
+    def catch_up(self):
+        """Charge Headrace for the compaction that its last writes have left to later ones."""
+        self._owed_seconds = seconds(self.contender.finish)
+
+    @property
+    def figures(self):
+        return Figures(mean(self.times) + self._owed_seconds / len(self.times), median(self.times))
+
     def report(self, orders):
         contender, count = self.contender, len(self.times)
         expected = expected_rows(orders, self._batches, by_key=type(contender) is not Append)
         started, rows = time.perf_counter(), contender.read()
         scan = time.perf_counter() - started
         check_sums(self.name, checksum(rows), checksum(expected))
-        times = "".join(f"{1000 * of(self.times):9.1f}" for of in (median, mean, max))
+        times = "".join(f"{1000 * each:9.1f}" for each in (*self.figures, max(self.times)))
         print(
             f"{self.name:38}{count:5}{times}{self._written / count / 1e6:9.2f}"
             f"{self._load_seconds:8.1f}{scan:8.2f}",
@@ -51,7 +65,7 @@ class Entrant:
 
 
 def race(folder, orders, arguments, batch_rows, has_text_keys=False, is_skewed=False):
-    """Return the title, with each contender's times at its best setting."""
+    """Return the title, with each contender's figures at its best setting."""
     count = len(orders) // batch_rows
     worn = WEARING_BATCHES if count > PEER_BATCHES_MAX else 0
     sizes = [int(WEARING_SHARE * len(orders))] * worn + [batch_rows] * count
@@ -61,7 +75,7 @@ def race(folder, orders, arguments, batch_rows, has_text_keys=False, is_skewed=F
     wearing, batches = batches[:worn], batches[worn:]
     kind = "text keys" if has_text_keys else "skewed" if is_skewed else "uniform"
     print(f"{(title := f'{batch_rows:,} rows, {kind}')}, into {len(orders):,}")
-    print(f"{'':36}batches   median  mean ms    worst  MB each  load s  scan s")
+    print(f"{'':36}batches  mean ms   median    worst  MB each  load s  scan s")
 
     # These two take turns, so that both meet the same noise.
     ours = Entrant("Headrace", Headrace, folder / "headrace", orders, wearing)
@@ -69,9 +83,10 @@ def race(folder, orders, arguments, batch_rows, has_text_keys=False, is_skewed=F
     for batch in batches:
         ours.write(batch)
         floor.write(batch)
+    ours.catch_up()
     for entrant in (floor, ours):
         entrant.report(orders)
-    best = {entrant.name: entrant.times for entrant in (floor, ours)}
+    best = {entrant.name: entrant.figures for entrant in (floor, ours)}
     if not worn:
         compare_scans(ours.contender, folder / "fresh")
     del ours, floor
@@ -85,12 +100,12 @@ def race(folder, orders, arguments, batch_rows, has_text_keys=False, is_skewed=F
             for batch in batches[:limit]:
                 entrant.write(batch)
             entrant.report(orders)
-            best[peer] = min(entrant.times, best.get(peer, entrant.times), key=mean)
+            best[peer] = min(entrant.figures, best.get(peer, entrant.figures))
             del entrant
             shutil.rmtree(folder / "peer")
     pairs = [("Headrace", "Plain append"), *((peer, "Headrace") for peer in PEERS if peer in best)]
     for slower, faster in pairs:
-        by_mean, by_median = (of(best[slower]) / of(best[faster]) for of in (mean, median))
+        by_mean, by_median = (a / b for a, b in zip(best[slower], best[faster], strict=True))
         print(f"{slower} / {faster}: {by_mean:.1f} times by means, {by_median:.1f} by medians")
     return {title: best}
 
@@ -113,7 +128,7 @@ def plot_races(races, file):
         1, len(races), figsize=(12, 2.6), sharey=True, squeeze=False, layout="constrained"
     )
     for axis, (title, best) in zip(axes.flat, races.items(), strict=True):
-        means = [1000 * mean(times) for times in best.values()]
+        means = [1000 * figures.mean for figures in best.values()]
         colours = ["tab:blue" if name == "Headrace" else "silver" for name in best]
         axis.barh(list(best), means, color=colours)
         for row, average in enumerate(means):

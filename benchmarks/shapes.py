@@ -7,7 +7,7 @@ import polars as pl
 
 from contenders import Headrace
 from measuring import seconds
-from orders import KEY, check_rows, check_sums, checksum, make_batches
+from orders import KEY, check_rows, check_sums, checksum, make_batches, table_checksum
 
 BATCH_ROWS = 10_000
 PARTITIONS, PARTITION_UPDATES, WORN_SHARE = 1000, 2000, 0.1
@@ -63,16 +63,25 @@ def patches(folder, orders, arguments):
         ours.table.alter(options={"patch_cache": is_cached})
         upserts, times = [], []
         for _ in range(9 if is_cached else 3):
-            for write, spent, columns in [
-                (ours.table.upsert, upserts, rows.columns),
-                (ours.table.patch, times, [KEY, "o_shippriority"]),
-            ]:
-                batch = rows.sample(BATCH_ROWS, seed=len(changes))
-                changes.append(batch.with_columns(o_shippriority=-1 - len(changes)))
-                spent.append(seconds(write, changes[-1].select(columns)))
+            number = -1 - len(changes)
+            batch = rows.sample(BATCH_ROWS, seed=-number).with_columns(
+                o_custkey=pl.lit(number, pl.Int64)
+            )
+            upserts.append(seconds(ours.table.upsert, batch))
+            # A tenth of the patched rows were just upserted, so an old version of one would show.
+            others = rows.sample(BATCH_ROWS * 9 // 10, seed=1 - number)
+            keys = pl.concat([batch[: BATCH_ROWS // 10], others]).select(KEY).unique()
+            patch = keys.with_columns(o_shippriority=pl.lit(number, pl.Int32))
+            times.append(seconds(ours.table.patch, patch))
+            changes += [batch, patch]
         print(
             f"patch_cache={is_cached}: the first patch {1000 * times[0]:,.0f} ms, "
             f"the median {1000 * median(times):,.0f} ms, "
             f"or {median(times) / median(upserts):.1f} upserts"
         )
-    check_rows("The patches", ours.folder, orders, [batch.to_arrow() for batch in changes])
+    changed = pl.concat([change.select(KEY) for change in changes])
+    expected = rows.join(changed, KEY, how="semi")
+    for change in changes:
+        expected = expected.update(change, KEY)
+    untouched = checksum(rows.join(changed, KEY, how="anti"))
+    check_sums("The patches", table_checksum(ours.folder), untouched + checksum(expected))

@@ -168,7 +168,7 @@ def test_no_flipped_bit_in_a_small_data_file_is_passed_over(path):
 
 def test_a_flipped_bit_in_a_page_header_of_a_large_file_is_found_by_any_read(path):
     table = Table.create(path, key="id")
-    table.upsert(large_rows())
+    table.upsert(large_rows(300_000))
     (file,) = data_files(path)
     sound, header = (
         file.read_bytes(),
@@ -184,7 +184,7 @@ def test_a_flipped_bit_in_a_page_header_of_a_large_file_is_found_by_any_read(pat
         ):
             with pytest.raises(headrace.CorruptTable, match=file.name):
                 read()
-    assert table.get({"id": 0})["id"] == 0  # Only the blocks that are read are checked.
+    assert table.get({"id": 250_000})["n"] == 1  # Only the blocks that are read are checked.
 
 
 def test_other_readers_can_check_the_pages(path):
@@ -216,16 +216,15 @@ def test_a_damaged_index_run_is_rebuilt(path, is_open):
 
 def test_a_merge_does_not_pass_on_damage_that_left_no_trace(path):
     table = Table.create(path, key="id")
-    for start in range(0, 3 * LARGE, LARGE):
+    for start in range(0, 8 * LARGE, LARGE):
         table.upsert(pa.table({"id": range(start, start + LARGE)}))
-    table.upsert(pa.table({"id": range(3 * LARGE, 4 * LARGE)}))
     before = (run := stored_runs()[0]).stat()
     with run.open("r+b") as opened:
         opened.seek(10 * PAGE)
         opened.write(bytes(PAGE))
     os.utime(run, ns=(before.st_atime_ns, before.st_mtime_ns))
 
-    assert counts(table.upsert(pa.table({"id": range(4 * LARGE)}))) == {"updated": 4 * LARGE}
+    assert counts(table.upsert(pa.table({"id": range(8 * LARGE)}))) == {"updated": 8 * LARGE}
 
 
 def test_an_index_run_is_checked_once_and_not_at_each_write(path, monkeypatch):

@@ -103,12 +103,42 @@ def test_a_large_merge_is_spread_over_writes(path, monkeypatch):
     for start in range(0, 8 * 70_000, 70_000):
         table.upsert(numbers(start, start + 70_000))
     runs = []
-    for key in range(12):
-        assert counts(table.upsert(rows([key * 45_000], n=1))) == {"updated": 1}
+    for key in range(20):
+        assert counts(table.upsert(rows([key * 25_000], n=1))) == {"updated": 1}
         runs.append(len(stored("run")))
 
     assert (runs[0], runs[-1]) == (8, 1)
     assert counts(Table.open(path).upsert(numbers(0, 560_000))) == {"updated": 560_000}
+
+
+def test_damage_to_the_file_of_a_paused_merge_is_not_passed_on(path):
+    table = Table.create(path, key="id", options=MANUAL)
+    for start in range(0, 8 * 70_000, 70_000):
+        table.upsert(numbers(start, start + 70_000))
+    table.upsert(rows([0], n=1))
+    (unfinished,) = stored("tmp")
+
+    os.truncate(unfinished, 0)
+
+    for _ in range(6):
+        table.upsert(rows([0], n=1))
+    assert len(stored("run")) == 1
+    assert counts(table.upsert(numbers(0, 560_000))) == {"updated": 560_000}
+
+
+def test_a_forwarding_that_is_damaged_before_its_commit_is_not_used(path, table, monkeypatch):
+    table.delete(rows([0], n=2))
+
+    def look_and_damage():
+        Table.open(path).upsert(rows([-1], n=1))
+        assert table.get({"id": -1})  # It finds the forwarding, and cannot use it yet.
+        with stored("forwarding")[0].open("r+b") as opened:
+            opened.write(bytes(4096))
+
+    before_next_commit(monkeypatch, look_and_damage)
+    Table.open(path).compact(full=True)
+
+    assert table.get_many(numbers(1, COUNT)).equals(numbers(1, COUNT, 1))
 
 
 def test_processes_that_each_write_once_still_keep_the_runs_few(path, monkeypatch):

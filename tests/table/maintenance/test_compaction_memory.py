@@ -10,9 +10,9 @@ from deltalake import ColumnProperties, WriterProperties, write_deltalake
 
 from headrace import CommitUnknown, CorruptTable, HeadraceError, StorageError, Table
 from headrace.table.core.transaction import AFTER_COMMIT, BEFORE_COMMIT, STAGING_ROWS
-from headrace.table.maintenance import compaction_policy
+from headrace.table.maintenance import compaction, compaction_policy
 from support.files import actions, data_files, live_files
-from support.tables import before_next_commit, rows
+from support.tables import before_next_commit, open_view, rows
 
 STEP = 1 << 20
 MANUAL = {"compact_min_files": 1000, "compact_masked_percent": 100}
@@ -124,6 +124,19 @@ def test_buckets_whose_masked_rows_were_the_short_ones_stay_within_the_bound(pat
     table.delete(rows(key for key in range(32_000) if key % 4000 < 3850))
 
     check_compaction(table, path, peak_steps)
+
+
+def test_narrow_rows_with_low_keys_do_not_keep_wide_ones_from_being_moved(path, peak_steps):
+    table = Table.create(path, key="id", options=MANUAL)
+    table.upsert(rows(range(1100), v=""))
+    table.upsert(rows(range(1100, 1190), v=LONG))
+    table.delete(rows([1100]))
+    steps = iter(range(10))
+    compaction.REWRITING.enable(lambda bucket: next(steps))
+
+    table.compact(full=True)
+
+    assert not any(file.vector for file in open_view(path).snapshot.files.values())
 
 
 PREFIXES = WriterProperties(

@@ -81,7 +81,10 @@ def test_a_large_bucket_is_rewritten_over_several_writes_in_ranges_of_keys(path,
     table, keys = Table.create(path, key="id"), np.arange(1_400_000)
     table.upsert(numbers(keys))
     table.delete(numbers(keys[1:-2000:2]))  # This leaves 1,000 rows to go until it is worn.
-    writes = [numbers(keys[:1_000_000:1000], v=1), *(rows([key], v=2) for key in (2, 4, 6))]
+    writes = [
+        numbers(keys[:1_000_000:1000], v=1),
+        *(rows([key], v=2) for key in keys[-3:].tolist()),
+    ]
 
     steps = [table.version - version for version in (table.upsert(w).version for w in writes)]
 

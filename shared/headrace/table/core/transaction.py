@@ -69,7 +69,7 @@ class Transaction:
         self.view = view
         self.uploads = Uploads(view.storage)  # A journal stages its segments through these.
         self._started = view.clock()  # Of the attempt in hand.
-        self._staged_at: dict[str, float] = {}  # For the files of earlier attempts.
+        self._staged_at: dict[str, float] = {}  # For data files, and those of earlier attempts.
         self._vectors: set[str] = set()  # Of the attempt in hand.
         self._documents: set[str] = set()
         self._referenced: set[str] = set()  # By a commit that has landed, or may have.
@@ -114,6 +114,7 @@ class Transaction:
         Several threads may call this at once.
         """
         view, pieces = self.view, iter([rows]) if isinstance(rows, pa.Table) else rows
+        started = view.clock()
         STAGING_ROWS(first := next(pieces))
         declared = map(self._as_declared, chain([first], pieces))
         names = stored_names(view.definition.partition_by, list(partition))
@@ -121,6 +122,7 @@ class Transaction:
         key = stored_names(view.definition.key, first.column_names)
         name, uploads = view.layout.file_name(buckets), None if waits else self.uploads
         file = write_data_file(view.storage, name, declared, in_order, view.now_ms(), uploads, key)
+        self._staged_at[file.path] = started
         self.uploads.paths.add(file.path)
         return buckets.noted_in(file) if buckets else file
 

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from pyroaring import BitMap
 
 from headrace.table.index.forwarding import Forwarding, Origin
@@ -21,25 +22,41 @@ _WORD_BYTES = 8
 def write_run(path: Path, draft: Draft) -> Iterator[None]:
     """Write the directory, the records and the sequences' Arrow streams, pausing between slices."""
     words, entries, streams = 0, 0, []
+    written: list[tuple[int, int, int]] = []  # Each part's place, size and checksum.
     with path.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as sequences:
         for some in draft.slices():
-            file.seek(_WORD_BYTES * words)
-            file.write(some.words.data)
-            file.seek(_WORD_BYTES * (draft.directory.size + 3 * entries))
-            file.write(some.records.ravel().data)
+            records_at = draft.directory.size + 3 * entries
+            for at, part in [(words, some.words), (records_at, some.records.ravel())]:
+                start = file.seek(_WORD_BYTES * at)
+                written.append((start, file.write(part.data), xxhash.xxh3_64_intdigest(part.data)))
             words, entries = words + len(some.words), entries + len(some.records)
             if some.sequence and len(some.records):
-                streams.append(sequences.write(_encode_columns(some.sequence)))
+                stream = _encode_columns(some.sequence)
+                streams.append((sequences.write(stream), xxhash.xxh3_64_intdigest(stream)))
             if words < draft.directory.size:
                 # A child that is forked during the pause must inherit nothing to write.
                 file.flush()
                 sequences.flush()
                 yield
+        at = file.tell()
+        for size, checksum in streams:
+            written.append((at, size, checksum))
+            at += size
         sequences.seek(0)
         shutil.copyfileobj(sequences, file)
         files = [[name, _encode_rows(rows)] for name, rows in draft.files]
-        footer = {"directory": draft.directory, "entries": entries, "sequences": streams}
+        sizes = [size for size, _ in streams]
+        footer = {"directory": draft.directory, "entries": entries, "sequences": sizes}
         _write_footer(file, footer | {"files": files, "version": draft.version})
+    _check_parts(path, written)
+
+
+def _check_parts(path: Path, written: list[tuple[int, int, int]]) -> None:
+    """A pause may last for hours, and the file's own checksum would vouch for any damage in it."""
+    with pa.memory_map(str(path)) as source:
+        content = memoryview(source.read_buffer())
+    if any(xxhash.xxh3_64_intdigest(content[at : at + size]) != sum_ for at, size, sum_ in written):
+        raise OSError(f"{path} has changed while it was being written")
 
 
 def read_run(path: Path, content: pa.Buffer) -> Run:

@@ -31,8 +31,8 @@ _THREADED_PROBES_MIN = 30_000
 _MERGE_WIDTH = 8
 _SMALLEST_TIER_ENTRIES = 16_384
 _RUN_ENTRIES_MAX = 2**32 - 1  # A directory's positions have 32 bits.
-# Merges may handle this many entries for each that is added, which is enough to keep up.
-_MERGED_PER_ADDED = 6
+# Merges may handle this many entries for each key of a write, which is enough to keep up.
+_MERGED_PER_PROBE = 6
 # Those of compactions that have yet to commit, or that failed.
 _UNUSED_FORWARDINGS_MAX = 16
 _NO_ROWS = BitMap()
@@ -69,7 +69,7 @@ class ShardIndex:
         # For each live file, rows that some entry is sure to lead to. No bitmap is ever changed.
         self._covered: dict[str, BitMap] = {}
         self._changed: set[str] = set()
-        self._added_entries = 0
+        self._probes = 0  # Of the last look-up.
         self._may_merge = False
         self._is_new = True
 
@@ -81,10 +81,12 @@ class ShardIndex:
         """Take the entries of files that this process has just committed, and never read those."""
         is_stored = _is_worth_storing(len(draft.entries), len(draft.files))
         self._adopt(to_the_end(self._folder.storing(draft) if is_stored else in_memory(draft)))
-        self._added_entries += len(draft.entries)
 
     def catch_up(self, should_pause: Callable[[], bool] = lambda: False) -> bool:
         """Index the rows that lack an entry. Return False if it paused first."""
+        for forwarding in list(filter(self._folder.has_changed, self._unused)):
+            self._unused.remove(forwarding)
+            self._folder.forget(forwarding)
         self._let_go(list(filter(self._folder.has_changed, self._parts())))
         while True:
             self._follow_changes()
@@ -99,19 +101,19 @@ class ShardIndex:
 
     def merge_some(self) -> None:
         """Do a bounded part of the merges, so that no write waits for long. Catch up first."""
-        allowance = index_run.STEP_ENTRIES + _MERGED_PER_ADDED * self._added_entries
-        self._added_entries = 0
-        self._merge(allowance, lambda: False)
+        self._merge(index_run.STEP_ENTRIES + _MERGED_PER_PROBE * self._probes, lambda: False)
 
     def run_files(self) -> list[Path]:
         """Store the runs that are only in memory, and return the files of the whole index."""
         for run in self._runs:
             if run.path is None:
                 run.path = to_the_end(self._folder.storing(run)).path
-        return [part.path for part in self._parts() if part.path is not None]
+        # Another process may have deleted some. The receiver reads their rows' keys instead.
+        return [part.path for part in self._parts() if part.path and part.path.exists()]
 
     def find(self, probes: Hashes) -> Matches | None:
         """Return the live rows of distinct keys. A key that is there twice has two rows."""
+        self._probes = len(probes)
         threads = CORES if len(probes) >= _THREADED_PROBES_MIN else 1
         searches = map_in_threads(lambda run: run.find(probes), self._runs, threads)
         hits = [(run, *found) for run, found in zip(self._runs, searches, strict=True) if found]

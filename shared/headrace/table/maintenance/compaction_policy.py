@@ -74,7 +74,7 @@ def live_bytes_max(view: TableView, files: Sequence[DataFile]) -> float:
 
 
 def choose_files(view: TableView, bucket: BucketId, effort: Effort) -> list[DataFile]:
-    """Return the files to rewrite together, or none."""
+    """Return the files to rewrite together, the most pressing first, or none."""
     files, options = view.layout.files_of(bucket), view.options
     is_shared = bucket.number == SHARED
     takes_all = (effort is Effort.FULL and bucket.shard_partition.shard == FOREIGN) or (
@@ -117,7 +117,7 @@ def choose_files(view: TableView, bucket: BucketId, effort: Effort) -> list[Data
     chosen, total, worn_paths = [first], sizes[first.path], {file.path for file in worn}
     for file in ascending:
         size = sizes[file.path]
-        # What an earlier step of the same merge has written is at least half a step.
+        # What an earlier step of the same merge has written is usually over half a step.
         steps = SORTED_STEPS_MAX if file.path in worn_paths or size < STEP_BYTES // 2 else 1
         if file is not first and size <= bytes_max and total + size <= steps * STEP_BYTES:
             chosen.append(file)

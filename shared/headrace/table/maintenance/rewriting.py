@@ -92,7 +92,13 @@ def _move_a_step(
     key_schema = view.columns(view.definition.key)
     inputs, columns = read_within_a_step(view, inputs, key_schema)
     keys = pa.table(columns, schema=key_schema)
-    outputs = list(_outputs(view, bucket, inputs, keys, key_order(keys)[:rows_max], effort))
+    order = key_order(keys)
+    if rows_max is not None:
+        # The first file is why the others were chosen, so each step must reach its rows. Otherwise
+        # steps could rewrite for ever the lower keys that an earlier step has moved.
+        start = int(np.argmax(order < len(inputs[0].rows)))
+        order = order[0 if 2 * start < rows_max else start :][:rows_max]
+    outputs = list(_outputs(view, bucket, inputs, keys, order, effort))
     del keys, columns
     order = np.concatenate([output.rows for output in outputs])
     merge = KeyMerge(view, inputs, order)
