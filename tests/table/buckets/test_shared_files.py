@@ -6,7 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace import Table
-from headrace.table.maintenance import compaction_policy
+from headrace.table.buckets import packing
+from headrace.table.core.layout import SHARED
+from headrace.table.maintenance import compaction, compaction_policy
 from support.files import actions, live_files
 from support.readers import values
 from support.tables import counts, rows
@@ -75,6 +77,21 @@ def test_routine_compaction_keeps_shared_files_few(path, monkeypatch, step_rows)
 
     assert len(live_files(path)) <= 5 + 32
     assert (fills(table), set(values(path).values())) == ([100] * 5, {1})
+
+
+def test_narrow_rows_beside_wide_ones_are_dealt_only_once(path, monkeypatch):
+    monkeypatch.setattr(compaction_policy, "STEP_BYTES", 1 << 20)
+    monkeypatch.setattr(packing, "OWN_FILE_BYTES_MIN", 1 << 15)
+    table = Table.create(path, key="id", options={"target_row_num": 200, "compact_min_files": 2})
+    table.upsert(rows(range(70 * 200), v="a"))
+    table.upsert(rows([*range(60), *range(200, 260)], v="b"))
+    rewritten = []
+    compaction.REWRITING.enable(rewritten.append)
+
+    table.upsert(rows((key for key in range(400, 70 * 200) if key % 200 < 3), v="x" * 10_000))
+
+    assert sum(bucket.number == SHARED for bucket in rewritten) == 1
+    assert fills(table) == [200] * 70
 
 
 def test_a_change_of_type_keeps_the_ranges(path):

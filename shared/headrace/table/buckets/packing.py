@@ -8,12 +8,12 @@ from headrace.table.core.view import TableView
 
 # Below both of these, a file costs every later commit more than rewriting it would cost once.
 _OWN_FILE_ROWS_MIN = 32_768
-_OWN_FILE_BYTES_MIN = 8 * MIB
+OWN_FILE_BYTES_MIN = 8 * MIB
 
 
 def deserves_a_file(view: TableView, rows: int, row_bytes: float) -> bool:
     rows_min = min(_OWN_FILE_ROWS_MIN, view.options.target_row_num / 2)
-    return rows >= rows_min or rows * row_bytes >= _OWN_FILE_BYTES_MIN
+    return rows >= rows_min or rows * row_bytes >= OWN_FILE_BYTES_MIN
 
 
 def pack_buckets(

@@ -88,7 +88,10 @@ def _move_a_step(
     done: Rewrite,
 ) -> None:
     view = transaction.view
-    inputs, rows_max = _narrowed(view, bucket, inputs, effort)
+    # Rows that are dealt must leave the shared files, or the next step would choose them again.
+    dealt = _dealt(view, inputs, effort) if bucket.number == SHARED else []
+    may_share = effort is Effort.ROUTINE and not dealt
+    inputs, rows_max = (dealt, None) if dealt else _narrowed(view, inputs)
     key_schema = view.columns(view.definition.key)
     inputs, columns = read_within_a_step(view, inputs, key_schema)
     keys = pa.table(columns, schema=key_schema)
@@ -98,7 +101,7 @@ def _move_a_step(
         # steps could rewrite for ever the lower keys that an earlier step has moved.
         start = int(np.argmax(order < len(inputs[0].rows)))
         order = order[0 if 2 * start < rows_max else start :][:rows_max]
-    outputs = list(_outputs(view, bucket, inputs, keys, order, effort))
+    outputs = list(_outputs(view, bucket, inputs, keys, order, may_share=may_share))
     del keys, columns
     order = np.concatenate([output.rows for output in outputs])
     merge = KeyMerge(view, inputs, order)
@@ -122,9 +125,17 @@ def _move_a_step(
             done.moved.append(Moved(file.path, rows, own.astype(np.uint32)))
 
 
-def _narrowed(
-    view: TableView, bucket: BucketId, inputs: list[Selection], effort: Effort
-) -> tuple[list[Selection], int | None]:
+def _dealt(view: TableView, inputs: list[Selection], effort: Effort) -> list[Selection]:
+    """If shared files hold more than a step, return the rows of some of their buckets."""
+    files = [file for file, _ in inputs]
+    if not view.may_mask or sum(live_bytes(view, files)) <= full_bytes():
+        return []
+    numbers = buckets_to_deal(view, files, effort)
+    narrowed = [(f, rows & view.layout.ranges_of(f).rows_of(numbers)) for f, rows in inputs]
+    return [Selection(file, rows) for file, rows in narrowed if rows]
+
+
+def _narrowed(view: TableView, inputs: list[Selection]) -> tuple[list[Selection], int | None]:
     """Return the rows whose keys are to be read, and how many of the lowest of those to move."""
     files, step = [file for file, _ in inputs], compaction_policy.STEP_BYTES
     sizes = [
@@ -133,10 +144,6 @@ def _narrowed(
     ]
     if (total := sum(sizes)) <= full_bytes():
         return inputs, None
-    if bucket.number == SHARED and (numbers := buckets_to_deal(view, files, effort)):
-        narrowed = [(f, rows & view.layout.ranges_of(f).rows_of(numbers)) for f, rows in inputs]
-        if dealt := [Selection(file, rows) for file, rows in narrowed if rows]:
-            return dealt, None
     if total <= compaction_policy.SORTED_STEPS_MAX * step:
         return inputs, math.ceil(sum(len(rows) for _, rows in inputs) / math.ceil(total / step))
     # Reading so many keys again for each step would cost more than their order is worth.
@@ -155,7 +162,8 @@ def _outputs(
     inputs: Sequence[Selection],
     keys: pa.Table,
     order: Integers,
-    effort: Effort,
+    *,
+    may_share: bool,
 ) -> Iterator[_Output]:
     shard_partition = bucket.shard_partition
     if shard_partition.shard == FOREIGN:
@@ -166,8 +174,7 @@ def _outputs(
         files = [file for file, _ in inputs]
         row_bytes = sum(live_bytes(view, files)) / sum(file.live_rows for file in files)
         counts = {number: len(rows) for number, rows in rows_of.items()}
-        shares = effort is Effort.ROUTINE
-        for ranges in pack_buckets(view, shard_partition, counts, row_bytes, may_share=shares):
+        for ranges in pack_buckets(view, shard_partition, counts, row_bytes, may_share=may_share):
             yield _Output(ranges, np.concatenate([rows_of[n] for n in ranges.numbers]))
     else:
         yield _Output(BucketRanges.of(bucket, len(order)), order)
