@@ -118,14 +118,14 @@ class Lance:
 
 PEERS = {
     "DuckLake": {
+        "DELETE and INSERT, vectors": partial(DuckLake, statement=DuckLake.REPLACE, vectors=True),
         "MERGE": partial(DuckLake, statement=DuckLake.MERGE),
         "MERGE, vectors": partial(DuckLake, statement=DuckLake.MERGE, vectors=True),
         "DELETE and INSERT": partial(DuckLake, statement=DuckLake.REPLACE),
-        "DELETE and INSERT, vectors": partial(DuckLake, statement=DuckLake.REPLACE, vectors=True),
     },
     "Lance": {
-        "B-tree": partial(Lance, is_indexed=True),
         "no index": partial(Lance, is_indexed=False),
+        "B-tree": partial(Lance, is_indexed=True),
     },
     "deltalake MERGE": {"streamed": Merge, "with pruning": partial(Merge, streamed_exec=False)},
 }
