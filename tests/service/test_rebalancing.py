@@ -191,9 +191,9 @@ def test_the_index_that_moves_is_real_so_the_target_needs_no_data_file(start_clu
     Table.create(path := cli.folder / "lake" / "t", key="id", shards=2).upsert(
         rows(range(1000), v=1)
     )
+    first = {file: file.read_bytes() for file in path.glob("shard1*")}
     cluster = start_cluster({"t": {"shards": 2}}, groups=1, spare=1)
     cluster.client.upsert("t", rows(range(10), v=2)).wait(60)
-    first = {file: file.read_bytes() for file in path.glob("shard1*") if file.stat().st_size > 2000}
     for file in first:
         file.write_bytes(b"unreadable")
 
