@@ -1,6 +1,6 @@
 """Headrace and its peers behind one interface. Each `write` includes the maintenance it makes due.
 
-Each peer comes in every setting worth trying, the best first.
+Each peer comes in every setting worth trying. The first was the quickest on a million rows.
 """
 
 from functools import partial
@@ -75,6 +75,7 @@ class DuckLake:
         folder.mkdir()
         offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
         self._duckdb = duckdb.connect(config=offline)
+        self._duckdb.execute("SET enable_progress_bar = false")
         package = Path(duckdb_extension_ducklake.__file__).parent
         self._duckdb.load_extension(str(next(package.rglob("ducklake.duckdb_extension"))))
         catalog = str(folder / "catalog").replace("'", "''")

@@ -80,9 +80,11 @@ def race(folder, orders, arguments, batch_rows, has_text_keys=False, is_skewed=F
     # These two take turns, so that both meet the same noise.
     ours = Entrant("Headrace", Headrace, folder / "headrace", orders, wearing)
     floor = Entrant("Plain append", Append, folder / "append", orders, [])
-    for batch in batches:
+    for number, batch in enumerate(batches):
         ours.write(batch)
-        floor.write(batch)
+        # An append slows down as its log grows, and is then no floor.
+        if not worn or number % (count // PEER_SMALL_BATCHES) == 0:
+            floor.write(batch)
     ours.catch_up()
     for entrant in (floor, ours):
         entrant.report(orders)
@@ -125,7 +127,12 @@ def compare_scans(ours, folder):
 
 def plot_races(races, file):
     figure, axes = plt.subplots(
-        1, len(races), figsize=(12, 2.6), sharey=True, squeeze=False, layout="constrained"
+        1,
+        len(races),
+        figsize=(5 + 2 * len(races), 2.6),
+        sharey=True,
+        squeeze=False,
+        layout="constrained",
     )
     for axis, (title, best) in zip(axes.flat, races.items(), strict=True):
         means = [1000 * figures.mean for figures in best.values()]
