@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +51,7 @@ def encode(
     Each piece begins a row group. A text column may be given as a dictionary, in every piece.
     """
     groups = chain.from_iterable(map(_row_groups, pieces))
-    ahead = [next(groups), *(group for _, group in zip("1", groups, strict=False))]
+    ahead = list(islice(groups, 2))
     typed = [field.name for field in ahead[0][0].schema if not pa.types.is_null(field.type)]
     described = [name for name in typed if name not in left_out]
     stored = described or typed  # Parquet cannot count rows without a column.

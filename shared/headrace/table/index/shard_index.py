@@ -206,11 +206,7 @@ class ShardIndex:
         useful, origins = self._leading_to_live_files(self._forwardings)
         files = self._view.snapshot.files
         runs = [r for r in self._runs if any(p in files or p in origins for p, _ in r.files)]
-        reached, forwardings = {path for run in runs for path, _ in run.files}, []
-        for forwarding in useful:
-            if not reached.isdisjoint(forwarding.inputs):
-                forwardings.append(forwarding)
-                reached.update(forwarding.outputs)
+        forwardings = list(_followed_by(runs, useful))
         dropped = set(self._parts()).difference(runs, forwardings)
         for part in dropped:
             self._folder.remove(part)
@@ -257,7 +253,7 @@ class ShardIndex:
         """Return what is damaged instead, as a merge would give its entries a sound checksum."""
         while self._may_merge and (choice := self._runs_to_merge()):
             runs, is_overdue = choice
-            parts: list[Stored] = [*runs, *self._followed_by(runs)]
+            parts: list[Stored] = [*runs, *_followed_by(runs, self._forwardings)]
             if damaged := list(filter(self._folder.is_damaged, parts)):
                 return damaged
             draft = RunMerge(self._view, runs, self._locate_for_merge)
@@ -268,13 +264,6 @@ class ShardIndex:
             self._merges.append(_Merging(draft, steps, is_overdue))
         self._may_merge = False
         return []
-
-    def _followed_by(self, runs: Sequence[Run]) -> Iterable[Forwarding]:
-        reached = {path for run in runs for path, _ in run.files}
-        for forwarding in self._forwardings:
-            if not reached.isdisjoint(forwarding.inputs):
-                reached.update(forwarding.outputs)
-                yield forwarding
 
     def _runs_to_merge(self) -> tuple[list[Run], bool] | None:
         """Choose runs of like size, or all of them if most entries are dead."""
@@ -319,6 +308,15 @@ class ShardIndex:
             if each.masked and each.file.path in self._covered:
                 self._covered[each.file.path] = self._covered[each.file.path] - each.masked
         return located
+
+
+def _followed_by(runs: Sequence[Run], forwardings: Sequence[Forwarding]) -> Iterable[Forwarding]:
+    """Yield the forwardings that these runs' entries can reach. They are given in order."""
+    reached = {path for run in runs for path, _ in run.files}
+    for forwarding in forwardings:
+        if not reached.isdisjoint(forwarding.inputs):
+            reached.update(forwarding.outputs)
+            yield forwarding
 
 
 def _is_worth_storing(entries: int, files: int) -> bool:

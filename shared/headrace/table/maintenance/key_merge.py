@@ -108,7 +108,7 @@ class KeyMerge:
         rank[order] = np.arange(len(order), dtype=np.int32)
         ranks = [rank[start:stop] for start, stop in pairwise(self._starts)]
         wanted = [
-            Selection(file, rows if own.min(initial=0) >= 0 else _some_of(rows, own >= 0))
+            Selection(file, rows if own.min(initial=0) >= 0 else some_of(rows, own >= 0))
             for (file, rows), own in zip(inputs, ranks, strict=True)
         ]
         streamed = [n for n in range(len(inputs)) if _can_stream(wanted[n], ranks[n])]
@@ -192,7 +192,7 @@ class KeyMerge:
         )
 
 
-def _some_of(rows: BitMap, is_chosen: np.ndarray) -> BitMap:
+def some_of(rows: BitMap, is_chosen: np.ndarray) -> BitMap:
     return ascending_bitmap(to_rows(rows).compress(is_chosen))
 
 

@@ -14,7 +14,7 @@ from pyroaring import BitMap
 from headrace.delta import decoded_size, encoding
 from headrace.delta.actions import DataFile
 from headrace.delta.parquet import count_rows
-from headrace.delta.vectors import ascending_bitmap, to_rows
+from headrace.delta.vectors import to_rows
 from headrace.inputs.values.arrays import Integers, groups_of
 from headrace.parallel import CORES, map_in_threads, one_ahead
 from headrace.table.buckets.assignment import share_out
@@ -37,6 +37,7 @@ from headrace.table.maintenance.key_merge import (
     KeyMerge,
     Selection,
     read_within_a_step,
+    some_of,
 )
 
 
@@ -120,7 +121,7 @@ def _move_a_step(
     for file, rows in inputs:
         own = new_rows[at : (at := at + len(rows))]
         if not (is_moved := own >= 0).all():
-            rows, own = ascending_bitmap(to_rows(rows).compress(is_moved)), own.compress(is_moved)
+            rows, own = some_of(rows, is_moved), own.compress(is_moved)
         if rows:
             done.moved.append(Moved(file.path, rows, own.astype(np.uint32)))
 
