@@ -1,7 +1,7 @@
-"""Threads for work that releases the GIL: Parquet coding, hashing and storage calls."""
+"""Dividing work up, and threads for what releases the GIL: Parquet, hashing and storage calls."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
@@ -21,14 +21,9 @@ def map_in_threads(
     work: Callable[[Item], Result], items: Sequence[Item], threads: int = THREADS_MAX
 ) -> list[Result]:
     """Return `work(item)` for each item, in order."""
-    if min(len(items), threads) <= 1:
-        return [work(item) for item in items]
-    # A pool per call costs microseconds, and lets calls nest without deadlock.
-    pool = ThreadPoolExecutor(min(len(items), threads), thread_name_prefix="headrace")
-    try:
-        return list(pool.map(work, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with meanwhile(work, items, threads if min(len(items), threads) > 1 else 0) as results:
+        pass
+    return results
 
 
 @contextmanager
@@ -40,12 +35,32 @@ def meanwhile(
     with ExitStack() as stack:
         coming: Iterator[Result] = map(work, items)
         if threads and items:
+            # A pool per call costs microseconds, and lets calls nest without deadlock.
             pool = ThreadPoolExecutor(min(len(items), threads), thread_name_prefix="headrace")
             stack.callback(pool.shutdown, cancel_futures=True)
             with suppress(RuntimeError):  # The interpreter is exiting, and this is a last write.
                 coming = pool.map(work, items)
         yield results
         results += coming
+
+
+def gather(
+    items: Iterable[Item],
+    size_of: Callable[[Item], int],
+    bytes_max: int,
+    is_last: Callable[[Item], bool] = lambda item: False,
+) -> Iterator[list[Item]]:
+    """Yield the items in lists, each of which ends once it has passed a size."""
+    group: list[Item] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        size += size_of(item)
+        if size >= bytes_max or is_last(item):
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 def one_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:

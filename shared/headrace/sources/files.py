@@ -15,10 +15,10 @@ from headrace.inputs.formats.dms_files import is_full_load
 from headrace.inputs.formats.input_file import InputFile, ReadSettings
 from headrace.inputs.formats.readers import read_chunks
 from headrace.inputs.roles import Roles
+from headrace.parallel import gather
 from headrace.storage.storage import Storage, is_addressable, is_within
 from headrace.table.core.view import TableView
 from headrace.table.write.crash_guard import CrashGuard
-from headrace.table.write.ingest import gather
 from headrace.table.write.source import Piece, Positions, Source
 
 _CHECKED_BYTES = 4 << 20

@@ -8,11 +8,11 @@ from itertools import chain
 from headrace.cluster.inbox.inbox import ENTRIES_AT_ONCE, SOURCE, Bookmark, Inbox, InboxEntry
 from headrace.cluster.inbox.pushes import Push, outcome_of, read_push
 from headrace.errors import InvalidInput
+from headrace.parallel import gather
 from headrace.table.core.fence import PositionMoved
 from headrace.table.core.journal import IDEMPOTENCY, RECEIPTS
 from headrace.table.journals.idempotency import RecordedWrite, WriteJournal, not_done, write_records
 from headrace.table.write.crash_guard import STRIKES_MAX, CrashGuard
-from headrace.table.write.ingest import gather
 from headrace.table.write.report import Report
 from headrace.table.write.source import Piece, Positions, Source, SourceRecords
 from headrace.table.write.writer import Writer

@@ -1,20 +1,17 @@
 """One data file's rows as a memory-mapped Arrow file, whose name ends with its checksum."""
 
 import errno
-import os
 import shutil
-import time
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from headrace.failpoints import Failpoint
 from headrace.inputs.values.arrays import Integers
+from headrace.parallel import gather
+from headrace.storage.cache_files import Mapped, stamp_of, unfinished_file
 
 # Passes the unfinished file, before each batch of a copy is written to it.
 BEFORE_BATCH = Failpoint("before a batch of a copy")
@@ -25,51 +22,38 @@ SUFFIX = ".copy1.arrow"  # The format's version: a copy of another is never open
 BATCH_BYTES = 16 << 20  # Each batch costs a call to `take`, and is in memory while it is written.
 _SPARED_BYTES = 1 << 30  # The table may be on the same disk, and its commits need room.
 
-Stamp = tuple[int, int, int]
-
 
 class FileCopy:
     """A checked copy of all of a file's rows, masked ones too, so that row numbers hold in it."""
 
-    def __init__(self, path: Path, stamp: Stamp, content: pa.Buffer) -> None:
-        self.path, self._stamp = path, stamp
-        reader = pa.ipc.open_file(content)
-        self._batches = [reader.get_batch(n) for n in range(reader.num_record_batches)]
+    def __init__(self, path: Path, mapped: Mapped) -> None:
+        self.path, self._stamp, self._batches = path, mapped.stamp, mapped.batches()
         self._starts = np.cumsum([0, *map(len, self._batches)])
 
     @classmethod
     def open(cls, path: Path) -> "FileCopy | None":
         """Map a copy and check all of it. Return None if it is damaged."""
-        stamp, content = _stamp(path), _mapped(path)
-        return cls(path, stamp, content) if path.name.endswith(_ending(content)) else None
+        mapped = Mapped.of(path)
+        return cls(path, mapped) if path.name.endswith(_ending(mapped)) else None
 
     @classmethod
     def write(
         cls, folder: Path, stem: str, schema: pa.Schema, pieces: Iterable[pa.Table]
     ) -> "FileCopy":
         """Write a copy batch by batch. It gets its name only when it is whole."""
-        unfinished = folder / f"{uuid.uuid4().hex}.tmp"
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            # It needs no fsync: a copy that a power cut leaves with holes fails its checksum.
+        with unfinished_file(folder) as unfinished:
             with pa.OSFile(str(unfinished), "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
-                for batch in _joined(pieces):
+                for some in gather(pieces, lambda piece: piece.nbytes, BATCH_BYTES):
+                    batch = pa.concat_tables(some).combine_chunks()
                     BEFORE_BATCH(unfinished)
                     _check_room(folder, batch.nbytes)
                     writer.write_table(batch)
-            # Files' times are coarse, and any later write must change this one's.
-            os.utime(unfinished, (time.time() - 1,) * 2)
-            stamp, content = _stamp(unfinished), _mapped(unfinished)
-            return cls(unfinished.rename(folder / (stem + _ending(content))), stamp, content)
-        finally:
-            with suppress(OSError):
-                unfinished.unlink()
+            mapped = Mapped.of_written(unfinished)
+            return cls(unfinished.rename(folder / (stem + _ending(mapped))), mapped)
 
     def has_changed(self) -> bool:
         """Say whether it was written to or deleted since it was checked. This costs one `stat`."""
-        with suppress(OSError):
-            return _stamp(self.path) != self._stamp
-        return True
+        return stamp_of(self.path) != self._stamp
 
     def take(self, columns: list[str], positions: Integers) -> pa.Table | None:
         """Return the rows at these ascending positions, or None if it cannot vouch for them."""
@@ -84,34 +68,11 @@ class FileCopy:
         return None if self.has_changed() else pa.Table.from_batches(pieces)
 
 
-def _joined(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    held: list[pa.Table] = []
-    size = 0
-    for piece in pieces:
-        held.append(piece)
-        size += piece.nbytes
-        if size >= BATCH_BYTES:
-            yield pa.concat_tables(held).combine_chunks()
-            held, size = [], 0
-    if held:
-        yield pa.concat_tables(held).combine_chunks()
-
-
 def _check_room(folder: Path, size: int) -> None:
     disk = shutil.disk_usage(folder)
     if disk.free - size < min(_SPARED_BYTES, disk.total // 10):
         raise OSError(errno.ENOSPC, "The disk is nearly full", str(folder))
 
 
-def _ending(content: pa.Buffer) -> str:
-    return f"-{xxhash.xxh3_64_hexdigest(content)}{SUFFIX}"
-
-
-def _stamp(path: Path) -> Stamp:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _mapped(path: Path) -> pa.Buffer:
-    with pa.memory_map(str(path)) as source:
-        return source.read_buffer()
+def _ending(mapped: Mapped) -> str:
+    return f"-{mapped.checksum}{SUFFIX}"

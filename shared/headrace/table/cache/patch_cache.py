@@ -24,8 +24,9 @@ from headrace.delta.decoded_size import BATCH_BYTES_MAX, null_row_bytes
 from headrace.delta.parquet import count_rows, decoded_bytes, read_data_file, read_rows, stream_rows
 from headrace.errors import HeadraceError
 from headrace.inputs.values.arrays import Integers
-from headrace.options import HOUR, MINUTE
+from headrace.options import MINUTE
 from headrace.parallel import CORES, map_in_threads
+from headrace.storage.cache_files import is_abandoned
 from headrace.storage.storage import Storage
 from headrace.table.cache.file_copy import SUFFIX, FileCopy
 from headrace.table.core.view import TableView
@@ -133,7 +134,7 @@ class PatchCache:
             for path in map(folder.joinpath, sorted(os.listdir(folder))):
                 with suppress(OSError):
                     if not (name := _NAME.fullmatch(path.name)):
-                        if time.time() - path.stat().st_mtime > HOUR:  # Its writer has died.
+                        if is_abandoned(path):
                             path.unlink()
                     elif name["file"] not in live or schema not in (None, name["schema"]):
                         path.unlink()

@@ -10,16 +10,22 @@ import os
 import re
 import shutil
 import time
-import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
-import xxhash
 
-from headrace.options import DAY, HOUR
+from headrace.options import DAY
 from headrace.parallel import CORES, map_in_threads
+from headrace.storage.cache_files import (
+    Mapped,
+    Stamp,
+    checksum_of,
+    is_abandoned,
+    stamp_of,
+    unfinished_file,
+)
 from headrace.table.core.view import TableView
 from headrace.table.index import index_file
 from headrace.table.index.forwarding import Forwarding
@@ -105,7 +111,7 @@ def discard_index(cache_dir: Path, view: TableView) -> None:
 def damaged_runs(cache_dir: Path, view: TableView) -> Iterator[Path]:
     for path in sorted(_folder_path(cache_dir, view).glob(f"shard*/*.{_FORMAT}.*")):
         with suppress(FileNotFoundError):
-            if _NAME.fullmatch(path.name) and not _is_sound(path, _mapped(path)):
+            if _NAME.fullmatch(path.name) and not _is_sound(path, Mapped.of(path).checksum):
                 yield path
 
 
@@ -134,8 +140,7 @@ class IndexFolder:
 
     def __init__(self, of_table: Path, shard: int) -> None:
         self.path = of_table / f"shard{shard}"
-        # Each run's size and time when checked.
-        self._known: dict[Path, tuple[int, int] | None] = {}
+        self._known: dict[Path, Stamp | None] = {}  # As each was when it was checked.
         self._writing: set[Path] = set()
 
     def discover(self, version: int) -> list[Stored]:
@@ -149,8 +154,8 @@ class IndexFolder:
             if name := _NAME.fullmatch(path.name):
                 wanted += [path] if int(name["version"]) <= version else []
                 continue
-            with suppress(OSError):  # It is being written, or its writer died.
-                if time.time() - path.stat().st_mtime > HOUR:
+            with suppress(OSError):
+                if is_abandoned(path):
                     path.unlink()
         return [run for run in map_in_threads(self._open, wanted, CORES) if run is not None]
 
@@ -171,27 +176,21 @@ class IndexFolder:
 
     @contextmanager
     def _unfinished(self, *, warns: bool) -> Iterator[Path]:
-        """It needs no fsync: a file that a power cut leaves with holes fails its checksum."""
-        unfinished, process = self.path / f"{uuid.uuid4().hex}.tmp", os.getpid()
-        self._writing.add(unfinished)
-        with suppress(OSError):
-            self.path.mkdir(0o700, parents=True, exist_ok=True)
-        try:
-            yield unfinished
-        except OSError as error:
-            if warns:
-                logger.warning("Keeping the key index in memory; set HEADRACE_CACHE_DIR: %s", error)
-        finally:
-            self._writing.discard(unfinished)
-            if os.getpid() == process:  # A forked child drops the merges that it has inherited.
-                with suppress(OSError):
-                    unfinished.unlink()
+        with unfinished_file(self.path) as unfinished:
+            self._writing.add(unfinished)
+            try:
+                yield unfinished
+            except OSError as error:
+                if warns:
+                    logger.warning(
+                        "Keeping the key index in memory; set HEADRACE_CACHE_DIR: %s", error
+                    )
+            finally:
+                self._writing.discard(unfinished)
 
     def _finish(self, unfinished: Path, version: int, kind: str) -> tuple[Path, pa.Buffer]:
-        # Files' times are coarse, and any later write must change this one's.
-        os.utime(unfinished, (time.time() - 1,) * 2)
-        stamp, content = _stamp(unfinished), _mapped(unfinished)
-        name = f"{version}-{unfinished.stem}-{xxhash.xxh3_64_hexdigest(content)}.{_FORMAT}.{kind}"
+        content, checksum, stamp = Mapped.of_written(unfinished)
+        name = f"{version}-{unfinished.stem}-{checksum}.{_FORMAT}.{kind}"
         path = unfinished.rename(self.path / name)
         self._known[path] = stamp
         return path, content
@@ -200,10 +199,12 @@ class IndexFolder:
         """Say whether a run has been written to since it was checked. This costs one `stat`."""
         if run.path is None or run.path not in self._known:
             return False
-        return _stamp(run.path) not in (None, self._known[run.path])
+        return stamp_of(run.path) not in (None, self._known[run.path])
 
     def is_damaged(self, run: Stored) -> bool:
-        return not (run.path is None or run.content is None or _is_sound(run.path, run.content))
+        if run.path is None or run.content is None:
+            return False
+        return not _is_sound(run.path, checksum_of(run.content))
 
     def remove(self, run: Stored) -> None:
         if run.path is not None:
@@ -217,30 +218,16 @@ class IndexFolder:
 
     def _open(self, path: Path) -> Stored | None:
         with suppress(OSError):
-            stamp, content = _stamp(path), _mapped(path)
-            if _is_sound(path, content):
+            content, checksum, stamp = Mapped.of(path)
+            if _is_sound(path, checksum):
                 self._known[path] = stamp
-                is_run = path.suffix == ".run"
-                return (index_file.read_run if is_run else index_file.read_forwarding)(
-                    path, content
-                )
+                read = index_file.read_run if path.suffix == ".run" else index_file.read_forwarding
+                return read(path, content)
             logger.warning("The key index's file %s is damaged, so it is built again.", path)
             path.unlink()
         return None
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_size, status.st_mtime_ns
-    return None
-
-
-def _mapped(path: Path) -> pa.Buffer:
-    with pa.memory_map(str(path)) as source:
-        return source.read_buffer()
-
-
-def _is_sound(path: Path, content: pa.Buffer) -> bool:
+def _is_sound(path: Path, checksum: str) -> bool:
     name = _NAME.fullmatch(path.name)
-    return name is not None and name["checksum"] == xxhash.xxh3_64_hexdigest(content)
+    return name is not None and name["checksum"] == checksum

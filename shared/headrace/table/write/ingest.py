@@ -9,13 +9,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol
 
 import pyarrow as pa
 
 from headrace.errors import InvalidInput
 from headrace.inputs.batch import Batch
-from headrace.parallel import one_ahead
+from headrace.parallel import gather, one_ahead
 from headrace.table.core.fence import Claim, Preempted, ShardFence
 from headrace.table.core.result import WriteResult
 from headrace.table.core.state import Position
@@ -25,8 +25,6 @@ from headrace.table.write.preparing import Prepared, Shards, prepare_ahead
 from headrace.table.write.retyping import Paused
 from headrace.table.write.source import OwnPiece, Piece, Source
 from headrace.table.write.write import Progress, Write
-
-Item = TypeVar("Item")
 
 _LARGE_BYTES = 4 << 20  # After a commit of this size, freed memory is given back at once.
 
@@ -74,25 +72,6 @@ def ingest(
     if fence is not None and source.name is None:
         raise ValueError("A source without a name stores no position, so it cannot be fenced.")
     return _Ingest(source, writer, fence, policy, should_pause).run()
-
-
-def gather(
-    items: Iterable[Item],
-    size_of: Callable[[Item], int],
-    bytes_max: int,
-    is_last: Callable[[Item], bool] = lambda item: False,
-) -> Iterator[list[Item]]:
-    """Yield the items in lists, each of which ends once it has passed a size."""
-    group: list[Item] = []
-    size = 0
-    for item in items:
-        group.append(item)
-        size += size_of(item)
-        if size >= bytes_max or is_last(item):
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
 
 
 class _Ingest(Generic[OwnPiece]):
