@@ -16,7 +16,19 @@ _NOTE_NAMES = ("columns", "given", "operation", "notation", "locale", "types", "
 _SNAPSHOTS = "snapshots"  # Written only where there are some, as the release knows none.
 
 
-def encode_batch(batch: Batch) -> bytes:
+def encode_batch(batch: Batch, *, compresses: bool = False) -> bytes:
+    sink = pa.BufferOutputStream()
+    _write(batch, sink, "lz4" if compresses else None)
+    return bytes(sink.getvalue())
+
+
+def encoded_size(batch: Batch) -> int:
+    """Return the bytes of a batch's stream without compression. Nothing is copied."""
+    _write(batch, sink := pa.MockOutputStream(), None)
+    return int(sink.size())
+
+
+def _write(batch: Batch, sink: pa.NativeFile, compression: str | None) -> None:
     """The masks follow the rows' own columns: those of `given`, and then that of the deletes."""
     rows, locale = batch.rows, batch.locale
     for mask in [*batch.given.values(), *([] if batch.deletes is None else [batch.deletes])]:
@@ -33,10 +45,9 @@ def encode_batch(batch: Batch) -> bytes:
     if batch.snapshots is not None:
         notes[_SNAPSHOTS] = np.flatnonzero(batch.snapshots).tolist()
     rows = rows.replace_schema_metadata({_NOTES: json.dumps(notes)})
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, rows.schema) as writer:
+    options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+    with pa.ipc.new_stream(sink, rows.schema, options=options) as writer:
         writer.write_table(rows)
-    return bytes(sink.getvalue())
 
 
 def decode_batch(content: bytes) -> Batch:

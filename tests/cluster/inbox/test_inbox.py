@@ -8,6 +8,7 @@ import pytest
 
 import headrace
 from headrace.cluster.core import names, records
+from headrace.cluster.core.connection import connect
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.inbox.pushes import DECODING_PUSH
 from headrace.cluster.rebalance import migration
@@ -24,6 +25,16 @@ from support.readers import by_key, read_deltalake, values
 from support.tables import before_next_commit, counts, open_view, rows
 
 COLUMNS = pa.schema(dict.fromkeys(["id", "v", "w"], pa.int64()))
+
+
+def test_a_large_push_is_compressed_in_redis_but_counts_with_its_whole_size(rig, path):
+    rig, table = rig(), pa.table({"id": range(20_000), "v": ["long enough " * 10] * 20_000})
+    receipt = rig.client.upsert("t", table)
+
+    (stored,) = (binary := connect(rig.server.url, as_text=False)).hvals(names.inbox_keys("t")[1])
+    assert 10 * len(stored) < table.nbytes < Inbox(binary, "t").backlog().size
+    assert counts(rig.wait(receipt)) == {"inserted": 20_000}
+    assert set(values(path).values()) == {"long enough " * 10}
 
 
 def test_small_pushes_share_a_commit_and_each_has_its_own_result(rig, path):

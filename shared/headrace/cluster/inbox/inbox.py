@@ -90,9 +90,12 @@ class Inbox:
         self._redis, self._table, self._keys = redis, table, names.inbox_keys(table)
         self._append, self._settle = load_script(redis, "append"), load_script(redis, "settle")
 
-    def append(self, header: PushHeader, rows: bytes, location: str, bytes_max: int) -> EntryId:
+    def append(
+        self, header: PushHeader, rows: bytes, location: str, bytes_max: int, size: int = 0
+    ) -> EntryId:
+        """Compressed rows count with `size`, which is what a worker must hold."""
         text = encode_record(_HEADER.dump(header))
-        cost = len(text) + len(rows) + _ENTRY_BYTES
+        cost = len(text) + max(size, len(rows)) + _ENTRY_BYTES
         reply = self._append(
             [*self._keys, names.registration_key(self._table)],
             [text, rows, cost, bytes_max, secrets.randbits(32), location],

@@ -34,6 +34,7 @@ from headrace.errors import (
     did_you_mean,
 )
 from headrace.inputs.batch import Notation, Operation
+from headrace.inputs.batch_bytes import encoded_size
 from headrace.inputs.rows import batch_from_rows, is_strict
 from headrace.options import Options, duration, parse_argument
 from headrace.table.core.result import WriteResult
@@ -84,25 +85,26 @@ class ServedTable:
             return Receipt(
                 self, header.push, WriteResult(version=int(version) if version else None)
             )
-        content = encode_push(replace(batch, notation=notation))
-        if len(content) > (bytes_max := self._option("push_max_bytes")):
+        batch = replace(batch, notation=notation)
+        if (size := encoded_size(batch)) > (bytes_max := self._option("push_max_bytes")):
             raise InvalidInput(
-                f"The push has {len(content):,} bytes, and the limit of {self.name!r} is "
+                f"The push has {size:,} bytes, and the limit of {self.name!r} is "
                 f"{bytes_max:,}; split it, or raise push_max_bytes."
             )
+        content = encode_push(batch)
         deadline, refusals = time.monotonic() + wait_seconds, 0
         while True:
             try:
-                return Receipt(self, header.push, self.append(header, content))
+                return Receipt(self, header.push, self.append(header, content, size))
             except InboxFull:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise
                 refusals += 1
                 time.sleep(min(left, _FULL_BACKOFF.seconds(refusals)))
 
-    def append(self, header: PushHeader, content: bytes) -> EntryId:
-        location = self._registration.location
-        entry = self.inbox.append(header, content, location, self._option("inbox_max_bytes"))
+    def append(self, header: PushHeader, content: bytes, size: int = 0) -> EntryId:
+        location, bytes_max = self._registration.location, self._option("inbox_max_bytes")
+        entry = self.inbox.append(header, content, location, bytes_max, size)
         with suppress(RedisError):  # It is accepted, and beat wakes the groups too.
             for group in set(self._routing.owners):
                 self._wakeups.send(names.DRAIN, names.group_queue(group), self.name)

@@ -42,6 +42,8 @@ _ERRORS: dict[str, type[HeadraceError]] = {
 }
 _ERROR_NAMES: dict[type, str] = {kind: name for name, kind in _ERRORS.items()}
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # Arrow's. Its readers look no further.
+# From here on, each byte costs Redis about three times what compressing it costs a producer.
+_COMPRESSED_BYTES_MIN = 1 << 20
 
 # As a push's rows are about to be decoded. It passes the inbox entry.
 DECODING_PUSH = Failpoint("decoding a push")
@@ -113,7 +115,7 @@ class Push:
 
 def encode_push(batch: Batch) -> bytes:
     """The Arrow stream and its CRC-32: Redis has no checksum in its append-only file."""
-    stream = encode_batch(batch)
+    stream = encode_batch(batch, compresses=batch.size >= _COMPRESSED_BYTES_MIN)
     return stream + zlib.crc32(stream).to_bytes(4)
 
 
