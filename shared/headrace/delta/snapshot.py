@@ -23,6 +23,7 @@ class Snapshot:
 
     def __init__(self) -> None:
         self.version = NO_VERSION
+        self.rows_version = NO_VERSION  # Of the last commit that was followed and changed rows.
         self.protocol: dict[str, Any] | None = None
         self.metadata: dict[str, Any] | None = None
         self.schema = pa.schema([])
@@ -52,6 +53,8 @@ class Snapshot:
     def apply(self, actions: Sequence[Action], version: int) -> None:
         # A commit's actions have no order, so a remove must not undo the add that replaces it.
         for action in actions:
+            if (body := action.get("add") or action.get("remove")) and body.get("dataChange", True):
+                self.rows_version = version
             if remove := action.get("remove"):
                 vector = remove.get("deletionVector")
                 file = self.files.get(remove["path"])

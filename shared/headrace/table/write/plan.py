@@ -36,6 +36,8 @@ class WritePlan:
     new_rows: list[tuple[BucketRanges, pa.Table]]
     entries: Entries  # For the index; its file numbers count in `new_rows`.
     replaced: list[tuple[DataFile, BitMap]]
+    found: Found
+    removed: Integers  # The keys of the `replaced` rows, as `found` numbers them.
     assignment: Assignment
     tombstones: pa.Table | None
 
@@ -96,6 +98,8 @@ def _place(
         new_rows=new_rows,
         entries=Entries(keys, file[position], row[position], list(written.sequence)),
         replaced=_replaced(found, edits.removed),
+        found=found,
+        removed=edits.removed,
         assignment=assignment,
         tombstones=tombstones,
     )

@@ -40,7 +40,7 @@ class StagedFiles:
         self,
         new_rows: Sequence[tuple[BucketRanges, pa.Table]],
         replaced: Masks,
-        while_encoding: Callable[[], None] = lambda: None,
+        while_encoding: Callable[[], None] | None = None,
     ) -> Written:
         """Store new rows and take the replaced ones out of their files."""
         view = self._view
@@ -57,7 +57,8 @@ class StagedFiles:
             masks = self._stage_vectors(replaced, left) if view.may_mask else []
             actions = [file.remove(view.now_ms()) for file, _ in replaced]
             actions += [file.add() for file, _ in masks]
-            while_encoding()
+            if while_encoding is not None:
+                while_encoding()
         return Written(files[: len(new_rows)], actions + [file.add() for file in files], masks)
 
     def _stage_vectors(self, replaced: Masks, left: Masks) -> list[tuple[DataFile, BitMap]]:
@@ -72,9 +73,10 @@ class StagedFiles:
         return masks
 
     def _write_bucket(self, bucket: BucketRanges, rows: pa.Table) -> DataFile:
-        earlier = self._reusable.get(bucket)
-        if earlier and self._transaction.holds(earlier[1].path) and earlier[0].equals(rows):
-            return earlier[1]
+        if bucket in self._reusable:
+            earlier, file = self._reusable[bucket]
+            if self._transaction.holds(file.path) and (earlier is rows or earlier.equals(rows)):
+                return file
         file = self._transaction.stage_rows(bucket, rows, dict(bucket.shard_partition.partition))
         self._reusable[bucket] = rows, file
         return file

@@ -28,6 +28,7 @@ from headrace.table.merge.effects import EFFECTS, REJECTED
 from headrace.table.write.bookkeeping import Bookkeeper
 from headrace.table.write.plan import WritePlan, plan_write
 from headrace.table.write.preparing import Prepared, Shards, prepare
+from headrace.table.write.rebasing import Planned
 from headrace.table.write.report import Report
 from headrace.table.write.retyping import widen_and_prepare
 from headrace.table.write.staged_files import StagedFiles, Written
@@ -37,6 +38,8 @@ from headrace.table.write.write import Write
 
 # As a write begins. It passes the write.
 WRITING = Failpoint("writing")
+# As all of a write's keys are about to be looked up. It passes the changes.
+PLANNING = Failpoint("planning")
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +57,7 @@ class _Work:
 
     files: StagedFiles
     prepared: Prepared | None
+    planned: Planned | None = None
 
 
 class Writer:
@@ -142,7 +146,8 @@ class Writer:
             work.prepared = found
 
         prepared, changes = work.prepared, work.prepared.changes
-        plan = None if prepared.grouped is None else self._plan(write, changes, prepared.grouped)
+        is_retry = work.planned is not None
+        plan = self._plan(write, work, prepared)
         if plan is not None and changes.if_stale is not None:
             prepared, plan = _with_doubts_rejected(prepared, plan, changes.if_stale)
         additions = self._bookkeeper.additions(write, prepared, plan)
@@ -156,7 +161,9 @@ class Writer:
         report = _report(prepared, plan, view.snapshot.version + 1 if schema else None)
         written = Written([], [])
         if plan is not None:
-            written = work.files.stage(plan.new_rows, plan.replaced, self.index.merge_some)
+            # A retry has little to encode, and must be quick to win its race.
+            merge_some = None if is_retry else self.index.merge_some
+            written = work.files.stage(plan.new_rows, plan.replaced, merge_some)
         state = self._bookkeeper.next_state(
             state, write, prepared, additions, report, transaction.uploads
         )
@@ -176,11 +183,18 @@ class Writer:
             raise Preempted("A rejected row has been overtaken or replayed meanwhile.")
         return write.progress.claimed(self.view) if write.progress else state
 
-    def _plan(self, write: Write, changes: Changes, grouped: Grouped) -> WritePlan:
+    def _plan(self, write: Write, work: _Work, prepared: Prepared) -> WritePlan | None:
+        if prepared.grouped is None:
+            return None
+        if work.planned and (plan := work.planned.rebased(self.view, prepared, self.index.find)):
+            return plan
         is_late = write.replay is not None and write.replay.status is ReplayStatus.OVERTAKEN
-        return self.plan(changes, grouped, is_late=is_late)
+        plan = self.plan(prepared.changes, prepared.grouped, is_late=is_late)
+        work.planned = Planned.at(self.view, prepared, plan)
+        return plan
 
     def plan(self, changes: Changes, grouped: Grouped, *, is_late: bool) -> WritePlan:
+        PLANNING(changes)
         found = self._find(grouped.keys)
         return plan_write(
             self.view, self.fill_counts, self._cache, changes, grouped, found, is_late=is_late

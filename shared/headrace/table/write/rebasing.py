@@ -1,0 +1,53 @@
+"""Keeping a write's plan after a race that it lost to commits which changed no row.
+
+A large write takes longer to plan than a step of compaction takes. If it planned everything again
+after each of those, it could lose race after race.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from headrace.table.core.journal import TOMBSTONES
+from headrace.table.core.keys import Hashes
+from headrace.table.core.view import TableView
+from headrace.table.index.key_index import Found
+from headrace.table.write.plan import WritePlan
+from headrace.table.write.preparing import Prepared
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A plan, with the records and the state of the table that it was made for."""
+
+    plan: WritePlan
+    prepared: Prepared
+    basis: tuple[object, ...]
+
+    @classmethod
+    def at(cls, view: TableView, prepared: Prepared, plan: WritePlan) -> Self:
+        return cls(plan, prepared, _basis(view))
+
+    def rebased(
+        self, view: TableView, prepared: Prepared, find: Callable[[Hashes], Found]
+    ) -> WritePlan | None:
+        """Return the plan with its old rows where they are now, or None if it no longer holds."""
+        if prepared is not self.prepared or prepared.grouped is None or _basis(view) != self.basis:
+            return None
+        plan, files = self.plan, view.snapshot.files
+        changed = [n for n, file in enumerate(plan.found.files) if files.get(file.path) != file]
+        keys = np.sort(plan.removed[np.isin(plan.found.file[plan.removed], changed)])
+        if not len(keys):
+            return plan
+        if ((found := find(prepared.grouped.keys[keys])).file < 0).any():
+            return None
+        kept = [(file, rows) for file, rows in plan.replaced if files.get(file.path) == file]
+        return replace(plan, replaced=[*kept, *zip(found.files, found.rows, strict=True)])
+
+
+def _basis(view: TableView) -> tuple[object, ...]:
+    """A snapshot is another object once the log has been read afresh, as after a restore."""
+    snapshot = view.snapshot
+    return snapshot, snapshot.rows_version, snapshot.metadata, view.state.segments(TOMBSTONES)
