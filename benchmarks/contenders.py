@@ -1,6 +1,6 @@
 """Headrace and its peers behind one interface. Each `write` includes the maintenance it makes due.
 
-Each peer comes in every setting worth trying. The first was the quickest on a million rows.
+Each peer comes in every setting worth trying. The first was the quickest over 20 large batches.
 """
 
 from functools import partial

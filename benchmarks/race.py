@@ -3,13 +3,17 @@
 import os
 import shutil
 import time
+from functools import partial
 from statistics import mean, median
 from typing import NamedTuple
 
 import matplotlib.pyplot as plt
+import polars as pl
 import psutil
 
 from contenders import PEERS, Append, Headrace
+from headrace.storage.storage import Storage
+from headrace.table.core.view import TableView
 from measuring import seconds, written_bytes
 from orders import check_sums, checksum, expected_rows, make_batches, with_text_keys
 
@@ -80,8 +84,12 @@ def race(folder, orders, arguments, batch_rows, has_text_keys=False, is_skewed=F
     # These two take turns, so that both meet the same noise.
     ours = Entrant("Headrace", Headrace, folder / "headrace", orders, wearing)
     floor = Entrant("Plain append", Append, folder / "append", orders, [])
+    view, wear = TableView.open(Storage(folder / "headrace")), {}
     for number, batch in enumerate(batches):
         ours.write(batch)
+        view.catch_up()
+        live = sum(file.live_rows for file in view.snapshot.files.values())
+        wear[view.version] = 1 - live / view.snapshot.stored_rows
         # An append slows down as its log grows, and is then no floor.
         if not worn or number % (count // PEER_SMALL_BATCHES) == 0:
             floor.write(batch)
@@ -90,7 +98,7 @@ def race(folder, orders, arguments, batch_rows, has_text_keys=False, is_skewed=F
         entrant.report(orders)
     best = {entrant.name: entrant.figures for entrant in (floor, ours)}
     if not worn:
-        compare_scans(ours.contender, folder / "fresh")
+        compare_scans(ours.contender, folder / "fresh", wear)
     del ours, floor
 
     for peer, settings in {} if arguments.alone else PEERS.items():
@@ -112,17 +120,22 @@ def race(folder, orders, arguments, batch_rows, has_text_keys=False, is_skewed=F
     return {title: best}
 
 
-def compare_scans(ours, folder):
-    """Scan the table as the run left it, and once tidied, beside the same rows written afresh."""
-    fresh = Append(folder, (rows := ours.read()).to_arrow())
-    expected = checksum(rows)
-    del rows
-    for state in ("as it is", "once tidied"):
-        times = [(seconds(ours.read), seconds(fresh.read)) for _ in range(3)]
+def compare_scans(ours, folder, wear):
+    """Scan some versions, each beside its rows written afresh. `wear` has their masked shares."""
+    worst, last = max(wear, key=wear.get), max(wear)
+    ours.table.compact()
+    states = {f"at its worst, {wear[worst]:.0%} masked": worst, "after the last write": last}
+    sums = []
+    for state, version in (states | {"once tidied": None}).items():
+        read = partial(pl.read_delta, str(ours.folder), version=version)
+        fresh = Append(folder, (rows := read()).to_arrow())
+        sums.append(checksum(rows))
+        del rows
+        times = [(seconds(read), seconds(fresh.read)) for _ in range(3)]
         ratio = min(ours for ours, _ in times) / min(theirs for _, theirs in times)
         print(f"A full scan {state}: {ratio:.2f} times that of a fresh table")
-        ours.table.compact()
-    check_sums("Tidying", checksum(ours.read()), expected)
+        shutil.rmtree(folder)
+    check_sums("Tidying", sums[-1], sums[-2])
 
 
 def plot_races(races, file):
