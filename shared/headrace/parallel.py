@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import TypeVar
 
@@ -38,8 +38,11 @@ def meanwhile(
             # A pool per call costs microseconds, and lets calls nest without deadlock.
             pool = ThreadPoolExecutor(min(len(items), threads), thread_name_prefix="headrace")
             stack.callback(pool.shutdown, cancel_futures=True)
-            with suppress(RuntimeError):  # The interpreter is exiting, and this is a last write.
+            try:
                 coming = pool.map(work, items)
+            except RuntimeError as error:
+                if "interpreter shutdown" not in str(error):  # A last write needs no threads.
+                    raise
         yield results
         results += coming
 
