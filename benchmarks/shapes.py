@@ -2,7 +2,6 @@
 
 from statistics import mean, median
 
-import numpy as np
 import polars as pl
 
 from contenders import Headrace
@@ -36,23 +35,19 @@ def buckets(folder, orders, arguments):
 
 def partitions(folder, orders, arguments):
     """The size of one commit's log entry, with the default limit on vectors on disk and without."""
-    random = np.random.default_rng(0)
     rows = pl.from_arrow(orders).with_columns(part=pl.int_range(pl.len()) % PARTITIONS)
-    ours = Headrace(folder / "table", rows, partition_by="part")
-    changes = [rows.sample(fraction=WORN_SHARE, seed=0).with_columns(o_shippriority=1)]
-    ours.write(changes[0])
-    for number, limit in enumerate((300, None), 2):
-        ours.table.alter(options={"max_vectors_on_disk": limit})
-        if limit is None:
-            ours.table.compact()  # It moves the inline vectors into files.
-        batch = rows[random.choice(len(rows), PARTITION_UPDATES, replace=False)]
-        changes.append(batch.with_columns(o_shippriority=number))
-        version = ours.table.upsert(changes[-1]).version
+    wear = rows.sample(fraction=WORN_SHARE, seed=0).with_columns(o_shippriority=1)
+    batch = rows.sample(PARTITION_UPDATES, seed=1).with_columns(o_shippriority=2)
+    expected = checksum(rows.update(wear, KEY).update(batch, KEY))
+    for limit in (300, None):
+        options = {"max_vectors_on_disk": limit}
+        ours = Headrace(folder / str(limit), rows, partition_by="part", options=options)
+        ours.write(wear)
+        version = ours.table.upsert(batch).version
         size = (ours.folder / "_delta_log" / f"{version:020}.json").stat().st_size
         print(f"One write with max_vectors_on_disk={limit}: {size / 1e6:.2f} MB of log")
-    # Polars would hang on so many vectors on disk.
-    expected = rows.update(pl.concat(changes).unique(KEY, keep="last"), KEY)
-    check_sums("Headrace", checksum(pl.from_arrow(ours.table.to_arrow())), checksum(expected))
+        # Polars would hang on so many vectors on disk.
+        check_sums("Headrace", checksum(pl.from_arrow(ours.table.to_arrow())), expected)
 
 
 def patches(folder, orders, arguments):
