@@ -73,6 +73,13 @@ class Log:
                 return
         self._reload()
 
+    def has_news(self) -> bool:
+        """Say whether `catch_up` may find anything. It reads no file."""
+        if self.snapshot.version == NO_VERSION:
+            return self.storage.etag(self._next_pre_schema_path()) is not None
+        has_next = self.storage.etag(commit_path(self.snapshot.version + 1)) is not None
+        return has_next or self._anchor is None or not self._stands(self._anchor)
+
     def commit(self, actions: Sequence[Action]) -> bool:
         """Create the version after the snapshot. Return False if another writer created it first.
 

@@ -1,7 +1,9 @@
 """What a Delta table holds at one version."""
 
 import re
+from collections import deque
 from collections.abc import Sequence
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +14,7 @@ from headrace.delta.schema import schema_from_json, untyped_as_text
 from headrace.delta.vectors import Vector
 
 NO_VERSION = -1
+_REMEMBERED_VERSIONS_MAX = 32
 _OUR_NAME = re.compile(r"(?:^|/)(?:shard\d+-bucket\d+|part)-[0-9a-f]{32}\.parquet$")
 
 
@@ -23,7 +26,6 @@ class Snapshot:
 
     def __init__(self) -> None:
         self.version = NO_VERSION
-        self.rows_version = NO_VERSION  # Of the last commit that was followed and changed rows.
         self.protocol: dict[str, Any] | None = None
         self.metadata: dict[str, Any] | None = None
         self.schema = pa.schema([])
@@ -35,6 +37,8 @@ class Snapshot:
         self.stored_rows = 0  # Masked ones included.
         self.has_stale_marks = False  # The log still calls columns untyped that no longer are.
         self._foreign_files = 0
+        # For each of the latest versions, the files that it added or removed to change rows.
+        self._data_changes: deque[list[str]] = deque(maxlen=_REMEMBERED_VERSIONS_MAX)
         self._watchers: list[set[str]] = []
 
     @property
@@ -50,11 +54,17 @@ class Snapshot:
     def unwatch(self, changed: set[str]) -> None:
         self._watchers = [watcher for watcher in self._watchers if watcher is not changed]
 
+    def data_changes_since(self, version: int) -> list[str] | None:
+        """Return the files whose rows have changed since a version, or None if it is forgotten."""
+        if (count := self.version - version) >= len(self._data_changes):
+            return None
+        return list(chain.from_iterable(islice(reversed(self._data_changes), count)))
+
     def apply(self, actions: Sequence[Action], version: int) -> None:
+        files = filter(None, (action.get("add") or action.get("remove") for action in actions))
+        self._data_changes.append([file["path"] for file in files if file.get("dataChange", True)])
         # A commit's actions have no order, so a remove must not undo the add that replaces it.
         for action in actions:
-            if (body := action.get("add") or action.get("remove")) and body.get("dataChange", True):
-                self.rows_version = version
             if remove := action.get("remove"):
                 vector = remove.get("deletionVector")
                 file = self.files.get(remove["path"])

@@ -88,6 +88,10 @@ def write_subscription(storage: Storage, name: str, subscribed: Subscribed) -> N
     storage.replace(_path(name), encode_document(fields))
 
 
+def has_subscriptions(storage: Storage) -> bool:
+    return bool(storage.names(FOLDER))
+
+
 def is_subscribed(storage: Storage, name: str) -> bool:
     return storage.etag(_path(name)) is not None
 

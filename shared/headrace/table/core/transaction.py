@@ -96,6 +96,11 @@ class Transaction:
                 )
             time.sleep(_AFTER_LOST_RACE.seconds(losses))
 
+    def retry_if_overtaken(self) -> None:
+        """End the attempt here, if its commit is bound to lose the race."""
+        if self.view.log.has_news():
+            raise _LostRace
+
     def holds(self, path: str) -> bool:
         """Say whether a file was staged here, and is young enough to be committed."""
         age = self.view.clock() - self._staged_at.get(path, self._started)

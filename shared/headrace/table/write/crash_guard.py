@@ -18,6 +18,7 @@ from headrace.inputs.fit.conform import conform
 from headrace.table.core.view import TableView
 
 STRIKES_MAX = 3
+LOADING, DRAINING = "loading", "draining"  # The folders of the markers, for files and for pushes.
 
 
 class _HasBatch(Protocol):
@@ -92,6 +93,10 @@ class CrashGuard:
         with suppress(OSError):
             if self._marker is not None:
                 self._marker.unlink()
+
+
+def crash_marker(local_dir: Path, folder: str, table_id: str) -> Path:
+    return local_dir / folder / f"{table_id}.json"
 
 
 def _is_no_inputs_fault(error: BaseException) -> bool:

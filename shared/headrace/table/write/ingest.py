@@ -5,7 +5,7 @@ table cannot take or that kills the process, and starts again from the table whe
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -23,6 +23,7 @@ from headrace.table.core.view import TableView
 from headrace.table.write.crash_guard import CrashGuard
 from headrace.table.write.preparing import Prepared, Shards, prepare_ahead
 from headrace.table.write.retyping import Paused
+from headrace.table.write.sharing.relay import Exchange, Relay, Role
 from headrace.table.write.source import OwnPiece, Piece, Source
 from headrace.table.write.write import Progress, Write
 
@@ -56,6 +57,7 @@ class Ingested:
     commits: int = 0
     pieces: int = 0
     has_paused: bool = False  # The source may have more.
+    is_waiting: bool = False  # Another group is reading it, and wakes this one.
 
 
 def ingest(
@@ -64,14 +66,16 @@ def ingest(
     fence: ShardFence | None,
     policy: IngestPolicy,
     should_pause: Callable[[], bool] = lambda: False,
+    exchange: Exchange | None = None,
 ) -> Ingested:
     """Commit a source's pieces until it has no more, or until asked to pause after a commit.
 
-    Without a fence it writes every shard. `should_pause` is called from two threads.
+    Without a fence it writes every shard. `should_pause` is called from two threads. With an
+    `exchange`, the groups of the table decode each piece once between them.
     """
     if fence is not None and source.name is None:
         raise ValueError("A source without a name stores no position, so it cannot be fenced.")
-    return _Ingest(source, writer, fence, policy, should_pause).run()
+    return _Ingest(source, writer, fence, policy, should_pause, exchange).run()
 
 
 class _Ingest(Generic[OwnPiece]):
@@ -84,18 +88,21 @@ class _Ingest(Generic[OwnPiece]):
         fence: ShardFence | None,
         policy: IngestPolicy,
         should_pause: Callable[[], bool],
+        exchange: Exchange | None,
     ) -> None:
         self._source, self._writer, self._view, self._fence = source, writer, writer.view, fence
         self._policy, self._should_pause = policy, should_pause
         self._guard = CrashGuard(self._view, policy.crash_marker)
+        self._relay = None if exchange is None else Relay(self._view, source, exchange)
         self._at: dict[int, Position] = {}
         self._acknowledged: dict[int, Position] | None = None
         self._claim: Claim | None = None
         self._done = Ingested()
+        self._has_read_for_all = False
 
     def run(self) -> Ingested:
-        with self._guard.loading():
-            while self._commit_all(self._view.at_latest(self._read)):
+        with self._guard.loading(), self._ending_relay():
+            while self._commit_next():
                 if self._should_pause():
                     self._done.has_paused = True
                     return self._done
@@ -104,13 +111,42 @@ class _Ingest(Generic[OwnPiece]):
                 self._view.at_latest(lambda: self._source.acknowledge(self._at))
         return self._done
 
-    def _read(self) -> Iterable[OwnPiece]:
+    @contextmanager
+    def _ending_relay(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self._relay:
+                self._relay.exchange.end_reading()
+        if self._relay and self._has_read_for_all:  # They may have waited, and got no handoff.
+            self._relay.exchange.wake_others()
+
+    def _commit_next(self) -> bool:
+        """Commit what one read or one handoff gives. Return whether there was anything."""
+        pieces, handed_over = self._view.at_latest(self._read)
+        if handed_over is None or self._relay is None:
+            return self._commit_all(pieces)
+        try:
+            with suppress(Preempted):
+                self._write(list(pieces), handed_over, is_handed_over=True)
+        except InvalidInput:  # Only the records themselves can be halved and refused.
+            self._relay.refuse(self._at)
+        if self._at == self._acknowledged:
+            self._source.acknowledge(self._at)
+        return True
+
+    def _read(self) -> tuple[Iterable[OwnPiece], Prepared | None]:
         view, name = self._view, self._source.name
         self._claim = self._fence.claim() if self._fence else None
         shards = self._claim.epochs if self._claim else range(view.definition.shards)
         state = view.state
         self._at = {shard: state.position(shard, name) if name else () for shard in shards}
-        return self._source.read(dict(self._at), self._guard) if self._at else ()
+        if self._relay and self._at:
+            if received := self._relay.receive(dict(self._at)):
+                return received
+            self._done.is_waiting = self._relay.role is Role.WAITS
+        is_reading = self._at and not self._done.is_waiting
+        return self._source.read(dict(self._at), self._guard) if is_reading else (), None
 
     def _commit_all(self, pieces: Iterable[OwnPiece]) -> bool:
         """Commit what one read gives. Return whether it gave anything."""
@@ -125,6 +161,11 @@ class _Ingest(Generic[OwnPiece]):
                 groups = stack.enter_context(closing(one_ahead(groups)))
             for group, prepared in groups:
                 has_read, size = True, sum(piece.size for piece in group)
+                if self._relay and self._relay.others:
+                    prepared = self._relay.hand_out(
+                        self._at, group, _records_of(self._source.combine(group)), prepared
+                    )
+                    self._has_read_for_all = True
                 try:
                     goes_on = self._commit(group, prepared)
                 except Preempted as stopped:
@@ -144,14 +185,23 @@ class _Ingest(Generic[OwnPiece]):
     def _prepared(
         self, pieces: Iterable[OwnPiece]
     ) -> Iterator[tuple[list[OwnPiece], Prepared | None]]:
-        def ends_commit(piece: Piece) -> bool:
+        relay = self._relay
+
+        def rejoins(piece: OwnPiece) -> bool:
+            return relay is not None and relay.rejoins_after(piece)
+
+        def ends_commit(piece: OwnPiece) -> bool:
             # On slow storage, a commit must come before the task's time is up.
-            return piece.ends_commit or self._must_stop()
+            return piece.ends_commit or rejoins(piece) or self._must_stop()
 
         for _, alike in groupby(pieces, lambda piece: (piece.end.keys(), piece.shards)):
             for group in gather(alike, lambda p: p.size, self._policy.commit_bytes, ends_commit):
-                yield group, prepare_ahead(self._view, *_records_of(self._source.combine(group)))
-                if self._should_pause():
+                is_last, others = rejoins(group[-1]), relay.others if relay else ()
+                yield (
+                    group,
+                    prepare_ahead(self._view, *_records_of(self._source.combine(group)), others),
+                )
+                if is_last or self._should_pause():
                     return
 
     def _commit(self, pieces: Sequence[OwnPiece], prepared: Prepared | None = None) -> bool:
@@ -172,7 +222,9 @@ class _Ingest(Generic[OwnPiece]):
         self._source.acknowledge(self._at)
         return goes_on
 
-    def _write(self, read: Sequence[OwnPiece], prepared: Prepared | None) -> None:
+    def _write(
+        self, read: Sequence[OwnPiece], prepared: Prepared | None, *, is_handed_over: bool = False
+    ) -> None:
         source, pieces, end = self._source, self._source.combine(read), read[-1].end
         progress = None
         if (name := source.name) is not None:
@@ -181,9 +233,15 @@ class _Ingest(Generic[OwnPiece]):
                 source=source, name=name, pieces=pieces, start=start, end=end, claim=self._claim
             )
         batches, shards = _records_of(pieces)
-        self._writer.write(
-            Write(batches=batches, shards=shards, progress=progress, prepared=prepared)
+        write = Write(
+            batches=batches,
+            shards=shards,
+            progress=progress,
+            prepared=prepared,
+            is_handed_over=is_handed_over,
+            commit_lock=self._relay.exchange.committing if self._relay else None,
         )
+        self._writer.write(write)
         if self._fence and self._claim and progress:
             self._claim = self._fence.note_committed(self._claim, end)
         self._done.commits += 1

@@ -5,7 +5,8 @@ It reads no file and commits nothing.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pyarrow as pa
 
@@ -18,7 +19,7 @@ from headrace.inputs.values.names import FieldPath
 from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.keys import Grouped, hash_keys
 from headrace.table.core.view import TableView
-from headrace.table.write.sharing import only_shards
+from headrace.table.write.sharing.shards import only_shards
 
 Shards = frozenset[int] | None
 
@@ -33,6 +34,7 @@ class Prepared:
     changes: Changes
     grouped: Grouped | None
     all_rejects: Sequence[Reject]  # Those of other shards too.
+    others: dict[frozenset[int], Changes] = field(default_factory=dict)  # To be handed out.
 
     def is_for(self, view: TableView, shards: Shards) -> bool:
         table = view.snapshot.schema, view.definition
@@ -53,37 +55,51 @@ def prepare(
     batches: Sequence[Batch],
     shards: Shards = None,
     kept_narrow: frozenset[str] = frozenset(),
+    *,
+    others: Sequence[frozenset[int]] = (),
 ) -> Prepared | Widening:
-    """Fit the records to the table. Those that do not fit a column `kept_narrow` are rejected."""
+    """Fit the records to the table. Those that do not fit a column `kept_narrow` are rejected.
+
+    `others` has the shards of each group whose part is wanted too.
+    """
     definition = view.definition  # Before its roles, which the writer's thread may change.
     schema = view.snapshot.schema
     changes = conform(batches, schema, replace(view.roles, kept_narrow=kept_narrow))
     if wider := changed_columns(schema, changes.rows.schema):
         return Widening(schema, wider, changes.learned.valueless)
-    return _hashed(definition, batches, schema, shards, changes)
+    keys = _keys_of(changes, definition)
+    hashes, all_rejects = hash_keys(keys, definition.hash_types), changes.rejects
+    split = partial(only_shards, batches, changes, hashes, keys.schema, definition)
+    theirs = {each: split(each)[0] for each in others}
+    if shards is not None and len(shards) < definition.shards:
+        changes, hashes = split(shards)
+    grouped = Grouped.by_key(hashes) if len(hashes) else None
+    return Prepared(schema, definition, shards, changes, grouped, all_rejects, theirs)
 
 
 def prepare_ahead(
-    view: TableView, batches: Sequence[Batch], shards: Shards = None
+    view: TableView,
+    batches: Sequence[Batch],
+    shards: Shards = None,
+    others: Sequence[frozenset[int]] = (),
 ) -> Prepared | None:
     """For another thread than the writer's. It leaves whatever is unusual to the writer."""
     with suppress(InvalidInput):
-        if view.snapshot.schema and isinstance(found := prepare(view, batches, shards), Prepared):
-            return found
+        found = prepare(view, batches, shards, others=others) if view.snapshot.schema else None
+        return found if isinstance(found, Prepared) else None
     return None
 
 
-def _hashed(
-    definition: Definition,
-    batches: Sequence[Batch],
-    schema: pa.Schema,
-    shards: Shards,
-    changes: Changes,
+def handed_over(
+    view: TableView, shards: Shards, changes: Changes, all_rejects: Sequence[Reject]
 ) -> Prepared:
-    all_rejects, names = changes.rejects, changes.rows.column_names
-    keys = changes.rows.select(stored_names(definition.key, names) if names else [])
-    hashes = hash_keys(keys, definition.hash_types)
-    if shards is not None and len(shards) < definition.shards:
-        changes, hashes = only_shards(batches, changes, hashes, keys.schema, definition, shards)
+    """Take records that another group has fitted to the table as it is."""
+    definition = view.definition
+    hashes = hash_keys(_keys_of(changes, definition), definition.hash_types)
     grouped = Grouped.by_key(hashes) if len(hashes) else None
-    return Prepared(schema, definition, shards, changes, grouped, all_rejects)
+    return Prepared(view.snapshot.schema, definition, shards, changes, grouped, all_rejects)
+
+
+def _keys_of(changes: Changes, definition: Definition) -> pa.Table:
+    names = changes.rows.column_names
+    return changes.rows.select(stored_names(definition.key, names) if names else [])

@@ -1,7 +1,7 @@
-"""Keeping a write's plan after a race that it lost to commits which changed no row.
+"""Keeping a write's plan after a race that it lost to commits which changed none of its rows.
 
-A large write takes longer to plan than a step of compaction takes. If it planned everything again
-after each of those, it could lose race after race.
+A large write takes longer to plan than a step of compaction, or another group's write, takes. If it
+planned everything again after each of those, it could lose race after race.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from headrace.table.core.keys import Hashes
 from headrace.table.core.view import TableView
 from headrace.table.index.key_index import Found
 from headrace.table.write.plan import WritePlan
-from headrace.table.write.preparing import Prepared
+from headrace.table.write.preparing import Prepared, Shards
 
 
 @dataclass(frozen=True)
@@ -24,17 +24,20 @@ class Planned:
 
     plan: WritePlan
     prepared: Prepared
+    version: int
     basis: tuple[object, ...]
 
     @classmethod
     def at(cls, view: TableView, prepared: Prepared, plan: WritePlan) -> Self:
-        return cls(plan, prepared, _basis(view))
+        return cls(plan, prepared, view.snapshot.version, _basis(view))
 
     def rebased(
         self, view: TableView, prepared: Prepared, find: Callable[[Hashes], Found]
     ) -> WritePlan | None:
         """Return the plan with its old rows where they are now, or None if it no longer holds."""
         if prepared is not self.prepared or prepared.grouped is None or _basis(view) != self.basis:
+            return None
+        if not _are_shards_unchanged(view, self.version, prepared.shards):
             return None
         plan, files = self.plan, view.snapshot.files
         changed = [n for n, file in enumerate(plan.found.files) if files.get(file.path) != file]
@@ -47,7 +50,14 @@ class Planned:
         return replace(plan, replaced=[*kept, *zip(found.files, found.rows, strict=True)])
 
 
+def _are_shards_unchanged(view: TableView, version: int, shards: Shards) -> bool:
+    if (paths := view.snapshot.data_changes_since(version)) is None:
+        return False
+    ours = {None, *(range(view.definition.shards) if shards is None else shards)}
+    return ours.isdisjoint(map(view.layout.shard_of, paths))
+
+
 def _basis(view: TableView) -> tuple[object, ...]:
     """A snapshot is another object once the log has been read afresh, as after a restore."""
     snapshot = view.snapshot
-    return snapshot, snapshot.rows_version, snapshot.metadata, view.state.segments(TOMBSTONES)
+    return snapshot, snapshot.metadata, view.state.segments(TOMBSTONES)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
@@ -90,3 +90,18 @@ class Source(Protocol[OwnPiece]):
     def acknowledge(self, at: Positions) -> None:
         """Let go of what is before these positions, which are durable. It may be told twice."""
         return
+
+    def outline(self, pieces: Sequence[OwnPiece]) -> Any:
+        """Describe the pieces of a commit to the other groups, in JSON's types and without rows.
+
+        With None, each group reads them for itself.
+        """
+        return None
+
+    def from_outline(self, outline: Any, at: Positions) -> Sequence[OwnPiece]:
+        """Return what `read` would, with stand-ins for the batches; or none if that is in doubt."""
+        return ()
+
+    def rank(self, position: Position) -> Position:
+        """Return what orders positions. It is equal for those that lead to the same records."""
+        return position

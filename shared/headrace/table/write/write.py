@@ -1,6 +1,7 @@
 """A write: records, and what must commit with them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -53,6 +54,8 @@ class Write:
     progress: Progress | None = None
     replay: Replay | None = None
     prepared: Prepared | None = None  # Of these batches and shards. It is used unless outdated.
+    is_handed_over: bool = False  # The batches are stand-ins, so it cannot be prepared again.
+    commit_lock: Callable[[], AbstractContextManager[object]] | None = None  # It only saves races.
 
     @cached_property
     def fingerprint(self) -> str:

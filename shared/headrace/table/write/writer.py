@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Objects
 from headrace.table.buckets.fill_counts import FillCounts
 from headrace.table.cache.patch_cache import PatchCache
-from headrace.table.core.fence import Preempted
+from headrace.table.core.fence import PositionMoved, Preempted
 from headrace.table.core.journal import IDEMPOTENCY
 from headrace.table.core.keys import Grouped, Hashes
 from headrace.table.core.result import WriteResult, combined
@@ -57,7 +58,9 @@ class _Work:
 
     files: StagedFiles
     prepared: Prepared | None
+    locks: ExitStack
     planned: Planned | None = None
+    is_locked: bool = False
 
 
 class Writer:
@@ -115,8 +118,8 @@ class Writer:
         prepared, result = write.prepared, None
         while result is None:
             try:
-                with Transaction(self.view) as transaction:
-                    work = _Work(StagedFiles(transaction), prepared)
+                with Transaction(self.view) as transaction, ExitStack() as locks:
+                    work = _Work(StagedFiles(transaction), prepared, locks)
                     result = transaction.run(partial(self._attempt, write, work))
             except _Unprepared as stopped:
                 shards = stopped.shards
@@ -141,13 +144,22 @@ class Writer:
             if not (shards := idempotency.not_done(range(view.definition.shards), earlier)):
                 return replace(combined([done.result for done in earlier]), repeated=True)
         if not (work.prepared and work.prepared.is_for(view, shards)):
+            if write.is_handed_over:
+                raise PositionMoved("The table has changed since another group fitted the records.")
             if not isinstance(found := prepare(view, write.batches, shards), Prepared):
                 raise _Unprepared(shards)
             work.prepared = found
 
         prepared, changes = work.prepared, work.prepared.changes
-        is_retry = work.planned is not None
+        # A retry has little to encode, and must be quick to win its race.
+        merge_some = None if work.planned else self.index.merge_some
         plan = self._plan(write, work, prepared)
+        if write.commit_lock and view.may_mask and not work.is_locked:
+            # The slow work comes first, so that the other groups wait only for the rest.
+            work.files.stage(plan.new_rows if plan else [], [], merge_some)
+            work.locks.enter_context(write.commit_lock())
+            work.is_locked, merge_some = True, None
+            transaction.retry_if_overtaken()
         if plan is not None and changes.if_stale is not None:
             prepared, plan = _with_doubts_rejected(prepared, plan, changes.if_stale)
         additions = self._bookkeeper.additions(write, prepared, plan)
@@ -161,8 +173,6 @@ class Writer:
         report = _report(prepared, plan, view.snapshot.version + 1 if schema else None)
         written = Written([], [])
         if plan is not None:
-            # A retry has little to encode, and must be quick to win its race.
-            merge_some = None if is_retry else self.index.merge_some
             written = work.files.stage(plan.new_rows, plan.replaced, merge_some)
         state = self._bookkeeper.next_state(
             state, write, prepared, additions, report, transaction.uploads

@@ -1,4 +1,4 @@
-"""One group's part of some records. Every group reads them all, and keeps its own shards' keys."""
+"""One group's part of some records: those of its shards' keys."""
 
 from collections.abc import Sequence
 from dataclasses import replace
