@@ -178,6 +178,7 @@ class Options:
     max_fetchers: int = _option(2, _count(1, 64))
     fetch_buffer: int = _option(64 * MIB, size)
     settle_time: float = _option(2.0, duration)
+    max_poll_interval: float = _option(30.0, duration)
     max_files_per_batch: int = _option(1000, _count(1))
     max_bytes_per_batch: int = _option(256 * MIB, size)
 
@@ -201,7 +202,7 @@ class Options:
 LANDING_OPTIONS = frozenset(
     {"input_retention", "max_file_age", "log_compact_interval", "clean_source", "settle_time"}
     | {"max_files_per_batch", "max_bytes_per_batch", "max_fetchers", "fetch_buffer"}
-    | {"source_table"}
+    | {"source_table", "max_poll_interval"}
     | {"format", "delete_when", "encoding", "separator", "csv_columns", "decimal_separator"}
     | {"date_order", "quote", "escape"}
 )

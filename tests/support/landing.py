@@ -3,7 +3,7 @@ from headrace.inputs.formats.input_file import ReadSettings
 from headrace.sources.landing.folder import LandingFolder
 from headrace.sources.landing.listing import Folder
 from headrace.sources.landing.loader import Loader
-from headrace.sources.landing.poller import Poller
+from headrace.sources.landing.polling.poller import Poller
 from headrace.storage.storage import Storage
 from headrace.table.journals import rejects
 from headrace.table.standalone import StandaloneWriter

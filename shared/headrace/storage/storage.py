@@ -239,6 +239,14 @@ class Storage:
         with self._failing_to_write(path):
             AFTER_WRITE(self, path, content)
 
+    def write_scratch(self, path: str, content: Bytes) -> None:
+        """Write a file that a power cut may take or damage."""
+        with self._failing_to_write(path):
+            BEFORE_WRITE(self, path, content)
+            rest = self._backend.begin_write(path, content, is_exclusive=False)
+            if not self.is_local:
+                rest()
+
     def create(self, path: str, content: Bytes) -> str | None:
         """Write a file unless it exists, atomically. Return its ETag, or None if it existed."""
         with suppress(FileExistsError), self._translating("write", path):

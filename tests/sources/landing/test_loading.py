@@ -9,7 +9,7 @@ import pytest
 
 from headrace import StorageError, Table
 from headrace.options import Options
-from headrace.sources.landing.poller import split_into_batches
+from headrace.sources.landing.polling.poller import split_into_batches
 from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage
 from support.files import drop

@@ -1,8 +1,8 @@
 """A landing folder as one table's source: which of its files are new, too old, or done with."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from headrace.errors import InvalidUsage
 from headrace.sources.landing.folder_records import (
@@ -35,6 +35,9 @@ class Listing:
     new: list[FileEntry] = field(default_factory=list)
     too_old: dict[FileEntry, str] = field(default_factory=dict)  # With the limit that says so.
     loaded: list[FileEntry] = field(default_factory=list)  # And so due for cleaning.
+    undone: list[FileEntry] = field(default_factory=list)  # Logged, and waiting or of no use.
+    files: int = 0  # How many were looked at.
+    is_whole: bool = True
 
 
 class LandingFolder:
@@ -96,8 +99,17 @@ class LandingFolder:
     def list_files(self) -> Listing:
         # The log first: a listing older than the log could bring back a file's earlier content.
         self.log.catch_up()
-        entries = sorted(self.folder.list_files(), key=self.order)
-        listing, limits = Listing(), self._limits()
+        return self._sorted_out(self.folder.list_files())
+
+    def list_changed(self, paths: Collection[str]) -> Listing | None:
+        """List only these paths. Return None if that would not show all that they stand for."""
+        self.log.catch_up()
+        entries = self.folder.look_at(paths)
+        return None if entries is None else replace(self._sorted_out(entries), is_whole=False)
+
+    def _sorted_out(self, entries: list[FileEntry]) -> Listing:
+        entries.sort(key=self.order)
+        listing, limits = Listing(files=len(entries)), self._limits()
         restored = self._restored(entries)
         for entry in (entry for entry in entries if entry not in restored):
             logged = self.log.latest.get(entry)
@@ -107,6 +119,8 @@ class LandingFolder:
                     listing.too_old[entry] = reason
                 else:
                     listing.new.append(entry)
+            elif self.log.fate_of(logged) is not FileStatus.LOADED or logged.has_only_rejects:
+                listing.undone.append(entry)
             elif self._is_done_with(logged):
                 listing.loaded.append(entry)
         return listing
@@ -118,13 +132,13 @@ class LandingFolder:
         loaded = (e for e in log.latest if log.latest_fate(e) is FileStatus.LOADED)
         return cut and cut.intersection(map(in_seconds, loaded))
 
-    def watch(self, new: Sequence[FileEntry]) -> None:
+    def note_unlogged(self, new: Sequence[FileEntry]) -> None:
         """Note since when each of the files that are not logged yet has been as it is."""
         now = self.view.clock()
         self._first_seen = {entry: self._first_seen.get(entry, now) for entry in new}
 
     def first_unsettled(self) -> FileEntry | None:
-        """Return the first of the watched files that may still be being written."""
+        """Return the first of the unlogged files that may still be being written."""
         settled_before = self.view.clock() - self.view.options.settle_time
         for entry in self._first_seen:
             # Watching a file settles it even if its clock runs ahead of ours.
@@ -136,13 +150,9 @@ class LandingFolder:
         return None
 
     def _is_done_with(self, file: Logged) -> bool:
-        """A file that gave only rejects is kept, and so is one that a link leads out to."""
+        """A file that a link leads out to is kept."""
         is_cleaned = self.view.options.clean_source != "off" and self.is_known
-        if not is_cleaned or self.log.fate_of(file) is not FileStatus.LOADED:
-            return False
-        return bool(file.rows or not file.rejected) and not self.storage.is_behind_link(
-            file.entry.path
-        )
+        return is_cleaned and not self.storage.is_behind_link(file.entry.path)
 
     def _limits(self) -> list[tuple[int, str]]:
         """Return each time before which files are not read, with the reason."""

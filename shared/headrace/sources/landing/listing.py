@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Self
@@ -40,6 +42,17 @@ class Folder:
                 "the path."
             ) from None
         return [entry for entry in entries if self.matches(entry.path)]
+
+    def look_at(self, paths: Iterable[str]) -> list[FileEntry] | None:
+        """Return those of a local folder's paths that are its files, or None if one is a folder."""
+        entries = []
+        for path in paths:
+            if os.path.isdir(location := f"{self.storage.location}/{path}"):
+                return None
+            if os.path.isfile(location) and self.matches(path):
+                with suppress(FileNotFoundError):
+                    entries.append(self.storage.stat(path))
+        return entries
 
     def matches(self, path: str) -> bool:
         """A pattern without a slash is for names at any depth. `**` stands for any folders."""

@@ -14,7 +14,9 @@ from headrace.sources.landing.outcomes import Logged
 from headrace.sources.landing.parts import FilePart
 from headrace.sources.landing.source import FolderSource
 from headrace.table.core.fence import ShardFence
+from headrace.table.write.crash_guard import LOADING, crash_marker
 from headrace.table.write.ingest import IngestPolicy, ingest
+from headrace.table.write.sharing.relay import Exchange
 from headrace.table.write.writer import Writer
 
 _QUEUED_BATCHES_MAX = 1024
@@ -35,7 +37,7 @@ class Loader:
         """Without a fence, it loads every shard."""
         self._folders, self._writer, self._settings = folders, writer, settings
         self._fence, view = fence, writer.view
-        marker = local_dir / "loading" / f"{view.definition.id}.json"
+        marker = crash_marker(local_dir, LOADING, view.definition.id)
         self._policy = IngestPolicy(commit_bytes=settings.commit_bytes, crash_marker=marker)
         self._size_fetchers(view.options)
 
@@ -56,7 +58,11 @@ class Loader:
             if log.position_of(shard).batch < log.end
         }
 
-    def load(self, should_pause: Callable[[], bool] = lambda: False) -> int:
+    def load(
+        self,
+        should_pause: Callable[[], bool] = lambda: False,
+        exchange_for: Callable[[str], Exchange | None] = lambda source: None,
+    ) -> int:
         """Load until nothing is left, or until asked to pause. Return the number of commits.
 
         A folder that cannot be reached is raised after the other folders' turn.
@@ -79,7 +85,11 @@ class Loader:
             first, count = ready[folder].batch, _BATCHES_AHEAD_MAX if len(ready) == 1 else 1
             batches = range(first, min(first + count, folder.log.end))
             source = FolderSource(folder, batches, self._settings, self.fetchers)
-            commits += ingest(source, self._writer, self._fence, self._policy, should_pause).commits
+            exchange = exchange_for(source.name)
+            done = ingest(source, self._writer, self._fence, self._policy, should_pause, exchange)
+            commits += done.commits
+            if done.is_waiting:
+                break
         for failure in unreachable.values():
             raise failure
         return commits

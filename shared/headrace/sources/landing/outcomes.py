@@ -31,6 +31,10 @@ class Logged:
     version: int | None = None
     reason: str | None = None
 
+    @property
+    def has_only_rejects(self) -> bool:
+        return bool(self.rejected and not self.rows)
+
     def followed_by(self, later: "Logged") -> "Logged":
         """Each group reads the file for itself. If any had to set it aside, that stands."""
         is_aside = self.fate in (FileStatus.SKIPPED, FileStatus.REJECTED)

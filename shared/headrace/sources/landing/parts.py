@@ -1,10 +1,10 @@
 """Reading a logged file in parts, each of which a commit may end with."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import astuple, dataclass, replace
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -44,6 +44,33 @@ class FilePart:
         """Give up on the rest of the file, and keep the reason."""
         named = reason if self.file.path in reason else f"{self.file.path}: {reason}"
         return replace(self, batch=None, next=None, fate=fate, reason=named)
+
+    def outline(self) -> list[Any]:
+        """Return all but its records, of which it gives the number."""
+        count = None if self.batch is None else len(self.batch.rows) + len(self.batch.unparsed)
+        offset = None if self.next is None else [self.next.at, self.next.lines]
+        return [
+            astuple(self.file),
+            self.start,
+            self.next_file,
+            count,
+            offset,
+            self.fate,
+            self.reason,
+        ]
+
+    @classmethod
+    def from_outline(cls, outline: Sequence[Any]) -> Self:
+        file, start, next_file, count, offset, fate, reason = outline
+        return cls(
+            file=FileEntry(*file),
+            start=FilePosition(*start),
+            next_file=FilePosition(*next_file),
+            batch=None if count is None else Batch(rows=pa.table({"": pa.nulls(count)})),
+            next=None if offset is None else Offset(*offset),
+            fate=FileStatus(fate),
+            reason=reason,
+        )
 
     def to_write(self) -> Batch:
         if self.batch is not None:

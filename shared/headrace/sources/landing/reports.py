@@ -12,7 +12,7 @@ from headrace.errors import InvalidUsage, StorageError
 from headrace.sources.landing.folder import LandingFolder, Listing
 from headrace.sources.landing.listing import arrival_order, is_ignored
 from headrace.sources.landing.outcomes import FileStatus, Logged
-from headrace.sources.landing.poller import log_again
+from headrace.sources.landing.polling.poller import log_again
 from headrace.storage.backend import FileEntry
 from headrace.storage.storage import resolve
 from headrace.table.core.view import TableView

@@ -66,6 +66,10 @@ class SeenLog:
         self._start_from(0, Compacted(), [])
 
     @property
+    def location(self) -> str:
+        return self._subject
+
+    @property
     def end(self) -> int:
         return self.compacted.through + len(self.batches)
 

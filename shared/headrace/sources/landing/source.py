@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
@@ -91,7 +92,7 @@ class FolderSource(Source[FilePiece]):
 
     def records(self, pieces: Sequence[FilePiece], report: Report) -> SourceRecords:
         log, parts = self._log, [piece.part for piece in pieces]
-        # Every group reads every file, so the one that has shard 0 keeps the files' accounts.
+        # Every group passes every file, so the one that has shard 0 keeps the files' accounts.
         counted = parts if 0 in pieces[0].end else []
         noted = counted or [part for part in parts if part.batch is None]
         return SourceRecords(
@@ -99,6 +100,21 @@ class FolderSource(Source[FilePiece]):
             expired={log.journal: log.compacted.through - 1},
             counts=Counter(f"files_{part.fate}" for part in counted if part.next is None),
         )
+
+    def outline(self, pieces: Sequence[FilePiece]) -> Any:
+        is_outdated = self._view.options != self._settings.options
+        return None if is_outdated else [piece.part.outline() for piece in pieces]
+
+    def from_outline(self, outline: Any, at: Positions) -> Sequence[FilePiece]:
+        parts = list(map(FilePart.from_outline, outline))
+        self._log.catch_up()
+        if not all(
+            part.start.batch in self._batches and self._log.holds(part.start, part.file)
+            for part in parts
+        ):
+            return ()
+        self._settings = self._view.read_settings(self._given)
+        return [FilePiece.of(part, list(at)) for part in parts]
 
     def _pieces(
         self,

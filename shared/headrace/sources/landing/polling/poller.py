@@ -3,14 +3,18 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from math import inf
 
 from headrace.errors import StorageError
 from headrace.options import Options
-from headrace.sources.landing.cleaning import clean
 from headrace.sources.landing.folder import PURGED, LandingFolder, Listing
 from headrace.sources.landing.full_loads import follows_full_load, has_waiting_full_load
 from headrace.sources.landing.listing import arrival_order
 from headrace.sources.landing.outcomes import FileStatus
+from headrace.sources.landing.polling.cleaning import clean
+from headrace.sources.landing.polling.health import FolderHealth
+from headrace.sources.landing.polling.lister import Lister
+from headrace.sources.landing.polling.watcher import Subscription
 from headrace.storage.backend import FileEntry
 
 logger = logging.getLogger(__name__)
@@ -19,23 +23,37 @@ logger = logging.getLogger(__name__)
 class Poller:
     """Polls the landing folders of one table."""
 
-    def __init__(self, folders: Sequence[LandingFolder]) -> None:
-        self._folders = folders
+    def __init__(
+        self,
+        folders: Sequence[LandingFolder],
+        subscribe: Callable[[str], Subscription] | None = None,
+    ) -> None:
+        """`subscribe` has a local folder watched, from the first poll on."""
+        self._folders, self._subscribe = folders, subscribe
         self._reported: dict[LandingFolder, set[FileEntry]] = {}
+        self._listers: dict[LandingFolder, Lister] = {}
+        self.health = FolderHealth(folders)
+
+    def rest_seconds(self) -> float:
+        """Return how long the next poll may wait, unless the watcher asks for one."""
+        return min((lister.rest_seconds() for lister in self._listers.values()), default=inf)
 
     def poll(self, should_pause: Callable[[], bool] = lambda: False) -> int:
         """Return how many files were logged. A folder's failure is raised after the rest."""
         listings, failures = {}, []
-        for folder in self._folders:
+        self._listers = self._listers or {f: Lister(f, self._subscribe) for f in self._folders}
+        for folder, lister in self._listers.items():
             try:
-                listings[folder] = folder.list_files()
+                listings[folder] = lister.list_files()
             except StorageError as error:
                 failures.append(error)
             else:
-                folder.watch(listings[folder].new)
+                folder.note_unlogged(listings[folder].new)
+        self.health.note_totals()
         logged = _log_in_order(listings, should_pause)
         for folder, listing in listings.items():
             self._report_skipped(folder, listing)
+            self.health.note_listing(folder, listing)
             for entry in listing.loaded:
                 if should_pause():
                     break
@@ -46,7 +64,7 @@ class Poller:
 
     def _report_skipped(self, folder: LandingFolder, listing: Listing) -> None:
         skipped = {entry for entry, reason in listing.too_old.items() if reason != PURGED}
-        if fresh := skipped - self._reported.get(folder, set()):
+        if fresh := skipped - (reported := self._reported.get(folder, set())):
             example = min(fresh, key=arrival_order)
             logger.warning(
                 "Skipping %d files, such as %r: %s",
@@ -54,7 +72,7 @@ class Poller:
                 example.path,
                 listing.too_old[example],
             )
-        self._reported[folder] = skipped
+        self._reported[folder] = skipped if listing.is_whole else skipped | reported
 
 
 def log_again(folder: LandingFolder, files: Sequence[FileEntry]) -> None:
