@@ -178,6 +178,7 @@ def test_every_key_of_the_config_file_is_documented_in_its_section():
 
 def test_every_environment_variable_is_documented():
     between_parts = {"FLOWER_ADDRESS", "HELD_GROUP", "MAINTENANCE_ON_DEMAND", "PART", "SINK"}
+    between_parts |= {"NODE", "REBALANCE_SECONDS"}
     folders = ("shared", "workers", "scheduler")
     source = "".join(file.read_text() for name in folders for file in (ROOT / name).rglob("*.py"))
     read = set(re.findall(r'"HEADRACE_(\w+)"', source)) - between_parts

@@ -13,14 +13,22 @@ from redis import Redis, RedisError
 from headrace.cluster.core import names
 from headrace.cluster.core.connection import connect
 from headrace.cluster.core.leases import live_parts
-from headrace.cluster.core.settings import ON_DEMAND_VARIABLE
+from headrace.cluster.core.settings import (
+    ON_DEMAND_VARIABLE,
+    REBALANCE_VARIABLE,
+    redis_url,
+    round_seconds,
+)
 from headrace.cluster.core.wakeups import Publish, Wakeups, publisher
-from headrace_scheduler.groups import wake_groups
+from headrace_scheduler.balancer import Balancer
+from headrace_scheduler.groups import GroupWaker
 
 if TYPE_CHECKING:
     from headrace_scheduler.survey import Survey
 
 SCHEDULE = {task: {"task": task, "schedule": 0.5} for task in (names.POLL, names.SURVEY)}
+if REBALANCE_VARIABLE in os.environ:
+    SCHEDULE[names.BALANCE] = {"task": names.BALANCE, "schedule": 1}
 _REST_PER_SECOND_OF_WORK = 3
 
 logger = logging.getLogger(__name__)
@@ -40,17 +48,26 @@ class TableScheduler(Scheduler):  # type: ignore[misc]
 
     @cached_property
     def _redis(self) -> Redis:
-        return connect(self.app.conf.broker_url)
+        return connect(redis_url())
 
     @cached_property
     def _publish(self) -> Publish:
-        return publisher(self.app.conf.broker_url)
+        return publisher(redis_url())
+
+    @cached_property
+    def _waker(self) -> GroupWaker:
+        return GroupWaker(self._redis, Wakeups(self._publish, self._redis))
 
     @cached_property
     def _survey(self) -> "Survey":
         from headrace_scheduler.survey import Survey  # It needs Arrow; the first poll does not.
 
         return Survey(self._publish, self._redis)
+
+    @cached_property
+    def _balancer(self) -> Balancer:
+        wakeups = Wakeups(self._publish, self._redis)
+        return Balancer(self._redis, wakeups, float(os.environ[REBALANCE_VARIABLE]))
 
     @property
     def producer(self) -> None:
@@ -73,11 +90,14 @@ class TableScheduler(Scheduler):  # type: ignore[misc]
     def _run(self, task: str) -> None:
         try:
             if task == names.POLL:
-                wake_groups(self._redis, Wakeups(self._publish, self._redis))
+                self._waker.run()
+            elif task == names.BALANCE:
+                self._balancer.run()
             elif self._may_survey():
                 survey, started = self._survey, time.monotonic()
-                survey.wake_maintenance()
-                time.sleep(min(10, _REST_PER_SECOND_OF_WORK * (time.monotonic() - started)))
+                rest = round_seconds(survey.wake_maintenance())
+                work = time.monotonic() - started
+                time.sleep(min(10, max(rest, _REST_PER_SECOND_OF_WORK * work)))
         except RedisError as error:
             if self._is_connected:
                 logger.warning("Waiting for Redis: %s", error)

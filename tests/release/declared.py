@@ -29,6 +29,8 @@ PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__next__", "__bool__"}
 BETWEEN_PARTS = {
     "HEADRACE_PART",
     "HEADRACE_HELD_GROUP",
+    "HEADRACE_NODE",
+    "HEADRACE_REBALANCE_SECONDS",
     "HEADRACE_MAINTENANCE_ON_DEMAND",
     "HEADRACE_SINK",
     "HEADRACE_FLOWER_ADDRESS",

@@ -1,5 +1,6 @@
 """Subscriptions that `headrace up` publishes to a kombu exchange."""
 
+import json
 import random
 import sqlite3
 from contextlib import suppress
@@ -8,9 +9,10 @@ from kombu import Connection, Exchange, Queue
 
 import headrace
 from headrace import Table
-from support.cluster import Producer, write_config
+from support.cluster import Producer, up, write_config
 from support.processes import wait_until
 from support.readers import by_key, read_deltalake
+from support.servers.production import Servers
 from support.tables import rows
 
 
@@ -110,3 +112,31 @@ def test_a_sqlite_replica_equals_its_tables_at_every_syncpoint_beside_stuck_sink
         "hunter2"
         not in cli.stderr + (cli.folder / ".headrace/logs/feed-unreachable.log").read_text()
     )
+
+
+def test_no_change_is_lost_after_its_queue_is_deleted_in_rabbitmq(cli, tmp_path_factory):
+    def received_through(key):
+        def drain():
+            with suppress(*connection.channel_errors), connection.channel() as channel:
+                while message := channel.basic_get("s", no_ack=True):
+                    keys.extend(row["id"] for row in json.loads(message.body).get("rows", ()))
+            return key in keys
+
+        keys = []
+        wait_until(drain)
+        return set(keys)
+
+    with Servers(tmp_path_factory.mktemp("servers")) as servers:
+        url, table = servers.rabbitmq(), Table.create(cli.folder / "lake" / "t", key="id")
+        sinks = {"s": {"tables": "t", "broker": url}}
+        write_config(cli.folder, {"t": {}}, subscriptions=sinks, flower={"enabled": False})
+        table.upsert(rows([1]))
+        up(cli)
+        with Connection(url) as connection:
+            assert received_through(1) == {1}
+
+            connection.default_channel.queue_delete("s")
+            table.upsert(rows([2]))
+            table.upsert(rows([3]))
+
+            assert received_through(3) >= {2, 3}

@@ -75,7 +75,7 @@ def test_a_task_in_its_queue_starts_maintenance_once(redis_server):
     url, starts = redis_server.url, []
     registrar = start_registrar(url, [], 1, None, Reporter())
     service = Service(
-        Supervisor(None, print), url, registrar, lambda: None, lambda: starts.append(1)
+        Supervisor(None, print), url, registrar, Reporter(), lambda: None, lambda: starts.append(1)
     )
     service.supervise()
     assert not starts

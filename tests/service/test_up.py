@@ -6,32 +6,21 @@ import shutil
 import signal
 import subprocess
 import sys
-import urllib.request
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from celery import Celery
-from playwright.sync_api import sync_playwright
-from prometheus_client.parser import text_string_to_metric_families
 
 import headrace
 from headrace import Table
-from support.cluster import write_config
+from support.cluster import up, write_config
 from support.files import drop
+from support.monitoring import Flower, program
 from support.processes import wait_until
 from support.readers import values
 from support.tables import rows
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cluster"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-
-
-def up(cli, *flags):
-    before = cli.stderr.count("Serving") if (cli.folder / "stderr.txt").exists() else 0
-    process = cli.start("up", *flags)
-    wait_until(lambda: cli.stderr.count("Serving") > before)
-    return process, (cli.folder / ".headrace" / "redis" / "url").read_text().strip()
 
 
 def test_folders_producers_and_plain_celery_share_a_cluster_that_one_bad_table_cannot_stop(
@@ -110,25 +99,12 @@ def test_a_push_outlives_the_service_and_shards_keep_their_groups(cli, landing, 
 
 
 def test_flower_shows_the_workers_and_each_kind_of_task_and_serves_the_metrics(cli):
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH.")
+    chromium = program("chromium", "chromium-browser")
     options = {"compact_min_files": 2, "min_refresh_interval": 0}
     write_config(cli.folder, {"orders": {"shards": 2, "options": options}}, groups=2)
     _, url = up(cli)
-    site = re.search(r"http://127.0.0.1:\d+", cli.stderr)[0]
-    password = (cli.folder / ".headrace" / "flower-password").read_text().strip()
-    client, opener = (
-        headrace.connect(url),
-        urllib.request.build_opener(urllib.request.ProxyHandler({})),
-    )
-
-    def metrics():
-        with suppress(OSError):
-            families = text_string_to_metric_families(
-                opener.open(f"{site}/metrics").read().decode()
-            )
-            return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
-        return {}
+    client, flower = headrace.connect(url), Flower(cli)
+    site, metrics = flower.site, flower.metrics
 
     wait_until(
         lambda: sum(v for name, v in metrics().items() if name[0] == "flower_worker_online") == 3
@@ -150,14 +126,8 @@ def test_flower_shows_the_workers_and_each_kind_of_task_and_serves_the_metrics(c
     }
     wait_until(lambda: wanted.items() <= metrics().items())
     with pytest.raises(OSError, match="401"):
-        opener.open(f"{site}/tasks")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=chromium, args=[*QUIET, "--no-proxy-server"]
-        )
-        page = browser.new_context(
-            http_credentials={"username": "headrace", "password": password}
-        ).new_page()
+        flower.opener.open(f"{site}/tasks")
+    with flower.browsing(chromium) as page:
         page.goto(site)
         for worker in ("group0-", "group1-", "maintenance-"):
             page.get_by_role("link", name=worker).wait_for()
@@ -213,21 +183,28 @@ def test_start_up_warns_of_a_redis_that_may_evict_or_does_not_persist(
         ('types.a = "lng"', "tables.t: There is no type 'lng'"),
         ('landing = "${NOT_SET}"', "tables.t.landing needs the environment variable NOT_SET"),
         ('format = "csvv"', "tables.t.format is not a format; did you mean 'csv'?"),
-        (
-            '[tables.u]\npath = "u"',
-            "tables.u: There is no Headrace table at u; to create one, add a key",
-        ),
-        ('[tables.u]\npath = "t/u"\nkey = "a"', "tables.u: Its path overlaps that of t"),
         ("[flwer]", "flwer is not a setting; did you mean 'flower'?"),
-        (
-            '[subscriptions.s]\ntables = ["tt"]',
-            "subscriptions.s.tables cannot be 'tt'; did you mean 't'?",
-        ),
         ("key = 5", "is not valid TOML"),
     ],
 )
-def test_a_mistake_in_the_file_is_named_before_anything_is_made(cli, line, message):
+def test_a_mistake_that_leaves_no_table_is_named_before_anything_is_made(cli, line, message):
     (cli.folder / "headrace.toml").write_text(f'[tables.t]\npath = "t"\nkey = "id"\n{line}\n')
 
     assert message in cli.error("up", status=2)
     assert [entry.name for entry in cli.folder.iterdir()] == ["headrace.toml"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ('[tables.u]\npath = "u"', "tables.u: There is no Headrace table at u; to create one, add"),
+        ('[tables.u]\npath = "t/u"\nkey = "a"', "tables.u: Its path overlaps that of t"),
+        ('[subscriptions.s]\ntables = ["tt"]', "s.tables cannot be 'tt'; did you mean 't'?"),
+    ],
+)
+def test_a_mistake_in_another_section_leaves_a_table_to_be_served(cli, lines, message):
+    (cli.folder / "headrace.toml").write_text(f'[tables.t]\npath = "t"\nkey = "id"\n{lines}\n')
+
+    found = cli.json("check", status=2)
+
+    assert (list(found["changes"]), message in found["mistakes"][0]) == (["t"], True)

@@ -27,6 +27,13 @@ def write_config(folder, tables, **top):
     (folder / "headrace.toml").write_text("".join(lines(top | {"tables": whole})))
 
 
+def up(cli, *flags):
+    before = cli.stderr.count("Serving") if (cli.folder / "stderr.txt").exists() else 0
+    process = cli.start("up", *flags)
+    wait_until(lambda: cli.stderr.count("Serving") > before)
+    return process, (cli.folder / ".headrace" / "redis" / "url").read_text().strip()
+
+
 class Cluster:
     def __init__(self, cli, url, tables, *, groups, spare=0):
         self.cli, self.url, self.workers = cli, url, {}

@@ -8,14 +8,16 @@ import socket
 import sys
 import warnings
 from contextlib import suppress
+from typing import Any
 
 from billiard import active_children
+from celery.worker.control import inspect_command
 
 from headrace.cluster.core import names, settings
 from headrace.cluster.core.connection import connect
 from headrace.cluster.core.leases import LiveProcess
 from headrace.cluster.core.logs import log_as
-from headrace.cluster.core.settings import HELD_VARIABLE, PART_VARIABLE
+from headrace.cluster.core.settings import HELD_VARIABLE, NODE_VARIABLE, PART_VARIABLE
 from headrace.cluster.core.sinks import Sink
 from headrace.cluster.worker.presence import holding_a_group, present
 from headrace.own_process import tune_process
@@ -60,6 +62,7 @@ def _yield_to_writers() -> None:
 
 def _run_worker(name: str, queues: list[str]) -> None:
     os.environ[PART_VARIABLE] = name
+    os.environ[NODE_VARIABLE] = node = f"{name}-{os.getpid()}@{socket.gethostname()}"
     log_as(name)
     # Celery prints notices of its own, and a warning to root that is about pickle, which is off.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -71,7 +74,7 @@ def _run_worker(name: str, queues: list[str]) -> None:
     # Celery's command line would import every installed plugin, and Flower is one.
     worker = app.Worker(
         queues=queues,
-        hostname=f"{name}-{os.getpid()}@{socket.gethostname()}",
+        hostname=node,
         pool="prefork",  # The only pool that enforces time limits.
         concurrency=1,  # Each child of a group would build a key index of its own.
         without_mingle=True,
@@ -81,6 +84,14 @@ def _run_worker(name: str, queues: list[str]) -> None:
     )
     worker.start()
     sys.exit(worker.exitcode)
+
+
+@inspect_command()  # type: ignore[untyped-decorator]
+def stats(state: Any, **keywords: Any) -> dict[str, Any]:
+    """Replaces Celery's own answer to Flower, which has the passwords of a Sentinel URL."""
+    found: dict[str, Any] = state.consumer.controller.stats()
+    found["broker"] |= {"alternates": [], "transport_options": {}}
+    return found
 
 
 def _leave_at_once() -> None:

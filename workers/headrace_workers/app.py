@@ -2,27 +2,40 @@
 
 import json
 import os
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery, Task
-from celery.signals import worker_process_shutdown
+from celery.signals import worker_process_init, worker_process_shutdown
+from redis import RedisError
 
 from headrace.cluster.core import names, settings
+from headrace.cluster.core.agenda import Agenda
 from headrace.cluster.core.connection import connect
 from headrace.cluster.core.logs import log_as
 from headrace.cluster.core.settings import HELD_VARIABLE, PART_VARIABLE
 from headrace.cluster.core.wakeups import publisher
 from headrace.errors import HeadraceError, ServiceError
 from headrace.own_process import tune_process
+from headrace_workers.failures import TaskFailed, ending, report_failure
 
 if TYPE_CHECKING:
     from headrace.cluster.worker.group import Group
     from headrace.cluster.worker.maintenance import Maintenance
 
 
+def _ask_for_polls(**signal: Any) -> None:
+    """The folders that an earlier child of this worker watched are watched no more."""
+    _, holder, _ = json.loads(os.environ[HELD_VARIABLE])
+    with suppress(RedisError):
+        Agenda(connect(settings.redis_url()), names.POLL, holder).make_all_due()
+
+
 def _exit_now(exitcode: int, **signal: Any) -> None:
     """A pool's child would sleep for a second first, and its parent would wait for it."""
+    if _group.cache_info().currsize:
+        _group().stop()
     os._exit(max(exitcode, 0))  # A negative one means that it was asked to stop.
 
 
@@ -32,10 +45,15 @@ if PART_VARIABLE in os.environ:  # This is the child of one of Headrace's own wo
     tune_process()
     log_as(os.environ[PART_VARIABLE])
     worker_process_shutdown.connect(_exit_now)
+    if HELD_VARIABLE in os.environ:
+        worker_process_init.connect(_ask_for_polls)
 
 # A push is accepted only once it is in the inbox, so its task waits for room, however long.
 _PUSH = {"bind": True, "ignore_result": False, "throws": (HeadraceError,), "max_retries": None}
 _PUSH |= {"autoretry_for": (ServiceError,), "typing": False}
+_WAKE_UP = {"bind": True, "throws": (TaskFailed,)}
+# These are so many that their events would hide all else, so only their failures are shown.
+_ROUTINE = _WAKE_UP | {"send_events": False}
 
 
 @cache
@@ -44,7 +62,14 @@ def _group() -> "Group":
     from headrace.cluster.worker.group import Group
 
     number, holder, has_ousted = json.loads(os.environ[HELD_VARIABLE])
-    return Group(settings.redis_url(), settings.state_dir(), number, holder, has_ousted=has_ousted)
+    return Group(
+        settings.redis_url(),
+        settings.state_dir(),
+        number,
+        holder,
+        has_ousted=has_ousted,
+        report_failure=partial(report_failure, app),
+    )
 
 
 @cache
@@ -70,53 +95,54 @@ def delete(task: Task, table: Any = None, rows: Any = None, **keywords: Any) -> 
     return _group().accept("delete", task.request.id, table, rows, **keywords)
 
 
-# These two are so many that their events would hide all else.
-@app.task(name=names.DRAIN, send_events=False)
-def drain(table: str) -> str:
-    return _group().drain(table)
+@app.task(name=names.DRAIN, **_ROUTINE)
+def drain(task: Task, table: str) -> str:
+    return ending(task, _group().drain(table))
 
 
-@app.task(name=names.POLL, send_events=False)
-def poll(table: str) -> str:
-    return _group().poll(table)
+@app.task(name=names.POLL, **_ROUTINE)
+def poll(task: Task, table: str) -> str:
+    return ending(task, _group().poll(table))
 
 
-@app.task(name=names.LOAD)
-def load(table: str) -> str:
-    return _group().load(table)
+@app.task(name=names.RECONCILE, **_ROUTINE)
+def reconcile(task: Task, table: str) -> str:
+    return ending(task, _group().reconcile(table))
 
 
-@app.task(name=names.RECONCILE)
-def reconcile(table: str) -> str:
-    return _group().reconcile(table)
+@app.task(name=names.LOAD, **_WAKE_UP)
+def load(task: Task, table: str) -> str:
+    return ending(task, _group().load(table))
 
 
-@app.task(name=names.MOVE)
-def move(table: str, shard: int, source: int, target: int, step: str) -> str:
-    worker = _group() if HELD_VARIABLE in os.environ else _maintenance()
-    return worker.mover.run(table, shard, source, target, step)
+@app.task(name=names.MOVE, **_WAKE_UP)
+def move(task: Task, table: str, shard: int, source: int, target: int, step: str) -> str:
+    run = _group().move if HELD_VARIABLE in os.environ else _maintenance().mover.run
+    return ending(task, run(table, shard, source, target, step))
 
 
-@app.task(name=names.REFRESH)
-def refresh(table: str, shard: int, partition: dict[str, str | None]) -> str:
-    return _maintenance().refresh(table, shard, partition)
+@app.task(name=names.REFRESH, **_WAKE_UP)
+def refresh(task: Task, table: str, shard: int, partition: dict[str, str | None]) -> str:
+    return ending(task, _maintenance().refresh(table, shard, partition))
 
 
-@app.task(name=names.COMPACT)
-def compact(table: str, shard: int, partition: dict[str, str | None], bucket: int) -> str:
-    return _maintenance().compact(table, shard, partition, bucket)
+@app.task(name=names.COMPACT, **_WAKE_UP)
+def compact(
+    task: Task, table: str, shard: int, partition: dict[str, str | None], bucket: int
+) -> str:
+    return ending(task, _maintenance().compact(table, shard, partition, bucket))
 
 
-@app.task(name=names.CHECKPOINT)
-def checkpoint(table: str) -> str:
-    return _maintenance().checkpoint(table)
+@app.task(name=names.CHECKPOINT, **_WAKE_UP)
+def checkpoint(task: Task, table: str) -> str:
+    return ending(task, _maintenance().checkpoint(table))
 
 
-@app.task(name=names.VACUUM)
-def vacuum(table: str) -> str:
-    return _maintenance().vacuum(table)
+@app.task(name=names.VACUUM, **_WAKE_UP)
+def vacuum(task: Task, table: str) -> str:
+    return ending(task, _maintenance().vacuum(table))
 
 
-@app.task(name=names.COMPACT_SEEN_LOG)
-def compact_seen_log(table: str) -> str:
-    return _maintenance().compact_seen_log(table)
+@app.task(name=names.COMPACT_SEEN_LOG, **_WAKE_UP)
+def compact_seen_log(task: Task, table: str) -> str:
+    return ending(task, _maintenance().compact_seen_log(table))

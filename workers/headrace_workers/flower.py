@@ -10,6 +10,8 @@ from prometheus_client import REGISTRY
 
 from headrace.cluster.core import settings
 from headrace.cluster.metrics import ClusterCollector
+from headrace.cluster.status import StatusReader
+from headrace_workers.tables_page import add_tables_page
 
 
 def run_flower(app: Celery) -> None:
@@ -21,7 +23,8 @@ def run_flower(app: Celery) -> None:
     options.max_tasks = 10_000
     options.purge_offline_workers = 600
     options.tasks_columns = "name,args,state,result,received,runtime,worker"
-    REGISTRY.register(ClusterCollector(settings.redis_url()))
+    REGISTRY.register(ClusterCollector(reader := StatusReader(settings.redis_url())))
     flower = Flower(capp=app, options=options, **page_settings | {"debug": False})
+    add_tables_page(flower, reader)
     flower.start_http_server()
     flower.start()

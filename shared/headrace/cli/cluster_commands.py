@@ -50,6 +50,18 @@ def up(config: str, groups: int | None, redis_url: str | None, state_dir: str) -
 
 
 @click.command()
+@config_argument
+@redis_flag
+@state_dir_flag
+@json_flag
+def check(config: str, redis_url: str | None, state_dir: str, as_json: bool) -> int:
+    """Say what serving CONFIG (headrace.toml) would change or refuse. It changes nothing."""
+    from headrace.cli.commands.check import check
+
+    return check(config, redis_url, _if_given(state_dir), as_json=as_json)
+
+
+@click.command()
 @click.option(
     "--group",
     type=click.IntRange(0, GROUPS_MAX - 1),
@@ -143,21 +155,29 @@ def health(role: str | None, redis_url: str | None, state_dir: str) -> int:
 @click.command()
 @click.argument("table", required=False)
 @click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
+@click.option("--check", is_flag=True, help="Exit with 1 if anything is stale or failing.")
 @redis_flag
 @state_dir_flag
 @json_flag
 def status(
-    table: str | None, watch: bool, redis_url: str | None, state_dir: str, as_json: bool
+    table: str | None,
+    watch: bool,
+    check: bool,
+    redis_url: str | None,
+    state_dir: str,
+    as_json: bool,
 ) -> int:
     """Show each served table's freshness, backlog, rejects and routing.
 
     With the path of a TABLE, which need not be served, also draw how full each bucket is.
     """
     show: Callable[[], int]
+    if check and (watch or table is not None):
+        raise InvalidUsage("--check is for one look at the whole cluster; give it alone.")
     if table is None:
         from headrace.cli.commands.cluster_status import print_cluster
 
-        show = partial(print_cluster, redis_url, state_dir, as_json=as_json)
+        show = partial(print_cluster, redis_url, state_dir, as_json=as_json, checks=check)
     else:
         from headrace.cli.commands.status import print_status
 
@@ -176,7 +196,13 @@ def status(
     type=click.Choice(STRATEGIES),
     default="modulo",
     show_default=True,
-    help="Shard i goes to group i % N, or only as many move as balance needs.",
+    help="Shard i goes to group i % N; or few move, to even out the counts or the measured load.",
+)
+@click.option(
+    "--empty",
+    type=click.IntRange(0, GROUPS_MAX - 1),
+    metavar="N",
+    help="Instead, move this group's shards to the other live groups.",
 )
 @click.option("--dry-run", is_flag=True, help="Only show the plan.")
 @click.option("--status", is_flag=True, help="Show the running or last migration.")
@@ -187,6 +213,7 @@ def status(
 @json_flag
 def rebalance(
     groups: int | None,
+    empty: int | None,
     strategy: str,
     redis_url: str | None,
     state_dir: str,
@@ -206,7 +233,7 @@ def rebalance(
     action, *others = asked or ["run"]
     if others:
         raise InvalidUsage(f"--{action} and --{others[0]} do not go together; give one.")
-    return rebalance(action, groups, strategy, redis_url, state_dir, as_json=as_json)
+    return rebalance(action, groups, empty, strategy, redis_url, state_dir, as_json=as_json)
 
 
-COMMANDS = [up, worker, beat, flower, feed, health, status, rebalance]
+COMMANDS = [up, check, worker, beat, flower, feed, health, status, rebalance]

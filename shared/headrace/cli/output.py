@@ -7,6 +7,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 
+from headrace.wording import counted as counted
+from headrace.wording import describe_seconds as describe_seconds
+
 DONE, FAILED, WRONG_USAGE, DONE_WITH_REJECTS = 0, 1, 2, 3
 
 # Control characters, the marks that reverse the direction of text, and halves of surrogates.
@@ -41,23 +44,12 @@ def show_status(line: str) -> None:
         sys.stderr.flush()
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def describe_size(size: float) -> str:
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:,.{0 if unit == 'bytes' else 1}f} {unit}"
         size /= 1024
     return f"{size:,.1f} TiB"
-
-
-def describe_seconds(seconds: float) -> str:
-    for unit, size in [("d", 86400), ("h", 3600), ("m", 60)]:
-        if seconds >= size:
-            return f"{seconds / size:.1f}{unit}"
-    return f"{seconds:.1f}s"
 
 
 def describe_load(totals: Mapping[str, int]) -> str:

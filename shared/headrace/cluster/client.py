@@ -12,13 +12,13 @@ from headrace.cluster.core import connection, settings
 from headrace.cluster.core.connection import reporting_outages
 from headrace.cluster.core.wakeups import Wakeups, publisher
 from headrace.cluster.inbox.producing import Receipt, ServedTable
+from headrace.cluster.rebalance.balancing import plan_for_groups, plan_to_empty
 from headrace.cluster.rebalance.migration import (
     Migration,
     MigrationProgress,
     Migrations,
-    cluster_routing,
 )
-from headrace.cluster.rebalance.planning import Plan, calculate_plan
+from headrace.cluster.rebalance.planning import Plan
 from headrace.declaration import Rows
 from headrace.errors import InvalidUsage, ServiceError
 from headrace.inputs.batch import Operation
@@ -124,12 +124,16 @@ class Client:
         """List the shards that are not where `target_groups` groups would have them.
 
         With "modulo", the cluster's shard i belongs to group i % target_groups. "fewest-moves"
-        balances as evenly, with the least movement.
+        balances as evenly, with the least movement. "load" evens out the time that the groups
+        have spent on writing in the last five minutes, with few moves.
         """
         with reporting_outages():
-            return calculate_plan(
-                cluster_routing(self._redis), current_groups, target_groups, strategy
-            )
+            return plan_for_groups(self._redis, current_groups, target_groups, strategy)
+
+    def plan_to_empty(self, group: int) -> Plan:
+        """List the moves that give a group's shards to the other live groups, and move no other."""
+        with reporting_outages():
+            return plan_to_empty(self._redis, group)
 
     def execute_migration(self, plan: Plan, *, wait: bool = True) -> MigrationProgress:
         """Have the workers carry out a plan, one move at a time, while writes go on."""

@@ -7,18 +7,20 @@ from typing import Any, get_args
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-from redis import RedisError
 
-from headrace.cluster.core.connection import connect
 from headrace.cluster.core.leases import ROLES
 from headrace.cluster.rebalance.migration import MigrationState
-from headrace.cluster.status import Status, read_status
+from headrace.cluster.status import Status, StatusReader
+from headrace.errors import ServiceError
 
 _OF_TABLES = {
     "version": "The table's latest version.",
     "rows": "Its live rows.",
     "commit_age_seconds": "The time since its last commit.",
     "lag_seconds": "The age of the oldest push or file that it has yet to commit.",
+    "unlisted_seconds": "How long a look at its landing folders is overdue.",
+    "records_per_second": "The records that it has lately taken from files and pushes.",
+    "rejected_files": "The files in its landing folders that were rejected whole.",
     "backlog_pushes": "Pushes that are accepted and not committed.",
     "backlog_bytes": "Their size.",
     "backlog_files": "Landed files that are logged and not loaded.",
@@ -38,13 +40,13 @@ _OF_SUBSCRIPTIONS = {
 class ClusterCollector(Collector):
     """A Prometheus collector that reads the cluster's status from Redis at each scrape."""
 
-    def __init__(self, url: str) -> None:
-        self._redis, self._binary_redis = connect(url), connect(url, as_text=False)
+    def __init__(self, reader: StatusReader) -> None:
+        self._reader = reader
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         status = None
-        with suppress(RedisError):
-            status = read_status(self._redis, self._binary_redis)
+        with suppress(ServiceError):
+            status = self._reader.read()
         yield _gauge("redis_up", "Whether Redis answered.", [], [(status is not None,)])
         if status is not None:
             yield from _gauges(status)
@@ -59,6 +61,13 @@ def _gauges(status: Status) -> Iterator[GaugeMetricFamily]:
         yield _gauge(f"subscription_{name}", meaning, ["subscription", "table"], each)
     failing = [(table["name"], len(table["failures"])) for table in tables]
     yield _gauge("table_failures", "Errors that its tasks are meeting.", ["table"], failing)
+    lacked = [(table["name"], len(table["missing_columns"])) for table in tables]
+    yield _gauge(
+        "table_missing_columns", "Columns that its files lately lacked.", ["table"], lacked
+    )
+    yield _gauge("redis_writable", "Whether Redis takes writes.", [], [(status["redis_writable"],)])
+    mistakes = [(len(status["mistakes"]),)]
+    yield _gauge("config_mistakes", "Mistakes in headrace.toml.", [], mistakes)
     shards = [(t["name"], *pair) for t in tables for pair in Counter(t["routing"]).items()]
     yield _gauge("table_shards", "Its shards in each group.", ["table", "group"], shards)
     live = [(group["group"], group["is_live"]) for group in status["groups"]]

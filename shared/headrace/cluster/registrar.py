@@ -9,9 +9,13 @@ from functools import partial
 from redis import Redis
 
 from headrace.cluster.core import names
+from headrace.cluster.core.agenda import make_due
 from headrace.cluster.core.mirror import RedisMirror, stored_routing
 from headrace.cluster.core.registry import Failure, Registration, Registry
+from headrace.cluster.core.routing import read_routing
+from headrace.cluster.core.settings import round_seconds
 from headrace.cluster.inbox.inbox import SOURCE, Bookmark
+from headrace.cluster.rebalance.balancing import emptied_groups
 from headrace.errors import HeadraceError, InvalidUsage, TableNotFound
 from headrace.sources.landing.listing import Folder
 from headrace.storage.storage import Storage
@@ -37,11 +41,16 @@ class Registrar:
         self, redis: Redis, tables: Sequence[Declared], groups: int, config: str | None
     ) -> None:
         self._redis, self._registry = redis, Registry(redis)
-        self._declared, self._groups, self._config = tables, groups, config
+        self._declared, self.groups, self._config = tables, groups, config
+        self.mistakes: Sequence[str] = ()  # Of the file, for the cluster's status.
+        self._dropped: set[str] = set()  # No longer declared, but still registered.
         self._open: dict[str, tuple[Registration, TableView]] = {}
         self._unopened: dict[str, Failure] = {}
-        self._definitions: dict[str, object] = {}  # Their numbers, as Redis last gave them.
-        self._reopen_at = 0.0
+        self._definitions: dict[str, str] = {}  # Their numbers, as Redis last gave them.
+        self._registered: dict[str, str] = {}  # What was stored for those that never lapse.
+        self._failing: list[str] = []
+        self._reopen_at = self._keep_at = self._look_at = 0.0
+        self._has_started = False
         self._first_groups: set[int] = set()
 
     @property
@@ -54,40 +63,60 @@ class Registrar:
         for table, view in self._open.values():
             self._claim_name(table, view)
         self.renew()
-        kept = []
-        for other in self._registry.tables():
-            if self._config and other.config == self._config and other.name not in self.names:
-                if self._redis.xlen(names.inbox_keys(other.name)[0]):
-                    kept.append(other.name)
-                else:
-                    self._registry.unregister(other.name)
-        return kept
+        self._has_started = True
+        ours = (
+            t.name for t in self._registry.tables() if self._config and t.config == self._config
+        )
+        self._dropped = set(ours).difference(self.names)
+        self._unregister_dropped()
+        return sorted(self._dropped)
+
+    def declare(self, tables: Sequence[Declared], groups: int) -> None:
+        """Serve these from the next renewal on. An object that was given before is left alone."""
+        wanted = {table.name: table for table in tables}
+        for earlier in self._declared:
+            if wanted.get(earlier.name) is not earlier:
+                for known in (self._open, self._unopened, self._registered, self._definitions):
+                    known.pop(earlier.name, None)
+        self._dropped = self._dropped.union(self.names).difference(wanted)
+        self._declared, self.groups, self._reopen_at = tables, groups, 0
 
     def renew(self) -> None:
-        if self._unopened and time.monotonic() > self._reopen_at:
+        if len(self._open) < len(self._declared) and time.monotonic() > self._reopen_at:
             self._open_the_rest()
-        absent = [name for name in self._open if self._registry.find(name) is None]
+        self._unregister_dropped()
+        if self._config:
+            self._registry.note_mistakes(self._config, self.mistakes)
+        kept = self._keep()
+        changed = {name: opened for name, opened in self._open.items() if name not in kept}
+        absent = [name for name in changed if self._registry.find(name) is None]
         reasons = {name: failure.message for name, failure in self._unopened.items()}
         self._registry.note_unopened(dict.fromkeys(absent, "It is being registered.") | reasons)
-        for name, (table, view) in self._open.items():
+        for name, (table, view) in changed.items():
+            self._registered.pop(name, None)
             try:
                 self._claim_name(table, view)
                 # First, so that no producer or worker finds a table without its routing.
-                if (
-                    not self._redis.exists(names.routing_key(name))
-                    or self._registry.find(name) != table
-                ):
+                is_new = self._registry.find(name) != table
+                if is_new or not self._redis.exists(names.routing_key(name)):
                     RedisMirror(self._redis, table, view).send()
             except HeadraceError as error:
                 self._unopened[name] = _failure(error)
             else:
                 self._unopened.pop(name, None)
                 self._follow_definition(name, view)
-                self._registry.register(replace(table, options=view.definition.options))
+                self._registry.register(table := replace(table, options=view.definition.options))
+                if table.lease_seconds is None:
+                    self._registered[name] = table.to_json()
+                if is_new:  # Its folders may be other ones.
+                    make_due(self._redis, names.POLL, name, read_routing(self._redis, name).owners)
 
     def failures(self) -> list[tuple[str, Failure]]:
+        if time.monotonic() >= self._look_at:
+            self._failing = sorted(self._registry.with_failures(list(self._open)))
+            self._look_at = time.monotonic() + round_seconds(len(self._open))
         running = (
-            (n, failure) for n in self._open for failure in self._registry.failures(n).values()
+            (n, failure) for n in self._failing for failure in self._registry.failures(n).values()
         )
         return [*self._unopened.items(), *running]
 
@@ -99,13 +128,34 @@ class Registrar:
         for name in self._open if self._config is None else ():
             self._registry.unregister(name)
 
+    def _keep(self) -> set[str]:
+        """Return the tables whose registrations stand."""
+        if time.monotonic() < self._keep_at:
+            return set(self._registered)
+        expected = {
+            name: (stored, self._definitions.get(name, ""))
+            for name, stored in self._registered.items()
+        }
+        kept = self._registry.keep(expected)
+        self._keep_at = time.monotonic() + round_seconds(len(expected))
+        return kept
+
+    def _unregister_dropped(self) -> None:
+        """A table is served until the pushes that it has accepted are committed."""
+        dropped = sorted(self._dropped)
+        for name in self._dropped - self._registry.with_pushes(dropped) if dropped else ():
+            self._registry.unregister(name)
+            self._dropped.remove(name)
+
     def _follow_definition(self, name: str, view: TableView) -> None:
         """Beat reads the table anyway, so storage is asked only once it has seen a change."""
-        number = self._redis.hget(names.status_key(name), "definition")
-        if number != self._definitions.get(name):
+        number = str(self._redis.hget(names.status_key(name), "definition") or "")
+        if number != self._definitions.get(name, ""):
             with suppress(HeadraceError):  # Beat reports it, and the next renewal tries again.
                 view.at_latest(partial(getattr, view, "state"))
                 self._definitions[name] = number
+                # Its new options may be about its folders.
+                make_due(self._redis, names.POLL, name, read_routing(self._redis, name).owners)
 
     def _claim_name(self, table: Registration, view: TableView) -> None:
         def has_left(location: str, table_id: str | None) -> bool:
@@ -130,11 +180,16 @@ class Registrar:
                 self._unopened[declared.name] = _failure(error)
             else:
                 fresh[declared.name] = self._registration(declared, view), view
-        others = [table for table in self._registry.tables() if table.name not in fresh]
+        registered = self._registry.tables()
+        others = [table for table in registered if table.name not in fresh]
         everyone = [*others, *(table for table, _ in fresh.values())]
+        earlier = {table.name: table for table in registered if table.config == self._config}
+        groups = sorted(set(range(self.groups)) - emptied_groups(self._redis)) or [0]
         for name, (table, view) in fresh.items():
             first = sum(len(other.first_owners) for other in everyone if other.order < table.order)
-            owners = [(first + shard) % self._groups for shard in range(view.definition.shards)]
+            owners = [groups[(first + n) % len(groups)] for n in range(view.definition.shards)]
+            if self._has_started and name in earlier and earlier[name].table_id == table.table_id:
+                owners = earlier[name].first_owners
             self._open[name] = replace(table, first_owners=owners), view
             self._first_groups.update(stored_routing(*self._open[name]).owners)
         self._reopen_at = time.monotonic() + _REOPEN_SECONDS

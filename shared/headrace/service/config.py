@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +32,7 @@ _TOP, _FLOWER, _TABLE, _SINK = (
 )
 _KEYS_OF_FLAGS = {"--set": "options", "--type": "types", "--partition-by": "partition_by"}
 _BROKER = re.compile(r"(rediss?|(py)?amqps?)://([^/]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/|$)")
+_REBALANCE_SECONDS_MIN, _REBALANCE_SECONDS_MAX = 4, 1800
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 
 
@@ -57,10 +58,19 @@ class Config:
     flower: FlowerSection
     tables: list[TableConfig]
     sinks: list[Sink]
+    rebalance_seconds: float | None  # The interval of `auto_rebalance`, if that is on.
+    mistakes: dict[str, str]  # Of the tables and subscriptions that are left out, by section.
 
 
 def read_config(name: str) -> Config:
-    """Paths in it are relative to the file."""
+    """Raise at the file's first mistake."""
+    if (config := read_sections(name)).mistakes:
+        raise InvalidUsage(next(iter(config.mistakes.values())))
+    return config
+
+
+def read_sections(name: str) -> Config:
+    """Raise only for a mistake that is not within one section. Paths are relative to the file."""
     file = Path(name)
     try:
         values = tomllib.loads(file.read_text("utf-8-sig"))
@@ -69,14 +79,26 @@ def read_config(name: str) -> Config:
             f'There is no {file}; create it with [tables.orders], path = "lake/orders" and '
             'key = ["id"], a line each.'
         ) from None
+    except OSError as error:
+        raise InvalidUsage(f"Cannot read {file}: {error.strerror}.") from None
     except (tomllib.TOMLDecodeError, UnicodeError) as error:
         raise InvalidUsage(f"{file} is not valid TOML: {error}.") from None
     at = Heading(file)
     top = at.read(TopSection, values)
-    tables = [_table(*each) for each in at.inner("tables").read_each(TableSection, top.tables)]
-    if not tables:
+    if not top.tables:
         raise at.mistake("tables", "is missing; add a section such as [tables.orders].")
-    subscriptions = at.inner("subscriptions").read_each(SubscriptionSection, top.subscriptions)
+    with blaming(file, "rebalance_interval"):
+        seconds = parse_argument("It", top.rebalance_interval, duration)
+        if not _REBALANCE_SECONDS_MIN <= seconds <= _REBALANCE_SECONDS_MAX:
+            raise InvalidUsage("It must be from 4s to 30m.")
+    tables, sinks, mistakes = [], [], dict[str, str]()
+    for named in top.tables.items():
+        with _noting(mistakes, f"tables.{named[0]}"):
+            tables.append(_table(*at.inner("tables").read_named(TableSection, *named)))
+    for named in top.subscriptions.items():
+        with _noting(mistakes, f"subscriptions.{named[0]}"):
+            section = at.inner("subscriptions").read_named(SubscriptionSection, *named)
+            sinks.append(_sink(*section, tables, top.tables.keys()))
     return Config(
         file=file,
         redis=top.redis,
@@ -84,14 +106,16 @@ def read_config(name: str) -> Config:
         groups=top.groups,
         flower=at.inner("flower").read(FlowerSection, top.flower),
         tables=tables,
-        sinks=[_sink(*each, tables) for each in subscriptions],
+        sinks=sinks,
+        rebalance_seconds=seconds if top.auto_rebalance else None,
+        mistakes=mistakes,
     )
 
 
 def nearby_config() -> Config | None:
     """Return the working folder's file, for a command that was not told enough."""
-    with suppress(InvalidUsage, OSError):
-        return read_config("headrace.toml")
+    with suppress(InvalidUsage):
+        return read_sections("headrace.toml")
     return None
 
 
@@ -108,6 +132,14 @@ def blaming(file: Path, key: str) -> Iterator[None]:
             r"(?<![\w/-])--[a-z-]+", lambda m: _KEYS_OF_FLAGS.get(m[0], m[0][2:]), text
         )
         raise InvalidUsage(f"{file}: {key}: {message}") from None
+
+
+@contextmanager
+def _noting(mistakes: dict[str, str], section: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidUsage as error:
+        mistakes[section] = str(error)
 
 
 def _table(name: str, at: Heading, section: TableSection) -> TableConfig:
@@ -142,17 +174,25 @@ def _table(name: str, at: Heading, section: TableSection) -> TableConfig:
     )
 
 
-def _sink(name: str, at: Heading, section: SubscriptionSection, tables: list[TableConfig]) -> Sink:
+def _sink(
+    name: str,
+    at: Heading,
+    section: SubscriptionSection,
+    tables: list[TableConfig],
+    named: Collection[str],
+) -> Sink:
     paths = {table.name: resolve(table.path) for table in tables}
     if not (followed := _listed(section.tables)):
-        raise at.mistake("tables", f'is missing; add one, such as tables = ["{min(paths)}"].')
+        raise at.mistake("tables", f'is missing; add one, such as tables = ["{min(named)}"].')
     for key, given, known in [
-        *(("tables", table, list(paths)) for table in followed),
+        *(("tables", table, list(named)) for table in followed),
         ("format", section.format or "json", ["json", "debezium"]),
         ("since", section.since or "snapshot", ["snapshot", "latest"]),
     ]:
         if given not in known:
             raise at.mistake(key, f"cannot be {given!r}; {suggestion(given, known)}")
+    if faulty := [table for table in followed if table not in paths]:
+        raise at.mistake("tables", f"has {faulty[0]!r}, whose own section has a mistake.")
     keywords = _given(section, "since", "before_images", "memory_quota", "syncpoint_interval")
     with blaming(at.file, f"subscriptions.{name}"):
         check_name(name)

@@ -1,27 +1,34 @@
 """Running what a `headrace.toml` declares: the whole cluster, or only its beat or its feeds."""
 
 import time
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from headrace.cluster.core import settings
-from headrace.cluster.core.connection import check_redis, reporting_outages
-from headrace.cluster.registrar import Declared
-from headrace.errors import HeadraceError, InvalidUsage
-from headrace.service.config import Config, TableConfig, blaming, read_config
-from headrace.service.processes import flower_environment, keep_running, part_for, sink_part
+from headrace.cluster.core.connection import check_redis, connect, reporting_outages
+from headrace.cluster.core.registry import Registry
+from headrace.errors import InvalidUsage
+from headrace.service.checking import check_tables
+from headrace.service.config import read_config, read_sections
+from headrace.service.live_config import LiveConfig, state_dir_of
+from headrace.service.processes import beat_part, flower_environment, keep_running, sink_part
 from headrace.service.reporter import Reporter
-from headrace.service.running import required_url
+from headrace.service.running import required_url, running_url
 from headrace.service.service import Service, serving, start_registrar
 from headrace.service.stopping import StopRequest
 from headrace.service.supervisor import Supervisor
-from headrace.sources.landing.folder import LandingFolder, attach, check_apart, check_cleaning
-from headrace.sources.landing.listing import Folder
-from headrace.storage.storage import Storage, is_within
-from headrace.table.admin import declare
-from headrace.table.core.view import TableView
 
 _TICK_SECONDS = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfigReport:
+    """What serving a file would do, by table."""
+
+    changes: dict[str, list[str]]
+    unchanged: list[str]
+    warnings: dict[str, list[str]]
+    mistakes: list[str]
 
 
 def run_cluster(
@@ -34,9 +41,8 @@ def run_cluster(
     state_dir: str | None,
 ) -> None:
     """Serve the file's tables until asked to stop. The keywords override the file's settings."""
-    config = read_config(file)
-    state, redis_url = _state_dir(config, state_dir), redis_url or config.redis
-    declared = _declared(config, state, reporter)
+    live = LiveConfig(file, state_dir, reporter)
+    config, state, redis_url = live.config, live.state_dir, redis_url or live.config.redis
     if redis_url is not None:
         check_redis(redis_url)
     with Supervisor(state, reporter.note) as supervisor:
@@ -46,7 +52,7 @@ def run_cluster(
                 state, config.flower.address, config.flower.port, reporter.note
             )
         with serving(
-            declared,
+            live.declared,
             redis_url,
             supervisor,
             state,
@@ -54,12 +60,19 @@ def run_cluster(
             groups=groups or config.groups,
             config=str(config.file.resolve()),
             flower=flower,
-            sinks=config.sinks,
+            rebalance_seconds=config.rebalance_seconds,
         ) as service:
+
+            def keep_parts() -> None:
+                sinks = (sink_part(sink, service.url, state) for sink in live.sinks.values())
+                service.keep_running("feeds", list(sinks))
+                beat = beat_part(service.url, state, live.config.rebalance_seconds)
+                service.keep_running("beat", [beat])
+
             where = "" if redis_url else f" Redis's URL is in {state / settings.URL_FILE}."
-            served = ", ".join(table.name for table in declared)
-            reporter.note(f"Serving {served}.{where} Ctrl-C stops.")
-            _supervise(service, stop, reporter)
+            keep_parts()
+            reporter.note(f"Serving {', '.join(live.tables)}.{where} Ctrl-C stops.")
+            _supervise(service, live, groups, keep_parts, stop, reporter)
 
 
 def run_beat(
@@ -72,20 +85,22 @@ def run_beat(
     state_dir: str | None,
 ) -> None:
     """Keep the file's tables registered and run beat, for workers that were started apart."""
-    config = read_config(file)
-    state = _state_dir(config, state_dir)
-    declared, url = (
-        _declared(config, state, reporter),
-        required_url(redis_url or config.redis, state),
-    )
+    live = LiveConfig(file, state_dir, reporter)
+    config, tables = live.config, live.declared
+    url = required_url(redis_url or config.redis, live.state_dir)
     with Supervisor(None, reporter.note) as supervisor:
         with reporting_outages():
             registrar = start_registrar(
-                url, declared, groups or config.groups, str(config.file.resolve()), reporter
+                url, tables, groups or config.groups, str(config.file.resolve()), reporter
             )
-            service = Service(supervisor, url, registrar)
-        supervisor.start(part_for("beat", url, state))
-        _supervise(service, stop, reporter)
+            service = Service(supervisor, url, registrar, reporter)
+
+        def keep_parts() -> None:
+            beat = beat_part(url, live.state_dir, live.config.rebalance_seconds)
+            service.keep_running("beat", [beat])
+
+        keep_parts()
+        _supervise(service, live, groups, keep_parts, stop, reporter)
 
 
 def run_feeds(
@@ -97,63 +112,53 @@ def run_feeds(
         raise InvalidUsage(
             f"{file} declares no subscription; add a section such as [subscriptions.search]."
         )
-    state = _state_dir(config, state_dir)
+    state = state_dir_of(config, state_dir)
     url = required_url(redis_url or config.redis, state)
     keep_running([sink_part(sink, url, state) for sink in config.sinks], reporter.note)
 
 
-def _supervise(service: Service, stop: StopRequest, reporter: Reporter) -> None:
+def check_config(file: str, *, redis_url: str | None, state_dir: str | None) -> ConfigReport:
+    """Compare the file with its tables, and with the cluster if that is running."""
+    config = read_sections(file)
+    state = state_dir_of(config, state_dir)
+    tables, mistakes = check_tables(config, state, {})
+    changes = {name: table.changes for name, table in tables.items() if table.changes}
+    if url := running_url(redis_url or config.redis, state):
+        with reporting_outages():
+            served = Registry(connect(url)).tables()
+        for table in (table for table in served if table.config == str(config.file.resolve())):
+            if table.name not in tables and f"tables.{table.name}" not in mistakes:
+                changes[table.name] = ["stop serving it, and keep its files"]
+    return ConfigReport(
+        changes=changes,
+        unchanged=[name for name in tables if name not in changes],
+        warnings={name: table.warnings for name, table in tables.items() if table.warnings},
+        mistakes=list(mistakes.values()),
+    )
+
+
+def _supervise(
+    service: Service,
+    live: LiveConfig,
+    groups: int | None,
+    keep_parts: Callable[[], None],
+    stop: StopRequest,
+    reporter: Reporter,
+) -> None:
     told: set[str] = set()
+    service.registrar.mistakes = list(live.mistakes.values())
     while not stop.is_set:
+        if live.follow():
+            service.registrar.declare(live.declared, groups or live.config.groups or 1)
+            service.registrar.mistakes = list(live.mistakes.values())
+            keep_parts()
         failures = ((f"{name}: " if name else "", failure) for name, failure in service.supervise())
-        messages = {prefix + failure.message for prefix, failure in failures if failure.times}
+        messages = {
+            prefix + failure.message
+            for prefix, failure in failures
+            if failure.times and failure.message not in live.mistakes.values()
+        }
         for message in sorted(messages - told):
             reporter.note(f"Retrying: {message}")
         told = messages
         time.sleep(_TICK_SECONDS)
-
-
-def _state_dir(config: Config, given: str | None) -> Path:
-    default = config.file.parent / settings.DEFAULT_STATE_DIR
-    return Path(given or config.state_dir or default).absolute()
-
-
-def _declared(config: Config, state_dir: Path, reporter: Reporter) -> list[Declared]:
-    """Find every mistake in the file before anything is created."""
-    declared = []
-    locations: dict[str, str] = {}
-    for table in config.tables:
-        with blaming(config.file, f"tables.{table.name}"):
-            folders = [Folder.from_argument(folder, table.glob) for folder in table.landing]
-            storage = Storage(table.path)
-            check_apart([folder.storage for folder in folders], storage, Storage(state_dir))
-            for other, location in locations.items():
-                if is_within(location, storage.location) or is_within(storage.location, location):
-                    raise InvalidUsage(
-                        f"Its path overlaps that of {other}; give each its own folder."
-                    )
-            locations[table.name] = storage.location
-            try:
-                view, _ = declare.open_or_define(table.path, table.flags, sets_any_option=True)
-                check_cleaning(
-                    LandingFolder.of(view, folders), confirms_cleaning=_confirms_cleaning(table)
-                )
-            except InvalidUsage:
-                raise
-            except HeadraceError:  # The table's own trouble, which must stop no other.
-                pass
-        open_view = partial(_open, table, folders, reporter)
-        declared.append(Declared(table.name, open_view, folders, table.flags.format))
-    return declared
-
-
-def _open(table: TableConfig, folders: list[Folder], reporter: Reporter) -> TableView:
-    view, is_new = declare.open_or_define(table.path, table.flags, sets_any_option=True)
-    view = declare.save(view, table.flags, is_new=is_new)
-    reporter.attaching(landing := LandingFolder.of(view, folders))
-    attach(landing, confirms_cleaning=_confirms_cleaning(table))
-    return view
-
-
-def _confirms_cleaning(table: TableConfig) -> bool:
-    return "clean_source" in table.flags.options

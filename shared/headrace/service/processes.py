@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from headrace.cluster.core import settings
-from headrace.cluster.core.connection import connect, reporting_outages
+from headrace.cluster.core.connection import check_rights, connect, reporting_outages
 from headrace.cluster.core.leases import live_parts
 from headrace.cluster.core.sinks import Sink
 from headrace.errors import ServiceError
@@ -35,6 +35,14 @@ def part_for(
     return ChildProcess(
         f"group{role}" if role.isdigit() else role, command, {**environment, **(more or {})}
     )
+
+
+def beat_part(
+    url: str, state_dir: Path, rebalance_seconds: float | None, *, on_demand: bool = False
+) -> ChildProcess:
+    more = {settings.ON_DEMAND_VARIABLE: "1"} if on_demand else {}
+    more |= {settings.REBALANCE_VARIABLE: str(rebalance_seconds)} if rebalance_seconds else {}
+    return part_for("beat", url, state_dir, more)
 
 
 def sink_part(sink: Sink, url: str, state_dir: Path) -> ChildProcess:
@@ -77,7 +85,9 @@ def run_worker(
 ) -> None:
     """Run one worker until asked to stop. Its role is a group's number, standby or maintenance."""
     state = state_dir.absolute()
-    keep_running([part_for(role, required_url(redis_url, state), state)], report)
+    with reporting_outages():
+        check_rights(url := required_url(redis_url, state))
+    keep_running([part_for(role, url, state)], report)
 
 
 def run_flower(

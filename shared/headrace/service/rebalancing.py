@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from headrace.cluster.core.connection import connect, reporting_outages
 from headrace.cluster.core.leases import lease_holders
 from headrace.cluster.core.wakeups import Wakeups, publisher
+from headrace.cluster.rebalance.balancing import plan_for_groups, plan_to_empty
 from headrace.cluster.rebalance.migration import (
     Migration,
     MigrationProgress,
     Migrations,
     cluster_routing,
 )
-from headrace.cluster.rebalance.planning import Plan, calculate_plan
+from headrace.cluster.rebalance.planning import Plan
 
 _START_SECONDS = 5
 
@@ -29,7 +30,11 @@ class Rebalancer:
         """Return the plan that spreads the shards over `groups`, and how many shards there are."""
         routing = cluster_routing(self._redis)
         current = max((group for *_, group in routing), default=0) + 1
-        return calculate_plan(routing, current, groups, strategy), len(routing)
+        return plan_for_groups(self._redis, current, groups, strategy), len(routing)
+
+    @reporting_outages()
+    def plan_to_empty(self, group: int) -> tuple[Plan, int]:
+        return plan_to_empty(self._redis, group), len(cluster_routing(self._redis))
 
     @reporting_outages()
     def start(self, plan: Plan) -> Migration:

@@ -33,6 +33,8 @@ class TopSection(Struct, frozen=True):
     redis: str | None = None
     state_dir: str | None = None
     groups: Annotated[int, Meta(ge=1, le=GROUPS_MAX)] | None = None
+    auto_rebalance: bool = False
+    rebalance_interval: str = "2m"
     flower: dict[str, Any] = {}
     tables: dict[str, Any] = {}
     subscriptions: dict[str, Any] = {}
@@ -111,13 +113,12 @@ class Heading:
         }
         return section(**filled)
 
-    def read_each(
-        self, section: type[Section], named: Mapping[str, Any]
-    ) -> list[tuple[str, "Heading", Section]]:
-        """Read sections that the user has named, such as the tables."""
-        for name, values in named.items():
-            self._check(name, values, dict)
-        return [(n, self.inner(n), self.inner(n).read(section, named[n])) for n in named]
+    def read_named(
+        self, section: type[Section], name: str, values: Any
+    ) -> tuple[str, "Heading", Section]:
+        """Read a section that the user has named, such as a table's."""
+        self._check(name, values, dict)
+        return name, self.inner(name), self.inner(name).read(section, values)
 
     def _check(self, key: str, value: object, annotation: Any) -> None:
         try:

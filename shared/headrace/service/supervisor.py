@@ -33,6 +33,9 @@ class ChildProcess:
     failed_starts: int = 0
     log_start: int = 0  # The byte of its log at which the latest process began.
 
+    def runs_as(self, other: "ChildProcess") -> bool:
+        return (self.command, self.environment) == (other.command, other.environment)
+
 
 class Supervisor:
     """The owner of the parts' processes. Each leads a process group, so its children end too."""
@@ -83,6 +86,12 @@ class Supervisor:
             self._report(f"The {part.name} process ended with status {status}; restarting it.")
             self._spawn(part)
 
+    def kill(self, part: ChildProcess) -> None:
+        """End a part's processes. Unless it is being stopped, it is then started again."""
+        if part.process is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(part.process.pid, signal.SIGKILL)
+
     def stop(self, parts: Sequence[ChildProcess]) -> None:
         """Ask parts to stop, and kill those that do not. Every task can be cut off safely."""
         for part in parts:
@@ -127,8 +136,7 @@ class Supervisor:
 
     def _end_group(self, part: ChildProcess) -> None:
         if part.process is not None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(part.process.pid, signal.SIGKILL)
+            self.kill(part)
             part.process.wait()
             self._tell_reaper(f"-{part.process.pid}")
             part.process = None

@@ -1,20 +1,25 @@
 import time
 from dataclasses import replace
+from itertools import product
+from types import SimpleNamespace
+from unittest import mock
 
 import fakeredis
 import pytest
 
 from headrace import InvalidUsage, StorageError, Table
 from headrace.cluster.core import names
+from headrace.cluster.core.agenda import Agenda
 from headrace.cluster.core.fills import RedisFillStore
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import Routing, follow_routing
 from headrace.cluster.core.wakeups import Wakeups
-from headrace.cluster.worker.jobs import Jobs
+from headrace.cluster.worker.jobs import BEFORE_JOB, Jobs
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.transaction import transact
 from headrace.table.maintenance.log_compaction import is_log_compaction_due
-from headrace_scheduler.groups import wake_groups
+from headrace_scheduler import survey
+from headrace_scheduler.groups import GroupWaker
 from headrace_scheduler.survey import Survey
 from support.tables import open_view
 
@@ -39,25 +44,69 @@ def orders(redis, path):
     )
     Registry(redis).register(table)
     follow_routing(redis, table, Routing([0], [0]), Routing([], []))
-    redis.mset({names.lease_key(0): "worker", names.reconciled_key(0, "orders"): "worker"})
-    for key in names.lease_key(0), names.reconciled_key(0, "orders"):
-        redis.expire(key, 60)
+    redis.set(names.lease_key(0), "worker", ex=60)
+    Agenda(redis, names.RECONCILE, "worker").postpone("orders", 60)
     return table
 
 
 def test_two_beats_queue_one_poll_until_it_starts(redis, orders):
     sent = Outbox()
     for _ in range(2):
-        wake_groups(redis, Wakeups(sent, redis))
+        GroupWaker(redis, Wakeups(sent, redis)).run()
     assert sent == [(names.POLL, names.group_queue(0), "orders")]
 
     Wakeups(sent, redis).note_started(names.POLL, QUEUE, "orders")
-    wake_groups(redis, Wakeups(sent, redis))
+    GroupWaker(redis, Wakeups(sent, redis)).run()
     assert len(sent) == 2
 
 
+def test_a_round_costs_as_many_commands_for_many_idle_tables_as_for_one(redis, orders):
+    def commands_of_a_round():
+        with mock.patch.object(redis, "execute_command", wraps=redis.execute_command) as execute:
+            GroupWaker(redis, Wakeups(sent, redis)).run()
+        return execute.call_count
+
+    sent, many = Outbox(), [replace(orders, name=f"t{number}") for number in range(80)]
+    Agenda(redis, names.POLL, "worker").postpone("orders", 60)
+    *_, alone = commands_of_a_round(), commands_of_a_round()
+    for table in many:
+        Registry(redis).register(table)
+        follow_routing(redis, table, Routing([0], [0]), Routing([], []))
+    commands_of_a_round()
+    assert len(sent) == 50  # Of 160 that are due.
+
+    for task, table in product([names.POLL, names.RECONCILE], many):
+        Agenda(redis, task, "worker").postpone(table.name, 60)
+    assert (commands_of_a_round(), len(sent)) == (alone, 50)
+
+
+def test_a_quiet_table_is_surveyed_seldom_unless_it_or_redis_changes(
+    redis, orders, path, clock, monkeypatch
+):
+    def surveys_in(seconds):
+        jobs.clear()
+        for _ in range(2 * seconds):
+            clock.now += 0.5
+            beat.wake_maintenance()
+        return len(jobs)
+
+    monkeypatch.setattr(survey, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    beat, jobs = Survey(Outbox(), redis), []
+    BEFORE_JOB.enable(lambda task, table: jobs.append(task))
+    assert surveys_in(130) < 20
+
+    Table.open(path).upsert([{"id": 1}])
+    surveys_in(2)
+    assert redis.hget(names.status_key("orders"), "rows") == "1"
+
+    surveys_in(130)
+    redis.delete(names.status_key("orders"), *redis.keys("headrace:rounds:*"))
+    surveys_in(1)
+    assert redis.hget(names.status_key("orders"), "rows") == "1"
+
+
 def test_what_a_killed_run_leaves_in_redis_expires(redis, orders):
-    wake_groups(redis, Wakeups(Outbox(), redis))
+    GroupWaker(redis, Wakeups(Outbox(), redis)).run()
     Registry(redis).note_failure("orders", names.POLL, QUEUE, "no", is_transient=True)
 
     assert [key for key in redis.scan_iter() if redis.ttl(key) < 0] == [names.TABLES]
@@ -86,7 +135,7 @@ def test_a_failure_is_shown_and_held_back_until_the_task_succeeds(redis, orders)
 
     for _ in range(9):
         jobs.run(names.POLL, "orders", fail)
-    wake_groups(redis, jobs.wakeups)
+    GroupWaker(redis, jobs.wakeups).run()
     (failure,) = jobs.registry.failures("orders").values()
     assert (failure.message, failure.times, sent) == ("The disk is full.", 9, [])
 
@@ -109,14 +158,14 @@ def test_a_groups_failures_end_when_its_last_shard_moves_away(redis, orders, sta
     redis.xadd(names.inbox_keys("orders")[0], {"header": "waiting"})
     fail_on(redis, QUEUE, *tasks)
     fail_on(redis, "audit", names.FEED)
-    wake_groups(redis, Wakeups(Outbox(), redis))
+    GroupWaker(redis, Wakeups(Outbox(), redis)).run()
     assert failing_tasks(redis) == tasks | {names.FEED}
 
     redis.set(names.lease_key(1), "another")
     follow_routing(redis, orders, Routing([1], [1]), Routing([], []))
     if not stays_up:
         redis.delete(names.lease_key(0))
-    wake_groups(redis, Wakeups(Outbox(), redis))
+    GroupWaker(redis, Wakeups(Outbox(), redis)).run()
     assert failing_tasks(redis) == {names.FEED}
 
 
@@ -124,7 +173,7 @@ def test_a_task_that_failed_after_its_last_commit_does_not_stay_failing(redis, o
     sent = Outbox()
     fail_on(redis, QUEUE, names.DRAIN, names.LOAD)
 
-    wake_groups(redis, Wakeups(sent, redis))
+    GroupWaker(redis, Wakeups(sent, redis)).run()
 
     # Only the load itself can tell that no file is left.
     assert failing_tasks(redis) == {names.LOAD}

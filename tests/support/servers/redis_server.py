@@ -1,3 +1,4 @@
+import resource
 import shutil
 import subprocess
 from contextlib import suppress
@@ -36,6 +37,18 @@ class RedisServer:
         shutil.rmtree(self._data)
         shutil.copytree(self._data.with_name("backup"), self._data)
         self.start()
+
+    def fill_disk(self):
+        """From now on its append-only file cannot grow."""
+        # Python ignores the signal for this, and so does a server that is started without a reset.
+        self.stop()
+        self._process = subprocess.Popen(
+            self._part.command, stdout=subprocess.DEVNULL, restore_signals=False
+        )
+        wait_until(self._answers)
+        resource.prlimit(self._process.pid, resource.RLIMIT_FSIZE, (1, 1))
+        with suppress(RedisError):
+            self.client.set("first", "write")
 
     def _answers(self):
         with suppress(RedisError):

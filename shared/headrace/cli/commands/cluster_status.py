@@ -10,6 +10,7 @@ from headrace.cli.commands.rebalance import describe_migration
 from headrace.cli.commands.subscriptions import print_subscriptions
 from headrace.cli.output import (
     DONE,
+    FAILED,
     describe_seconds,
     describe_size,
     note,
@@ -17,6 +18,7 @@ from headrace.cli.output import (
     say,
     say_json,
 )
+from headrace.cluster.problems import cluster_problems, table_problems
 from headrace.cluster.status import Status, migration_of
 from headrace.cluster.status import fetch_status as fetch_status
 from headrace.errors import ServiceError
@@ -26,31 +28,36 @@ from headrace.service.stopping import StopRequest
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
-def print_cluster(redis_url: str | None, state_dir: str, *, as_json: bool) -> int:
+def print_cluster(redis_url: str | None, state_dir: str, *, as_json: bool, checks: bool) -> int:
     status = fetch_status(required_url(redis_url, Path(state_dir)))
+    outcome = FAILED if checks and status["problems"] else DONE
     if as_json:
         say_json(status)
-        return DONE
+        return outcome
     print_tables(status["tables"])
     print_subscriptions({table["name"]: table["subscriptions"] for table in status["tables"]})
     say("")
-    groups = (f"{g['group']} {'live' if g['is_live'] else 'DOWN'}" for g in status["groups"])
+    groups = (
+        f"group {g['group']} is {'live' if g['is_live'] else 'DOWN'}" for g in status["groups"]
+    )
     roles = Counter(part["role"] for part in status["parts"])
     others = (f"{roles[role] or 'NO'} {role}" for role in ("maintenance", "beat"))
-    say(f"Groups: {', '.join(groups) or 'none'}.")
+    say(f"Writers: {', '.join(groups) or 'none'}.")
     more = "".join(f", {roles[role]} {role}" for role in ("flower", "feed") if roles[role])
     say(f"Other parts: {', '.join(others)}, {roles['standby']} standby{more}.")
     if (migration := migration_of(status)).state != "idle":
         say(describe_migration(migration))
-    return DONE
+    for problem in cluster_problems(status):
+        say(problem)
+    return outcome
 
 
 def print_tables(tables: list[Status]) -> None:
     header = ["table", "version", "rows", "last commit", "lag", "pushes", "files", "rejects"]
     print_columns([*header, "shards by group", "moves"], map(_cells, tables))
     for table in tables:
-        for failure in table["failures"]:
-            say(f"{table['name']} is failing: {failure}")
+        for problem in table_problems(table):
+            say(problem)
 
 
 def keep_showing(show: Callable[[], int], *, as_json: bool) -> int:

@@ -15,6 +15,7 @@ _MOVES_SHOWN = 20
 def rebalance(
     action: str,
     groups: int | None,
+    empty: int | None,
     strategy: str,
     redis_url: str | None,
     state_dir: str,
@@ -22,21 +23,27 @@ def rebalance(
     as_json: bool,
 ) -> int:
     """The action is run, dry-run, status, cancel or resume."""
-    if (groups is None) == (action in ("run", "dry-run")):
-        raise InvalidUsage("Give either --groups N, or one of --status, --cancel and --resume.")
+    if (groups is not None) + (empty is not None) + (action not in ("run", "dry-run")) != 1:
+        raise InvalidUsage(
+            "Give either --groups N, or one of --empty N, --status, --cancel and --resume."
+        )
     cluster = Rebalancer(required_url(redis_url, Path(state_dir)))
-    if groups is None:
+    if groups is None and empty is None:
         begin = {"status": cluster.read, "cancel": cluster.cancel, "resume": cluster.resume}
         migration = begin[action]()
     else:
-        plan, shards = cluster.plan(groups, strategy)
+        plan, shards = (
+            cluster.plan(groups, strategy) if groups else cluster.plan_to_empty(empty or 0)
+        )
         tell = say if action == "dry-run" and not as_json else note
         tell(f"{counted(len(plan.moves), 'move')}, of {counted(shards, 'shard')}.")
         for move in plan.moves[: None if action == "dry-run" else _MOVES_SHOWN]:
             tell(f"  {move}")
         if action == "dry-run":
             if as_json:
-                say_json({"target_groups": groups, "moves": list(map(asdict, plan.moves))})
+                say_json(
+                    {"target_groups": plan.target_groups, "moves": list(map(asdict, plan.moves))}
+                )
             return DONE
         migration = cluster.start(plan)
     try:

@@ -19,15 +19,18 @@ FEED = "headrace.feed"  # Not a task, but its failures are kept as theirs are.
 SURVEY = "headrace.survey"  # Beat does it itself, to find what maintenance is due.
 GROUP_TASKS = (POLL, LOAD, DRAIN, RECONCILE)
 MAINTENANCE_TASKS = (REFRESH, COMPACT, CHECKPOINT, VACUUM, COMPACT_SEEN_LOG)
-URGENT_TASKS = (DRAIN, MOVE)  # A load makes way for these.
+URGENT_TASKS = (DRAIN, MOVE)  # A table's load makes way for these.
 
 MAINTENANCE_QUEUE = "headrace.maintenance"
 PUSH_QUEUE = "celery"  # Where a Celery app that knows nothing of Headrace sends its tasks.
 BEAT = "beat"  # Stands for a queue in the survey's keys.
+BALANCE = "headrace.balance"  # Beat does this itself too.
 RESERVED_PREFIXES = (PUSH_QUEUE, "headrace.", "headrace:", "unacked", "_kombu")
 
 TABLES = "headrace:tables"
 UNOPENED = "headrace:unopened"
+MISTAKES = "headrace:mistakes"
+EMPTIED = "headrace:emptied"
 ALIVE = "headrace:alive"
 MIGRATION = "headrace:migration"
 MIGRATION_LOCK = "headrace:migration:lock"
@@ -49,8 +52,12 @@ def sink_lease_key(name: str) -> str:
     return f"headrace:sink:{name}"
 
 
-def reconciled_key(group: int, table: str) -> str:
-    return f"headrace:tended:{group}:{table}"
+def agenda_key(task: str, holder: str) -> str:
+    return f"headrace:agenda:{task}:{holder}"
+
+
+def rounds_key(beat: str) -> str:
+    return f"headrace:rounds:{beat}"
 
 
 def registration_key(table: str) -> str:
@@ -98,5 +105,17 @@ def queued_key(task: str, queue: str, arguments: str) -> str:
     return f"headrace:queued:{task}:{queue}:{arguments}"
 
 
-def urgent_key(queue: str) -> str:
-    return f"headrace:urgent:{queue}"
+def reader_key(source: str) -> str:
+    return f"headrace:reader:{source}"
+
+
+def committer_key(table_id: str) -> str:
+    return f"headrace:committer:{table_id}"
+
+
+def handoffs_key(version: int, source: str, shards: str) -> str:
+    return f"headrace:handoffs:{version}:{source}:{shards}"
+
+
+def load_key(slot: int) -> str:
+    return f"headrace:load:{slot}"

@@ -1,13 +1,16 @@
 """The tables that the cluster serves. Tasks carry a table's name, and find the rest here."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import chain
 from typing import Any, cast
 
 from redis import Redis
 
 from headrace.cluster.core import names
+from headrace.cluster.core.connection import load_script
 from headrace.cluster.core.records import decode_record, encode_record, load_members
 from headrace.errors import InvalidUsage
 from headrace.stored import Members
@@ -58,8 +61,12 @@ class Registration:
         return None if self.config else REGISTRATION_SECONDS
 
     @classmethod
+    @lru_cache(maxsize=8192)  # Beat reads every table's several times a second.
     def from_json(cls, stored: str | bytes) -> "Registration":
         return cls(**decode_record(_REGISTRATION, stored, "a table's registration"))
+
+    def to_json(self) -> str:
+        return encode_record(_REGISTRATION.dump(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,12 +114,25 @@ class Registry:
     def register(self, table: Registration) -> None:
         with self._redis.pipeline() as pipeline:
             key, seconds = names.registration_key(table.name), table.lease_seconds
-            pipeline.set(key, encode_record(_REGISTRATION.dump(table)), ex=seconds)
+            pipeline.set(key, table.to_json(), ex=seconds)
             for derived in _derived_keys(table.name):
                 pipeline.expire(derived, seconds) if seconds else pipeline.persist(derived)
             pipeline.sadd(names.TABLES, table.name)
             pipeline.hdel(names.UNOPENED, table.name)
             pipeline.execute()
+
+    def keep(self, expected: Mapping[str, tuple[str, str]]) -> set[str]:
+        """Keep the keys of the tables that Redis has as expected, and return those tables' names.
+
+        Each is expected with its registration's text, and the number of its definition in `status`.
+        """
+        keys = ((names.registration_key(name), *_derived_keys(name)) for name in expected)
+        arguments = ((name, *texts) for name, texts in expected.items())
+        changed = load_script(self._redis, "keep")(
+            [names.TABLES, *chain.from_iterable(keys)], list(chain.from_iterable(arguments))
+        )
+        listed = list(expected)
+        return set(listed).difference(listed[n] for n in cast(list[int], changed))
 
     def note_unopened(self, reasons: Mapping[str, str]) -> None:
         """Say why some declared tables are not served yet, so that none is taken for unknown."""
@@ -121,6 +141,20 @@ class Registry:
                 pipeline.hset(names.UNOPENED, mapping=dict(reasons))  # type: ignore[arg-type]
                 pipeline.expire(names.UNOPENED, REGISTRATION_SECONDS)
                 pipeline.execute()
+
+    def note_mistakes(self, config: str, mistakes: Sequence[str]) -> None:
+        """Say which mistakes keep parts of a file from being taken up."""
+        if not mistakes:
+            self._redis.hdel(names.MISTAKES, json.dumps(config))
+            return
+        with self._redis.pipeline() as pipeline:
+            pipeline.hset(names.MISTAKES, json.dumps(config), json.dumps(mistakes))
+            pipeline.expire(names.MISTAKES, REGISTRATION_SECONDS)
+            pipeline.execute()
+
+    def mistakes(self) -> list[str]:
+        stored = cast(list[str], self._redis.hvals(names.MISTAKES))
+        return sorted(chain.from_iterable(map(json.loads, stored)))
 
     def unopened(self) -> dict[str, str]:
         return cast(dict[str, str], self._redis.hgetall(names.UNOPENED))
@@ -133,6 +167,7 @@ class Registry:
             names.registration_key(name), names.failures_key(name), *_derived_keys(name)
         )
         self._redis.srem(names.TABLES, name)
+        self._redis.hdel(names.UNOPENED, name)
         if not self._redis.xlen(names.inbox_keys(name)[0]):
             self._redis.delete(*names.inbox_keys(name))
 
@@ -152,6 +187,12 @@ class Registry:
             self._redis.srem(names.TABLES, *gone)
         found = map(Registration.from_json, filter(None, stored))
         return sorted(found, key=lambda table: table.order)
+
+    def with_pushes(self, tables: Sequence[str]) -> set[str]:
+        return self._filled(tables, [names.inbox_keys(name)[0] for name in tables])
+
+    def with_failures(self, tables: Sequence[str]) -> set[str]:
+        return self._filled(tables, list(map(names.failures_key, tables)))
 
     def failures(self, name: str) -> dict[str, Failure]:
         """Return the error of each task that failed when it last ran for a table on a queue."""
@@ -200,6 +241,9 @@ class Registry:
         for task, queue in failing.difference(owed):
             self.note_success(name, task, queue)
         return failing.intersection(owed)
+
+    def _filled(self, tables: Sequence[str], keys: Sequence[str]) -> set[str]:
+        return {tables[n] for n in cast(list[int], load_script(self._redis, "filled")(keys))}
 
     def _note_id(self, table: Registration) -> None:
         """Pushes name only a location, and can outlast the registration that says whose it was."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, cast
 
 from redis import Redis
@@ -24,6 +25,7 @@ class Routing:
     sweeping: int | None = None  # A shard whose writes wait until its new owner has caught up.
 
     @classmethod
+    @lru_cache(maxsize=1024)  # Beat reads every table's again and again, and most are alike.
     def from_json(cls, stored: str | bytes | None) -> "Routing":
         if not stored:
             return cls([], [])
@@ -31,6 +33,11 @@ class Routing:
 
     def to_json(self) -> str:
         return json.dumps(_ROUTING.dump(self))
+
+    @property
+    def poller(self) -> int | None:
+        """The group that lists the table's landing folders."""
+        return self.owners[0] if self.owners else None
 
     def writable_by(self, group: int) -> list[int]:
         return [n for n, owner in enumerate(self.owners) if owner == group and n != self.sweeping]

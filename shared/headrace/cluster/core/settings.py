@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from headrace.cluster.core.redis_url import for_kombu
 from headrace.errors import InvalidUsage
 
 # The URL may hold a password, so it travels in the environment, never on a command line.
@@ -17,8 +18,11 @@ SINK_VARIABLE = "HEADRACE_SINK"
 # How a worker's parent process tells its child what it is.
 PART_VARIABLE = "HEADRACE_PART"
 HELD_VARIABLE = "HEADRACE_HELD_GROUP"
+NODE_VARIABLE = "HEADRACE_NODE"
 # Tells beat that maintenance starts on demand, and that its surveys can wait until then.
 ON_DEMAND_VARIABLE = "HEADRACE_MAINTENANCE_ON_DEMAND"
+# Tells beat to rebalance by itself, and the interval in seconds.
+REBALANCE_VARIABLE = "HEADRACE_REBALANCE_SECONDS"
 FLOWER_USER = "headrace"
 GROUPS_MAX = 256
 DEFAULT_STATE_DIR = ".headrace"
@@ -26,8 +30,14 @@ URL_FILE = "redis/url"  # In the state folder: where the embedded Redis is.
 
 # A task pauses after this long and queues its rest, well before Celery's limits.
 STEP_SECONDS = 15
+TASK_SECONDS_MAX = 60
 # Requests to an object store are paid for, so whatever only looks for work rests this long.
 REMOTE_REST_SECONDS = 2
+
+
+def round_seconds(tables: int) -> float:
+    """Return the rest between two looks at all the tables, so that many cost no more than few."""
+    return min(5, tables // 50 / 2)
 
 
 def redis_url() -> str:
@@ -61,22 +71,17 @@ def lease_seconds() -> float:
     return float(given)
 
 
-def verifying(url: str) -> str:
-    """Unlike Redis's own client, Celery checks no certificate unless the URL says so."""
-    if not url.startswith("rediss:") or "ssl_cert_reqs=" in url:
-        return url
-    return f"{url}{'&' if '?' in url else '?'}ssl_cert_reqs=required"
-
-
 def celery_settings(url: str) -> dict[str, Any]:
     # Celery prefers its own variables to any setting, and they may belong to another application.
     for variable in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[variable]
+    url, options = for_kombu(url)
     return {
-        "broker_url": verifying(url),
+        "broker_url": url,
         "broker_connection_retry_on_startup": True,
         "broker_connection_max_retries": None,
         "broker_transport_options": {
+            **options,
             "visibility_timeout": 90,
             "socket_timeout": 30,
             # Without these three, a killed worker's task waits far past the visibility timeout.
@@ -86,14 +91,15 @@ def celery_settings(url: str) -> dict[str, Any]:
         },
         "accept_content": ["json"],
         "task_ignore_result": True,
-        "result_backend": verifying(url),  # Only for the push tasks.
+        "result_backend": url,  # Only for the push tasks.
+        "result_backend_transport_options": options,
         "result_expires": 600,
         "task_acks_late": True,
         "task_reject_on_worker_lost": True,
         "task_retry_on_worker_lost": True,  # Bounds a task that always kills its process.
         "task_annotations": {"*": {"default_retry_delay": 1}},
         "task_soft_time_limit": 45,
-        "task_time_limit": 60,
+        "task_time_limit": TASK_SECONDS_MAX,
         "worker_prefetch_multiplier": 1,
         "worker_pool_start_method": "spawn",  # Polars hangs in a forked child.
         "worker_proc_alive_timeout": 30,

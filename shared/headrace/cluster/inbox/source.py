@@ -4,13 +4,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import Any
+
+import pyarrow as pa
 
 from headrace.cluster.inbox.inbox import ENTRIES_AT_ONCE, SOURCE, Bookmark, Inbox, InboxEntry
 from headrace.cluster.inbox.pushes import Push, outcome_of, read_push
 from headrace.errors import InvalidInput
+from headrace.inputs.batch import Batch
 from headrace.parallel import gather
 from headrace.table.core.fence import PositionMoved
 from headrace.table.core.journal import IDEMPOTENCY, RECEIPTS
+from headrace.table.core.state import Position
 from headrace.table.journals.idempotency import RecordedWrite, WriteJournal, not_done, write_records
 from headrace.table.write.crash_guard import STRIKES_MAX, CrashGuard
 from headrace.table.write.report import Report
@@ -20,6 +25,7 @@ from headrace.table.write.writer import Writer
 COMMIT_BYTES = 64 << 20
 _FETCHED_BYTES = 8 << 20  # Of rows, in one reply from Redis.
 _PAGES_MAX = 2  # Of entries in one read. Each is a commit at least, so the second is read ahead.
+_STAND_IN = Batch(rows=pa.table({}))
 
 Recorded = Mapping[str, Sequence[RecordedWrite]]
 
@@ -104,6 +110,32 @@ class InboxSource(Source[PushPiece]):
             if len(entries) < ENTRIES_AT_ONCE:
                 break
 
+    def outline(self, pieces: Sequence[PushPiece]) -> Any:
+        """A push that is refused, repeated or asked after is left to each group."""
+        if not all(_is_plain(piece.push, piece.end) for piece in pieces):
+            return None
+        return [(piece.push.id, piece.push.entry.id, piece.push.content) for piece in pieces]
+
+    def from_outline(self, outline: Any, at: Positions) -> Sequence[PushPiece]:
+        behind, entries = self._next_entries(at)
+        entries = _before_any_repeat(entries)[: len(outline)]
+        found = [[entry.header.push, list(entry.id)] for entry in entries]
+        if behind != at or found != [each[:2] for each in outline]:
+            return ()
+        keyed = self._writer.recorded_writes([e.header.key for e in entries if e.header.key])
+        answered, pieces = self._answered(entries), []
+        for entry, (*_, content), end in zip(entries, outline, _ends(at, entries), strict=True):
+            verdicts, earlier = answered[entry.header.push], keyed.get(entry.header.key or "", [])
+            push = Push(entry, not_done(at, verdicts), _STAND_IN, earlier, content, None, verdicts)
+            if not (_is_plain(push, at) and all(done.content == content for done in earlier)):
+                return ()
+            pieces.append(PushPiece.of(push, end))
+        return pieces
+
+    def rank(self, position: Position) -> Position:
+        """Shards differ in how much they had read of an era that Redis lost."""
+        return position[-2:]
+
     def _next_entries(self, positions: Positions) -> tuple[Positions, list[InboxEntry]]:
         """Take the shards that are furthest behind, as far as where the next ones are."""
         ahead = {at: self._pages_after(at) for at in {*positions.values()}}
@@ -128,7 +160,7 @@ class InboxSource(Source[PushPiece]):
         keyed: Recorded,
         guard: CrashGuard,
     ) -> Iterator[PushPiece]:
-        ends = {at: at for at in start.values()}
+        ends = _ends(start, entries)
         for count, (entry, rows) in enumerate(self._with_rows(entries), 1):
             verdicts, earlier = answered[entry.header.push], keyed.get(entry.header.key or "", [])
             owed = {shard: start[shard] for shard in not_done(start, verdicts)}
@@ -136,11 +168,7 @@ class InboxSource(Source[PushPiece]):
             if (push := guard.decode(entry.header.push, read)) is None:
                 reason = f"Reading the push stopped the worker {STRIKES_MAX} times; check its rows."
                 push = Push(entry, frozenset(owed), verdicts=verdicts).refused(InvalidInput(reason))
-            ends = {
-                at: Bookmark.from_position(end).position_after([entry]) for at, end in ends.items()
-            }
-            end = {shard: ends[at] for shard, at in start.items()}
-            yield PushPiece.of(push, end, ends_commit=count % ENTRIES_AT_ONCE == 0)
+            yield PushPiece.of(push, next(ends), ends_commit=count % ENTRIES_AT_ONCE == 0)
 
     def _with_rows(self, entries: Sequence[InboxEntry]) -> Iterator[tuple[InboxEntry, bytes]]:
         for some in gather(entries, lambda entry: entry.cost, _FETCHED_BYTES):
@@ -152,6 +180,19 @@ class InboxSource(Source[PushPiece]):
     def _answered(self, entries: Sequence[InboxEntry]) -> dict[str, list[RecordedWrite]]:
         segments = self._view.state.segments(RECEIPTS)
         return self._receipts.find(segments, [entry.header.push for entry in entries], 0)
+
+
+def _ends(start: Positions, entries: Sequence[InboxEntry]) -> Iterator[Positions]:
+    """Yield the shards' positions after each entry."""
+    ends = {at: at for at in start.values()}
+    for entry in entries:
+        ends = {at: Bookmark.from_position(end).position_after([entry]) for at, end in ends.items()}
+        yield {shard: ends[at] for shard, at in start.items()}
+
+
+def _is_plain(push: Push, shards: Positions) -> bool:
+    is_sound = push.error is None and not any(verdict.error for verdict in push.verdicts)
+    return is_sound and push.batch is not None and push.shards_to_write == shards.keys()
 
 
 def _keyed(pushes: Sequence[Push]) -> dict[str, Push]:

@@ -1,5 +1,6 @@
 """The cluster's one migration: its record in Redis, its lock, and whose turn it is."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -142,6 +143,11 @@ class Migrations:
                     "The routing has changed since this plan; calculate it again."
                 )
             self._begin(migration)
+        if plan._emptied is not None:
+            self._redis.sadd(names.EMPTIED, plan._emptied)
+        emptied = cast(set[str], self._redis.smembers(names.EMPTIED))
+        if opened := [group for group in emptied if int(group) in plan._opened]:
+            self._redis.srem(names.EMPTIED, *opened)
         return migration
 
     def resume(self) -> Migration:
@@ -279,6 +285,14 @@ def read_migration(redis: Redis) -> Migration:
     fields["moves"] = tuple(Move(*move) for move in fields["moves"])
     fields["step"] = Step(fields["step"])
     return Migration(**fields)
+
+
+def last_stopped(redis: Redis) -> tuple[Migration, float]:
+    """Return the last migration, and the seconds since it stopped, which are 0 while it runs."""
+    if (migration := read_migration(redis)).state == "idle":
+        return Migration(state="completed"), math.inf
+    left = redis.ttl(names.MIGRATION)
+    return migration, _RECORD_SECONDS - left if left >= 0 else 0
 
 
 def _listed(move: Move) -> tuple[str, int, int, int]:

@@ -8,10 +8,13 @@ from dataclasses import dataclass, replace
 from redis import Redis, RedisError
 
 from headrace.cluster.core import names
+from headrace.cluster.core.agenda import make_due
+from headrace.cluster.core.connection import describe_outage
 from headrace.cluster.core.leases import lease_holders
 from headrace.cluster.core.mirror import stored_routing
 from headrace.cluster.core.registry import Registration, Registry
-from headrace.cluster.core.wakeups import Wakeups
+from headrace.cluster.core.routing import read_routing
+from headrace.cluster.core.wakeups import Failed, Wakeups
 from headrace.cluster.rebalance.migration import Migration, Migrations, Step
 from headrace.cluster.rebalance.planning import Move
 from headrace.errors import HeadraceError, MigrationFailed, TableNotFound
@@ -69,7 +72,7 @@ class Mover:
             if outcome is not None:
                 self._migrations.wake()
         except RedisError as error:
-            return f"Redis is unreachable: {error}"
+            return Failed(describe_outage(error))
         return outcome or "not due"
 
     def _run(self, move: Move, step: str) -> str | None:
@@ -214,9 +217,9 @@ class Mover:
         error = f"Moving {migration.move} failed in its {migration.step}: {cause}"
         if migration.step in (Step.CLEANUP, Step.ROLLBACK):
             self._end(migration, is_done=migration.step == Step.CLEANUP, error=error)
-            return error
+            return Failed(error)
         step = Step.CLEANUP if migration.step == Step.SWEEP else Step.ROLLBACK
-        return self._go_to(migration, step, error, error)
+        return self._go_to(migration, step, Failed(error), error)
 
     def _go_to(
         self, migration: Migration, step: Step, outcome: str = "", error: str | None = None
@@ -236,9 +239,9 @@ class Mover:
         # Whatever this step could not reach, such as a dead group's disk, is tidied from there.
         move = migration.move
         if error or self._group != (move.source if is_done else move.target):
-            self._redis.delete(
-                *(names.reconciled_key(g, move.table) for g in (move.source, move.target))
-            )
+            make_due(self._redis, names.RECONCILE, move.table, [move.source, move.target])
+        # The target may have files to load, or the folders to watch.
+        make_due(self._redis, names.POLL, move.table, read_routing(self._redis, move.table).owners)
 
     def let_go(self) -> None:
         """Close the runs that an export holds open."""

@@ -1,12 +1,13 @@
 """Which shards must move for the cluster to have a number of groups."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from headrace.cluster.rebalance.evening import evened
 from headrace.errors import InvalidUsage
 
-STRATEGIES = ("modulo", "fewest-moves")
+STRATEGIES = ("modulo", "fewest-moves", "load")
 
 
 @dataclass(frozen=True)
@@ -30,21 +31,46 @@ class Plan:
     target_groups: int
     moves: tuple[Move, ...]
     _routing: tuple[tuple[str, int, int], ...] = field(default=(), repr=False)
+    _emptied: int | None = field(default=None, repr=False)  # The group that it is to empty.
+    _opened: range = field(default=range(0), repr=False)  # Those that no longer count as emptied.
 
 
 def calculate_plan(
-    routing: Sequence[tuple[str, int, int]], current_groups: int, target_groups: int, strategy: str
+    routing: Sequence[tuple[str, int, int]],
+    current_groups: int,
+    target_groups: int,
+    strategy: str,
+    loads: Mapping[str, float] | None = None,
 ) -> Plan:
-    """`routing` has each shard's table, number and group, in the cluster's order."""
+    """`routing` has each shard's table, number and group, in the cluster's order.
+
+    `loads` has each table's measured load, for the strategy of that name.
+    """
     for name, count in [("current_groups", current_groups), ("target_groups", target_groups)]:
         if type(count) is not int or count < 1:
             raise InvalidUsage(f"{name} must be a whole number above 0, not {count!r}.")
     if strategy not in STRATEGIES:
-        raise InvalidUsage(f"strategy must be {' or '.join(STRATEGIES)}, not {strategy!r}.")
+        raise InvalidUsage(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}.")
+    owners = [group for *_, group in routing]
     if strategy == "modulo":
         targets = [number % target_groups for number in range(len(routing))]
+    elif strategy == "load":
+        groups = range(min(target_groups, len(owners) + max(owners, default=0) + 1))
+        targets = evened(owners, shard_loads(routing, loads or {}), groups)
     else:
-        targets = _with_fewest_moves([group for *_, group in routing], target_groups)
+        targets = _with_fewest_moves(owners, target_groups)
+    plan = plan_for(routing, current_groups, target_groups, targets)
+    return replace(plan, _opened=range(target_groups))
+
+
+def plan_for(
+    routing: Sequence[tuple[str, int, int]],
+    current_groups: int,
+    target_groups: int,
+    targets: Sequence[int],
+    emptied: int | None = None,
+) -> Plan:
+    """`targets` has the group that each shard is to be in."""
     moves = tuple(
         Move(table, shard, source, target)
         for (table, shard, source), target in zip(routing, targets, strict=True)
@@ -55,7 +81,14 @@ def calculate_plan(
         target_groups=target_groups,
         moves=moves,
         _routing=tuple(routing),
+        _emptied=emptied,
     )
+
+
+def shard_loads(routing: Sequence[tuple[str, int, int]], loads: Mapping[str, float]) -> list[float]:
+    """Keys go to shards by their hashes, so a table's shards share its load equally."""
+    shards = Counter(table for table, *_ in routing)
+    return [loads.get(table, 0) / shards[table] for table, *_ in routing]
 
 
 def _with_fewest_moves(owners: Sequence[int], groups: int) -> list[int]:

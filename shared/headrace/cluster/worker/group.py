@@ -5,32 +5,40 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 from redis import RedisError
 
 from headrace.cluster.core import names
+from headrace.cluster.core.agenda import Agenda
 from headrace.cluster.core.connection import connect, reporting_outages
 from headrace.cluster.core.fills import RedisFillStore
-from headrace.cluster.core.mirror import send_status
+from headrace.cluster.core.leases import redis_time
+from headrace.cluster.core.load import note_load
+from headrace.cluster.core.mirror import send_status, stored_status
 from headrace.cluster.core.registry import Registration
 from headrace.cluster.core.routing import Routing, read_routing
-from headrace.cluster.core.settings import REMOTE_REST_SECONDS, STEP_SECONDS, group_cache_dir
-from headrace.cluster.core.wakeups import publisher
+from headrace.cluster.core.settings import STEP_SECONDS, group_cache_dir
+from headrace.cluster.core.wakeups import Failed, publisher
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.inbox.producing import ServedTable
 from headrace.cluster.inbox.source import COMMIT_BYTES, InboxSource
 from headrace.cluster.rebalance.migration import read_migration
 from headrace.cluster.rebalance.mover import Mover
+from headrace.cluster.worker.exchange import Member, RedisExchange
 from headrace.cluster.worker.jobs import Jobs
+from headrace.cluster.worker.turns import ReportFailure, Turn, Turns
 from headrace.errors import InvalidInput, InvalidUsage, TableNotFound
 from headrace.inputs.batch import Notation, Operation
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.sources.landing.folder import LandingFolder
 from headrace.sources.landing.listing import Folder
 from headrace.sources.landing.loader import Loader
-from headrace.sources.landing.poller import Poller
+from headrace.sources.landing.polling.health import FolderHealth
+from headrace.sources.landing.polling.poller import Poller
+from headrace.sources.landing.polling.watcher import FolderWatcher
 from headrace.storage.storage import Storage
 from headrace.table.buckets.fill_counts import FillCounts
 from headrace.table.core.fence import ShardFence
@@ -38,14 +46,15 @@ from headrace.table.core.layout import ShardPartition
 from headrace.table.core.view import TableView
 from headrace.table.index import index_copy
 from headrace.table.index.key_index import KeyIndex
+from headrace.table.write.crash_guard import DRAINING, LOADING, crash_marker
 from headrace.table.write.ingest import IngestPolicy, ingest
 from headrace.table.write.writer import Writer
 
 DRAIN_SECONDS = 0.25  # Then the group's other tables have a turn.
-_LOAD_SECONDS_MIN = 1  # Pausing wastes what was read ahead.
-_RECONCILED_SECONDS = (
-    60  # A Redis that was rolled back may have forgotten a move, and says nothing.
-)
+_CRASH_MARKERS = {names.LOAD: LOADING, names.DRAIN: DRAINING}
+# A Redis that was rolled back may have forgotten a move, and says nothing. That leaves only debris,
+# so with many tables each is looked at less often.
+_RECONCILED_SECONDS_MIN, _RECONCILED_SECONDS_A_TABLE = 60, 2
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +75,14 @@ class Group:
     """The work behind a group's tasks. Each returns a line for the task's result."""
 
     def __init__(
-        self, url: str, state_dir: Path, number: int, holder: str, *, has_ousted: bool
+        self,
+        url: str,
+        state_dir: Path,
+        number: int,
+        holder: str,
+        *,
+        has_ousted: bool,
+        report_failure: ReportFailure = lambda task, arguments, message: None,
     ) -> None:
         """`has_ousted` says that the lease came from a worker that may only be frozen."""
         self._number, self._holder, self._has_ousted = number, holder, has_ousted
@@ -74,58 +90,62 @@ class Group:
         self._redis, self._binary_redis = connect(url), connect(url, as_text=False)
         self._jobs = Jobs(publisher(url), self._redis, self._queue, self._serve)
         self._wakeups = self._jobs.wakeups
-        self.mover = Mover(self._redis, self._wakeups, number, self._open_to_move)
+        self._turns = Turns(self._wakeups, self._queue, report_failure, self._jobs.note_failure)
+        self._has_run: set[tuple[str, str]] = set()
+        self._polls, self._watcher = Agenda(self._redis, names.POLL, holder), FolderWatcher()
+        self._mover = Mover(self._redis, self._wakeups, number, self._open_to_move)
+
+    def stop(self) -> None:
+        self._turns.stop()
 
     def poll(self, name: str) -> str:
-        def work(table: _Served) -> str:
-            started = time.monotonic()
+        def work(table: _Served, turn: Turn) -> str:
+            self._polls.postpone(name, STEP_SECONDS)  # So that no second one is sent meanwhile.
+            if table.poller.health.is_new:
+                missing = stored_status(self._redis, name).get("missing_columns", [])
+                table.poller.health.resume(missing)
             try:
-                logged = table.poller.poll(_after(STEP_SECONDS))
+                logged = table.poller.poll(partial(turn.should_pause, STEP_SECONDS))
             finally:
                 # Listing a large folder must leave most of the time for loading.
-                seconds = time.monotonic() - started
-                if not all(f.storage.is_local and f.view.storage.is_local for f in table.folders):
-                    seconds = max(seconds, REMOTE_REST_SECONDS / 4)
-                if seconds > 0.1:
+                if (seconds := time.monotonic() - turn.started) > 0.1:
                     self._wakeups.hold_back(
                         names.POLL, self._queue, min(4 * seconds, STEP_SECONDS), name
                     )
                 self._wake_loaders(name, table)
+            self._polls.postpone(name, rest := table.poller.rest_seconds(), unless_due=True)
+            self._send_health(name, table.poller.health, rest)
             return f"{logged} new files"
 
-        return self._jobs.run(names.POLL, name, work)
+        return self._run(names.POLL, name, work)
 
     def load(self, name: str) -> str:
-        is_late, look_at = _after(STEP_SECONDS), time.monotonic() + _LOAD_SECONDS_MIN
-        must_make_way = False
-
-        def should_pause() -> bool:
-            nonlocal look_at, must_make_way
-            if not must_make_way and time.monotonic() > look_at:
-                look_at = time.monotonic() + 0.05
-                with suppress(RedisError):
-                    must_make_way = self._wakeups.has_urgent(self._queue)
-            return must_make_way or is_late()
-
-        def work(table: _Served) -> str:
-            if commits := table.loader.load(should_pause):
+        def work(table: _Served, turn: Turn) -> str:
+            exchange_for = partial(self._exchange, names.LOAD, name, table)
+            if commits := table.loader.load(partial(turn.should_pause, STEP_SECONDS), exchange_for):
                 self._wake_loaders(name, table)
             return f"{commits} commits"
 
-        return self._jobs.run(names.LOAD, name, work)
+        return self._run(names.LOAD, name, work)
 
     def drain(self, name: str) -> str:
-        def work(table: _Served) -> str:
-            marker = self._cache_dir / "draining" / f"{table.writer.view.definition.id}.json"
+        def work(table: _Served, turn: Turn) -> str:
+            marker = crash_marker(self._cache_dir, DRAINING, table.writer.view.definition.id)
             policy = IngestPolicy(
                 commit_bytes=COMMIT_BYTES, crash_marker=marker, keeps_read_ahead=True
             )
-            done = ingest(table.inbox, table.writer, table.fence, policy, _after(DRAIN_SECONDS))
+            should_pause = partial(turn.should_pause, DRAIN_SECONDS)
+            exchange = self._exchange(names.DRAIN, name, table, table.inbox.name)
+            done = ingest(table.inbox, table.writer, table.fence, policy, should_pause, exchange)
             if done.has_paused:
                 self._wakeups.send(names.DRAIN, self._queue, name)
             return f"{done.pieces} pushes"
 
-        return self._jobs.run(names.DRAIN, name, work)
+        return self._run(names.DRAIN, name, work)
+
+    def move(self, name: str, shard: int, source: int, target: int, step: str) -> str:
+        arguments = name, shard, source, target, step
+        return self._turns.run((names.MOVE, arguments), lambda turn: self._mover.run(*arguments))
 
     def accept(
         self,
@@ -162,7 +182,11 @@ class Group:
     def reconcile(self, name: str) -> str:
         """Fence an ousted worker, and delete what a move that was cut off has left."""
 
-        def work(table: _Served) -> str:
+        def work(table: _Served, turn: Turn) -> str:
+            agenda = Agenda(self._redis, names.RECONCILE, self._holder)
+            self._jobs.close_all_but(served := cast(set[str], self._redis.smembers(names.TABLES)))
+            seconds = _RECONCILED_SECONDS_A_TABLE * len(served)
+            agenda.postpone(name, STEP_SECONDS)
             view = table.writer.view
             ours = (
                 table.fence.take_over() if self._has_ousted else view.at_latest(table.fence.shards)
@@ -172,14 +196,43 @@ class Group:
             others = {n for n, owner in enumerate(routing.owners) if owner != self._number}
             table.writer.index.drop(others - ({migration.move.shard} if is_moving else set()))
             if migration.state != "running":
-                self.mover.let_go()
+                self._mover.let_go()
                 index_copy.clear(view.storage)
-            self._redis.set(
-                names.reconciled_key(self._number, name), self._holder, ex=_RECONCILED_SECONDS
-            )
+            agenda.postpone(name, max(seconds, _RECONCILED_SECONDS_MIN), unless_due=True)
             return f"{len(ours)} shards"
 
-        return self._jobs.run(names.RECONCILE, name, work)
+        return self._run(names.RECONCILE, name, work)
+
+    def _run(self, task: str, name: str, work: Callable[[_Served, Turn], str]) -> str:
+        def job(turn: Turn) -> str:
+            outcome = self._jobs.run(task, name, lambda table: work(table, turn))
+            if task in (names.LOAD, names.DRAIN) and not isinstance(outcome, Failed):
+                with suppress(RedisError):
+                    note_load(self._redis, name, time.monotonic() - turn.started)
+            return outcome
+
+        def has_crashed() -> bool:
+            if (task, name) in self._has_run:  # Then an error has left any marker, and no crash.
+                return False
+            self._has_run.add((task, name))
+            with suppress(RedisError):
+                if task in _CRASH_MARKERS and (table := self._jobs.registry.find(name)):
+                    return crash_marker(
+                        self._cache_dir, _CRASH_MARKERS[task], table.table_id
+                    ).exists()
+            return False
+
+        return self._turns.run((task, (name,)), job, has_crashed)
+
+    def _exchange(self, task: str, name: str, table: _Served, source: str) -> RedisExchange | None:
+        def wake(group: int) -> None:
+            self._wakeups.send(task, names.group_queue(group), name)
+
+        routing, view = read_routing(self._redis, name), table.writer.view
+        if len(set(routing.owners)) < 2:
+            return None
+        member = Member(self._number, self._holder, routing)
+        return RedisExchange(self._redis, view, source, member, wake)
 
     def _wake_loaders(self, name: str, table: _Served) -> None:
         behind, owners = table.loader.shards_behind(), read_routing(self._redis, name).owners
@@ -190,6 +243,15 @@ class Group:
         status = {
             "files": sum(log.waiting for log in logs),
             "oldest_file_ms": min((file.entry.modified_ns // 10**6 for file in nexts), default=0),
+        }
+        send_status(self._redis, name, status)
+
+    def _send_health(self, name: str, health: FolderHealth, rest_seconds: float) -> None:
+        status = {
+            "listed": (now := redis_time(self._redis)),
+            "listing_due": now + rest_seconds,
+            "rejected_files": health.rejected_files,
+            "missing_columns": health.missing_columns,
         }
         send_status(self._redis, name, status)
 
@@ -215,14 +277,14 @@ class Group:
                 arguments = name, shard_partition.shard, dict(shard_partition.partition)
                 self._wakeups.send(names.REFRESH, names.MAINTENANCE_QUEUE, *arguments)
 
+        def ask_for_poll() -> None:
+            with reporting_outages():
+                self._polls.make_due(name)
+
         fill_counts = FillCounts(view, RedisFillStore(self._redis, name), start_refresh)
         writer = Writer(view, local_dir, fill_counts)
         fence = ShardFence(view, self._number, lambda: self._routed(name))
         loader = Loader(folders, writer, ReadSettings(format=registration.format), local_dir, fence)
         inbox = InboxSource(Inbox(self._binary_redis, name), writer)
-        return _Served(writer, fence, folders, Poller(folders), loader, inbox)
-
-
-def _after(seconds: float) -> Callable[[], bool]:
-    deadline = time.monotonic() + seconds
-    return lambda: time.monotonic() > deadline
+        poller = Poller(folders, partial(self._watcher.subscribe, wake=ask_for_poll))
+        return _Served(writer, fence, folders, poller, loader, inbox)

@@ -1,7 +1,7 @@
 """What every task for a table does around its work: find the table, and report how it went."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Generic, TypeVar
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -9,8 +9,9 @@ from redis import Redis, RedisError
 
 from headrace.backoff import Backoff
 from headrace.cluster.core import names
+from headrace.cluster.core.connection import describe_outage
 from headrace.cluster.core.registry import Registration, Registry
-from headrace.cluster.core.wakeups import Publish, Wakeups
+from headrace.cluster.core.wakeups import Failed, Publish, Wakeups
 from headrace.errors import HeadraceError, ServiceError, StorageError
 from headrace.failpoints import Failpoint
 from headrace.storage.storage import Storage
@@ -64,13 +65,13 @@ class Jobs(Generic[Opened]):
             except RedisError:
                 raise
             except Exception as error:
-                return self._note_failure(error, task, name, *more)
+                return self._note_error(error, task, name, *more)
             finally:
                 if task in names.MAINTENANCE_TASKS:
                     self.registry.note_ended(name, task)
             self.registry.note_success(name, task, self.queue)
         except RedisError as error:
-            return f"Redis is unreachable: {error}"
+            return Failed(describe_outage(error))
         return outcome
 
     def opened(self, registration: Registration) -> Opened:
@@ -80,7 +81,11 @@ class Jobs(Generic[Opened]):
             self._open[name] = registration, self._prepare(registration, view)
         return self._open[name][1]
 
-    def _note_failure(self, error: Exception, task: str, name: str, *more: object) -> str:
+    def close_all_but(self, tables: Collection[str]) -> None:
+        for name in self._open.keys() - set(tables):
+            self._open.pop(name, None)  # Another job's thread may have closed it.
+
+    def _note_error(self, error: Exception, task: str, name: str, *more: object) -> str:
         if not isinstance(error, HeadraceError):
             self._open.pop(name, None)  # It was interrupted at an unknown point.
         if isinstance(error, SoftTimeLimitExceeded):
@@ -93,10 +98,17 @@ class Jobs(Generic[Opened]):
         is_transient = not isinstance(error, HeadraceError) or isinstance(
             error, StorageError | ServiceError
         )
+        return self.note_failure(task, (name, *more), message, is_transient=is_transient)
+
+    def note_failure(
+        self, task: str, arguments: tuple[object, ...], message: str, *, is_transient: bool = True
+    ) -> str:
+        """Show it in the table's status, and hold the task back for a while."""
+        name = str(arguments[0])
         failure = self.registry.note_failure(
             name, task, self.queue, message, is_transient=is_transient
         )
         if failure.times == 1:
             logger.warning(message, extra={"table": name, "task": task})
-        self.wakeups.hold_back(task, self.queue, _BACKOFF.seconds(failure.times), name, *more)
-        return message
+        self.wakeups.hold_back(task, self.queue, _BACKOFF.seconds(failure.times), *arguments)
+        return Failed(message)

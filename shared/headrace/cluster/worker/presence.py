@@ -14,6 +14,7 @@ from typing import cast
 from redis import Redis, RedisError
 
 from headrace.cluster.core import names, settings
+from headrace.cluster.core.agenda import Agenda
 from headrace.cluster.core.leases import Lease, LiveProcess, announce, withdraw
 from headrace.cluster.rebalance.migration import cluster_routing
 
@@ -79,6 +80,8 @@ def holding_a_group(
         finally:
             with suppress(RedisError):
                 held.lease.release()
+                for task in (names.POLL, names.RECONCILE):
+                    Agenda(redis, task, held.lease.holder).make_all_due()
 
 
 def take_seat(stack: ExitStack, folder: Path) -> str:

@@ -14,6 +14,7 @@ from headrace.cluster.core import names, settings
 from headrace.cluster.core.connection import connect
 from headrace.cluster.core.leases import Lease, LiveProcess
 from headrace.cluster.core.logs import without_passwords
+from headrace.cluster.core.redis_url import for_kombu
 from headrace.cluster.core.registry import Registry
 from headrace.cluster.core.sinks import Sink
 from headrace.cluster.worker.presence import present, take_seat
@@ -56,10 +57,9 @@ class Publisher:
         self._lease.hold(replacing=self._seat)
 
     def _try_publishing(self) -> None:
-        options = {"confirm_publish": True, "socket_timeout": 30, "max_retries": 0}
-        with Connection(
-            settings.verifying(self._sink.broker or self._url), transport_options=options
-        ) as connection:
+        url, options = for_kombu(self._sink.broker or self._url)
+        options |= {"confirm_publish": True, "socket_timeout": 30, "max_retries": 0}
+        with Connection(url, transport_options=options) as connection:
             errors: tuple[type[Exception], ...] = HeadraceError, RedisError, KombuError, OSError
             errors += connection.connection_errors + connection.channel_errors
             try:
@@ -81,8 +81,12 @@ class Publisher:
             for batch in batches:
                 for message in messages(batch, sink.format):
                     self._wait_for_room(queue)
+                    # An AMQP broker would otherwise confirm a message that reaches no queue.
                     producer.publish(
-                        message, content_type="application/json", content_encoding="utf-8"
+                        message,
+                        content_type="application/json",
+                        content_encoding="utf-8",
+                        mandatory=True,
                     )
                 batch.ack()
                 self._report(None)
@@ -94,10 +98,10 @@ class Publisher:
             time.sleep(_FULL_SECONDS)
         if not self._lease.hold():
             raise ServiceError("Another process has taken it over.")
-        # A Redis that has lost the binding would drop the message, and kombu binds only once.
+        # The queue may have been deleted, or Redis wiped. For Redis, kombu would bind only once.
         if bindings := getattr(queue.channel, "state", None):
             bindings.binding_delete(queue.name, queue.exchange.name, queue.routing_key)
-            queue.queue_bind()
+        queue.queue_bind()
 
     def _report(self, failure: str | None) -> None:
         if failure is not None and failure != self._failure:

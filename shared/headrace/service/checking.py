@@ -1,0 +1,104 @@
+"""Checking what `headrace.toml` declares against the tables. Nothing is created or changed."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from headrace.cluster.registrar import Declared
+from headrace.errors import HeadraceError, InvalidUsage
+from headrace.options import parse_options
+from headrace.service.config import Config, TableConfig, blaming
+from headrace.service.reporter import Reporter
+from headrace.sources.landing.folder import LandingFolder, attach, check_apart, check_cleaning
+from headrace.sources.landing.listing import Folder
+from headrace.storage.storage import Storage, is_within
+from headrace.table.admin import declare
+from headrace.table.core.view import TableView
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedTable:
+    """A declared table that has no mistake, with what serving it would do."""
+
+    config: TableConfig
+    location: str
+    folders: list[Folder]
+    changes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def declared(self, reporter: Reporter) -> Declared:
+        table = self.config
+        return Declared(table.name, partial(self._open, reporter), self.folders, table.flags.format)
+
+    def _open(self, reporter: Reporter) -> TableView:
+        table = self.config
+        view, is_new = declare.open_or_define(table.path, table.flags, sets_any_option=True)
+        view = declare.save(view, table.flags, is_new=is_new)
+        reporter.attaching(landing := LandingFolder.of(view, self.folders))
+        attach(landing, confirms_cleaning=_confirms_cleaning(table))
+        return view
+
+
+def check_tables(
+    config: Config, state_dir: Path, running: Mapping[str, CheckedTable]
+) -> tuple[dict[str, CheckedTable], dict[str, str]]:
+    """Return the tables to serve by name, and all the file's mistakes by section.
+
+    One that is `running` stays as it is if its section is unchanged, or has a mistake.
+    """
+    declared, mistakes = {table.name: table for table in config.tables}, dict(config.mistakes)
+    tables = {
+        name: table
+        for name, table in running.items()
+        if name in declared or f"tables.{name}" in mistakes
+    }
+    for name, table in declared.items():
+        if name not in tables or tables[name].config != table:
+            try:
+                with blaming(config.file, f"tables.{name}"):
+                    tables[name] = _check(table, state_dir, tables)
+            except InvalidUsage as error:
+                mistakes[f"tables.{name}"] = str(error)
+    return tables, mistakes
+
+
+def _check(table: TableConfig, state_dir: Path, others: Mapping[str, CheckedTable]) -> CheckedTable:
+    folders = [Folder.from_argument(folder, table.glob) for folder in table.landing]
+    storage = Storage(table.path)
+    check_apart([folder.storage for folder in folders], storage, Storage(state_dir))
+    ours = storage.location
+    for name, other in others.items():
+        if name != table.name and (
+            is_within(other.location, ours) or is_within(ours, other.location)
+        ):
+            raise InvalidUsage(f"Its path overlaps that of {name}; give each its own folder.")
+    checked = CheckedTable(config=table, location=ours, folders=folders)
+    checked.warnings.extend(
+        f"The landing folder {folder.storage.location} does not exist yet."
+        for folder in folders
+        if folder.storage.is_local and not os.path.isdir(folder.storage.location)
+    )
+    try:
+        view, is_new = declare.open_or_define(table.path, table.flags, sets_any_option=True)
+        landing = LandingFolder.of(view, folders)
+        check_cleaning(landing, confirms_cleaning=_confirms_cleaning(table))
+    except InvalidUsage:
+        raise
+    except HeadraceError as error:  # The table's own trouble, which is retried.
+        checked.warnings.append(str(error))
+    else:
+        checked.changes.extend([f"create {ours}"] if is_new else _option_changes(view, table))
+        checked.changes.extend(f"load {f.storage.location}" for f in landing if not f.is_known)
+    return checked
+
+
+def _option_changes(view: TableView, table: TableConfig) -> Iterator[str]:
+    for name, value in parse_options(table.flags.options).items():
+        if (stored := getattr(view.definition.parsed_options, name)) != value:
+            yield f"change {name} from {stored} to {value}"
+
+
+def _confirms_cleaning(table: TableConfig) -> bool:
+    return "clean_source" in table.flags.options
