@@ -31,7 +31,14 @@ PUSH_ROWS = 100
 def running_cluster(folder, groups):
     """Yield a client of `headrace up`, which serves the table `orders`."""
     (folder / "headrace.toml").write_text('tables.orders.path = "orders"\n')
-    command = [sys.executable, "-m", "headrace", "up", "--groups", str(groups)]
+    with serving(folder, "--groups", str(groups)) as url:
+        yield headrace.connect(url)
+
+
+@contextmanager
+def serving(folder, *flags):
+    """Run `headrace up` in a folder, and yield the URL of its Redis."""
+    command = [sys.executable, "-m", "headrace", "up", *flags]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as service:
         try:
             while "Serving" not in (line := service.stderr.readline()):
@@ -40,7 +47,7 @@ def running_cluster(folder, groups):
             threading.Thread(
                 target=sys.stderr.writelines, args=[service.stderr], daemon=True
             ).start()
-            yield headrace.connect((folder / ".headrace" / "redis" / "url").read_text().strip())
+            yield (folder / ".headrace" / "redis" / "url").read_text().strip()
         finally:
             service.terminate()
 
