@@ -85,3 +85,31 @@ def test_check_says_what_would_change_and_every_mistake_and_changes_nothing(cli)
     assert "tables.typo.shard is not a setting; did you mean 'shards'?" in typo
     assert "was created with key id" in rekeyed
     assert sorted(cli.folder.rglob("*")) == before
+
+
+def test_check_compares_a_draft_with_what_is_served_and_beat_tells_what_stays(cli, redis_server):
+    def mistakes():
+        return StatusReader(redis_server.url).read()["mistakes"]
+
+    old = {"landing": "in", "glob": "*.csv", "delete_when": "v=9"}
+    tables, draft = {"a": old, "b": {"landing": "b"}, "c": {}}, cli.folder / "draft.toml"
+    edited = {"z": {"path": "lake/a"}, "a": {"landing": "in"}, "b": {}}
+    write_config(cli.folder, edited)
+    (cli.folder / "headrace.toml").rename(draft)
+    write_config(cli.folder, tables, subscriptions={"s": {"tables": "c"}})
+    cli.start("beat", "--redis", redis_server.url)
+    assert "Nothing publishes the subscription s;" in wait_until(mistakes)[0]
+
+    found = cli.json("check", draft, "--redis", redis_server.url, status=2)
+    draft.rename(cli.folder / "headrace.toml")
+
+    assert found["changes"] == {
+        "a": [f"change the glob of {cli.folder}/in from *.csv to *"],
+        "b": [f"stop loading {cli.folder}/b"],
+        "c": ["stop serving it, and keep its files"],
+    }
+    assert "keeps delete_when=v=9" in found["warnings"]["a"][-1]
+    (refusal,) = (mistake.partition(": ")[2] for mistake in found["mistakes"])
+    wait_until(lambda: mistakes() == [f"headrace.toml: {refusal}"])
+    assert refusal.startswith("tables.z: Its path overlaps")
+    assert ("keeps delete_when" in cli.stderr, "--name s --drop" in cli.stderr) == (True, True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 from redis import Redis
 
@@ -43,6 +44,7 @@ class Registrar:
         self._redis, self._registry = redis, Registry(redis)
         self._declared, self.groups, self._config = tables, groups, config
         self.mistakes: Sequence[str] = ()  # Of the file, for the cluster's status.
+        self.sinks: Sequence[str] = ()  # The file's subscriptions.
         self._dropped: set[str] = set()  # No longer declared, but still registered.
         self._open: dict[str, tuple[Registration, TableView]] = {}
         self._unopened: dict[str, Failure] = {}
@@ -86,7 +88,7 @@ class Registrar:
             self._open_the_rest()
         self._unregister_dropped()
         if self._config:
-            self._registry.note_mistakes(self._config, self.mistakes)
+            self._registry.note_mistakes(self._config, [*self.mistakes, *self._unpublished()])
         kept = self._keep()
         changed = {name: opened for name, opened in self._open.items() if name not in kept}
         absent = [name for name in changed if self._registry.find(name) is None]
@@ -127,6 +129,15 @@ class Registrar:
     def stop(self) -> None:
         for name in self._open if self._config is None else ():
             self._registry.unregister(name)
+
+    def _unpublished(self) -> list[str]:
+        keys = list(map(names.sink_lease_key, self.sinks))
+        holders = cast(list[str | None], self._redis.mget(keys)) if keys else []
+        return [
+            f"Nothing publishes the subscription {name}; start 'headrace feed', or restart it."
+            for name, holder in zip(self.sinks, holders, strict=True)
+            if holder is None
+        ]
 
     def _keep(self) -> set[str]:
         """Return the tables whose registrations stand."""

@@ -1,14 +1,15 @@
 """Checking what `headrace.toml` declares against the tables. Nothing is created or changed."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from headrace.cluster.core.registry import Registration
 from headrace.cluster.registrar import Declared
 from headrace.errors import HeadraceError, InvalidUsage
-from headrace.options import parse_options
+from headrace.options import Options, parse_options
 from headrace.service.config import Config, TableConfig, blaming
 from headrace.service.reporter import Reporter
 from headrace.sources.landing.folder import LandingFolder, attach, check_apart, check_cleaning
@@ -28,6 +29,10 @@ class CheckedTable:
     changes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def is_repointed(self) -> bool:
+        return any(folder.is_repointed for folder in self.folders)
+
     def declared(self, reporter: Reporter) -> Declared:
         table = self.config
         return Declared(table.name, partial(self._open, reporter), self.folders, table.flags.format)
@@ -42,37 +47,49 @@ class CheckedTable:
 
 
 def check_tables(
-    config: Config, state_dir: Path, running: Mapping[str, CheckedTable]
+    config: Config,
+    state_dir: Path,
+    running: Mapping[str, CheckedTable],
+    served: Sequence[Registration] = (),
 ) -> tuple[dict[str, CheckedTable], dict[str, str]]:
     """Return the tables to serve by name, and all the file's mistakes by section.
 
-    One that is `running` stays as it is if its section is unchanged, or has a mistake.
+    One that is `running` stays as it is if its section is unchanged, or has a mistake. `served`
+    has the tables that another process is running.
     """
     declared, mistakes = {table.name: table for table in config.tables}, dict(config.mistakes)
-    tables = {
-        name: table
-        for name, table in running.items()
-        if name in declared or f"tables.{name}" in mistakes
-    }
+
+    def stays(name: str) -> bool:
+        return name in declared or f"tables.{name}" in mistakes
+
+    tables = {name: table for name, table in running.items() if stays(name)}
+    registered = {table.name: table for table in served if stays(table.name)}
+    locations = {name: table.location for name, table in registered.items()}
+    locations |= {name: table.location for name, table in tables.items()}
     for name, table in declared.items():
-        if name not in tables or tables[name].config != table:
-            try:
-                with blaming(config.file, f"tables.{name}"):
-                    tables[name] = _check(table, state_dir, tables)
-            except InvalidUsage as error:
-                mistakes[f"tables.{name}"] = str(error)
+        if (earlier := tables.get(name)) and earlier.config == table and not earlier.is_repointed:
+            continue
+        try:
+            with blaming(config.file, f"tables.{name}"):
+                tables[name] = checked = _check(table, state_dir, locations, earlier)
+        except InvalidUsage as error:
+            mistakes[f"tables.{name}"] = str(error)
+        else:
+            locations[name] = checked.location
+            if name in registered:
+                checked.changes.extend(_serving_changes(registered[name], checked))
     return tables, mistakes
 
 
-def _check(table: TableConfig, state_dir: Path, others: Mapping[str, CheckedTable]) -> CheckedTable:
+def _check(
+    table: TableConfig, state_dir: Path, locations: Mapping[str, str], earlier: CheckedTable | None
+) -> CheckedTable:
     folders = [Folder.from_argument(folder, table.glob) for folder in table.landing]
     storage = Storage(table.path)
     check_apart([folder.storage for folder in folders], storage, Storage(state_dir))
     ours = storage.location
-    for name, other in others.items():
-        if name != table.name and (
-            is_within(other.location, ours) or is_within(ours, other.location)
-        ):
+    for name, other in locations.items():
+        if name != table.name and (is_within(other, ours) or is_within(ours, other)):
             raise InvalidUsage(f"Its path overlaps that of {name}; give each its own folder.")
     checked = CheckedTable(config=table, location=ours, folders=folders)
     checked.warnings.extend(
@@ -91,7 +108,35 @@ def _check(table: TableConfig, state_dir: Path, others: Mapping[str, CheckedTabl
     else:
         checked.changes.extend([f"create {ours}"] if is_new else _option_changes(view, table))
         checked.changes.extend(f"load {f.storage.location}" for f in landing if not f.is_known)
+        checked.warnings.extend(_kept_options(view, table, earlier))
     return checked
+
+
+def _serving_changes(served: Registration, table: CheckedTable) -> Iterator[str]:
+    if served.location != table.location:
+        yield f"serve {table.location} instead of {served.location}"
+    if served.format != (format := table.config.flags.format):
+        yield f"change format from {served.format} to {format}"
+    globs = {folder.storage.location: folder.glob for folder in table.folders}
+    for location, glob in served.landing.items():
+        if location not in globs:
+            yield f"stop loading {location}"
+        elif globs[location] != glob:
+            yield f"change the glob of {location} from {glob or '*'} to {globs[location] or '*'}"
+
+
+def _kept_options(
+    view: TableView, table: TableConfig, earlier: CheckedTable | None
+) -> Iterator[str]:
+    """Warn of those whose line was taken out, and always of one that deletes rows."""
+    names = {"delete_when", *(earlier.config.flags.options if earlier else ())}
+    for name in sorted(names - table.flags.options.keys()):
+        stored, default = getattr(view.definition.parsed_options, name), getattr(Options(), name)
+        if stored != default:
+            yield (
+                f"The table keeps {name}={stored}, although the file does not set it; to end that, "
+                f"set it to {'none' if default is None else default}."
+            )
 
 
 def _option_changes(view: TableView, table: TableConfig) -> Iterator[str]:

@@ -1,12 +1,13 @@
 """Running what a `headrace.toml` declares: the whole cluster, or only its beat or its feeds."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from headrace.cluster.core import settings
 from headrace.cluster.core.connection import check_redis, connect, reporting_outages
-from headrace.cluster.core.registry import Registry
+from headrace.cluster.core.registry import Registration, Registry
 from headrace.errors import InvalidUsage
 from headrace.service.checking import check_tables
 from headrace.service.config import read_config, read_sections
@@ -121,20 +122,29 @@ def check_config(file: str, *, redis_url: str | None, state_dir: str | None) -> 
     """Compare the file with its tables, and with the cluster if that is running."""
     config = read_sections(file)
     state = state_dir_of(config, state_dir)
-    tables, mistakes = check_tables(config, state, {})
-    changes = {name: table.changes for name, table in tables.items() if table.changes}
+    served = []
     if url := running_url(redis_url or config.redis, state):
         with reporting_outages():
-            served = Registry(connect(url)).tables()
-        for table in (table for table in served if table.config == str(config.file.resolve())):
-            if table.name not in tables and f"tables.{table.name}" not in mistakes:
-                changes[table.name] = ["stop serving it, and keep its files"]
+            served = _served_from(config.file.resolve(), Registry(connect(url)).tables())
+    tables, mistakes = check_tables(config, state, {}, served)
+    changes = {name: table.changes for name, table in tables.items() if table.changes}
+    for table in served:
+        if table.name not in tables and f"tables.{table.name}" not in mistakes:
+            changes[table.name] = ["stop serving it, and keep its files"]
     return ConfigReport(
         changes=changes,
         unchanged=[name for name in tables if name not in changes],
         warnings={name: table.warnings for name, table in tables.items() if table.warnings},
         mistakes=list(mistakes.values()),
     )
+
+
+def _served_from(file: Path, tables: Sequence[Registration]) -> list[Registration]:
+    """A file that declares none of them is taken for a draft of the one in its folder."""
+    beside = [
+        table for table in tables if table.config and Path(table.config).parent == file.parent
+    ]
+    return [table for table in beside if table.config == str(file)] or beside
 
 
 def _supervise(
@@ -146,11 +156,12 @@ def _supervise(
     reporter: Reporter,
 ) -> None:
     told: set[str] = set()
-    service.registrar.mistakes = list(live.mistakes.values())
+    registrar = service.registrar
+    registrar.mistakes, registrar.sinks = list(live.mistakes.values()), list(live.sinks)
     while not stop.is_set:
         if live.follow():
-            service.registrar.declare(live.declared, groups or live.config.groups or 1)
-            service.registrar.mistakes = list(live.mistakes.values())
+            registrar.declare(live.declared, groups or live.config.groups or 1)
+            registrar.mistakes, registrar.sinks = list(live.mistakes.values()), list(live.sinks)
             keep_parts()
         failures = ((f"{name}: " if name else "", failure) for name, failure in service.supervise())
         messages = {

@@ -109,6 +109,26 @@ def test_a_folder_that_is_replaced_by_a_link_to_it_keeps_its_log(home):
     assert Landing(home / "in", home / "t").run() == 0
 
 
+@pytest.mark.parametrize("command", ["run", "up"])
+def test_a_link_that_is_repointed_is_followed_and_keeps_its_log(cli, command):
+    path, link = cli.folder / "lake/t", cli.folder / "current"
+    drop(cli.folder / "v1", "a.csv", "id,v\n1,file\n")
+    link.symlink_to("v1")
+    Table.create(path, key="id", options={"settle_time": 0}).upsert(rows([1], v="first"))
+    write_config(cli.folder, {"t": {"landing": "current"}}, flower={"enabled": False})
+    cli.start(command, *(["current", path] if command == "run" else []))
+    wait_until(lambda: values(path) == {1: "file"})
+    Table.open(path).upsert(rows([1], v="newer"))
+
+    shutil.copytree(cli.folder / "v1", cli.folder / "v2")
+    drop(cli.folder / "v2", "b.csv", "id,v\n2,file\n")
+    link.unlink()
+    link.symlink_to("v2")
+
+    wait_until(lambda: 2 in values(path))
+    assert values(path) == {1: "newer", 2: "file"}
+
+
 def test_files_that_come_back_with_whole_seconds_do_not_load_again(home):
     os.utime(home / "in/a.csv", ((home / "in/a.csv").stat().st_mtime_ns // 10**9,) * 2)
 

@@ -24,14 +24,28 @@ class Folder:
 
     storage: Storage
     glob: str | None = None
+    link: str | None = None  # The path that it was named by, if that leads through a symbolic link.
 
     @classmethod
     def from_argument(cls, argument: str, glob: str | None) -> Self:
         """Take `in/**/*.csv` as a folder and a pattern, unless a folder really has that name."""
         pattern = re.fullmatch(r"((?:[^*?]*/)?)([^/]*[*?].*)", argument, re.DOTALL)
-        if pattern is None or os.path.isdir(argument):
-            return cls(Storage(argument), glob)
-        return cls(Storage(pattern[1] or "."), "/" + pattern[2])
+        if pattern is not None and not os.path.isdir(argument):
+            argument, glob = pattern[1] or ".", "/" + pattern[2]
+        storage, named = Storage(argument), os.path.abspath(os.path.expanduser(argument))
+        is_linked = named != storage.location == os.path.realpath(named)
+        return cls(storage, glob, named if is_linked else None)
+
+    @property
+    def named(self) -> str:
+        return self.link or self.storage.location
+
+    @property
+    def is_repointed(self) -> bool:
+        """Say whether its link now leads to another folder."""
+        if self.link is None:
+            return False
+        return os.path.isdir(now := os.path.realpath(self.link)) and now != self.storage.location
 
     def list_files(self) -> list[FileEntry]:
         try:
