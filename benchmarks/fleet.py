@@ -138,7 +138,7 @@ def groups(folder, arguments):
     write_orders_csv(folder, 0.6)
     orders = generate_orders(2_000_000, folder / "more")
     batches, costs = make_batches(orders, [100_000] * 40), []
-    for run, count in enumerate([1, 4, 1, 4]):
+    for run, count in enumerate([1, 4] * 4):
         table = {"key": KEY, "shards": 4, "options": {"settle_time": 0}}
         tables = {"files": table | {"landing": "in"}, "pushes": table}
         lake = (here := folder / str(run)) / "lake"
