@@ -48,7 +48,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A part of headrace.toml is not taken up. See headrace check.
+          summary: A part of headrace.toml is not taken up. See headrace status.
       - alert: HeadraceTableFailing
         expr: headrace_table_failures > 0
         for: 2m

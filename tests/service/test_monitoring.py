@@ -83,12 +83,18 @@ def test_each_way_to_go_stale_shows_in_the_status_the_alerts_the_logs_and_flower
         table = reader.read()["tables"][0]
     assert min(table["lag_seconds"], table["unlisted_seconds"]) > 500
 
+    (group,) = (p for p in cli.processes("headrace_workers") if p.cmdline()[-1] == "0")
+    (writer,) = (p for p in group.children() if "spawn_main" in " ".join(p.cmdline()))
+    writer.suspend()
+    receipt = headrace.connect(url).upsert("pushed", rows([2], v=2))
+
     (beat,) = cli.processes("headrace_scheduler")
     beat.suspend()
     wait_until(lambda: any("No beat" in problem for problem in reader.read()["problems"]))
     wait_until(lambda: "replacing it" in cli.stderr)
     wait_until(lambda: not any("No beat" in problem for problem in reader.read()["problems"]))
     assert not psutil.pid_exists(beat.pid)
+    assert (receipt.wait(120).inserted, writer.is_running()) == (1, False)
 
 
 @pytest.mark.parametrize(

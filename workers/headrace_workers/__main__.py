@@ -10,7 +10,6 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from billiard import active_children
 from celery.worker.control import inspect_command
 
 from headrace.cluster.core import names, settings
@@ -22,6 +21,7 @@ from headrace.cluster.core.sinks import Sink
 from headrace.cluster.worker.presence import holding_a_group, present
 from headrace.own_process import tune_process
 from headrace_workers.app import app
+from headrace_workers.children import kill_children, replace_frozen_children
 
 _MAINTENANCE_NICENESS = 5
 _READ_SECONDS = 0.25  # A worker that is stopping waits for its blocking read of the queues to end.
@@ -82,6 +82,7 @@ def _run_worker(name: str, queues: list[str]) -> None:
         quiet=True,
         loglevel=logging.WARNING,
     )
+    replace_frozen_children()
     worker.start()
     sys.exit(worker.exitcode)
 
@@ -96,9 +97,7 @@ def stats(state: Any, **keywords: Any) -> dict[str, Any]:
 
 def _leave_at_once() -> None:
     """The supervisor starts this part again, and it then stands by."""
-    for child in active_children():
-        with suppress(ProcessLookupError):
-            os.kill(child.pid, signal.SIGKILL)
+    kill_children()
     os._exit(0)
 
 

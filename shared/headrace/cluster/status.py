@@ -90,6 +90,7 @@ def _table_status(
     routing, of_folders = read_routing(redis, table.name), status if table.landing else {}
     waiting_since = [backlog.oldest.microseconds / 1e6] if backlog.oldest else []
     waiting_since += [status["oldest_file_ms"] / 1000] if of_folders.get("files") else []
+    waiting_since += [status["unlogged_since"]] if of_folders.get("unlogged_since") else []
     listing_due = of_folders.get("listing_due", now)
     roles, groups = {part.role for part in parts}, {part.group for part in parts}
     if "beat" not in roles or routing.poller not in groups:  # No watcher's call is answered.

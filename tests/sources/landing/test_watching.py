@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import time
 
 import pytest
 
@@ -131,6 +132,21 @@ def test_another_machines_file_on_a_network_mount_is_not_overtaken(landing, path
 
     assert (values(path), len(watched.worker.fates)) == ({1: "new"}, 2)
     assert watched.poller.rest_seconds() < 60
+
+
+def test_a_file_that_keeps_growing_counts_as_waiting_from_its_first_sight(landing, path):
+    watched, ages = Watched(landing, path, FolderWatcher().subscribe), []
+    Table.open(path).alter(options={"settle_time": "1h"})
+    for count in range(1, 4):
+        before = time.monotonic()
+        drop(landing, "a.jsonl", rows(range(count), v=1))
+        watched.run()
+        ages.append((watched.poller.health.unlogged_seconds, time.monotonic() - before))
+
+    assert all(age > round_seconds for age, round_seconds in ages[1:])
+    Table.open(path).alter(options={"settle_time": 0})
+    watched.run()
+    assert (watched.poller.health.unlogged_seconds, len(values(path))) == (None, 3)
 
 
 def test_a_file_of_which_every_row_is_a_reject_counts_as_rejected(landing, path, caplog):

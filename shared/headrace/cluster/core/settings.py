@@ -31,6 +31,7 @@ URL_FILE = "redis/url"  # In the state folder: where the embedded Redis is.
 # A task pauses after this long and queues its rest, well before Celery's limits.
 STEP_SECONDS = 15
 TASK_SECONDS_MAX = 60
+CHILD_START_SECONDS_MAX = 30
 # Requests to an object store are paid for, so whatever only looks for work rests this long.
 REMOTE_REST_SECONDS = 2
 
@@ -83,7 +84,10 @@ def celery_settings(url: str) -> dict[str, Any]:
         "broker_transport_options": {
             **options,
             "visibility_timeout": 90,
-            "socket_timeout": 30,
+            # These three say how soon a worker leaves a master that hangs.
+            "socket_timeout": 10,
+            "socket_connect_timeout": 5,
+            "health_check_interval": 8,
             # Without these three, a killed worker's task waits far past the visibility timeout.
             "unacked_restore_interval": 2,
             "unacked_restore_throttle": 1,
@@ -102,7 +106,7 @@ def celery_settings(url: str) -> dict[str, Any]:
         "task_time_limit": TASK_SECONDS_MAX,
         "worker_prefetch_multiplier": 1,
         "worker_pool_start_method": "spawn",  # Polars hangs in a forked child.
-        "worker_proc_alive_timeout": 30,
+        "worker_proc_alive_timeout": CHILD_START_SECONDS_MAX,
         "worker_cancel_long_running_tasks_on_connection_loss": False,  # True loses the task.
         "worker_send_task_events": True,
     }

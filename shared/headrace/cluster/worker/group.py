@@ -247,8 +247,10 @@ class Group:
         send_status(self._redis, name, status)
 
     def _send_health(self, name: str, health: FolderHealth, rest_seconds: float) -> None:
+        now, unlogged = redis_time(self._redis), health.unlogged_seconds
         status = {
-            "listed": (now := redis_time(self._redis)),
+            "listed": now,
+            "unlogged_since": None if unlogged is None else now - unlogged,
             "listing_due": now + rest_seconds,
             "rejected_files": health.rejected_files,
             "missing_columns": health.missing_columns,
@@ -279,6 +281,11 @@ class Group:
 
         def ask_for_poll() -> None:
             with reporting_outages():
+                # First, so that the poll which answers it comes after.
+                now, status = redis_time(self._redis), stored_status(self._redis, name)
+                is_ours = read_routing(self._redis, name).poller == self._number
+                if is_ours and status.get("listing_due", now) > now:
+                    send_status(self._redis, name, {"listing_due": now})
                 self._polls.make_due(name)
 
         fill_counts = FillCounts(view, RedisFillStore(self._redis, name), start_refresh)

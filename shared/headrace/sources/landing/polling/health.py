@@ -25,6 +25,7 @@ class FolderHealth:
         self._folders = folders
         self._waiting: dict[LandingFolder, set[FileEntry]] = {}
         self._rejected: dict[LandingFolder, set[FileEntry]] = {}
+        self._unlogged: dict[LandingFolder, dict[str, float]] = {}  # Each path, since when.
         self._totals: Counter[str] | None = None
         self._missing: dict[str, float] = {}  # When a file last lacked each.
 
@@ -44,6 +45,12 @@ class FolderHealth:
     def missing_columns(self) -> list[str]:
         return sorted(self._missing)
 
+    @property
+    def unlogged_seconds(self) -> float | None:
+        """How long a file has been waiting to settle. One that keeps growing never does."""
+        times = [at for paths in self._unlogged.values() for at in paths.values()]
+        return time.monotonic() - min(times) if times else None
+
     def note_listing(self, folder: LandingFolder, listing: Listing) -> None:
         earlier, log = self._rejected.get(folder, set()), folder.log
         known = {*listing.new, *listing.undone}
@@ -55,6 +62,12 @@ class FolderHealth:
             entry for entry in known if log.latest_fate(entry) is FileStatus.WAITING
         }.union(listing.new)
         self._rejected[folder] = rejected
+        since, now = self._unlogged.get(folder, {}), time.monotonic()
+        self._unlogged[folder] = {
+            entry.path: since.get(entry.path, now)
+            for entry in listing.new
+            if log.latest_fate(entry) is not FileStatus.WAITING
+        }
         for entry in sorted(rejected - earlier, key=folder.order)[:_NAMED_MAX]:
             reason = log.latest[entry].reason or f"{entry.path}: All of its rows are rejects."
             logger.warning("A file is rejected: %s", reason, extra=_about(folder))
