@@ -14,7 +14,7 @@ from headrace.cluster.core.agenda import make_due
 from headrace.cluster.core.mirror import RedisMirror, stored_routing
 from headrace.cluster.core.registry import Failure, Registration, Registry
 from headrace.cluster.core.routing import read_routing
-from headrace.cluster.core.settings import round_seconds
+from headrace.cluster.core.settings import lease_seconds, round_seconds
 from headrace.cluster.inbox.inbox import SOURCE, Bookmark
 from headrace.cluster.rebalance.balancing import emptied_groups
 from headrace.errors import HeadraceError, InvalidUsage, TableNotFound
@@ -45,6 +45,8 @@ class Registrar:
         self._declared, self.groups, self._config = tables, groups, config
         self.mistakes: Sequence[str] = ()  # Of the file, for the cluster's status.
         self.sinks: Sequence[str] = ()  # The file's subscriptions.
+        self.unheeded: list[str] = []  # What is declared without a mistake, and yet not done.
+        self._unpublished_at: dict[str, float] = {}
         self._dropped: set[str] = set()  # No longer declared, but still registered.
         self._open: dict[str, tuple[Registration, TableView]] = {}
         self._unopened: dict[str, Failure] = {}
@@ -87,8 +89,11 @@ class Registrar:
         if len(self._open) < len(self._declared) and time.monotonic() > self._reopen_at:
             self._open_the_rest()
         self._unregister_dropped()
-        if self._config:
-            self._registry.note_mistakes(self._config, [*self.mistakes, *self._unpublished()])
+        if time.monotonic() >= self._keep_at:
+            self.unheeded = [*self._repointed(), *self._unpublished()]
+        self._registry.note_mistakes(
+            self._config or self.names[0], [*self.mistakes, *self.unheeded]
+        )
         kept = self._keep()
         changed = {name: opened for name, opened in self._open.items() if name not in kept}
         absent = [name for name in changed if self._registry.find(name) is None]
@@ -129,14 +134,30 @@ class Registrar:
     def stop(self) -> None:
         for name in self._open if self._config is None else ():
             self._registry.unregister(name)
+            self._registry.note_mistakes(name, ())
+
+    def _repointed(self) -> list[str]:
+        """A link is not followed unasked, for the old folder may have files that are still owed."""
+        return [
+            f"{folder.link} now leads to {target}, but {table.name} still loads "
+            f"{folder.storage.location}; restart to follow the link."
+            for table in self._declared
+            for folder in table.landing
+            if (target := folder.repointed_to)
+        ]
 
     def _unpublished(self) -> list[str]:
-        keys = list(map(names.sink_lease_key, self.sinks))
+        keys, now = list(map(names.sink_lease_key, self.sinks)), time.monotonic()
         holders = cast(list[str | None], self._redis.mget(keys)) if keys else []
-        return [
-            f"Nothing publishes the subscription {name}; start 'headrace feed', or restart it."
+        self._unpublished_at = {
+            name: self._unpublished_at.get(name, now)
             for name, holder in zip(self.sinks, holders, strict=True)
             if holder is None
+        }
+        return [
+            f"Nothing publishes the subscription {name}; start 'headrace feed', or restart it."
+            for name, since in self._unpublished_at.items()
+            if now > since + lease_seconds()
         ]
 
     def _keep(self) -> set[str]:

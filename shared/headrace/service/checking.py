@@ -29,10 +29,6 @@ class CheckedTable:
     changes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    @property
-    def is_repointed(self) -> bool:
-        return any(folder.is_repointed for folder in self.folders)
-
     def declared(self, reporter: Reporter) -> Declared:
         table = self.config
         return Declared(table.name, partial(self._open, reporter), self.folders, table.flags.format)
@@ -67,7 +63,7 @@ def check_tables(
     locations = {name: table.location for name, table in registered.items()}
     locations |= {name: table.location for name, table in tables.items()}
     for name, table in declared.items():
-        if (earlier := tables.get(name)) and earlier.config == table and not earlier.is_repointed:
+        if (earlier := tables.get(name)) and earlier.config == table:
             continue
         try:
             with blaming(config.file, f"tables.{name}"):

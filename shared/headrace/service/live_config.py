@@ -28,7 +28,7 @@ class LiveConfig:
         """Raise if the file has a mistake that leaves nothing to serve."""
         self._file, self._reporter = Path(file), reporter
         self._applied = self._seen = self._content()
-        self._seen_at = self._links_at = time.monotonic()
+        self._seen_at = time.monotonic()
         self.config = read_sections(file)
         self.state_dir = state_dir_of(self.config, state_dir)
         self.sinks: dict[str, Sink] = {}
@@ -54,12 +54,10 @@ class LiveConfig:
         return [*self.tables.values(), *refusals]
 
     def follow(self) -> bool:
-        """Take up a change of the file or of a link to a folder. Return whether there was one."""
+        """Take up a change of the file, and return whether there was one."""
         if (content := self._content()) != self._seen:
             self._seen, self._seen_at = content, time.monotonic()
-        if time.monotonic() < self._seen_at + _SETTLE_SECONDS:
-            return False
-        if content == self._applied and not self._has_repointed_link():
+        if content == self._applied or time.monotonic() < self._seen_at + _SETTLE_SECONDS:
             return False
         self._applied, before, mistakes = content, self.tables, self.mistakes
         sinks = self.sinks
@@ -80,12 +78,6 @@ class LiveConfig:
                 f"'headrace changes TABLE --name {name} --drop'."
             )
         return True
-
-    def _has_repointed_link(self) -> bool:
-        if time.monotonic() < self._links_at:
-            return False
-        self._links_at = time.monotonic() + 1 + settings.round_seconds(len(self._checked))
-        return any(table.is_repointed for table in self._checked.values())
 
     def _take_up(self, config: Config) -> None:
         checked, self.mistakes = check_tables(config, self.state_dir, self._checked)

@@ -2,8 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from headrace.cluster.core import names
@@ -63,45 +63,8 @@ def load_folders(
 
     A mistake in the arguments is raised before anything is created or started.
     """
-    totals = Counter[str]()
-    while True:
-        given = [Folder.from_argument(name, glob) for name in landing]
-        watching = f"Watching {', '.join(landing)} for files to load into {table}. Ctrl-C stops."
-        outcome = _load(
-            given,
-            table,
-            flags,
-            stop,
-            reporter,
-            greeting=watching,
-            once=once,
-            groups=groups,
-            redis_url=redis_url,
-            state=state_dir.absolute(),
-        )
-        totals.update(outcome.totals)
-        if outcome.is_done or stop.is_set:
-            return replace(outcome, totals=totals)
-
-
-def _load(
-    given: Sequence[Folder],
-    table: str,
-    flags: Declaration,
-    stop: StopRequest,
-    reporter: Reporter,
-    *,
-    greeting: str,
-    once: bool,
-    groups: int | None,
-    redis_url: str | None,
-    state: Path,
-) -> LoadOutcome:
-    """Without `once`, it also returns when a link to one of the folders is repointed."""
-
-    def must_stop() -> bool:
-        return stop.is_set or (not once and any(folder.is_repointed for folder in given))
-
+    given = [Folder.from_argument(name, glob) for name in landing]
+    state = state_dir.absolute()
     view, is_new = declare.open_or_define(table, flags)
     check_apart([folder.storage for folder in given], view.storage, Storage(state))
     folders = LandingFolder.of(view, given)
@@ -134,8 +97,10 @@ def _load(
             maintains_on_demand=once,
         ) as service:
             if not once:
-                reporter.note(greeting)
-            is_done = _supervise(service, watch, must_stop, reporter, once=once)
+                reporter.note(
+                    f"Watching {', '.join(landing)} for files to load into {table}. Ctrl-C stops."
+                )
+            is_done = _supervise(service, watch, stop, reporter, once=once)
             reporter.stopping()
     watch.report()
     return LoadOutcome(view=view, totals=watch.totals, is_done=is_done)
@@ -152,12 +117,12 @@ def _first_listing(folder: LandingFolder, *, may_wait: bool) -> Listing:
 
 
 def _supervise(
-    service: Service, watch: Watch, must_stop: Callable[[], bool], reporter: Reporter, *, once: bool
+    service: Service, watch: Watch, stop: StopRequest, reporter: Reporter, *, once: bool
 ) -> bool:
     """Return True when --once has nothing left to do, and False when asked to stop."""
     told: set[str] = set()
     own_failures, left = 0, 1
-    while not must_stop():
+    while not stop.is_set:
         failures = [failure for _, failure in service.supervise()]
         try:
             if not watch.is_due():

@@ -53,6 +53,7 @@ class Service:
         self._silent_renewals = 0  # Since beat last said that it is alive.
         self._started = self._renewed = time.monotonic()
         self._outages = 0
+        self._told: set[str] = set()
         binary_redis = connect(url, as_text=False)
         inboxes = (Inbox(binary_redis, name) for name in registrar.names)
         self._first_pushes = [
@@ -64,7 +65,7 @@ class Service:
         self._supervisor.restart_dead_parts()
         try:
             if time.monotonic() - self._renewed > _RENEW_SECONDS:
-                self.registrar.renew()
+                self._renew_registrations()
                 self._also()
                 self._replace_frozen_beat()
                 self._renewed = time.monotonic()
@@ -91,6 +92,13 @@ class Service:
         for part in (part for part in wanted if not any(map(part.runs_as, running))):
             kept.append(part)
             self._supervisor.start(part)
+
+    def _renew_registrations(self) -> None:
+        self.registrar.renew()
+        for message in self.registrar.unheeded:
+            if message not in self._told:
+                self._reporter.note(f"Not taken up: {message}")
+        self._told = set(self.registrar.unheeded)
 
     def _replace_frozen_beat(self) -> None:
         """Renewals are counted, not seconds, so that an outage of Redis is not held against it."""

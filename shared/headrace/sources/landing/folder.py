@@ -62,7 +62,7 @@ class LandingFolder:
     def all_of(cls, view: TableView) -> list["LandingFolder"]:
         """Return the folders that a table has been run with."""
         return [
-            cls(view, Folder(Storage(record.location), record.glob, record.link), record)
+            cls(view, Folder(Storage(record.location), record.glob), record)
             for record in read_sources(view.storage)
         ]
 
@@ -78,7 +78,6 @@ class LandingFolder:
         if (record := self._record) is None:
             return False
         is_here = location in (record.location, Storage(record.location).location)
-        is_here |= record.link == self.folder.named
         return is_here or (record.is_beside(table, location) and record.is_gone)
 
     def record(self) -> None:
@@ -88,7 +87,6 @@ class LandingFolder:
             location=self.storage.location,
             glob=self.folder.glob,
             table=self.view.storage.location,
-            link=self.folder.link,
         )
         if record != self._record:
             leave_format_1(self.view)

@@ -17,7 +17,7 @@ from headrace.table.core.documents import STATE_ROOT, document, encode_document
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 
-_MEMBERS = Members("location", "glob", "table", "link")
+_MEMBERS = Members("location", "glob", "table")
 _COMPARED_FILES_MAX = 16
 _COMPARED_BYTES_MAX = 1 << 20
 
@@ -30,7 +30,6 @@ class SourceRecord:
     location: str
     glob: str | None
     table: str | None = None  # Where the table was then. Format 1 does not say.
-    link: str | None = None
 
     def write(self, storage: Storage) -> None:
         storage.replace(_path(self.name), encode_document(_MEMBERS.dump(self)))
@@ -69,11 +68,8 @@ def find_sources(view: TableView, folders: Sequence[Folder]) -> list[SourceRecor
     unclaimed = {record.location: record for record in read_sources(view.storage)}
     found = [unclaimed.pop(folder.storage.location, None) for folder in folders]
     for number, folder in enumerate(folders):
-        if found[number] is None:
-            # To repoint a link is to replace its folder, which keeps the seen log too.
-            record = next((each for each in unclaimed.values() if each.link == folder.named), None)
-            if record := record or _moved_here(view, folder, unclaimed.values()):
-                found[number] = unclaimed.pop(record.location)
+        if found[number] is None and (record := _moved_here(view, folder, unclaimed.values())):
+            found[number] = unclaimed.pop(record.location)
     return found
 
 
@@ -122,6 +118,12 @@ def _moved_here(
             # Beside its old folder, a file with a new time is more likely the next day's export.
             alike = same or timed or (alike if record.is_gone or has_table_moved else [])
             is_same = _compare_content(old, folder.storage, alike)
+            if is_same and not has_table_moved and folder.link:  # Its user sees only the one path.
+                raise InvalidUsage(
+                    f"{folder.link} leads to {location}, a copy of the landing folder "
+                    f"{record.location}, so files such as {alike[0].path} would load again over "
+                    "newer rows. Remove the old folder, or take the loaded files out of the copy."
+                )
             if not alike or is_same is False or (is_same and not has_table_moved):
                 continue
             if not (is_same or record.is_gone or has_table_moved):

@@ -37,15 +37,10 @@ class Folder:
         return cls(storage, glob, named if is_linked else None)
 
     @property
-    def named(self) -> str:
-        return self.link or self.storage.location
-
-    @property
-    def is_repointed(self) -> bool:
-        """Say whether its link now leads to another folder."""
-        if self.link is None:
-            return False
-        return os.path.isdir(now := os.path.realpath(self.link)) and now != self.storage.location
+    def repointed_to(self) -> str | None:
+        """Where its link leads now, if that is elsewhere."""
+        now = self.link and os.path.realpath(self.link)
+        return None if now == self.storage.location else now
 
     def list_files(self) -> list[FileEntry]:
         try:
