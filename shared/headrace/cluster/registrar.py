@@ -141,6 +141,9 @@ class Registrar:
         return [
             f"{folder.link} now leads to {target}, but {table.name} still loads "
             f"{folder.storage.location}; restart to follow the link."
+            if target != folder.link
+            else f"The link {folder.link} is gone, but {table.name} still loads "
+            f"{folder.storage.location}; put the link back, or restart."
             for table in self._declared
             for folder in table.landing
             if (target := folder.repointed_to)

@@ -80,7 +80,8 @@ def check_tables(
 def _check(
     table: TableConfig, state_dir: Path, locations: Mapping[str, str], earlier: CheckedTable | None
 ) -> CheckedTable:
-    folders = [Folder.from_argument(folder, table.glob) for folder in table.landing]
+    named = (Folder.from_argument(folder, table.glob) for folder in table.landing)
+    folders = [folder.as_resolved_in(earlier.folders if earlier else ()) for folder in named]
     storage = Storage(table.path)
     check_apart([folder.storage for folder in folders], storage, Storage(state_dir))
     ours = storage.location

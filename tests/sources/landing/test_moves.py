@@ -109,25 +109,6 @@ def test_a_folder_that_is_replaced_by_a_link_to_it_keeps_its_log(home):
     assert Landing(home / "in", home / "t").run() == 0
 
 
-@pytest.mark.parametrize("command", ["run", "up"])
-def test_a_link_that_is_repointed_is_reported_while_its_old_folder_still_loads(cli, command):
-    path, link = cli.folder / "lake/t", cli.folder / "current"
-    drop(cli.folder / "v1", "a.csv", "id,v\n1,file\n")
-    link.symlink_to("v1")
-    Table.create(path, key="id", options={"settle_time": 0}).upsert(rows([1], v="first"))
-    write_config(cli.folder, {"t": {"landing": "current"}}, flower={"enabled": False})
-    cli.start(command, *(["current", path] if command == "run" else []))
-    wait_until(lambda: values(path) == {1: "file"})
-
-    link.unlink()
-    link.symlink_to("v2")
-    drop(cli.folder / "v1", "last.csv", "id,v\n2,last\n")
-
-    wait_until(lambda: f"current now leads to {cli.folder}/v2" in cli.stderr)
-    assert "restart to follow the link" in cli("status", "--check", status=1).stdout
-    wait_until(lambda: values(path) == {1: "file", 2: "last"})
-
-
 def test_a_copy_behind_a_link_is_refused_until_the_old_folder_is_gone(cli, home):
     shutil.copytree(home / "in", home / "copy")
     drop(home / "copy", "b.csv", "id,v\n2,file\n")

@@ -10,8 +10,10 @@ from headrace.sources.landing.folder_records import (
     find_sources,
     forget_deleted_sources,
     in_seconds,
+    last_behind,
     new_source_name,
     read_sources,
+    refuse_copy,
 )
 from headrace.sources.landing.full_loads import loading_order
 from headrace.sources.landing.listing import Folder, is_ignored
@@ -56,15 +58,17 @@ class LandingFolder:
         """Return the folders that a table is about to be run with. Nothing is written."""
         check_apart([folder.storage for folder in folders], view.storage)
         records = find_sources(view, folders)
-        return [cls(view, folder, record) for folder, record in zip(folders, records, strict=True)]
+        found = [cls(view, folder, record) for folder, record in zip(folders, records, strict=True)]
+        for each in found:
+            last = last_behind(view.storage, each.folder.link)
+            if last and last not in records and not last.is_gone:
+                each._check_takeover(last)
+        return found
 
     @classmethod
     def all_of(cls, view: TableView) -> list["LandingFolder"]:
         """Return the folders that a table has been run with."""
-        return [
-            cls(view, Folder(Storage(record.location), record.glob), record)
-            for record in read_sources(view.storage)
-        ]
+        return [cls(view, record.folder, record) for record in read_sources(view.storage)]
 
     @property
     def moved_from(self) -> str | None:
@@ -87,9 +91,12 @@ class LandingFolder:
             location=self.storage.location,
             glob=self.folder.glob,
             table=self.view.storage.location,
+            link=self.folder.link or (self._record.link if self._record else None),
         )
         if record != self._record:
             leave_format_1(self.view)
+            if (last := last_behind(self.view.storage, record.link)) and last.name != record.name:
+                replace(last, link=None).write(self.view.storage)
             record.write(self.view.storage)
             self._record = record
 
@@ -106,6 +113,22 @@ class LandingFolder:
         self.log.catch_up()
         entries = self.folder.look_at(paths)
         return None if entries is None else replace(self._sorted_out(entries), is_whole=False)
+
+    def _check_takeover(self, last: SourceRecord) -> None:
+        """Following a repointed link must leave no file behind, and load none again."""
+        old = LandingFolder(self.view, last.folder, last)
+        listing = old.list_files()
+        waiting = (e for e in listing.undone if old.log.latest_fate(e) is FileStatus.WAITING)
+        if owed := [*waiting, *listing.new]:
+            raise InvalidUsage(
+                f"{self.folder.link} now leads to {self.storage.location}, but {last.location} has "
+                f"files that are not loaded yet, such as {owed[0].path}. Load that folder first, "
+                "with 'headrace run FOLDER TABLE --once', or take those files out."
+            )
+        logged = set(map(in_seconds, old.log.latest))
+        new = self.list_files().new if os.path.isdir(self.storage.location) else []
+        copies = [e for e in new if e.size and in_seconds(e) in logged]
+        refuse_copy(self.folder, last, copies)
 
     def _sorted_out(self, entries: list[FileEntry]) -> Listing:
         entries.sort(key=self.order)

@@ -17,7 +17,7 @@ from headrace.table.core.documents import STATE_ROOT, document, encode_document
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 
-_MEMBERS = Members("location", "glob", "table")
+_MEMBERS = Members("location", "glob", "table", "link")
 _COMPARED_FILES_MAX = 16
 _COMPARED_BYTES_MAX = 1 << 20
 
@@ -30,9 +30,14 @@ class SourceRecord:
     location: str
     glob: str | None
     table: str | None = None  # Where the table was then. Format 1 does not say.
+    link: str | None = None  # The symbolic link that led to it, until that led to another source.
 
     def write(self, storage: Storage) -> None:
         storage.replace(_path(self.name), encode_document(_MEMBERS.dump(self)))
+
+    @property
+    def folder(self) -> Folder:
+        return Folder(Storage(self.location), self.glob)
 
     @property
     def is_gone(self) -> bool:
@@ -73,6 +78,22 @@ def find_sources(view: TableView, folders: Sequence[Folder]) -> list[SourceRecor
     return found
 
 
+def last_behind(storage: Storage, link: str | None) -> SourceRecord | None:
+    """Return the source that a link led to when the table was last run with it."""
+    records = read_sources(storage) if link else []
+    return next((record for record in records if record.link == link), None)
+
+
+def refuse_copy(folder: Folder, original: SourceRecord, files: Sequence[FileEntry]) -> None:
+    """The user of a link sees only the one path, and so does not expect a second load."""
+    if folder.link and _compare_content(Storage(original.location), folder.storage, files):
+        raise InvalidUsage(
+            f"{folder.link} leads to {folder.storage.location}, which has copies of files that "
+            f"were loaded from {original.location}, such as {files[0].path}. They would load again "
+            "over newer rows. Take the loaded files out of the copy."
+        )
+
+
 def new_source_name(view: TableView, location: str) -> str:
     """The hash of the location may be taken, by a folder that was there and has moved."""
     taken = {record.name for record in read_sources(view.storage)}
@@ -104,6 +125,7 @@ def _moved_here(
 ) -> SourceRecord | None:
     table, location = view.storage.location, folder.storage.location
     listed = folder.list_files() if records else []
+    last = last_behind(view.storage, folder.link)
     for record in sorted(records, key=lambda record: not record.is_beside(table, location)):
         (log := SeenLog(view, record.name)).catch_up()
         logged = {(entry.path, entry.size): entry for entry in log.latest}
@@ -115,15 +137,13 @@ def _moved_here(
             # Archives and some copies keep a file's time only to the second.
             timed = [e for e in alike if in_seconds(e) == in_seconds(logged[e.path, e.size])]
             has_table_moved = record.table != table
-            # Beside its old folder, a file with a new time is more likely the next day's export.
-            alike = same or timed or (alike if record.is_gone or has_table_moved else [])
+            # A file with a new time is more likely the next day's export, unless it stands in for
+            # a folder that is gone. A link stands in only for the folder that it led to last.
+            may_be_copy = has_table_moved or (record.is_gone and last in (None, record))
+            alike = same or timed or (alike if may_be_copy else [])
+            if not has_table_moved:
+                refuse_copy(folder, record, alike)
             is_same = _compare_content(old, folder.storage, alike)
-            if is_same and not has_table_moved and folder.link:  # Its user sees only the one path.
-                raise InvalidUsage(
-                    f"{folder.link} leads to {location}, a copy of the landing folder "
-                    f"{record.location}, so files such as {alike[0].path} would load again over "
-                    "newer rows. Remove the old folder, or take the loaded files out of the copy."
-                )
             if not alike or is_same is False or (is_same and not has_table_moved):
                 continue
             if not (is_same or record.is_gone or has_table_moved):

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Self
 from urllib.parse import unquote
@@ -41,6 +41,13 @@ class Folder:
         """Where its link leads now, if that is elsewhere."""
         now = self.link and os.path.realpath(self.link)
         return None if now == self.storage.location else now
+
+    def as_resolved_in(self, running: Iterable["Folder"]) -> Self:
+        """Return it with the target that its link had, if that link is already being loaded."""
+        for other in running:
+            if other.link == (self.link or self.storage.location):
+                return replace(self, storage=other.storage, link=other.link)
+        return self
 
     def list_files(self) -> list[FileEntry]:
         try:
