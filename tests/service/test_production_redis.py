@@ -86,7 +86,8 @@ def test_all_parts_find_the_master_through_sentinel_and_follow_it(cli, landing, 
     served.check_writes()
     broker, options = for_kombu(url)
     with Celery(broker=broker, broker_transport_options=options, set_as_current=False) as app:
-        workers = app.control.inspect(limit=1, timeout=60)
+        # One worker only: another's late reply would use up the next question's limit.
+        workers = app.control.inspect(pattern="group0-*", limit=1, timeout=60)
         for answer in (workers.stats(), workers.conf(), workers.report()):  # As Flower asks.
             assert ("sentinel" in str(answer), "secret1" in str(answer)) == (True, False)
             assert "secret2" not in str(answer)

@@ -91,9 +91,8 @@ class Registrar:
         self._unregister_dropped()
         if time.monotonic() >= self._keep_at:
             self.unheeded = [*self._repointed(), *self._unpublished()]
-        self._registry.note_mistakes(
-            self._config or self.names[0], [*self.mistakes, *self.unheeded]
-        )
+        for subject in self.names if self._config is None else [self._config]:
+            self._registry.note_mistakes(subject, [*self.mistakes, *self.unheeded])
         kept = self._keep()
         changed = {name: opened for name, opened in self._open.items() if name not in kept}
         absent = [name for name in changed if self._registry.find(name) is None]
@@ -143,7 +142,7 @@ class Registrar:
             f"{folder.storage.location}; restart to follow the link."
             if target != folder.link
             else f"The link {folder.link} is gone, but {table.name} still loads "
-            f"{folder.storage.location}; put the link back, or restart."
+            f"{folder.storage.location}; put the link back."
             for table in self._declared
             for folder in table.landing
             if (target := folder.repointed_to)

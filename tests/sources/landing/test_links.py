@@ -74,20 +74,26 @@ def test_a_link_is_not_followed_while_its_old_folder_has_files_to_load(cli):
     point(cli, "v2")
 
     assert "not loaded yet, such as late.csv" in cli.error(*RUN, status=2)
-    cli("run", "v1", "lake/t", "--once")
+    point(cli, "v1")
+    cli(*RUN)
     assert values(cli.folder / "lake/t") == {1: "file", 2: "late"}
+    point(cli, "v2")
     cli(*RUN)
     assert values(cli.folder / "lake/t") == {1: "file", 2: "next", 3: "next"}
 
 
-def test_files_that_are_copied_back_to_an_earlier_folder_are_refused(cli):
-    load_day(cli, 1)
-    load_day(cli, 2)
+def test_a_loaded_file_that_is_taken_to_an_earlier_folder_is_refused(cli):
+    for day in (1, 2, 3):
+        load_day(cli, day)
     Table.open(cli.folder / "lake/t").upsert(rows([2], v="newer"))
     copy = shutil.copy2(cli.folder / "v2/a.csv", cli.folder / "v1/a.csv")
     point(cli, "v1")
 
     assert "would load again over newer rows" in cli.error(*RUN, status=2)
+    (cli.folder / "v2/a.csv").unlink()
+    assert "would load again over newer rows" in cli.error(*RUN, status=2)
+    shutil.rmtree(cli.folder / "v2")
+    assert "would load again over newer rows" in cli.error(*RUN, status=2)
     copy.unlink()
     cli(*RUN)
-    assert values(cli.folder / "lake/t") == {1: "file", 2: "newer"}
+    assert values(cli.folder / "lake/t") == {1: "file", 2: "newer", 3: "file"}

@@ -1,7 +1,7 @@
 """A landing folder as one table's source: which of its files are new, too old, or done with."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from headrace.errors import InvalidUsage
@@ -13,7 +13,7 @@ from headrace.sources.landing.folder_records import (
     last_behind,
     new_source_name,
     read_sources,
-    refuse_copy,
+    refuse_copies,
 )
 from headrace.sources.landing.full_loads import loading_order
 from headrace.sources.landing.listing import Folder, is_ignored
@@ -61,8 +61,10 @@ class LandingFolder:
         found = [cls(view, folder, record) for folder, record in zip(folders, records, strict=True)]
         for each in found:
             last = last_behind(view.storage, each.folder.link)
-            if last and last not in records and not last.is_gone:
-                each._check_takeover(last)
+            if last and last != each._record:  # The link has been repointed.
+                if last not in records and not last.is_gone:
+                    cls(view, last.folder, last)._check_loaded(each.folder)
+                each._check_no_copies()
         return found
 
     @classmethod
@@ -114,21 +116,27 @@ class LandingFolder:
         entries = self.folder.look_at(paths)
         return None if entries is None else replace(self._sorted_out(entries), is_whole=False)
 
-    def _check_takeover(self, last: SourceRecord) -> None:
-        """Following a repointed link must leave no file behind, and load none again."""
-        old = LandingFolder(self.view, last.folder, last)
-        listing = old.list_files()
-        waiting = (e for e in listing.undone if old.log.latest_fate(e) is FileStatus.WAITING)
+    def _check_loaded(self, successor: Folder) -> None:
+        listing = self.list_files()
+        waiting = (e for e in listing.undone if self.log.latest_fate(e) is FileStatus.WAITING)
         if owed := [*waiting, *listing.new]:
             raise InvalidUsage(
-                f"{self.folder.link} now leads to {self.storage.location}, but {last.location} has "
-                f"files that are not loaded yet, such as {owed[0].path}. Load that folder first, "
-                "with 'headrace run FOLDER TABLE --once', or take those files out."
+                f"{successor.link} now leads to {successor.storage.location}, but "
+                f"{self.storage.location} has files that are not loaded yet, such as "
+                f"{owed[0].path}. Point the link back until they are, or take them out."
             )
-        logged = set(map(in_seconds, old.log.latest))
+
+    def _check_no_copies(self) -> None:
         new = self.list_files().new if os.path.isdir(self.storage.location) else []
-        copies = [e for e in new if e.size and in_seconds(e) in logged]
-        refuse_copy(self.folder, last, copies)
+        for other in self.all_of(self.view) if new else ():
+            if other.log.source != self.log.source:
+                other.log.catch_up()
+                loaded = set(map(in_seconds, other._loaded()))
+                copies = [entry for entry in new if entry.size and in_seconds(entry) in loaded]
+                refuse_copies(self.folder, other.storage.location, copies)
+
+    def _loaded(self) -> Iterator[FileEntry]:
+        return (e for e in self.log.latest if self.log.latest_fate(e) is FileStatus.LOADED)
 
     def _sorted_out(self, entries: list[FileEntry]) -> Listing:
         entries.sort(key=self.order)
@@ -152,8 +160,7 @@ class LandingFolder:
         """Return the loaded files that are back from an archive, which keeps whole seconds."""
         log, entries = self.log, entries if self.storage.is_local else []
         cut = {e for e in entries if e.modified_ns % 10**9 == 0 and e not in log.latest}
-        loaded = (e for e in log.latest if log.latest_fate(e) is FileStatus.LOADED)
-        return cut and cut.intersection(map(in_seconds, loaded))
+        return cut and cut.intersection(map(in_seconds, self._loaded()))
 
     def note_unlogged(self, new: Sequence[FileEntry]) -> None:
         """Note since when each of the files that are not logged yet has been as it is."""

@@ -84,13 +84,13 @@ def last_behind(storage: Storage, link: str | None) -> SourceRecord | None:
     return next((record for record in records if record.link == link), None)
 
 
-def refuse_copy(folder: Folder, original: SourceRecord, files: Sequence[FileEntry]) -> None:
+def refuse_copies(folder: Folder, original: str, files: Sequence[FileEntry]) -> None:
     """The user of a link sees only the one path, and so does not expect a second load."""
-    if folder.link and _compare_content(Storage(original.location), folder.storage, files):
+    if files and _compare_content(Storage(original), folder.storage, files) is not False:
         raise InvalidUsage(
             f"{folder.link} leads to {folder.storage.location}, which has copies of files that "
-            f"were loaded from {original.location}, such as {files[0].path}. They would load again "
-            "over newer rows. Take the loaded files out of the copy."
+            f"were loaded from {original}, such as {files[0].path}. They would load again over "
+            "newer rows. Take them out, or rename them if they are new."
         )
 
 
@@ -141,9 +141,9 @@ def _moved_here(
             # a folder that is gone. A link stands in only for the folder that it led to last.
             may_be_copy = has_table_moved or (record.is_gone and last in (None, record))
             alike = same or timed or (alike if may_be_copy else [])
-            if not has_table_moved:
-                refuse_copy(folder, record, alike)
             is_same = _compare_content(old, folder.storage, alike)
+            if is_same and folder.link and not has_table_moved:
+                refuse_copies(folder, record.location, alike)
             if not alike or is_same is False or (is_same and not has_table_moved):
                 continue
             if not (is_same or record.is_gone or has_table_moved):
