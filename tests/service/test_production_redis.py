@@ -87,7 +87,7 @@ def test_all_parts_find_the_master_through_sentinel_and_follow_it(cli, landing, 
     broker, options = for_kombu(url)
     with Celery(broker=broker, broker_transport_options=options, set_as_current=False) as app:
         # One worker only: another's late reply would use up the next question's limit.
-        workers = app.control.inspect(pattern="group0-*", limit=1, timeout=60)
+        workers = app.control.inspect(pattern="group0-*", matcher="glob", limit=1, timeout=60)
         for answer in (workers.stats(), workers.conf(), workers.report()):  # As Flower asks.
             assert ("sentinel" in str(answer), "secret1" in str(answer)) == (True, False)
             assert "secret2" not in str(answer)
