@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from headrace.errors import InvalidUsage
 from headrace.sources.landing.folder_records import (
     SourceRecord,
+    compare_content,
     find_sources,
     forget_deleted_sources,
     in_seconds,
     last_behind,
     new_source_name,
     read_sources,
-    refuse_copies,
+    refuse_copy,
 )
 from headrace.sources.landing.full_loads import loading_order
 from headrace.sources.landing.listing import Folder, is_ignored
@@ -60,11 +61,7 @@ class LandingFolder:
         records = find_sources(view, folders)
         found = [cls(view, folder, record) for folder, record in zip(folders, records, strict=True)]
         for each in found:
-            last = last_behind(view.storage, each.folder.link)
-            if last and last != each._record:  # The link has been repointed.
-                if last not in records and not last.is_gone:
-                    cls(view, last.folder, last)._check_loaded(each.folder)
-                each._check_no_copies()
+            each._check_repointed(records)
         return found
 
     @classmethod
@@ -116,6 +113,15 @@ class LandingFolder:
         entries = self.folder.look_at(paths)
         return None if entries is None else replace(self._sorted_out(entries), is_whole=False)
 
+    def _check_repointed(self, running: Collection[SourceRecord | None]) -> None:
+        """Following a link to another folder must leave no file behind, and load none again."""
+        last = last_behind(self.view.storage, self.folder.link)
+        if last is None or last == self._record:
+            return
+        if last not in running and not last.is_gone:
+            LandingFolder(self.view, last.folder, last)._check_loaded(self.folder)
+        self._check_no_copies()
+
     def _check_loaded(self, successor: Folder) -> None:
         listing = self.list_files()
         waiting = (e for e in listing.undone if self.log.latest_fate(e) is FileStatus.WAITING)
@@ -133,7 +139,8 @@ class LandingFolder:
                 other.log.catch_up()
                 loaded = set(map(in_seconds, other._loaded()))
                 copies = [entry for entry in new if entry.size and in_seconds(entry) in loaded]
-                refuse_copies(self.folder, other.storage.location, copies)
+                if copies and compare_content(other.storage, self.storage, copies) is not False:
+                    refuse_copy(self.folder, other.storage.location, copies[0])
 
     def _loaded(self) -> Iterator[FileEntry]:
         return (e for e in self.log.latest if self.log.latest_fate(e) is FileStatus.LOADED)

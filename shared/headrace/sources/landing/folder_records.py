@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 from headrace.errors import CorruptTable, InvalidUsage
 from headrace.sources.landing.listing import Folder
@@ -84,14 +85,13 @@ def last_behind(storage: Storage, link: str | None) -> SourceRecord | None:
     return next((record for record in records if record.link == link), None)
 
 
-def refuse_copies(folder: Folder, original: str, files: Sequence[FileEntry]) -> None:
+def refuse_copy(folder: Folder, original: str, file: FileEntry) -> NoReturn:
     """The user of a link sees only the one path, and so does not expect a second load."""
-    if files and _compare_content(Storage(original), folder.storage, files) is not False:
-        raise InvalidUsage(
-            f"{folder.link} leads to {folder.storage.location}, which has copies of files that "
-            f"were loaded from {original}, such as {files[0].path}. They would load again over "
-            "newer rows. Take them out, or rename them if they are new."
-        )
+    raise InvalidUsage(
+        f"{folder.link} leads to {folder.storage.location}, which has copies of files that "
+        f"were loaded from {original}, such as {file.path}. They would load again over "
+        "newer rows. Take them out, or rename them if they are new."
+    )
 
 
 def new_source_name(view: TableView, location: str) -> str:
@@ -141,9 +141,9 @@ def _moved_here(
             # a folder that is gone. A link stands in only for the folder that it led to last.
             may_be_copy = has_table_moved or (record.is_gone and last in (None, record))
             alike = same or timed or (alike if may_be_copy else [])
-            is_same = _compare_content(old, folder.storage, alike)
+            is_same = compare_content(old, folder.storage, alike)
             if is_same and folder.link and not has_table_moved:
-                refuse_copies(folder, record.location, alike)
+                refuse_copy(folder, record.location, alike[0])
             if not alike or is_same is False or (is_same and not has_table_moved):
                 continue
             if not (is_same or record.is_gone or has_table_moved):
@@ -169,7 +169,7 @@ def in_seconds(entry: FileEntry) -> FileEntry:
     return replace(entry, modified_ns=entry.modified_ns // 10**9 * 10**9)
 
 
-def _compare_content(old: Storage, new: Storage, files: Sequence[FileEntry]) -> bool | None:
+def compare_content(old: Storage, new: Storage, files: Sequence[FileEntry]) -> bool | None:
     """Say whether the old folder's files are the same, or None if it no longer has them.
 
     Two folders out of one archive can have files of one name, size and time.
