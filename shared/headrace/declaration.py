@@ -1,11 +1,14 @@
 """What a user gives: a table's declaration, in flags, `headrace.toml` or Python, and rows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias, get_args
 
 Format = Literal["auto", "csv", "jsonl", "parquet", "arrow", "debezium", "dms"]
 FORMATS: list[str] = list(get_args(Format))
+Mode = Literal["upsert", "patch", "sync"]
+MODES: list[str] = list(get_args(Mode))
+Names: TypeAlias = str | Sequence[str]  # One name may stand alone.
 
 
 class ArrowStream(Protocol):
@@ -31,6 +34,27 @@ Rows: TypeAlias = Iterable[Mapping[str, object]] | ArrowStream | ArrowBatch | La
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeclaredShaping:
+    """The steps that shape a table's input, as given. What was not given is None."""
+
+    rename: Mapping[str, str] | None = None
+    derive: Mapping[str, str] | None = None
+    where: str | None = None
+    hash: Names | None = None
+    drop: Names | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeclaredMerging:
+    """A table's merge rules, as given. What was not given is None."""
+
+    scd2: bool | None = None
+    scd2_ignore: Names | None = None
+    aggregate: Mapping[str, str] | None = None
+    sequence_groups: Mapping[str, Names] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Declaration:
     """A table's key, types and options, as given. What was not given is None, or empty."""
 
@@ -42,6 +66,9 @@ class Declaration:
     options: dict[str, str] = field(default_factory=dict)
     format: str = "auto"
     deletion_vectors: bool | None = None
+    shaping: DeclaredShaping = DeclaredShaping()
+    merging: DeclaredMerging = DeclaredMerging()
+    mode: str | None = None  # Of the files that come with it, and no part of the table.
 
 
 def remembered_options(format: str, delete_when: str | None) -> dict[str, str]:

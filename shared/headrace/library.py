@@ -12,7 +12,15 @@ from typing import Any, Literal, Self
 
 import pyarrow as pa
 
-from headrace.declaration import FORMATS, Declaration, Format, Rows, remembered_options
+from headrace.declaration import (
+    FORMATS,
+    Declaration,
+    DeclaredMerging,
+    DeclaredShaping,
+    Format,
+    Rows,
+    remembered_options,
+)
 from headrace.errors import InvalidUsage
 from headrace.inputs.batch import Operation
 from headrace.inputs.rows import OnBadRows, batch_from_rows, is_strict
@@ -25,7 +33,7 @@ from headrace.storage.storage import Location, Storage
 from headrace.table.admin.adoption import adopt
 from headrace.table.admin.altering import alter, parse_types
 from headrace.table.admin.compacting import compact_now
-from headrace.table.admin.declare import create_table
+from headrace.table.admin.declare import create_table, with_rules
 from headrace.table.admin.rejects import StoredReject, replay_and_report, stored_rejects
 from headrace.table.admin.repair import RepairResult, repair
 from headrace.table.admin.status import Bucket, TableStatus, list_buckets, table_status
@@ -86,6 +94,15 @@ class Table:
         options: Mapping[str, object] | None = None,
         storage_options: Mapping[str, object] | None = None,
         exist_ok: bool = False,
+        rename: Mapping[str, str] | None = None,
+        derive: Mapping[str, str] | None = None,
+        where: str | None = None,
+        hash: str | Sequence[str] | None = None,
+        drop: str | Sequence[str] | None = None,
+        scd2: bool = False,
+        scd2_ignore: str | Sequence[str] | None = None,
+        aggregate: Mapping[str, str] | None = None,
+        sequence_groups: Mapping[str, str | Sequence[str]] | None = None,
     ) -> Self:
         """Create a table in an empty folder.
 
@@ -102,6 +119,15 @@ class Table:
             options: Table options, such as `{"history_retention": "2d"}`.
             storage_options: The object store's settings and credentials.
             exist_ok: Open the table if it exists and agrees with this call. It is not changed.
+            rename: New names for the input's columns, such as `{"Cust No": "id"}`.
+            derive: Columns to compute, each by a Polars SQL expression over the row.
+            where: A SQL condition. Other rows are left out, and their keys are deleted.
+            hash: Columns to store as HMAC-SHA256, keyed by `HEADRACE_HASH_KEY`.
+            drop: Columns to leave out.
+            scd2: Keep every version of a row, between `__START_AT` and `__END_AT`.
+            scd2_ignore: Columns whose changes start no new version.
+            aggregate: For some columns, "sum", "min", "max", "first" or "last_non_null".
+            sequence_groups: Columns that follow their own sequence, such as `{"crm_at": ["name"]}`.
 
         Raises:
             TableExists: There is a table at the path, and either `exist_ok` is False or the table
@@ -117,6 +143,16 @@ class Table:
             shards=shards,
             deletion_vectors=bool(deletion_vectors),
             options=parse_options(options or {}),
+        )
+        definition = with_rules(
+            definition,
+            DeclaredShaping(rename=rename, derive=derive, where=where, hash=hash, drop=drop),
+            DeclaredMerging(
+                scd2=scd2,
+                scd2_ignore=scd2_ignore,
+                aggregate=aggregate,
+                sequence_groups=sequence_groups,
+            ),
         )
         storage = Storage(path, storage_options)
         return cls(create_table(storage, definition, schema, exist_ok=exist_ok))
@@ -275,8 +311,13 @@ class Table:
         *,
         types: Mapping[str, str | pa.DataType] | None = None,
         options: Mapping[str, object] | None = None,
+        rename: Mapping[str, str] | None = None,
+        derive: Mapping[str, str] | None = None,
+        where: str | None = None,
+        hash: str | Sequence[str] | None = None,
+        drop: str | Sequence[str] | None = None,
     ) -> None:
-        """Change columns' types, add columns or change options, as `headrace alter` does.
+        """Change columns' types, options or shaping, or add columns, as `headrace alter` does.
 
         A new type rewrites the table, and raises `InvalidInput` if a stored value would not fit it.
         Each type is committed in turn, and then the options together.
@@ -285,12 +326,16 @@ class Table:
             types: A type for each column, as a name such as "decimal(10,2)" or as an Arrow type. A
                 column that the table lacks is added.
             options: Table options, such as `{"history_retention": "2d"}`.
+            rename, derive, where, hash, drop: As in `create`. Each that is given replaces that step
+                for later input, and an empty one ends it. Stored rows stay as they are.
         """
         kinds = parse_types({} if types is None else types)
         parsed = parse_options({} if options is None else options)
-        if not kinds and not parsed:
+        shaping = DeclaredShaping(rename=rename, derive=derive, where=where, hash=hash, drop=drop)
+        if not kinds and not parsed and shaping == DeclaredShaping():
             raise InvalidUsage("Say what to change, with types={...} or options={...}.")
-        alter(self._view.reopen(), kinds, parsed)  # Writes in other threads go on meanwhile.
+        # Writes in other threads go on meanwhile.
+        alter(self._view.reopen(), kinds, parsed, shaping)
 
     def rejects(self, *, limit: int | None = None) -> list[StoredReject]:
         """Return the records and files that the table did not take, oldest first.

@@ -1,6 +1,7 @@
 """The flags that several commands share. This module is light, so that `--help` is quick."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from functools import wraps
 from typing import Any
 
@@ -12,7 +13,14 @@ from headrace.cluster.core.settings import (
     REDIS_VARIABLE,
     STATE_DIR_VARIABLE,
 )
-from headrace.declaration import FORMATS, Declaration, remembered_options
+from headrace.declaration import (
+    FORMATS,
+    MODES,
+    Declaration,
+    DeclaredMerging,
+    DeclaredShaping,
+    remembered_options,
+)
 
 Command = Callable[..., int]
 
@@ -32,6 +40,28 @@ def _pairs(context: click.Context, flag: click.Parameter, given: tuple[str, ...]
             raise click.BadParameter(f"{pair!r} is not of the form {flag.metavar}.")
     split = str.rpartition if flag.name == "types" else str.partition
     return {name.strip(): value for name, _, value in (split(pair, "=") for pair in given)}
+
+
+def _pairs_if_any(
+    context: click.Context, flag: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str] | None:
+    return {name: value.strip() for name, value in _pairs(context, flag, given).items()} or None
+
+
+def _groups(
+    context: click.Context, flag: click.Parameter, given: tuple[str, ...]
+) -> dict[str, list[str]] | None:
+    groups: dict[str, list[str]] = {}
+    for pair in given:
+        ((name, listed),) = _pairs(context, flag, (pair,)).items()
+        groups.setdefault(name, []).extend(_columns(context, flag, (listed,)) or ())
+    return groups or None
+
+
+def _pairs_flag(name: str, metavar: str, meaning: str) -> Callable[[Command], Command]:
+    return click.option(
+        name, metavar=metavar, multiple=True, callback=_pairs_if_any, help=f"{meaning} Repeatable."
+    )
 
 
 def columns_flag(name: str, meaning: str) -> Callable[[Command], Command]:
@@ -60,6 +90,28 @@ vectors_flag = click.option(
     help="Without them, a write rewrites the files that hold its keys, and old readers work.",
 )
 
+_SHAPING_FLAGS = [
+    _pairs_flag("--rename", "OLD=NEW", "Give a column of the input another name."),
+    _pairs_flag("--derive", "NAME=SQL", "Compute a column, such as 'day=CAST(at AS DATE)'."),
+    click.option("--where", metavar="SQL", help="Keep only the rows for which this holds."),
+    columns_flag("--hash", "Store these columns as hashes, keyed by HEADRACE_HASH_KEY."),
+    columns_flag("--drop", "Leave these columns out."),
+]
+_MERGING_FLAGS = [
+    click.option("--scd2", is_flag=True, default=None, help="Keep every version of each row."),
+    columns_flag("--scd2-ignore", "The columns whose changes start no new version."),
+    _pairs_flag(
+        "--aggregate", "COLUMN=FUNCTION", "Merge a column by sum, min, max, first or last_non_null."
+    ),
+    click.option(
+        "--sequence-group",
+        "sequence_groups",
+        metavar="SEQUENCE=A,B",
+        multiple=True,
+        callback=_groups,
+        help="Have some columns follow a sequence of their own. Repeatable.",
+    ),
+]
 _TABLE_FLAGS = [
     columns_flag("--key", "The columns that identify a row. Needed to create the table."),
     columns_flag(
@@ -78,8 +130,19 @@ _TABLE_FLAGS = [
     click.option(
         "--delete-when", metavar="COLUMN=VALUE", help="Treat rows with this value as deletes."
     ),
+    click.option(
+        "--mode",
+        type=click.Choice(MODES),
+        help="Whether a file has whole rows, some columns, or the whole table.  [default: upsert]",
+    ),
+    *_SHAPING_FLAGS,
+    *_MERGING_FLAGS,
     set_flag,
 ]
+
+
+def _taken(kind: type[Any], given: dict[str, Any]) -> Any:
+    return kind(**{each.name: given.pop(each.name) for each in fields(kind)})
 
 
 def table_flags(command: Command) -> Command:
@@ -88,8 +151,9 @@ def table_flags(command: Command) -> Command:
     @wraps(command)
     def with_flags(**given: Any) -> int:
         given["options"] |= remembered_options(given["format"], given.pop("delete_when"))
-        flags = Declaration(**{name: given.pop(name) for name in Declaration.__dataclass_fields__})
-        return command(flags=flags, **given)
+        given["shaping"] = _taken(DeclaredShaping, given)
+        given["merging"] = _taken(DeclaredMerging, given)
+        return command(flags=_taken(Declaration, given), **given)
 
     decorated: Command = with_flags
     for flag in reversed(_TABLE_FLAGS):

@@ -61,10 +61,10 @@ def describe_load(totals: Mapping[str, int]) -> str:
         if total(f"files_{fate}"):
             files += f", {fate} {total(f'files_{fate}'):,}"
     deleted = f"{total('deleted'):,} deleted, " if total("deleted") else ""
-    filtered = f"{total('filtered'):,} filtered, " if total("filtered") else ""
+    rare = "".join(f"{total(n):,} {n}, " for n in ("unchanged", "filtered") if total(n))
     return (
         f"{files}: {total('inserted'):,} inserted, {total('updated'):,} updated, {deleted}"
-        f"{total('stale'):,} skipped as stale, {filtered}{total('rejected'):,} rejected."
+        f"{total('stale'):,} skipped as stale, {rare}{total('rejected'):,} rejected."
     )
 
 

@@ -7,7 +7,7 @@ from headrace.cli.output import DONE, DONE_WITH_REJECTS, describe_load, note, sa
 from headrace.inputs.batch import Reject
 from headrace.inputs.fit.leaves import leaves_of
 from headrace.inputs.roles import is_among
-from headrace.table.core.result import COUNTS
+from headrace.table.core.result import COUNTS, RARE_COUNTS
 from headrace.table.core.view import TableView
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def _has(view: TableView, name: str) -> bool:
 def summarise(view: TableView, totals: Mapping[str, int], *, as_json: bool) -> int:
     if as_json:
         counts = {name: totals.get(name, 0) for name in (*FILE_COUNTS, *COUNTS)}
-        counts |= {"filtered": totals["filtered"]} if totals.get("filtered") else {}
+        counts |= {name: totals[name] for name in RARE_COUNTS if totals.get(name)}
         say_json({"table": view.storage.location, "version": view.version, **counts})
     else:
         state = "has no rows yet" if view.version is None else f"is at version {view.version}"

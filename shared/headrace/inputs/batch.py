@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -65,16 +65,25 @@ class RowMarks:
     snapshots: Mask | None = None
     # For each row whose sequence may not be its own: its reject, should it delete nothing.
     if_stale: Objects | None = None
+    # Rows that `where` has left out. Each is a delete, and counts as filtered.
+    left_out: Mask | None = None
+    # For each row that must be rejected whatever its cells are, the reason. Otherwise None.
+    refusals: Objects | None = None
+    # When each record was made, in microseconds, for a history without a sequence. -1 is unknown.
+    times: Integers | None = None
 
     def with_marks_of(self, rows: Integers | Mask | slice) -> Self:
         """Keep only some rows' marks. The caller cuts the rows themselves to match."""
         return replace(
             self,
-            deletes=None if self.deletes is None else self.deletes[rows],
             given={name: sets[rows] for name, sets in self.given.items()},
-            snapshots=None if self.snapshots is None else self.snapshots[rows],
-            if_stale=None if self.if_stale is None else self.if_stale[rows],
+            **{name: marks[rows] for name, marks in self.marks().items()},
         )
+
+    def marks(self) -> dict[str, Any]:
+        """Return the arrays that it has, other than `given`, by their names."""
+        names = ("deletes", "snapshots", "if_stale", "left_out", "refusals", "times")
+        return {name: marks for name in names if (marks := getattr(self, name)) is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +99,9 @@ class Batch(RowMarks):
     locale: Locale = field(default_factory=Locale)
     types: Mapping[str, pa.DataType] = field(default_factory=dict)  # What the source says of them.
     starts_file: bool = False
+    modified_us: int | None = None  # Its file's time.
+    unterminated_line: int | None = None  # Its file's last line, if that has no line end.
+    is_shaped: bool = False  # The table's shaping has been applied, and must not be again.
     is_strict: bool = False  # One bad row fails the write, instead of being rejected.
     # Columns that come from the file's path. Their cells are text whatever the notation.
     from_path: frozenset[str] = frozenset()

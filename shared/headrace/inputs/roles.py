@@ -10,6 +10,8 @@ from headrace.delta.partitions import can_partition_by
 from headrace.delta.schema import type_name
 from headrace.errors import InvalidInput, MissingColumn, did_you_mean
 from headrace.inputs.learned import Learned
+from headrace.inputs.merging import Merging
+from headrace.inputs.shaping import Shaping
 
 COLUMNS_MAX = 5_000
 
@@ -26,6 +28,8 @@ class Roles:
     takes_new_columns: bool = True
     learned: Learned = field(default_factory=Learned)
     kept_narrow: frozenset[str] = frozenset()  # Widening these would cost or lose too much.
+    shaping: Shaping = field(default_factory=Shaping)
+    merging: Merging = field(default_factory=Merging)
 
     def is_fixed(self, name: str) -> bool:
         """Hashes, the index and the log depend on these columns' types."""
@@ -68,9 +72,25 @@ def check_columns(names: Sequence[str], roles: Roles, origin: str, *, first: boo
                 raise MissingColumn(f"{subject} lacks the {role} column {name!r}; {fix}")
 
 
+def check_merged_types(types: Mapping[str, pa.DataType], merging: Merging) -> None:
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_null)
+    compared = [*merging.aggregated("min", "max"), *merging.sequence_groups]
+    for name, kind in types.items():
+        if is_among(name, merging.aggregated("sum")) and not any(test(kind) for test in tests):
+            raise InvalidInput(
+                f"Column {name!r} is a sum, so it must be a number, not {type_name(kind)}."
+            )
+        if is_among(name, compared) and pa.types.is_nested(kind):
+            raise InvalidInput(
+                f"Column {name!r} is nested, so it has no order for min, max or a sequence group."
+            )
+
+
 def check_role_types(schema: Iterable[pa.Field], roles: Roles) -> None:
     for column in schema:
         kind, name = column.type, column.name
+        if roles.merging:
+            check_merged_types({name: kind}, roles.merging)
         if is_among(name, [*roles.key, *roles.sequence]) and pa.types.is_nested(kind):
             raise InvalidInput(f"Column {name!r} is nested, so it cannot be a key or a sequence.")
         if is_among(name, roles.partition_by) and not can_partition_by(kind):

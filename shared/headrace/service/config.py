@@ -10,7 +10,13 @@ from typing import Any, get_origin, get_type_hints
 
 from headrace.cluster.core import names
 from headrace.cluster.core.sinks import Sink
-from headrace.declaration import FORMATS, Declaration, remembered_options
+from headrace.declaration import (
+    FORMATS,
+    Declaration,
+    DeclaredMerging,
+    DeclaredShaping,
+    remembered_options,
+)
 from headrace.errors import InvalidUsage
 from headrace.options import duration, parse_argument, parse_options, size
 from headrace.service.sections import (
@@ -31,6 +37,7 @@ _TOP, _FLOWER, _TABLE, _SINK = (
     for section in (TopSection, FlowerSection, TableSection, SubscriptionSection)
 )
 _KEYS_OF_FLAGS = {"--set": "options", "--type": "types", "--partition-by": "partition_by"}
+_KEYS_OF_FLAGS |= {"--scd2-ignore": "scd2_ignore", "--sequence-group": "sequence_groups"}
 _BROKER = re.compile(r"(rediss?|(py)?amqps?)://([^/]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/|$)")
 _REBALANCE_SECONDS_MIN, _REBALANCE_SECONDS_MAX = 4, 1800
 _NAME = re.compile(r"\w[\w.-]{0,99}")
@@ -129,7 +136,7 @@ def blaming(file: Path, key: str) -> Iterator[None]:
             str(error).replace("the flag", "that").replace("name its key with --key", "add a key")
         )
         message = re.sub(
-            r"(?<![\w/-])--[a-z-]+", lambda m: _KEYS_OF_FLAGS.get(m[0], m[0][2:]), text
+            r"(?<![\w/-])--[a-z2-]+", lambda m: _KEYS_OF_FLAGS.get(m[0], m[0][2:]), text
         )
         raise InvalidUsage(f"{file}: {key}: {message}") from None
 
@@ -164,6 +171,11 @@ def _table(name: str, at: Heading, section: TableSection) -> TableConfig:
         options=options,
         format=chosen,
         deletion_vectors=section.deletion_vectors,
+        shaping=DeclaredShaping(**_given(section, "rename", "derive", "where", "hash", "drop")),
+        merging=DeclaredMerging(
+            **_given(section, "scd2", "scd2_ignore", "aggregate", "sequence_groups")
+        ),
+        mode=section.mode,
     )
     return TableConfig(
         name=name,
@@ -217,5 +229,5 @@ def _listed(texts: Texts | None) -> list[str] | None:
     return [texts] if isinstance(texts, str) else texts
 
 
-def _given(section: SubscriptionSection, *keys: str) -> dict[str, Any]:
+def _given(section: TableSection | SubscriptionSection, *keys: str) -> dict[str, Any]:
     return {key: value for key in keys if (value := getattr(section, key)) is not None}

@@ -63,6 +63,16 @@ class TableSection(Struct, frozen=True):
     glob: str | None = None
     format: str = ""
     delete_when: str = ""
+    mode: str | None = None
+    rename: dict[str, Any] | None = None
+    derive: dict[str, Any] | None = None
+    where: str | None = None
+    hash: Texts | None = None
+    drop: Texts | None = None
+    scd2: bool | None = None
+    scd2_ignore: Texts | None = None
+    aggregate: dict[str, Any] | None = None
+    sequence_groups: dict[str, Any] | None = None
 
 
 class SubscriptionSection(Struct, frozen=True):

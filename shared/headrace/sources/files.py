@@ -35,7 +35,7 @@ class NamedFiles(Source[Piece]):
 
     def __init__(self, paths: Sequence[str], view: TableView, settings: ReadSettings) -> None:
         roles, schema = view.definition.roles, view.snapshot.schema
-        files = [_find_file(path, settings) for path in paths]
+        files = [find_file(path, settings) for path in paths]
         for file in files:
             if is_within(file.storage.location, view.storage.location):
                 raise InvalidUsage(
@@ -65,7 +65,7 @@ def _size(batch: Batch) -> int:
     return batch.size
 
 
-def _find_file(path: str, settings: ReadSettings) -> InputFile:
+def find_file(path: str, settings: ReadSettings) -> InputFile:
     folder, name = os.path.split(path)
     if os.path.isdir(path):
         raise UnreadableFile(f"{path} is a folder; name its files, or use 'headrace run --once'.")
@@ -75,10 +75,17 @@ def _find_file(path: str, settings: ReadSettings) -> InputFile:
         raise UnreadableFile(f"{path!r} is a name that storage cannot open; rename the file.")
     storage = Storage(folder or ".")
     try:
-        size = storage.stat(name).size
+        entry = storage.stat(name)
     except FileNotFoundError:
         raise UnreadableFile(f"There is no file {path}; check the path.") from None
-    return InputFile(storage=storage, path=name, size=size, origin=path, settings=settings)
+    return InputFile(
+        storage=storage,
+        path=name,
+        size=entry.size,
+        origin=path,
+        settings=settings,
+        modified_us=entry.modified_ns // 1000,
+    )
 
 
 def _checked_batches(

@@ -38,13 +38,21 @@ class _SpoilsEarlierRows(Exception):
 
 def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Changes:
     """The result's schema is the given one, with what the good records add to it or widen."""
-    batches, roles = _settled(batches, schema, roles)
-    batches = [with_feed_changes(batch, schema, roles) for batch in batches]
+    batches, roles = shaped(batches, schema, roles)
     while True:
         try:
             return _conform(batches, schema, roles)
         except _SpoilsEarlierRows as found:
             roles = replace(roles, kept_narrow=roles.kept_narrow | {found.column})
+
+
+def shaped(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> tuple[list[Batch], Roles]:
+    """Do all that comes before fitting. Each row is then one good record or one parsed reject.
+
+    Doing it again, also to some of the rows, changes nothing.
+    """
+    batches, roles = _settled(batches, schema, roles)
+    return [with_feed_changes(batch, schema, roles) for batch in batches], roles
 
 
 def check_batches(
@@ -127,6 +135,8 @@ def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Chang
         nulled_columns=list(nulled),
         snapshots=_joined([(len(p.rows), p.snapshots) for p, _ in parts], False),
         if_stale=_joined([(len(p.rows), p.if_stale) for p, _ in parts], None),
+        left_out=_joined([(len(p.rows), p.left_out) for p, _ in parts], False),
+        times=_joined([(len(p.rows), p.times) for p, _ in parts], -1),
         filtered=sum(batch.filtered for batch in batches),
         notices=list(dict.fromkeys(notices)),
         learned=roles.learned,
@@ -141,8 +151,7 @@ def _joined(parts: Sequence[tuple[int, Any]], blank: object) -> Any:
 
 
 def _likeness(batch: Batch) -> object:
-    has_masks = batch.given or batch.deletes is not None or batch.snapshots is not None
-    is_plain = not (has_masks or batch.unparsed or batch.types)
+    is_plain = not (batch.given or batch.marks() or batch.unparsed or batch.types)
     if not is_plain or not 0 < len(batch.rows) <= THREADED_ROWS_MIN:
         return object()
     return batch.rows.schema, batch.operation, batch.notation, batch.from_path, batch.locale

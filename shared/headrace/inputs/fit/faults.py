@@ -1,7 +1,8 @@
 """Which rows cannot be written, and the rejects that say why."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -46,24 +47,37 @@ def find_faults(
 def rejects_for(
     batch: Batch, rows: Integers, source: pa.ChunkedArray, complaint: str
 ) -> list[Reject]:
+    reasons = []
+    for value in to_python(take_plain(source, rows)):
+        quoted = to_json(value)
+        if len(quoted) > _QUOTED_LENGTH_MAX:
+            quoted = quoted[:_QUOTED_LENGTH_MAX] + "..."
+        reasons.append(f"{quoted} {complaint}")
+    return _rejects(batch, rows, reasons)
+
+
+def refused_rows(batch: Batch) -> dict[int, Reject]:
+    """Return the rejects of the rows that have a refusal, by their rows."""
+    if batch.refusals is None or not len(rows := np.flatnonzero(batch.refusals.astype(np.bool_))):
+        return {}
+    rejects = _rejects(batch, rows, batch.refusals[rows].tolist())
+    return dict(zip(rows.tolist(), rejects, strict=True))
+
+
+def _rejects(batch: Batch, rows: Integers, reasons: Sequence[str]) -> list[Reject]:
     names = batch.rows.column_names
     cells = zip(
         *(to_python(take_plain(column, rows)) for column in batch.rows.columns), strict=True
     )
-    values = to_python(take_plain(source, rows))
     rejects = []
-    for row, (line, text), value, record in zip(
-        rows, batch.locate(rows), values, cells, strict=True
+    for row, (line, text), reason, record in zip(
+        rows, batch.locate(rows), reasons, cells, strict=True
     ):
-        quoted = to_json(value)
-        if len(quoted) > _QUOTED_LENGTH_MAX:
-            quoted = quoted[:_QUOTED_LENGTH_MAX] + "..."
         fields = {
             name: cell
             for name, cell in zip(names, record, strict=True)
             if name not in batch.given or batch.given[name][row]
         }
-        reason = f"{quoted} {complaint}"
         operation = (
             Operation.DELETE
             if batch.deletes is not None and batch.deletes[row]

@@ -16,7 +16,7 @@ from headrace.delta.schema import type_name
 from headrace.errors import InvalidInput
 from headrace.inputs.batch import Batch, Notation, Operation, Reject, ReplayableRejects, RowMarks
 from headrace.inputs.fit.casting import cast_column
-from headrace.inputs.fit.faults import find_faults, rejects_for
+from headrace.inputs.fit.faults import find_faults, refused_rows, rejects_for
 from headrace.inputs.fit.growth import for_each_column, grow_schema
 from headrace.inputs.fit.inference import check_is_plain
 from headrace.inputs.fit.leaves import leaves_of
@@ -109,7 +109,7 @@ def fit_batch(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
         return changes
     rows = np.array(sorted(by_row))
     rejects = [by_row[row] for row in rows.tolist()]
-    kept = _as_read(batch, rows, changes.rows.schema if len(changes.rows) else schema, roles)
+    kept = as_read(batch, rows, changes.rows.schema if len(changes.rows) else schema, roles)
     positions = np.arange(len(rows))
     replayable = ReplayableRejects(kept, positions, rows - positions)
     return replace(changes, rejects=rejects, replayable=[replayable])
@@ -136,7 +136,7 @@ def cast_cells(
     )
 
 
-def _as_read(batch: Batch, rows: Integers, schema: pa.Schema, roles: Roles) -> Batch:
+def as_read(batch: Batch, rows: Integers, schema: pa.Schema, roles: Roles) -> Batch:
     """Take some rows, with the numbers and dates that fit read as their file meant them."""
     kept = only_rows(batch, rows)
     types = {column.name.lower(): column.type for column in schema}
@@ -186,7 +186,8 @@ def _fit(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[Changes, dict[i
     # Those that rest on less go first, and the types are inferred again without their rows.
     basis = min((fault.basis for fault in faults if fault.rows.any()), default=_Basis.SETTLED)
     bad = np.zeros(count, np.bool_)
-    rejects: dict[int, Reject] = {}
+    if rejects := refused_rows(batch):
+        bad[list(rejects)], basis = True, _Basis.SETTLED
     for fault in faults:
         if fault.basis == basis and (rows := np.flatnonzero(fault.rows & ~bad)).size:
             bad[rows] = True
@@ -211,6 +212,8 @@ def _fit(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[Changes, dict[i
         deletes=deletes,
         snapshots=batch.snapshots,
         if_stale=batch.if_stale,
+        left_out=batch.left_out,
+        times=batch.times,
         given=given,
         rejects=(),
         notices=[

@@ -33,6 +33,7 @@ class ReadSettings:
     """How files are read: their format, the size of their pieces, and the table they are for."""
 
     format: str = "auto"
+    mode: str = "upsert"  # With "patch", a record changes only the columns that it has.
     chunk_bytes: int = 16 << 20
     commit_bytes: int = 96 << 20  # Chunks are gathered into one commit until they pass this.
     options: Options = field(default_factory=Options)
@@ -60,6 +61,7 @@ class InputFile:
     origin: str  # What messages call the file.
     settings: ReadSettings
     constants: Mapping[str, str | None] = field(default_factory=dict)  # Columns for every row.
+    modified_us: int | None = None
 
     @cached_property
     def _head(self) -> bytes:

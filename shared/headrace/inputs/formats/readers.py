@@ -48,7 +48,9 @@ def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
         )
     starts_file = start == _BEGINNING
     for chunk in _READERS[_choose_reader(file)](file, start):
-        batch = _with_constants(replace(chunk.batch, starts_file=starts_file), file)
+        batch = _with_constants(
+            replace(chunk.batch, starts_file=starts_file, modified_us=file.modified_us), file
+        )
         if file.settings.format == "dms":
             batch = with_dms_operations(batch, file)
         if condition := file.settings.options.delete_when:

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import pyarrow as pa
@@ -65,7 +66,11 @@ class TextStream:
             block = self._read(at, chunk_bytes)
             is_last = len(block) < chunk_bytes
             batch, used = parse(block, lines, is_last)
-            if is_last:
+            # A parser may stop early, at a record that has to come alone.
+            if is_last and not 0 < used < len(block):
+                if block.rpartition(line_end)[2].strip():
+                    last_line = lines + count_of(block, ord(line_end)) + 1
+                    batch = replace(batch, unterminated_line=last_line)
                 yield Chunk(batch, None)
                 return
             if used == 0:

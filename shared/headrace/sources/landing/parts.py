@@ -95,6 +95,7 @@ def _unchecked_file(folder: Storage, entry: FileEntry, settings: ReadSettings) -
         origin=entry.path,
         settings=settings,
         constants=columns_in(entry.path),
+        modified_us=entry.modified_ns // 1000,
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from headrace.declaration import DeclaredShaping
 from headrace.delta.protocol import CHANGE_DATA_FEED, is_active
 from headrace.delta.schema import type_name
 from headrace.errors import InvalidUsage
@@ -31,7 +32,12 @@ def parse_types(given: Mapping[str, str | pa.DataType]) -> dict[str, pa.DataType
     return parsed
 
 
-def alter(view: TableView, types: Mapping[str, pa.DataType], options: Mapping[str, Any]) -> None:
+def alter(
+    view: TableView,
+    types: Mapping[str, pa.DataType],
+    options: Mapping[str, Any],
+    shaping: DeclaredShaping | None = None,
+) -> None:
     """Change each type in turn, and then the options. Both are parsed."""
     view.catch_up()
     view.definition.with_options(options)  # A mistake in them must come before any change.

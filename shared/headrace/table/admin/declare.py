@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from headrace.declaration import Declaration
+from headrace.declaration import Declaration, DeclaredMerging, DeclaredShaping
 from headrace.delta.log_listing import LOG
 from headrace.delta.schema import type_name, type_to_json
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
@@ -18,9 +18,25 @@ from headrace.inputs.values.names import check_new_names
 from headrace.options import LANDING_OPTIONS, parse_options
 from headrace.storage.storage import Storage
 from headrace.table.admin.altering import parse_types, set_options
+from headrace.table.admin.merging import (
+    check_merging,
+    flag_differences,
+    merging_differences,
+    with_merging,
+)
+from headrace.table.admin.shaping import shaping_differences, with_shaping
 from headrace.table.core.definition import Definition, column_names
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
+
+
+def with_rules(
+    definition: Definition, shaping: DeclaredShaping, merging: DeclaredMerging
+) -> Definition:
+    """Return a new table's definition with its shaping and its merge rules."""
+    definition = with_shaping(with_merging(definition, merging), shaping)
+    check_merging(definition)
+    return definition
 
 
 def create_table(
@@ -33,6 +49,7 @@ def create_table(
     columns = _storable_schema(schema)
     types = {c.name: type_to_json(c.type) for c in columns if not pa.types.is_null(c.type)}
     definition = replace(definition, types=types)
+    check_merging(definition)
     if schema is not None:
         check_columns(columns.names, definition.roles, "The schema", first=True)
         check_role_types(columns, definition.roles)
@@ -91,6 +108,9 @@ def _differences(view: TableView, wanted: Definition) -> Iterator[str]:
     for name in ("shards", "deletion_vectors"):
         if (stored := getattr(view.definition, name)) != (given := getattr(wanted, name)):
             yield f"{name}={stored}, not {given}"
+    for name, stored, given in merging_differences(view.definition.merging, wanted.merging):
+        yield f"{name}={stored or None}, not {given or None}"
+    yield from shaping_differences(view.definition.shaping, wanted.shaping)
     known = _known_types(view)
     for name, kind in wanted.roles.types.items():
         if (found := known.get(name.lower())) is None:
@@ -138,7 +158,7 @@ def open_or_define(
             types={name: type_to_json(kind) for name, kind in types.items()},
             options=options,
         )
-        return TableView(storage, definition), True
+        return TableView(storage, with_rules(definition, flags.shaping, flags.merging)), True
     view.catch_up()
     _check_agreement(view, flags, types, {} if sets_any_option else options)
     view.propose_options(options)
@@ -190,6 +210,8 @@ def _check_agreement(
         raise refuse("--shards", definition.shards)
     if flags.deletion_vectors not in (None, definition.deletion_vectors):
         raise refuse("deletion_vectors", str(definition.deletion_vectors).lower())
+    for flag, spelled in flag_differences(definition.merging, flags.merging):
+        raise refuse(flag, spelled)
     known = _known_types(view)
     for name, kind in types.items():
         if (found := known.get(name.lower())) is None:

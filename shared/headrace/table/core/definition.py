@@ -18,7 +18,9 @@ from headrace.delta.schema import type_from_json
 from headrace.delta.snapshot import Snapshot
 from headrace.errors import CorruptTable, InvalidUsage, TableExists, TableNotFound, UnsupportedTable
 from headrace.inputs.learned import Learned
+from headrace.inputs.merging import Merging
 from headrace.inputs.roles import Roles, is_among
+from headrace.inputs.shaping import Shaping
 from headrace.options import Options
 from headrace.storage.storage import Storage
 from headrace.stored import Members, refuse_unknown
@@ -34,7 +36,7 @@ FEATURES = ("checksums", "committed_definition", "trusted_time")
 _MEMBERS = Members(
     *("key", "sequence", "partition_by", "shards", "deletion_vectors", "is_adopted", "types"),
     *("options", "id", "created_ns", "features", "mark", "void_pointers", "learned"),
-    "hashed_as",
+    *("hashed_as", "shaping", "merging"),
 )
 
 
@@ -60,6 +62,8 @@ class Definition:
     # The types that key columns had before they widened, by their names in lower case.
     hashed_as: dict[str, Any] = field(default_factory=dict)
     learned: Learned = field(default_factory=Learned)
+    shaping: Shaping = field(default_factory=Shaping)
+    merging: Merging = field(default_factory=Merging)
 
     def __post_init__(self) -> None:
         if not self.key:
@@ -79,6 +83,8 @@ class Definition:
             types={name: type_from_json(kind) for name, kind in self.types.items()},
             takes_new_columns=self.options.get("new_columns") != "refuse",
             learned=self.learned,
+            shaping=self.shaping,
+            merging=self.merging,
         )
 
     @cached_property
@@ -115,6 +121,8 @@ class Definition:
             known = (option.name for option in fields(Options))
             refuse_unknown("option", stored.get("options", ()), known, subject)
             stored["learned"] = Learned.from_json(stored.get("learned", {}), subject)
+            stored["shaping"] = Shaping.from_json(stored.get("shaping", {}), subject)
+            stored["merging"] = Merging.from_json(stored.get("merging", {}), subject)
             try:
                 found = cls(**_MEMBERS.load(stored, subject))
                 Options.parse(found.options)
@@ -126,7 +134,10 @@ class Definition:
         return found
 
     def to_json(self) -> dict[str, Any]:
-        return _MEMBERS.dump(self) | {"learned": self.learned.to_json()}
+        stored: dict[str, Any] = _MEMBERS.dump(self) | {"learned": self.learned.to_json()}
+        # Only a table that uses these has them, and a release that lacks them refuses only that.
+        rules = {name: stored.pop(name).to_json() for name in ("shaping", "merging")}
+        return stored | {name: value for name, value in rules.items() if value}
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         changed = replace(self, options={**self.options, **options})

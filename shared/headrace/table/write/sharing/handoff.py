@@ -20,7 +20,7 @@ from headrace.inputs.values.arrays import Mask
 from headrace.table.core.definition import Definition
 from headrace.table.core.view import TableView
 
-FORMAT = 1  # A group takes only handoffs of its own format.
+FORMAT = 2  # A group takes only handoffs of its own format.
 _LENGTH_BYTES = 8
 
 
@@ -35,6 +35,8 @@ class _Notes(msgspec.Struct, forbid_unknown_fields=True):
     given: dict[str, bytes]
     snapshots: bytes | None
     if_stale: list[Reject | None] | None
+    left_out: bytes | None
+    times: bytes | None
     rejects: list[Reject]
     replayable: list[tuple[bytes, list[int], list[int]]]
     nulled_columns: list[str]
@@ -75,6 +77,8 @@ class Handoff:
             given={name: sets.tobytes() for name, sets in changes.given.items()},
             snapshots=None if changes.snapshots is None else changes.snapshots.tobytes(),
             if_stale=None if changes.if_stale is None else changes.if_stale.tolist(),
+            left_out=None if changes.left_out is None else changes.left_out.tobytes(),
+            times=None if changes.times is None else changes.times.tobytes(),
             rejects=list(changes.rejects),
             replayable=[
                 (encode_batch(each.batch), each.positions.tolist(), each.good_before.tolist())
@@ -101,6 +105,8 @@ class Handoff:
             given={name: _mask(sets) for name, sets in notes.given.items()},
             snapshots=None if notes.snapshots is None else _mask(notes.snapshots),
             if_stale=None if notes.if_stale is None else np.array(notes.if_stale, object),
+            left_out=None if notes.left_out is None else _mask(notes.left_out),
+            times=None if notes.times is None else np.frombuffer(notes.times, np.int64),
             rejects=notes.rejects,
             replayable=[
                 ReplayableRejects(decode_batch(batch), np.array(positions), np.array(good_before))
