@@ -1,10 +1,14 @@
 """Files that are named one by one, as a source. It stores no position, so each load is new."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
+from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 
@@ -16,12 +20,15 @@ from headrace.inputs.formats.input_file import InputFile, ReadSettings
 from headrace.inputs.formats.readers import read_chunks
 from headrace.inputs.roles import Roles
 from headrace.parallel import gather
+from headrace.storage.spool import Spool
 from headrace.storage.storage import Storage, is_addressable, is_within
 from headrace.table.core.view import TableView
 from headrace.table.write.crash_guard import CrashGuard
 from headrace.table.write.source import Piece, Positions, Source
 
+_STANDARD_INPUT = ("-", "/dev/stdin")
 _CHECKED_BYTES = 4 << 20
+_COPIED_BYTES = 1 << 20
 _FULL_LOAD_AGAIN = (
     "A DMS full load was written over the table's rows; if newer changes were loaded before it, "
     "load them again."
@@ -35,14 +42,12 @@ class NamedFiles(Source[Piece]):
 
     def __init__(self, paths: Sequence[str], view: TableView, settings: ReadSettings) -> None:
         roles, schema = view.definition.roles, view.snapshot.schema
-        files = [find_file(path, settings) for path in paths]
+        files = _find_files(paths, settings)
         for file in files:
             if is_within(file.storage.location, view.storage.location):
                 raise InvalidUsage(
                     f"{file.origin} is in the table's folder, which is vacuumed; move it."
                 )
-        if settings.format == "dms":
-            files.sort(key=lambda file: not is_full_load(file.path))
 
         batches = _checked_batches(files, schema, roles)
         ahead = list(islice(gather(batches, _size, settings.commit_bytes), 2))
@@ -63,6 +68,65 @@ class NamedFiles(Source[Piece]):
 
 def _size(batch: Batch) -> int:
     return batch.size
+
+
+@contextmanager
+def named_files(paths: Sequence[str], settings: ReadSettings) -> Iterator[list[InputFile]]:
+    """Yield the files at some paths in the order of loading. `-` stands for standard input.
+
+    That, and any pipe, is first copied whole, so every file can be read more than once.
+    """
+    files = _find_files(paths, settings)
+    try:
+        yield files
+    finally:
+        for file in files:
+            if isinstance(file.storage, Spool):
+                file.storage.close()
+
+
+def _find_files(paths: Sequence[str], settings: ReadSettings) -> list[InputFile]:
+    if sum(path in _STANDARD_INPUT for path in paths) > 1:
+        raise InvalidUsage("Standard input can be read only once; give '-' once.")
+    # A mistake in a path should not have to wait for a pipe to end.
+    found = {path: find_file(path, settings) for path in paths if not _is_pipe(path)}
+    for path in paths:
+        if path not in found:
+            found[path] = _read_pipe(path, settings)
+    files = [found[path] for path in paths]
+    if settings.format == "dms":
+        files.sort(key=lambda file: not is_full_load(file.path))
+    return files
+
+
+def _is_pipe(path: str) -> bool:
+    return path in _STANDARD_INPUT or (os.path.exists(path) and Path(path).is_fifo())
+
+
+def _read_pipe(path: str, settings: ReadSettings) -> InputFile:
+    origin = "standard input" if path in _STANDARD_INPUT else path
+
+    def copy(stream: BinaryIO) -> InputFile:
+        spool = Spool(iter(partial(stream.read, _COPIED_BYTES), b""), origin)
+        name = os.path.basename(path)
+        return InputFile(
+            storage=spool, path=name, size=spool.size, origin=origin, settings=settings
+        )
+
+    try:
+        if path not in _STANDARD_INPUT:
+            with open(path, "rb") as pipe:
+                return copy(pipe)
+        if sys.stdin is None or sys.stdin.isatty():
+            raise InvalidUsage(
+                f"{path!r} stands for standard input, but nothing is piped in; pipe a file in, or "
+                "name one."
+            )
+        return copy(sys.stdin.buffer)
+    except OSError as error:
+        raise UnreadableFile(
+            f"Cannot read {origin} ({error.strerror or error}); save its content to a file first."
+        ) from error
 
 
 def find_file(path: str, settings: ReadSettings) -> InputFile:

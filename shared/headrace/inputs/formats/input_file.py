@@ -13,6 +13,7 @@ from headrace.errors import StorageError, UnreadableFile
 from headrace.inputs.batch import Batch
 from headrace.inputs.roles import Roles
 from headrace.options import Options
+from headrace.storage.spool import Spool
 from headrace.storage.storage import Storage
 
 HEAD_BYTES = 1 << 20
@@ -55,7 +56,7 @@ class ReadSettings:
 class InputFile:
     """A file in some storage, with the settings by which it is read."""
 
-    storage: Storage
+    storage: Storage | Spool
     path: str
     size: int
     origin: str  # What messages call the file.
