@@ -1,7 +1,8 @@
 """JSON files: one object a line, an array of objects, or objects that span lines."""
 
+import json
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,7 +22,7 @@ from headrace.inputs.formats.debezium import reading as debezium
 from headrace.inputs.formats.input_file import Chunk, InputFile, Offset
 from headrace.inputs.formats.json_records import ParsedJson, batch_of_records, spelled_alike
 from headrace.inputs.formats.text_stream import TextStream
-from headrace.inputs.values.arrays import Integers, count_of, positions_of
+from headrace.inputs.values.arrays import Integers, Mask, count_of, positions_of, to_mask
 
 _SPANS_LINES = re.compile(rb"\s*(\[|\{\s*\n)")
 _PIECE_BYTES = 2 << 20
@@ -75,9 +76,12 @@ def _parse_block(
     else:
         used = len(block) if is_last else block.rfind(b"\n") + 1
         block = block[:used]
-        if (rows := _parse_with_arrow(block, digits_max)) is not None:
+        rows = _parse_with_arrow(block, digits_max)
+        given = _given_by_lines(block, rows) if rows and file.settings.mode == "patch" else {}
+        if rows is not None and given is not None:
             return Batch(
                 rows=rows,
+                given=given,
                 notation=Notation.JSON,
                 origin=file.origin,
                 locate=partial(_locate_lines, block, lines_before),
@@ -108,7 +112,39 @@ def _batch_of_objects(file: InputFile, values: Sequence[ParsedJson]) -> Batch:
             records.append((parsed, spelled_alike(parsed.value, spellings)))
         except ValueError as error:
             unparsed.append(parsed.reject(file, str(error)))
-    return batch_of_records(file, records, unparsed)
+    batch = batch_of_records(file, records, unparsed)
+    if file.settings.mode != "patch":
+        return batch
+    return replace(batch, given=_given_by_records([parsed.value for parsed, _ in records]))
+
+
+def _given_by_records(records: Sequence[dict[str, Any]]) -> dict[str, Mask]:
+    """Each mask is there under every spelling, as the rows that are not rejected choose one."""
+    masks: dict[str, Mask] = defaultdict(lambda: np.zeros(len(records), np.bool_))
+    spellings = {name for record in records for name in record}
+    given = {name: masks[name.strip().lower()] for name in spellings}
+    for row, record in enumerate(records):
+        for name in record:
+            given[name][row] = True
+    return {name.strip(): sets for name, sets in given.items() if not sets.all()}
+
+
+def _given_by_lines(block: bytes, rows: pa.Table) -> dict[str, Mask] | None:
+    """Arrow reads a missing member as a null. Return None if the block needs a closer look."""
+    given = {
+        name: to_mask(column.is_valid()).copy()
+        for name, column in zip(rows.column_names, rows.columns, strict=True)
+        if column.null_count
+    }
+    for row, line in enumerate(block.split(b"\n") if given and b"null" in block else ()):
+        if b"null" in line:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                return None
+            for name in given.keys() & record.keys():
+                given[name][row] = True
+    return {name.strip(): sets for name, sets in given.items() if not sets.all()}
 
 
 def _parse_with_arrow(block: bytes, digits_max: int) -> pa.Table | None:

@@ -6,7 +6,8 @@ from pathlib import PurePosixPath
 
 import pyarrow as pa
 
-from headrace.inputs.batch import Batch
+from headrace.errors import InvalidUsage
+from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.formats.columnar_file import ARROW_FILE_MAGIC, read_arrow, read_parquet
 from headrace.inputs.formats.csv_file import read_csv
 from headrace.inputs.formats.delete_markers import with_dms_operations, with_marked_deletes
@@ -42,6 +43,12 @@ _UNAPPLIED_DELETES = (
 
 def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
     """Yield a file's records from `start`, in at least one chunk."""
+    is_patch = file.settings.mode == "patch"
+    if is_patch and file.settings.format in ("debezium", "dms"):
+        raise InvalidUsage(
+            f"The format {file.settings.format} says itself what each record changes, so it "
+            "cannot be loaded as a patch; use the mode upsert."
+        )
     if not file.storage.may_read(file.path):
         raise file.unreadable(
             "may not be read by this user; change that, then touch or --reload it."
@@ -51,6 +58,9 @@ def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
         batch = _with_constants(
             replace(chunk.batch, starts_file=starts_file, modified_us=file.modified_us), file
         )
+        if is_patch:
+            unparsed = [replace(reject, operation=Operation.PATCH) for reject in batch.unparsed]
+            batch = replace(batch, operation=Operation.PATCH, unparsed=unparsed)
         if file.settings.format == "dms":
             batch = with_dms_operations(batch, file)
         if condition := file.settings.options.delete_when:
