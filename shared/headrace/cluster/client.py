@@ -1,7 +1,8 @@
 """`Client`: a producer's and an operator's way into a cluster. It needs only Redis."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from numbers import Real
 from typing import Self
@@ -118,6 +119,18 @@ class Client:
         """Push deletes. The rows need the key and sequence columns; others are ignored."""
         return self._push(table, Operation.DELETE, rows, idempotency_key, on_bad_rows)
 
+    def truncate(
+        self, table: str, *, sequence: object = None, idempotency_key: str | None = None
+    ) -> Receipt:
+        """Push a truncate. It takes the rows of the pushes before it, and leaves those after it.
+
+        The keywords are those of `Table.truncate`.
+        """
+        with self._served(table) as served:
+            return served.truncate(
+                sequence, idempotency_key=idempotency_key, wait_seconds=self._push_timeout
+            )
+
     def calculate_plan(
         self, current_groups: int, target_groups: int, *, strategy: str = "modulo"
     ) -> Plan:
@@ -155,14 +168,19 @@ class Client:
     def _push(
         self, table: str, operation: Operation, rows: Rows, key: str | None, on_bad_rows: str
     ) -> Receipt:
-        try:
-            return ServedTable(self._binary_redis, self._wakeups, table).push(
+        with self._served(table) as served:
+            return served.push(
                 operation,
                 rows,
                 idempotency_key=key,
                 on_bad_rows=on_bad_rows,
                 wait_seconds=self._push_timeout,
             )
+
+    @contextmanager
+    def _served(self, table: str) -> Iterator[ServedTable]:
+        try:
+            yield ServedTable(self._binary_redis, self._wakeups, table)
         except RedisError as error:
             raise ServiceError(
                 f"Redis failed ({error}), so the push may or may not be accepted; send it again "

@@ -19,6 +19,7 @@ class Operation(StrEnum):
     UPSERT = "upsert"
     PATCH = "patch"
     DELETE = "delete"
+    TRUNCATE = "truncate"  # Of no record: it is how a `Truncation` is pushed, and rejected.
 
 
 class Notation(StrEnum):
@@ -44,6 +45,17 @@ class Reject:
             return self.reason
         where = f"{self.origin}, line {self.line}" if self.origin else f"Row {self.line}"
         return f"{where}: {self.reason}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Truncation:
+    """A control event: all rows go. It commits alone, between the records before and after it."""
+
+    # One row of the sequence's columns. Newer rows then stay, and older records become stale.
+    sequence: pa.Table | None = None
+    record: Reject | None = None  # What to keep if it is refused. Without one, a refusal raises.
+    # Given what the table has learned by its turn, the reason why it must not apply, if any.
+    refusal: Callable[[Learned], str | None] = lambda learned: None
 
 
 # Each row's line, with its text if it had any.
@@ -113,6 +125,7 @@ class Batch(RowMarks):
     text_bytes: int = 0  # What `locate` keeps alive.
     unparsed: Sequence[Reject] = ()
     is_ours_alone: bool = False  # No other group will keep its unparsed records.
+    truncation: Truncation | None = None  # The batch then stands for that, and has no records.
     filtered: int = 0  # Records that were left out, as the user asked.
     notices: Sequence[str] = ()  # Sentences about what was assumed or rounded, each said once.
     # Files are read ahead, so what depends on earlier ones is decided by this, just before fitting.

@@ -33,9 +33,10 @@ from headrace.errors import (
     TableNotFound,
     did_you_mean,
 )
-from headrace.inputs.batch import Notation, Operation
+from headrace.inputs.batch import Batch, Notation, Operation
 from headrace.inputs.batch_bytes import encoded_size
 from headrace.inputs.rows import batch_from_rows, is_strict
+from headrace.inputs.truncates import truncating_batch
 from headrace.options import Options, duration, parse_argument
 from headrace.table.core.result import WriteResult
 from headrace.table.journals.idempotency import check_key
@@ -85,7 +86,17 @@ class ServedTable:
             return Receipt(
                 self, header.push, WriteResult(version=int(version) if version else None)
             )
-        batch = replace(batch, notation=notation)
+        return self._send(header, replace(batch, notation=notation), wait_seconds)
+
+    def truncate(
+        self, sequence: object, *, idempotency_key: str | None, wait_seconds: float
+    ) -> "Receipt":
+        if idempotency_key is not None:
+            check_key(idempotency_key)
+        header = PushHeader(uuid.uuid4().hex, idempotency_key)
+        return self._send(header, truncating_batch(sequence), wait_seconds)
+
+    def _send(self, header: PushHeader, batch: Batch, wait_seconds: float) -> "Receipt":
         if (size := encoded_size(batch)) > (bytes_max := self._option("push_max_bytes")):
             raise InvalidInput(
                 f"The push has {size:,} bytes, and the limit of {self.name!r} is "

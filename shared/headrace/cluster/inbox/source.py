@@ -12,6 +12,7 @@ from headrace.cluster.inbox.inbox import ENTRIES_AT_ONCE, SOURCE, Bookmark, Inbo
 from headrace.cluster.inbox.pushes import Push, outcome_of, read_push
 from headrace.errors import InvalidInput
 from headrace.inputs.batch import Batch
+from headrace.inputs.truncates import with_truncation
 from headrace.parallel import gather
 from headrace.table.core.fence import PositionMoved
 from headrace.table.core.journal import IDEMPOTENCY, RECEIPTS
@@ -41,7 +42,7 @@ class PushPiece(Piece):
         # After a loss, only some shards may need a push that is sent again.
         is_partial = push.batch is not None and push.shards_to_write != end.keys()
         return cls(
-            batch=push.batch,
+            batch=push.batch and with_truncation(push.batch),
             end=end,
             shards=push.shards_to_write if is_partial else None,
             ends_commit=ends_commit or is_partial,

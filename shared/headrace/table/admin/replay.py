@@ -27,6 +27,7 @@ from headrace.table.write.write import Write
 
 _COMMIT_BYTES = 64 << 20
 _PATCHED = "A later patch or snapshot has changed its row; send the whole row as it should be."
+_TRUNCATED = "The table has been truncated since; send the row again if it belongs there."
 
 Numbered = list[tuple[Integers, Batch]]
 
@@ -85,8 +86,9 @@ def _due(
     """Return the rows of one status that can be written now, and note the others' reasons."""
     view, due = standalone.writer.view, []
     for numbers, _ in group:
-        patched = numbers[statuses.of(view.state, numbers) == ReplayStatus.PATCHED]
-        reasons.update(dict.fromkeys(patched.tolist(), _PATCHED))
+        theirs = statuses.of(view.state, numbers)
+        for held, reason in (ReplayStatus.PATCHED, _PATCHED), (ReplayStatus.TRUNCATED, _TRUNCATED):
+            reasons.update(dict.fromkeys(numbers[theirs == held].tolist(), reason))
     for numbers, batch in _only(view, group, lambda n: statuses.of(view.state, n) == status):
         locale = batch.locale.or_else(Locale.from_options(view.options))
         batch = replace(batch, locale=locale, locate=partial(_numbered, numbers))

@@ -101,6 +101,19 @@ class FillCounts:
         with suppress(ServiceError):
             self._start(self.fills.update(added, counted))
 
+    def recount(self, shard_partitions: Collection[ShardPartition]) -> None:
+        """Take the exact counts now, after a commit that has emptied buckets."""
+        view = self._view
+        exact = {each: view.layout.count_rows(each) for each in shard_partitions}
+
+        def recounted(shard_partition: ShardPartition, fill: Fill) -> None:
+            if fill.version <= view.snapshot.version:
+                fill.counts, fill.version = dict(exact[shard_partition]), view.snapshot.version
+                fill.refresh, fill.added_since = None, []  # One in flight may have older counts.
+
+        with suppress(ServiceError):
+            self.fills.update(shard_partitions, recounted)
+
     def refresh_if_long_unchecked(self, shard_partitions: Collection[ShardPartition]) -> None:
         """Stand in for beat. The interval runs from the first count, which was exact."""
         view, options = self._view, self._view.options

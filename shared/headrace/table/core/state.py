@@ -12,21 +12,24 @@ from headrace.table.core.journal import Segment
 from headrace.table.core.trusted_time import TrustedTime
 
 _MEMBERS = Members("shards", "journals", "totals", "misfits", "time")
-_SHARD_MEMBERS = Members("epoch", "owner", "positions")
+_SHARD_MEMBERS = Members("epoch", "owner", "positions", "floor")
 _SEGMENT_MEMBERS = Members("path", "rows", "size", "oldest", "newest")
 _TIME_MEMBERS = Members("at_ms", "leap_ms")
 
 # How far a source has been applied. Only the source knows what the numbers mean.
 Position = tuple[int, ...]
+# The sequence of a truncate, with each column's value as text. It is empty where there is none.
+Floor = tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardState:
-    """Who may write a shard, and how far it has read each source."""
+    """Who may write a shard, how far it has read each source, and which records are too old."""
 
     epoch: int = 0
     owner: int | None = None
     positions: Mapping[str, Position] = field(default_factory=dict)
+    floor: Floor = ()
 
 
 _UNWRITTEN = ShardState()
@@ -50,6 +53,16 @@ class TableState:
 
     def position(self, shard: int, source: str) -> Position:
         return self.shard(shard).positions.get(source, ())
+
+    @property
+    def floors(self) -> dict[int, Floor]:
+        return {number: shard.floor for number, shard in self.shards.items() if shard.floor}
+
+    def with_floor(self, shards: Iterable[int], floor: Floor) -> Self:
+        changed = {
+            n: replace(self.shard(n), floor=floor) for n in shards if self.shard(n).floor != floor
+        }
+        return replace(self, shards={**self.shards, **changed})
 
     def advanced(self, source: str, to: Mapping[int, Position], counts: Mapping[str, int]) -> Self:
         moved = dict(self.shards)
@@ -83,6 +96,7 @@ class TableState:
             for alike in stored["shards"]:
                 numbers = alike.pop("numbers")
                 alike["positions"] = {name: tuple(at) for name, at in alike["positions"].items()}
+                alike["floor"] = tuple(alike.get("floor", ()))
                 shards |= dict.fromkeys(numbers, ShardState(**_SHARD_MEMBERS.load(alike, subject)))
             found["journals"] = {
                 name: [Segment(**_SEGMENT_MEMBERS.load(segment, subject)) for segment in segments]
@@ -95,9 +109,11 @@ class TableState:
     def to_json(self) -> dict[str, Any]:
         alike: dict[object, dict[str, Any]] = {}
         for shard, found in self.shards.items():
-            likeness = found.epoch, found.owner, *found.positions.items()
+            likeness = found.epoch, found.owner, found.floor, *found.positions.items()
             stored = alike.setdefault(likeness, {"numbers": [], **_SHARD_MEMBERS.dump(found)})
             stored["numbers"].append(shard)
+            if not found.floor:  # A release that knows no floors refuses only a table with one.
+                stored.pop("floor", None)
         return _MEMBERS.dump(self) | {
             "shards": list(alike.values()),
             "journals": {

@@ -33,6 +33,7 @@ class ReplayStatus(IntEnum):
     PATCHED = 1  # A later record has changed a part of its row, so neither may simply win.
     OVERTAKEN = 2
     REPLAYED = 3
+    TRUNCATED = 4  # A truncate would have taken its row, so it is never replayed.
 
 
 @dataclass(frozen=True)

@@ -162,9 +162,10 @@ class _Ingest(Generic[OwnPiece]):
             for group, prepared in groups:
                 has_read, size = True, sum(piece.size for piece in group)
                 if self._relay and self._relay.others:
-                    prepared = self._relay.hand_out(
-                        self._at, group, _records_of(self._source.combine(group)), prepared
-                    )
+                    if not group[0].is_truncate:  # Each group reads that for itself.
+                        prepared = self._relay.hand_out(
+                            self._at, group, _records_of(self._source.combine(group)), prepared
+                        )
                     self._has_read_for_all = True
                 try:
                     goes_on = self._commit(group, prepared)
@@ -192,15 +193,14 @@ class _Ingest(Generic[OwnPiece]):
 
         def ends_commit(piece: OwnPiece) -> bool:
             # On slow storage, a commit must come before the task's time is up.
-            return piece.ends_commit or rejoins(piece) or self._must_stop()
+            return piece.ends_commit or piece.is_truncate or rejoins(piece) or self._must_stop()
 
-        for _, alike in groupby(pieces, lambda piece: (piece.end.keys(), piece.shards)):
+        for _, alike in groupby(pieces, _likeness):
             for group in gather(alike, lambda p: p.size, self._policy.commit_bytes, ends_commit):
                 is_last, others = rejoins(group[-1]), relay.others if relay else ()
-                yield (
-                    group,
-                    prepare_ahead(self._view, *_records_of(self._source.combine(group)), others),
-                )
+                records, is_event = _records_of(self._source.combine(group)), group[0].is_truncate
+                yield group, None if is_event else prepare_ahead(self._view, *records, others)
+                del records  # Or they would stay in memory beside the next.
                 if is_last or self._should_pause():
                     return
 
@@ -247,6 +247,11 @@ class _Ingest(Generic[OwnPiece]):
         self._done.commits += 1
         self._done.pieces += len(read)
         self._acknowledged = self._at = {**self._at, **end}
+
+
+def _likeness(piece: Piece) -> object:
+    """Only pieces that are alike share a commit."""
+    return piece.end.keys(), piece.shards, piece.is_truncate
 
 
 def _records_of(pieces: Sequence[Piece]) -> tuple[list[Batch], Shards]:

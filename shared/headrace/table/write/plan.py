@@ -1,6 +1,6 @@
 """Planning a write: fetch what its merge rule needs, and place the rule's edits in files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,7 @@ from headrace.table.journals.tombstones import tombstone_records
 from headrace.table.merge.choice import choose_rule
 from headrace.table.merge.keyed import StoredKeys, judge_changes
 from headrace.table.merge.protocol import Edits, StoredRows, Wanted
+from headrace.table.write.truncation.floors import Remainder, are_below_floors
 
 _NO_CELLS = pa.table({})
 
@@ -53,6 +54,11 @@ def plan_write(
     is_late: bool,
 ) -> WritePlan:
     """Merge the changes with what is stored. `found.sequences` must include the tombstones'."""
+    if (is_below := are_below_floors(view, changes, grouped)) is not None:
+        rest = Remainder.of(changes, grouped, found, ~is_below)
+        plan = plan_write(view, fill_counts, cache, *rest.records, is_late=is_late)
+        effects, removed = rest.all_effects(plan.effects), rest.keys[plan.removed]
+        return replace(plan, effects=effects, found=found, removed=removed)
     stored_keys = StoredKeys(found.file >= 0, found.sequences)
     keyed = judge_changes(view.definition, changes, grouped, stored_keys, is_late=is_late)
     rule = choose_rule(view.definition, view.snapshot.constraints, keyed)

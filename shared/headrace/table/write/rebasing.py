@@ -60,4 +60,4 @@ def _are_shards_unchanged(view: TableView, version: int, shards: Shards) -> bool
 def _basis(view: TableView) -> tuple[object, ...]:
     """A snapshot is another object once the log has been read afresh, as after a restore."""
     snapshot = view.snapshot
-    return snapshot, snapshot.metadata, view.state.segments(TOMBSTONES)
+    return snapshot, snapshot.metadata, view.state.segments(TOMBSTONES), view.state.floors

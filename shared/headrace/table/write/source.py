@@ -25,6 +25,11 @@ class Piece:
     ends_commit: bool = False
 
     @property
+    def is_truncate(self) -> bool:
+        """Such a piece is a control event, which has a commit of its own."""
+        return self.batch is not None and self.batch.truncation is not None
+
+    @property
     def size(self) -> int:
         return 0 if self.batch is None else self.batch.size
 
@@ -48,7 +53,8 @@ class Source(Protocol[OwnPiece]):
 
     Pieces are committed in the order of `read`, each with its position, and only if the table is
     still at the position before it. So a piece takes effect once, whoever reads it how often, as
-    long as the same position always leads to the same records.
+    long as the same position always leads to the same records. A truncate is a piece like any
+    other, whose batch has a `truncation` in place of records.
     """
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from headrace.inputs.batch import Batch
+from headrace.inputs.batch import Batch, Truncation
 from headrace.table.core.fence import Claim, PositionMoved
 from headrace.table.core.state import TableState
 from headrace.table.core.view import TableView
@@ -56,6 +56,13 @@ class Write:
     prepared: Prepared | None = None  # Of these batches and shards. It is used unless outdated.
     is_handed_over: bool = False  # The batches are stand-ins, so it cannot be prepared again.
     commit_lock: Callable[[], AbstractContextManager[object]] | None = None  # It only saves races.
+    precondition: Callable[[], object] | None = None  # Called before each attempt. It may raise.
+
+    @property
+    def truncation(self) -> Truncation | None:
+        if len(self.batches) > 1 and any(batch.truncation for batch in self.batches):
+            raise ValueError("A truncate must be written by itself.")
+        return self.batches[0].truncation if self.batches else None
 
     @cached_property
     def fingerprint(self) -> str:

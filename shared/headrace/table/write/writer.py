@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from headrace.failpoints import Failpoint
+from headrace.inputs.batch import Truncation
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Objects
 from headrace.table.buckets.fill_counts import FillCounts
@@ -35,6 +36,7 @@ from headrace.table.write.retyping import widen_and_prepare
 from headrace.table.write.staged_files import StagedFiles, Written
 from headrace.table.write.streams.spooled_rows import SpooledRows
 from headrace.table.write.streams.stream_writer import StreamWriter
+from headrace.table.write.truncation.truncator import Truncator
 from headrace.table.write.write import Write
 
 # As a write begins. It passes the write.
@@ -79,6 +81,8 @@ class Writer:
     def write(self, write: Write) -> WriteResult:
         """Commit a write, once. One that has progress raises `Preempted` if it is not next."""
         WRITING(write)
+        if event := write.truncation:
+            return self._truncate(write, event)
         stream = write.stream
         result = self._write_stream(write, stream) if stream else self._write_batches(write)
         for notice in result.notices:
@@ -86,6 +90,17 @@ class Writer:
                 self._said.add(notice)
                 logger.warning(notice)
         return result
+
+    def _truncate(self, write: Write, event: Truncation) -> WriteResult:
+        return Truncator(
+            write=write,
+            event=event,
+            view=self.view,
+            bookkeeper=self._bookkeeper,
+            fill_counts=self.fill_counts,
+            recorded=lambda key: self.recorded_writes([key])[key],
+            write_records=self._write_batches,
+        ).run()
 
     def _write_stream(self, write: Write, stream: SpooledRows) -> WriteResult:
         view, key = self.view, write.idempotency_key
@@ -188,6 +203,8 @@ class Writer:
         return combined([report.result, *(d.result for d in earlier)]) if earlier else report.result
 
     def _checked_state(self, write: Write) -> TableState:
+        if write.precondition:
+            write.precondition()
         state, replay = self.view.state, write.replay
         if replay and (self._bookkeeper.statuses.of(state, replay.numbers) != replay.status).any():
             raise Preempted("A rejected row has been overtaken or replayed meanwhile.")

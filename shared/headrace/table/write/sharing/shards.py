@@ -36,7 +36,7 @@ def only_shards(
     keeps = np.repeat([0 in shards or batch.is_ours_alone for batch in batches], reject_counts)
     keeps = keeps.astype(np.bool_)
     for found in changes.replayable:
-        keeps[found.positions] = is_ours[_shards_of(found.batch, key_schema, definition)]
+        keeps[found.positions] = is_ours[shards_of(found.batch, key_schema, definition)]
     moved_to = np.cumsum(keeps) - 1
     replayable = [
         ReplayableRejects(
@@ -65,7 +65,7 @@ def only_shards(
     return ours, hashes[kept]
 
 
-def _shards_of(batch: Batch, key_schema: pa.Schema, definition: Definition) -> Integers:
+def shards_of(batch: Batch, key_schema: pa.Schema, definition: Definition) -> Integers:
     shard = np.zeros(len(batch.rows), np.int64)
     if key_schema:
         is_whole, keys = whole_keys(batch, key_schema, definition.roles)

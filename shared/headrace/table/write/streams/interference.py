@@ -15,6 +15,7 @@ from headrace.delta.actions import DataFile
 from headrace.delta.parquet import read_data_file
 from headrace.table.core.journal import TOMBSTONES, Segment, read_in_slices
 from headrace.table.core.keys import Words, hashes_of
+from headrace.table.core.state import Floor
 from headrace.table.core.view import TableView
 from headrace.table.write.streams.repeats import are_among
 
@@ -27,10 +28,12 @@ class Baseline:
 
     files: Mapping[str, DataFile]
     tombstones: frozenset[Segment]
+    floors: Mapping[int, Floor]
 
     @classmethod
     def of(cls, view: TableView) -> Self:
-        return cls(dict(view.snapshot.files), frozenset(view.state.segments(TOMBSTONES)))
+        state = view.state
+        return cls(dict(view.snapshot.files), frozenset(state.segments(TOMBSTONES)), state.floors)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,10 @@ def interference_since(baseline: Baseline, view: TableView) -> Interference | No
 
 
 def _compare(baseline: Baseline, view: TableView) -> Interference | None:
-    files = view.snapshot.files
+    files, held = view.snapshot.files, sum(each.rows for each in view.state.segments(TOMBSTONES))
+    # A truncate changes which records are stale, by its floor or by clearing tombstones.
+    if view.state.floors != baseline.floors or held < sum(s.rows for s in baseline.tombstones):
+        return None
     added = [file for path, file in files.items() if path not in baseline.files]
     segments = [each for each in view.state.segments(TOMBSTONES) if each not in baseline.tombstones]
     if sum(file.rows or 0 for file in added) + sum(each.rows for each in segments) > _KEYS_MAX:

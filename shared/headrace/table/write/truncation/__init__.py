@@ -1,0 +1,1 @@
+"""Truncation: the control event that takes all rows of some shards, between two pieces."""

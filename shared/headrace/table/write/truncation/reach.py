@@ -1,0 +1,101 @@
+"""Which rows a truncate takes. Most files go whole, by their names and statistics alone."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+from pyroaring import BitMap
+
+from headrace.delta.actions import DataFile
+from headrace.delta.parquet import read_data_file
+from headrace.delta.vectors import to_bitmap
+from headrace.inputs.values.arrays import Integers, Mask
+from headrace.table.core.keys import hashes_of
+from headrace.table.core.state import Floor
+from headrace.table.core.view import TableView
+from headrace.table.write.truncation.floors import compare, compare_floors, shards_by_floor
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What a truncate takes of the table, at its view's version."""
+
+    view: TableView
+    floor: Floor  # Its sequence. Without one, it takes every row.
+    shards: frozenset[int]  # Those that have not had a later truncate.
+    # Those that have had this one. It takes only the rows that tie with it, which came again too.
+    repeats: frozenset[int]
+
+    @classmethod
+    def of(cls, view: TableView, floor: Floor, shards: frozenset[int]) -> Self:
+        repeats: frozenset[int] = frozenset()
+        for stored, alike in shards_by_floor(view, shards).items():
+            if floor and stored:
+                order = compare_floors(view, floor, stored)
+                shards = shards.difference(alike if order.is_before[0] else ())
+                repeats = repeats.union(alike if order.is_equal[0] else ())
+        return cls(view, floor, shards, repeats)
+
+    @property
+    def is_everything(self) -> bool:
+        return not self.floor and len(self.shards) == self.view.definition.shards
+
+    def files(self) -> list[DataFile]:
+        """Return the files that may hold rows of its shards."""
+        files, shard_of = self.view.snapshot.files, self.view.layout.shard_of
+        ours = {None, *self.shards} if self.shards else set()
+        return [file for path, file in files.items() if shard_of(path) in ours]
+
+    def takes_whole(self, file: DataFile) -> bool:
+        """Say so if that is plain without reading the file."""
+        view = self.view
+        shard = view.layout.shard_of(file.path)
+        shards = frozenset(range(view.definition.shards) if shard is None else [shard])
+        if not (shards <= self.shards and shards.isdisjoint(self.repeats)):
+            return False
+        return not self.floor or self._is_all_before(file)
+
+    def rows_of(self, file: DataFile) -> BitMap:
+        """Read a file's keys or sequences, and return the live rows that are taken."""
+        view, definition = self.view, self.view.definition
+        shard, sequences = self.shards_in(file), None
+        if self.floor:
+            sequences = read_data_file(view.storage, file, view.columns(definition.sequence))
+        return to_bitmap(np.flatnonzero(self.takes(shard, sequences))) - view.mask(file)
+
+    def takes(self, shard: Integers, sequences: pa.Table | None) -> Mask:
+        """Judge rows by their shards and, if it has a sequence, by theirs."""
+        is_taken: Mask = np.isin(shard, list(self.shards))
+        if self.floor and sequences is not None:
+            # A snapshot's rows have no sequence, and only their arrival says that they are older.
+            order = compare(self.view.definition, sequences, self.floor)
+            is_older = (order.is_before | order.is_null) & ~np.isin(shard, list(self.repeats))
+            is_taken &= order.is_equal | is_older
+        return is_taken
+
+    def shards_in(self, file: DataFile) -> Integers:
+        """Return each row's shard. Another program's row that has no key counts as shard 0's."""
+        view, definition = self.view, self.view.definition
+        shard = view.layout.shard_of(file.path)
+        if shard is not None or definition.shards == 1:
+            return np.full(file.rows or 0, shard or 0)
+        keys = read_data_file(view.storage, file, view.columns(definition.key))
+        has_key, hashes = hashes_of(keys, definition.hash_types)
+        shards = np.zeros(len(keys), np.int64)
+        shards[has_key] = hashes.shards(definition.shards)
+        return shards
+
+    def _is_all_before(self, file: DataFile) -> bool:
+        """Only the statistics of integers are exact."""
+        first = self.view.columns(self.view.definition.sequence)[0]
+        name = first.name
+        if pa.types.is_integer(first.type):
+            with suppress(ValueError, LookupError, TypeError):
+                stats = json.loads(file.stats or "")
+                if stats["nullCount"][name] == file.rows and not file.vector:
+                    return True
+                return bool(stats["maxValues"][name] < int(self.floor[0]))
+        return False
