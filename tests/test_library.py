@@ -72,7 +72,7 @@ def test_a_load_takes_one_path_or_none_and_returns_only_the_first_rejects(tmp_pa
 @pytest.mark.parametrize(
     ("paths", "keywords", "error", "words"),
     [
-        ("a.csv", {"mode": "sync"}, InvalidUsage, "mode must be 'upsert'"),
+        ("a.csv", {"mode": "merge"}, InvalidUsage, "mode must be one of upsert"),
         ("a.csv", {"format": "xml"}, InvalidUsage, "format must be one of"),
         (7, {}, InvalidUsage, "a str or a Path"),
         (b"a.csv", {}, InvalidUsage, "a str or a Path"),

@@ -8,16 +8,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from itertools import islice
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import pyarrow as pa
 
 from headrace.declaration import (
     FORMATS,
+    MODES,
     Declaration,
     DeclaredMerging,
     DeclaredShaping,
     Format,
+    Mode,
     Rows,
     remembered_options,
 )
@@ -28,7 +30,7 @@ from headrace.inputs.streams import is_stream, read_stream
 from headrace.inputs.values.json_values import to_python
 from headrace.options import parse_options, parse_retention
 from headrace.sources.landing.reports import LandedFile, landed_files, queue_again
-from headrace.sources.loading import load
+from headrace.sources.loading import load, sync
 from headrace.storage.storage import Location, Storage
 from headrace.table.admin.adoption import adopt
 from headrace.table.admin.altering import alter, parse_types
@@ -53,6 +55,7 @@ from headrace.table.reading import (
     snapshot_to_read,
 )
 from headrace.table.standalone import StandaloneWriter
+from headrace.table.sync.verdict import Terms
 from headrace.table.write.streams.spooled_rows import spooled
 from headrace.table.write.write import Write
 
@@ -237,12 +240,32 @@ class Table:
         """
         return self._write(rows, Operation.DELETE, idempotency_key, on_bad_rows)
 
+    def sync(
+        self, rows: Rows, *, force: bool = False, on_bad_rows: OnBadRows = "raise"
+    ) -> WriteResult:
+        """Make the table equal these rows: write those that differ, and delete the other keys.
+
+        Rows that are already so are counted as `unchanged`. All the rows are compared before any
+        is written. Many differences take several commits, and a repeat finishes what a crash left.
+
+        Args:
+            rows: The whole table, in any form that `upsert` takes, and of any size.
+            force: Go ahead even if that deletes over half of a table of over 100 rows.
+            on_bad_rows: As for `upsert`. A rejected row's key is not deleted.
+
+        Raises:
+            InvalidInput: There are no rows, most are bad, or too many keys are missing.
+        """
+        terms = Terms(is_forced=_flag("force", force), is_strict=is_strict(on_bad_rows))
+        return sync(self._view.reopen(), rows, terms)
+
     def load(
         self,
         paths: Location | Sequence[Location],
         *,
-        mode: Literal["upsert"] = "upsert",
+        mode: Mode = "upsert",
         format: Format = "auto",
+        force: bool = False,
     ) -> WriteResult:
         """Write one file or several into the table, in the order given, as `headrace upsert` does.
 
@@ -251,20 +274,23 @@ class Table:
 
         Args:
             paths: The paths or URLs of the files.
-            mode: With "upsert", each row replaces whole the one that has its key.
+            mode: With "upsert", each row replaces whole the one that has its key. With "patch", it
+                changes only the columns that it has. With "sync", the files together, or a folder
+                with `_SUCCESS`, are the whole table.
             format: With "auto", a file's name says its format, or else its content does. The table
                 remembers "debezium" and "dms" for later loads.
+            force: As for `sync`.
         """
-        if mode != "upsert":
-            raise InvalidUsage(f"mode must be 'upsert', not {mode!r}.")
+        if mode not in MODES:
+            raise InvalidUsage(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
         if format not in FORMATS:
             raise InvalidUsage(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
         names = _path_texts(paths)
         version = self.version  # This raises if another table has taken this one's place.
-        if not names:
+        if not names and mode != "sync":
             return WriteResult(version=version)
-        declared = Declaration(format=format, options=remembered_options(format, None))
-        return load(self._view.storage, names, declared)[1]
+        declared = Declaration(format=format, options=remembered_options(format, None), mode=mode)
+        return load(self._view.storage, names, declared, force=_flag("force", force)).result
 
     def get(self, key: Mapping[str, object]) -> dict[str, Any] | None:
         """Return the row of a key, given as `{"id": 7}`, or None if it has no row."""
@@ -458,6 +484,11 @@ def _check_is_no_text(name: str, flag: object) -> None:
     """A text such as "false", as an environment variable gives it, would count as True."""
     if isinstance(flag, str):
         raise InvalidUsage(f"{name} must be True or False, not {flag!r}.")
+
+
+def _flag(name: str, flag: object) -> bool:
+    _check_is_no_text(name, flag)
+    return bool(flag)
 
 
 def _path_text(path: object) -> str:

@@ -65,11 +65,16 @@ def run(
 @click.argument("table")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @table_flags
+@click.option("--force", is_flag=True, help="Sync even if that deletes over half of the rows.")
 @json_flag
-def upsert(table: str, files: tuple[str, ...], flags: Declaration, as_json: bool) -> int:
+def upsert(
+    table: str, files: tuple[str, ...], flags: Declaration, force: bool, as_json: bool
+) -> int:
     """Write files into TABLE, in the order given, without Redis.
 
     A row replaces the one that has its key. Bad rows are kept as rejects, and the rest are written.
+    With --mode sync, the files together, or a folder with _SUCCESS, are the whole table. A FILE
+    of - is standard input.
 
     \b
     Example:
@@ -77,7 +82,7 @@ def upsert(table: str, files: tuple[str, ...], flags: Declaration, as_json: bool
     """
     from headrace.cli.commands.upsert import upsert_files
 
-    return upsert_files(table, files, flags, as_json=as_json)
+    return upsert_files(table, files, flags, force=force, as_json=as_json)
 
 
 @click.command()

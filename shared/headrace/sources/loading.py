@@ -2,19 +2,27 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
-from headrace.declaration import Declaration
-from headrace.errors import HeadraceError, InvalidInput
+from headrace.declaration import Declaration, Rows
+from headrace.errors import HeadraceError, InvalidInput, InvalidUsage
 from headrace.inputs.batch import Reject
 from headrace.inputs.formats.input_file import ReadSettings
+from headrace.inputs.streams import is_stream
+from headrace.sources.exports import Differences, chunks_of_files, chunks_of_rows, named_export
 from headrace.storage.storage import Storage
 from headrace.table.admin import declare
 from headrace.table.core.result import WriteResult, counts_of
 from headrace.table.core.view import TableView
+from headrace.table.index.index_folder import default_cache_dir
 from headrace.table.standalone import StandaloneWriter
+from headrace.table.sync.comparison import Comparison
+from headrace.table.sync.verdict import Terms, check_syncable
 from headrace.table.write.ingest import IngestPolicy, ingest
 from headrace.table.write.source import Source
 from headrace.table.write.write import Write
@@ -29,24 +37,76 @@ REJECTS_RETURNED_MAX = 100
 OnProgress = Callable[[Mapping[str, int]], None]
 
 
+class Loaded(NamedTuple):
+    """What a load did. The result has the totals and the first rejects."""
+
+    view: TableView
+    result: WriteResult
+    files: int
+
+
 def load(
     table: str | Storage,
     locations: Sequence[str],
     declaration: Declaration,
     on_progress: OnProgress = lambda totals: None,
-) -> tuple[TableView, WriteResult]:
+    *,
+    force: bool = False,
+    how_to_force: str = Terms.how_to_force,
+) -> Loaded:
     """Write what the locations hold into a table, creating the table if it is declared.
 
-    The result has the totals and the first rejects. `on_progress` gets no totals while the input is
-    checked, and then the totals after each commit.
+    `on_progress` gets no totals while the input is checked, and then the totals after each commit.
     """
-    try:
+    mode = declaration.mode or "upsert"
+    if force and mode != "sync":
+        raise InvalidUsage("Only a sync can be forced; use the mode sync, or do not force it.")
+    with _minding_memory():
         view, is_new = declare.open_or_define(table, declaration)
-        settings = view.read_settings(ReadSettings(format=declaration.format))
+        settings = view.read_settings(ReadSettings(format=declaration.format, mode=mode))
         on_progress({})
-        source = _open_source(locations, view, settings)
-        tally = _Tally(declare.save(view, declaration, is_new=is_new), on_progress)
-        return tally.view, tally.load(source, settings.commit_bytes)
+
+        def start() -> _Tally:
+            return _Tally(declare.save(view, declaration, is_new=is_new), on_progress)
+
+        if mode != "sync":
+            source = _open_source(locations, view, settings)
+            result = (tally := start()).load(source, settings.commit_bytes)
+            return Loaded(tally.view, result, len(locations))
+        check_syncable(view.definition, settings.format)
+        with named_export(locations, view, settings) as files:
+            subject = files[0].origin if len(files) == 1 else Terms.subject
+            terms = Terms(subject=subject, is_forced=force, how_to_force=how_to_force)
+            with Comparison(view, default_cache_dir(), chunks_of_files(files), terms) as comparison:
+                tally, result = _write_differences(comparison, start, settings.commit_bytes)
+        return Loaded(tally.view, result, len(files))
+
+
+def sync(view: TableView, rows: Rows, terms: Terms) -> WriteResult:
+    """Make a table equal some rows."""
+    check_syncable(view.definition)
+    reads_ahead = not is_stream(rows)  # A stream may belong to its thread, as SQLite's rows do.
+    with _minding_memory():
+        chunks = chunks_of_rows(rows, lambda: view.at_latest(lambda: view.snapshot.schema))
+        with Comparison(view, default_cache_dir(), chunks, terms, reads_ahead=reads_ahead) as found:
+            start = partial(_Tally, view, lambda totals: None)
+            return _write_differences(found, start, IngestPolicy.commit_bytes)[1]
+
+
+def _write_differences(
+    comparison: Comparison, start: Callable[[], "_Tally"], commit_bytes: int
+) -> tuple["_Tally", WriteResult]:
+    """An export that is refused must not even create its table, or set its options."""
+    for _ in comparison.steps:
+        pass
+    result = (tally := start()).load(Differences(comparison.differences), commit_bytes)
+    return tally, replace(result, unchanged=sum(d.unchanged for d in comparison.differences))
+
+
+@contextmanager
+def _minding_memory() -> Iterator[None]:
+    try:
+        yield
     except MemoryError as error:
         raise HeadraceError(
             "Memory ran out while loading; allow the process more, and run the command again."

@@ -14,6 +14,7 @@ from headrace.errors import StorageError
 from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage
 
+MARKER = "_SUCCESS"  # It says that its folder holds a whole export.
 _IGNORED_PREFIXES = (".", "_", "~$", "lost+found")
 _IGNORED_SUFFIXES = (".tmp", ".part", ".crdownload", "._copying_", "_$folder$")
 

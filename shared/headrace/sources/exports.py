@@ -1,0 +1,171 @@
+"""Full exports: files or rows in the chunks that are compared, and a source of the differences."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pyarrow as pa
+
+from headrace.declaration import Rows
+from headrace.errors import InvalidUsage, UnreadableFile
+from headrace.inputs.batch import Batch, Notation, Operation, count_from_one
+from headrace.inputs.formats.input_file import InputFile, Offset, ReadSettings
+from headrace.inputs.formats.readers import read_chunks
+from headrace.inputs.formats.text_stream import TextStream
+from headrace.inputs.rows import batch_from_rows
+from headrace.inputs.streams import CHUNK_BYTES, CHUNK_ROWS, is_stream, read_stream
+from headrace.inputs.values.arrays import Integers
+from headrace.sources.files import named_files
+from headrace.sources.landing.listing import MARKER, Folder
+from headrace.sources.landing.parts import input_file
+from headrace.storage.storage import Storage, is_within
+from headrace.table.core.view import TableView
+from headrace.table.sync.comparison import ExportChunk
+from headrace.table.sync.differences import Difference
+from headrace.table.write.crash_guard import CrashGuard
+from headrace.table.write.source import Piece, Positions, Source
+
+_WORKING_BYTES_A_ROW = 200  # What a write takes for a row, however narrow it is.
+# A copy of a finished folder need not bring the marker last.
+_MARKER_EARLY_NS_MAX = 60 * 10**9
+
+
+@dataclass(frozen=True, kw_only=True)
+class DifferencePiece(Piece):
+    """Some of what a comparison has found."""
+
+    @property
+    def size(self) -> int:
+        batch = self.batch
+        return 0 if batch is None else max(batch.size, _WORKING_BYTES_A_ROW * len(batch.rows))
+
+
+class Differences(Source[DifferencePiece]):
+    """What a comparison has found. It has no position: after a crash, the next finds the rest."""
+
+    name = None
+
+    def __init__(self, differences: Sequence[Difference]) -> None:
+        self._unread = iter(differences)
+
+    def read(self, at: Positions, guard: CrashGuard) -> Iterable[DifferencePiece]:
+        return (DifferencePiece(batch=each.read(), end=at) for each in self._unread)
+
+
+def chunks_of_rows(rows: Rows, read_schema: Callable[[], pa.Schema]) -> Iterator[ExportChunk]:
+    """A stream is opened at once, in the caller's thread, and then read only once."""
+    if is_stream(rows) and not isinstance(rows := read_stream(rows), pa.Table):
+        return _numbered(rows)
+    batch = batch_from_rows(rows, Operation.UPSERT, read_schema)
+    if batch.remake is not None:
+        return iter([ExportChunk(batch, lambda: batch)])
+    count = len(batch.rows)
+    step = max(1, min(CHUNK_ROWS, count * CHUNK_BYTES // max(batch.size, 1)))
+    return _numbered(batch.rows.slice(start, step) for start in range(0, count, step))
+
+
+def _numbered(tables: Iterable[pa.Table]) -> Iterator[ExportChunk]:
+    def locate(first: int, rows: Integers) -> Sequence[tuple[int, str | None]]:
+        return count_from_one(rows + first)
+
+    first = 0
+    for rows in tables:
+        yield ExportChunk(Batch(rows=rows, locate=partial(locate, first)))
+        first += len(rows)
+
+
+@contextmanager
+def named_export(
+    paths: Sequence[str], view: TableView, settings: ReadSettings
+) -> Iterator[list[InputFile]]:
+    """Yield the files at some paths, of which a folder with `_SUCCESS` stands for all of its."""
+    folders = {path: _files_in(path, settings) for path in paths if _is_folder(path)}
+    with named_files([path for path in paths if path not in folders], settings) as named:
+        single = iter(named)
+        files = [file for p in paths for file in (folders[p] if p in folders else [next(single)])]
+        for file in files:
+            if is_within(file.storage.location, view.storage.location):
+                raise InvalidUsage(
+                    f"{file.origin} is in the table's folder, which is vacuumed; move it."
+                )
+        yield files
+
+
+def chunks_of_files(files: Sequence[InputFile]) -> Iterator[ExportChunk]:
+    """Raise `UnreadableFile` for a file that is cut off, or that changes before all are read."""
+    for file in files:
+        start = last_start = Offset()
+        try:
+            for chunk in read_chunks(file):
+                _check_unchanged(file)
+                yield ExportChunk(chunk.batch, partial(_read_again, file, start))
+                last_start, start = start, chunk.next or start
+            if chunk.batch.notation is Notation.JSON:
+                _check_array_is_closed(file, last_start)
+        except Exception:  # A file that changes under its reader can cause any error.
+            _check_unchanged(file)
+            raise
+    for file in files[:-1]:
+        _check_unchanged(file)
+
+
+def _read_again(file: InputFile, start: Offset) -> Batch:
+    try:
+        return next(read_chunks(file, start)).batch
+    finally:
+        _check_unchanged(file)
+
+
+def _check_unchanged(file: InputFile) -> None:
+    if not isinstance(file.storage, Storage):  # It is our own copy of a pipe.
+        return
+    with suppress(FileNotFoundError):
+        now = file.storage.stat(file.path)
+        if (now.size, now.modified_ns // 1000) == (file.size, file.modified_us):
+            return
+    file.storage.check_reachable()
+    raise file.unreadable("changed or was removed while it was read; sync it once it is whole.")
+
+
+def _check_array_is_closed(file: InputFile, last_chunk: Offset) -> None:
+    """The reader takes an array's elements as they come, so it misses a cut between two."""
+    text, end = TextStream(file), b""
+
+    def note_end(block: bytes, lines_before: int, is_last: bool) -> tuple[Batch, int]:
+        nonlocal end
+        end = block.rstrip()[-1:] or end
+        return Batch(rows=pa.table({})), len(block)
+
+    if text.head[text.start.at :].lstrip().startswith(b"["):
+        for _ in text.chunks(last_chunk, b"\n", note_end):
+            pass
+        if end != b"]":
+            raise file.unreadable("is cut off, because its JSON array has no end; export it again.")
+
+
+def _is_folder(path: str) -> bool:
+    if "://" not in path:
+        return os.path.isdir(path)
+    return path.endswith("/") or Storage(path).etag(MARKER) is not None
+
+
+def _files_in(path: str, settings: ReadSettings) -> list[InputFile]:
+    storage, path = Storage(path), path.rstrip("/")
+    try:
+        marker = storage.stat(MARKER)
+    except FileNotFoundError:
+        raise UnreadableFile(
+            f"{path} has no {MARKER}, so its export may not be whole; add that file once it is, "
+            "or name the files."
+        ) from None
+    entries = sorted(Folder(storage).list_files(), key=lambda entry: entry.path)
+    for entry in entries:
+        if entry.modified_ns > marker.modified_ns + _MARKER_EARLY_NS_MAX:
+            raise UnreadableFile(
+                f"{path}/{entry.path} is newer than {MARKER}, so the export may not be whole; "
+                f"touch {path}/{MARKER} once it is."
+            )
+    files = (input_file(storage, entry, settings) for entry in entries)
+    return [replace(file, origin=f"{path}/{file.path}") for file in files]

@@ -1,0 +1,48 @@
+"""Rows as 64-bit digests, by which a record is known to equal its key's row. None is stored."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.forking import POLARS
+from headrace.inputs.values.arrays import one_chunk, to_mask
+from headrace.table.core.keys import Words
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def digest_rows(rows: pa.Table, seed: int) -> Words:
+    """Digests compare only within one schema. With a fresh seed, no collision comes twice."""
+    columns = [_flat(column, seed) for column in rows.columns if column.type != pa.null()]
+    return _digest_flat(columns, seed) if len(rows) else np.zeros(0, np.uint64)
+
+
+def _digest_flat(columns: list[pa.Array | pa.ChunkedArray], seed: int) -> Words:
+    POLARS.check()
+    import polars
+
+    frame = polars.DataFrame(pa.table(columns, names=list(map(str, range(len(columns))))))
+    return frame.hash_rows(seed).to_numpy()
+
+
+def _flat(column: pa.Array | pa.ChunkedArray, seed: int) -> pa.Array | pa.ChunkedArray:
+    """Return a column whose cells Polars tells apart exactly. It takes -0.0 for 0.0."""
+    kind = column.type
+    if pa.types.is_floating(kind) or pa.types.is_temporal(kind):
+        return one_chunk(column).view(pa.int64() if kind.bit_width == 64 else pa.int32())
+    if not pa.types.is_nested(kind):
+        return column
+    values = one_chunk(column)
+    is_null = to_mask(values.is_null())
+    if pa.types.is_struct(kind):
+        fields = pa.table([pa.array(is_null), *values.flatten()], names=["", *kind.names])
+        return pa.array(digest_rows(fields, seed))
+    if pa.types.is_map(kind):
+        values = values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
+    lengths = pc.list_value_length(values).fill_null(0).to_numpy().astype(np.int64)
+    ends, elements = np.cumsum(lengths), values.flatten()
+    places = np.arange(len(elements)) - np.repeat(ends - lengths, lengths)
+    words = digest_rows(pa.table([places, elements], names=["place", "element"]), seed)
+    sums = np.zeros(len(words) + 1, np.uint64)
+    np.cumsum((words ^ (words >> np.uint64(32))) * _ODD, out=sums[1:])
+    return pa.array(sums[ends] - sums[ends - lengths], mask=is_null)
