@@ -14,11 +14,11 @@ import pyarrow.json as arrow_json
 from headrace.delta.schema import nested_types
 from headrace.inputs.formats.debezium import events
 from headrace.inputs.formats.debezium.connect_types import ConnectType
+from headrace.inputs.formats.debezium.event_roles import EventRoles
 from headrace.inputs.formats.debezium.events import Events, NotApplied, Stream
 from headrace.inputs.formats.debezium.lines import Lines
 from headrace.inputs.formats.debezium.mixed import are_present, assemble, is_one_of, where
 from headrace.inputs.formats.debezium.source_tables import Selection
-from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.formats.json_records import (
     DIGITS_KEPT,
     DIGITS_PRINTED,
@@ -49,7 +49,7 @@ class _Run(NamedTuple):
 
 
 def read_events(
-    lines: Lines, settings: ReadSettings, selection: Selection
+    lines: Lines, roles: EventRoles, selection: Selection
 ) -> tuple[list[Events], Integers]:
     """Return the lines' events, and the rows of those lines that need a closer look."""
     found: list[Events] = []
@@ -59,7 +59,7 @@ def read_events(
             is_done[rows] = True
             continue
         own = lines if len(rows) == len(lines) else lines.take(rows)
-        usual = _usual_events(own, _read(own) if runs is None else runs, settings)
+        usual = _usual_events(own, _read(own) if runs is None else runs, roles)
         # A flat event among whole ones names its table elsewhere, so it has not been selected.
         found += [each for each in usual if each.stream.source == source]
     for each in found:
@@ -67,13 +67,13 @@ def read_events(
     return found, np.flatnonzero(~is_done)
 
 
-def _usual_events(lines: Lines, runs: list[_Run], settings: ReadSettings) -> Iterator[Events]:
+def _usual_events(lines: Lines, runs: list[_Run], roles: EventRoles) -> Iterator[Events]:
     for run in runs:
         with suppress(NotApplied):
-            found, has_other_rows = _events_of(lines, run, settings)
+            found, has_other_rows = _events_of(lines, run, roles)
             if has_other_rows:  # They have had a say in the types, as by making integers doubles.
                 usual = lines.take(np.searchsorted(lines.numbers, found.numbers))
-                yield from _usual_events(usual, _read(usual), settings)
+                yield from _usual_events(usual, _read(usual), roles)
             else:
                 yield found
 
@@ -201,16 +201,16 @@ def _unified(schema: pa.Schema, other: pa.Schema) -> pa.Schema | None:
         return None
 
 
-def _events_of(lines: Lines, run: _Run, settings: ReadSettings) -> tuple[Events, bool]:
+def _events_of(lines: Lines, run: _Run, roles: EventRoles) -> tuple[Events, bool]:
     """Take the usual events, and say if others had rows. Raise `NotApplied` to leave them all."""
-    table, roles, count = run.table, settings.roles, len(run.rows)
+    table, count = run.table, len(run.rows)
     is_flat = "op" not in table.column_names or any(
         name in table.column_names for name in (events.FLAT_OPERATION, events.FLAT_DELETED)
     )
     after: Integers
     if is_flat:
         images = dict(zip(table.column_names, map(one_chunk, table.columns), strict=True))
-        is_usual = _are_rows(images, roles.key)
+        is_usual = _are_rows(images, roles)
         after, before = np.arange(count), np.full(count, -1)
     else:
         images, after, before = _images(_at(table, "after"), _at(table, "before"))
@@ -223,19 +223,19 @@ def _events_of(lines: Lines, run: _Run, settings: ReadSettings) -> tuple[Events,
     if not is_usual.any() or len({name.strip().lower() for name in images}) < len(images):
         raise NotApplied
     first = np.flatnonzero(is_usual)[[(after[is_usual] >= 0).argmax()]]
-    stream, names = _stream_and_names(lines, run.rows[first], roles.key)
+    stream, names = _stream_and_names(lines, run.rows[first], roles)
     fields = events.fields_of(lines.schema, stream)
     sources, labels = _sources(table, is_flat)
     is_usual &= np.array([name == stream.source for name in sources])[labels]
     given = [kind.arrow for kind in fields.values() if kind.arrow is not None]
-    stored = [column.type for column in settings.schema if column.name in images]
+    stored = [column.type for column in roles.schema if column.name in images]
     # Arrow reads an object as a struct.
     if stream.is_flat != is_flat or _holds(pa.types.is_map, [*given, *stored]):
         raise NotApplied
     is_odd = np.append(np.logical_or.reduce([*map(_may_be_placeholder, images.values())]), False)
     is_usual &= ~is_odd[after] & ~is_odd[before]
-    envelope = {} if is_flat else {path: _at(table, path) for path in ("op", *roles.sequence)}
-    if pattern := _long_numbers({**envelope, **images}, fields, settings):
+    envelope = {} if is_flat else {path: _at(table, path) for path in ("op", *roles.paths)}
+    if pattern := _long_numbers({**envelope, **images}, fields, roles):
         is_usual &= ~to_mask(pc.match_substring_regex(lines.bodies, pattern))[run.rows]
     if len(usual := np.flatnonzero(is_usual)) == 0:
         raise NotApplied
@@ -251,23 +251,24 @@ def _events_of(lines: Lines, run: _Run, settings: ReadSettings) -> tuple[Events,
     ), bool((~is_usual & ((after >= 0) | (before >= 0))).any())
 
 
-def _stream_and_names(lines: Lines, row: Integers, key: Sequence[str]) -> tuple[Stream, list[str]]:
+def _stream_and_names(lines: Lines, row: Integers, roles: EventRoles) -> tuple[Stream, list[str]]:
     (event,) = _parsed(lines, row)
-    if events.schema_and_event(event, key)[1] is not event:
+    if events.schema_and_event(event, roles)[1] is not event:
         raise NotApplied
     stream = events.stream_of(event)
-    after, before = events.images_of(event, stream, key)
+    after, before = events.images_of(event, stream, roles)
     return stream, [name.strip() for name in (before if after is None else after)]
 
 
-def _are_rows(columns: Mapping[str, pa.Array], key: Sequence[str]) -> Mask:
+def _are_rows(columns: Mapping[str, pa.Array], roles: EventRoles) -> Mask:
     """Say which flat records are surely rows: by an added field, or else by a key and more."""
     valued = {name.strip().lower(): are_present(values) for name, values in columns.items()}
     if added := [has for name, has in valued.items() if events.is_added(name)]:
         return np.asarray(np.logical_or.reduce(added))
     valued = {name: has for name, has in valued.items() if not name.startswith(events.ADDED)}
-    keys = [valued.pop(name.lower()) for name in key if name.lower() in valued]
-    if not valued or "event_count" in valued or len(keys) < len(key):
+    has_key = roles.has_key(valued)
+    keys = [valued.pop(name) for name in list(valued) if roles.is_key(name)]
+    if not valued or "event_count" in valued or not has_key:
         raise NotApplied
     return np.asarray(np.logical_and.reduce([*keys, np.logical_or.reduce([*valued.values()])]))
 
@@ -326,11 +327,11 @@ def _may_be_placeholder(values: pa.Array) -> Mask:
 
 
 def _long_numbers(
-    columns: Mapping[str, pa.Array], fields: Mapping[str, ConnectType], settings: ReadSettings
+    columns: Mapping[str, pa.Array], fields: Mapping[str, ConnectType], roles: EventRoles
 ) -> str:
     """Return a pattern for the lines in which Arrow may have rounded a number to a double."""
     patterns = []
-    exact = [*settings.schema, *(pa.field(*each) for each in settings.roles.types.items())]
+    exact = [*roles.schema, *(pa.field(*each) for each in roles.types.items())]
     decimals = [column.name for column in exact if _holds(pa.types.is_decimal, [column.type])]
     for name, values in columns.items():
         given = fields[name].arrow if name in fields else None

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.inputs.formats.debezium.connect_types import ConnectType
+from headrace.inputs.formats.debezium.event_roles import EventRoles
 from headrace.inputs.formats.debezium.events import (
     NESTED_PLACEHOLDERS,
     UNAVAILABLE,
@@ -20,7 +21,6 @@ from headrace.inputs.formats.debezium.events import (
     stream_of,
 )
 from headrace.inputs.formats.debezium.source_tables import Selection
-from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.formats.json_records import ParsedJson, spelled_alike
 from headrace.inputs.values.arrays import one_chunk
 from headrace.inputs.values.python_values import column_from_values, table_from_records
@@ -51,12 +51,12 @@ class _Gathered:
             if row is not None:
                 self.images.append(_with_plain_placeholders(row))
 
-    def as_columns(self, settings: ReadSettings) -> Events:
+    def as_columns(self, roles: EventRoles) -> Events:
         given = {name: kind.arrow for name, kind in self.fields.items() if kind.arrow is not None}
-        stored = {column.name: column.type for column in settings.schema}
+        stored = {column.name: column.type for column in roles.schema}
         images = table_from_records(self.images, pa.schema(stored | given))
         after, before = np.array(self.places).reshape(-1, 2).T
-        paths = [] if self.stream.is_flat else ["op", *settings.roles.sequence]
+        paths = [] if self.stream.is_flat else ["op", *roles.paths]
         return Events(
             stream=self.stream,
             fields=self.fields,
@@ -65,7 +65,7 @@ class _Gathered:
             after=after,
             before=before,
             envelope={
-                path: column_from_values([_at(event, path) for event in self.events])
+                path: column_from_values([value_at(event, path) for event in self.events])
                 for path in paths
             },
             names=list(self.images[next(iter(after[after >= 0].tolist()), 0)]),
@@ -73,7 +73,7 @@ class _Gathered:
 
 
 def gather_events(
-    records: Iterable[tuple[int, ParsedJson]], settings: ReadSettings, selection: Selection
+    records: Iterable[tuple[int, ParsedJson]], roles: EventRoles, selection: Selection
 ) -> tuple[list[Events], dict[int, str]]:
     """Return the events among numbered records, and the reasons for rejecting the others."""
     streams: dict[Stream, list[_Gathered]] = {}
@@ -82,12 +82,12 @@ def gather_events(
         try:
             if parsed.fault:
                 raise NotApplied(parsed.fault)
-            schema, event = schema_and_event(parsed.value, settings.roles.key)
+            schema, event = schema_and_event(parsed.value, roles)
             if event is None:  # It follows a delete, for Kafka's own compaction.
                 continue
             if selection.leaves_out((stream := stream_of(event)).source, 1):
                 continue
-            images = images_of(event, stream, settings.roles.key)
+            images = images_of(event, stream, roles)
             alike = streams.setdefault(stream, [])
             if (found := next((g for g in reversed(alike) if g.schema == schema), None)) is None:
                 alike.append(found := _Gathered(stream, schema, fields_of(schema, stream)))
@@ -95,7 +95,7 @@ def gather_events(
         except NotApplied as reason:
             reasons[number] = str(reason)
     gathered = (each for alike in streams.values() for each in alike if each.numbers)
-    return [each.as_columns(settings) for each in gathered], reasons
+    return [each.as_columns(roles) for each in gathered], reasons
 
 
 def _with_plain_placeholders(row: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +106,7 @@ def _with_plain_placeholders(row: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
-def _at(found: Any, path: str) -> Any:
+def value_at(found: Any, path: str) -> Any:
     for step in path.split("."):
         found = found.get(step) if isinstance(found, dict) else None
     return found

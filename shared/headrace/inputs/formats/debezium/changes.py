@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.inputs.formats.debezium.connect_types import UNTYPED
+from headrace.inputs.formats.debezium.event_roles import EventRoles
 from headrace.inputs.formats.debezium.events import (
     ADDED,
     FLAT_DELETED,
@@ -21,13 +22,10 @@ from headrace.inputs.formats.debezium.events import (
 )
 from headrace.inputs.formats.debezium.losses import Converted, Loss, Losses
 from headrace.inputs.formats.debezium.mixed import are_present, as_text, is_one_of, pick, where
-from headrace.inputs.formats.input_file import ReadSettings
-from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import Integers, Mask, to_mask
 from headrace.inputs.values.kinds import is_moment
 from headrace.inputs.values.text_values import matches
 
-_ENVELOPE = ("source", "transaction", "ts_ms", "ts_us", "ts_ns")
 _IN_SNAPSHOT = ("true", "first", "first_in_data_collection", "last_in_data_collection", "last")
 # What stands for a NOT NULL column in a delete that has only its key. AA== is a decimal's zero.
 _EPOCH = r"1970-01-01([T ]00:00(:00(\.0+)?)?(Z|[-+]00(:?00)?)?)?"
@@ -67,21 +65,21 @@ class RowChanges:
     notices: Sequence[str]
 
 
-def changes_of(events: Events, settings: ReadSettings) -> RowChanges:
-    return _Meaning(events, settings).changes()
+def changes_of(events: Events, roles: EventRoles) -> RowChanges:
+    return _Meaning(events, roles).changes()
 
 
 class _Meaning:
     """An interpreter of some events, which finds their row changes and their rejects."""
 
-    def __init__(self, events: Events, settings: ReadSettings) -> None:
-        self._events, self._roles = events, settings.roles
-        self._stored = {c.name.lower(): c.type for c in settings.schema if c.type != pa.null()}
-        self._declared = {name.lower(): kind for name, kind in settings.roles.types.items()}
+    def __init__(self, events: Events, roles: EventRoles) -> None:
+        self._events, self._roles = events, roles
+        self._stored = {c.name.lower(): c.type for c in roles.schema if c.type != pa.null()}
+        self._declared = {name.lower(): kind for name, kind in roles.types.items()}
         self._fields = events.fields
         self._images = {n: values for n, values in events.images.items() if not self._is_mark(n)}
-        self._keys = [name for name in self._images if is_among(name, self._roles.key)]
-        self._sequence = [name for name in self._images if is_among(name, self._roles.sequence)]
+        self._keys = [name for name in self._images if roles.is_key(name)]
+        self._sequence = [name for name in self._images if roles.is_sequence(name)]
         self._reasons: dict[int, str] = {}
 
     def changes(self) -> RowChanges:
@@ -116,8 +114,8 @@ class _Meaning:
             converted = self._convert(name, rows)
             if converted.values.type != pa.null() or name in events.names or name in kept:
                 columns[name], losses[name] = converted
-        for name in self._roles.sequence:
-            if not is_among(name, columns):
+        for name in self._roles.paths:
+            if self._roles.result(name) not in map(self._roles.result, columns):
                 columns[name] = pick(events.envelope.get(name, pa.nulls(len(own))), event)
 
         is_good = ~np.isin(event, event[self._misfits(event, losses)])
@@ -145,6 +143,7 @@ class _Meaning:
     def _is_mark(self, name: str) -> bool:
         """A flat event's operation is not stored, unless the table has asked for it."""
         is_wanted = self._roles.is_fixed(name) or name in self._stored or name in self._declared
+        is_wanted |= self._roles.result(name) != name.lower()
         is_mark = self._events.stream.is_flat and name in (FLAT_OPERATION, FLAT_DELETED)
         return is_mark and not is_wanted
 
@@ -177,9 +176,8 @@ class _Meaning:
     def _is_ordered_by_position(self) -> bool:
         """A snapshot gives all its rows one position, while a row's own sequence is still true."""
         if self._events.stream.is_flat:
-            return bool(self._sequence) and all(n.startswith(ADDED) for n in self._roles.sequence)
-        starts = [name.partition(".")[0] for name in self._roles.sequence]
-        return bool(starts) and not self._sequence and all(s in _ENVELOPE for s in starts)
+            return bool(self._sequence) and all(n.startswith(ADDED) for n in self._sequence)
+        return not self._sequence and self._roles.is_sequence_in_envelope
 
     def _lack_their_sequence(self, own: Integers, is_delete: Mask) -> tuple[Mask, Mask]:
         """Find the deletes whose sequence is a blank, and those in which it may be a default."""
@@ -191,21 +189,28 @@ class _Meaning:
         if not (sequence and len(rows)) or self._events.stream.connector in _WHOLE_DELETES:
             return found, doubtful
         blanks = {name: self._are_blank(name, rows) for name in columns}
-        for name in sequence:
-            values, kind = pick(self._images[name], rows), self._fields.get(name, UNTYPED)
-            others = [blank for other, blank in blanks.items() if other != name]
-            is_bare = np.logical_and.reduce([np.ones(len(rows), np.bool_), *others])
-            if kind.arrow is None:
-                # Only a schema shows the defaults, so any other value may be one. A version's is 1.
-                is_first = is_one_of(as_text(values), "1")
-                is_bare &= bool(others)
-                is_epoch = to_mask(matches(as_text(values), _EPOCH))
-                is_blank = is_epoch | (is_bare & (is_first | blanks[name]))
-                doubtful[is_delete] |= is_first | blanks[name] | is_bare
-            else:
-                is_blank = blanks[name] & (is_bare | is_moment(kind.arrow))
-            found[is_delete] |= is_blank | ~are_present(values)
+        # A sequence that is derived from several columns needs only one of them.
+        for inputs in filter(None, self._roles.sequence_among(sequence)):
+            lacks, doubts = zip(*(self._lack_value(n, rows, blanks) for n in inputs), strict=True)
+            found[is_delete] |= np.logical_and.reduce(lacks)
+            doubtful[is_delete] |= np.logical_and.reduce(doubts)
         return found, doubtful
+
+    def _lack_value(
+        self, name: str, rows: Integers, blanks: Mapping[str, Mask]
+    ) -> tuple[Mask, Mask]:
+        values, kind = pick(self._images[name], rows), self._fields.get(name, UNTYPED)
+        others = [blank for other, blank in blanks.items() if other != name]
+        is_bare = np.logical_and.reduce([np.ones(len(rows), np.bool_), *others])
+        if kind.arrow is not None:
+            is_blank = blanks[name] & (is_bare | is_moment(kind.arrow))
+            return is_blank | ~are_present(values), np.zeros(len(rows), np.bool_)
+        # Only a schema shows the defaults, so any other value may be one. A version's is 1.
+        is_first = is_one_of(as_text(values), "1")
+        is_bare &= bool(others)
+        is_epoch = to_mask(matches(as_text(values), _EPOCH))
+        is_blank = is_epoch | (is_bare & (is_first | blanks[name]))
+        return is_blank | ~are_present(values), is_first | blanks[name] | is_bare
 
     def _are_blank(self, name: str, rows: Integers) -> Mask:
         text = as_text(pick(self._images[name], rows))
@@ -216,24 +221,27 @@ class _Meaning:
         return is_blank
 
     def _change_their_key(self, has_both: Mask) -> Mask:
-        events, found = self._events, np.zeros(len(has_both), np.bool_)
+        found = np.zeros(len(has_both), np.bool_)
         if has_both.any():
             is_whole, differs = has_both[has_both], ~has_both[has_both]
-            for name in self._keys:
-                # As JSON has them, since a conversion may round two keys to one.
-                old, new = (
-                    pick(self._images[name], rows[has_both])
-                    for rows in (events.before, events.after)
-                )
-                if old.type != new.type or pa.types.is_nested(old.type):
-                    old, new = (
-                        self._key_text(name, rows[has_both])
-                        for rows in (events.before, events.after)
-                    )
-                is_whole &= are_present(old) & ~_are_placeholders(old)
-                differs |= old.type != pa.null() and to_mask(pc.not_equal(old, new))
+            for inputs in filter(None, self._roles.key_among(self._keys)):
+                pairs = [self._before_and_after(name, has_both) for name in inputs]
+                known = (are_present(old) & ~_are_placeholders(old) for old, _ in pairs)
+                is_whole &= np.logical_or.reduce(list(known))
+                for old, new in pairs:
+                    differs |= old.type != pa.null() and to_mask(pc.not_equal(old, new))
+                    if inputs[1:]:  # A key may be derived from a null among other values.
+                        differs |= are_present(old) != are_present(new)
             found[has_both] = is_whole & differs
         return found
+
+    def _before_and_after(self, name: str, has_both: Mask) -> tuple[pa.Array, pa.Array]:
+        """Return them as JSON has them, since a conversion may round two keys to one."""
+        before, after = self._events.before[has_both], self._events.after[has_both]
+        old, new = pick(self._images[name], before), pick(self._images[name], after)
+        if old.type != new.type or pa.types.is_nested(old.type):
+            return self._key_text(name, before), self._key_text(name, after)
+        return old, new
 
     def _key_text(self, name: str, rows: Integers) -> pa.Array:
         kind = self._fields.get(name, UNTYPED)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from headrace.inputs.formats.debezium.connect_types import ConnectType, field_types
+from headrace.inputs.formats.debezium.event_roles import EventRoles
 from headrace.inputs.values.arrays import Integers
 
 OPERATIONS = ("c", "r", "u", "d")
@@ -57,10 +58,10 @@ class Events:
     names: Sequence[str]  # The first row's, as Arrow cannot tell a null from a missing name.
 
 
-def schema_and_event(record: Any, key: Sequence[str]) -> tuple[Any, Any]:
+def schema_and_event(record: Any, roles: EventRoles) -> tuple[Any, Any]:
     """Return a record's schema, if any, and its event. A flat row may have a column `payload`."""
     is_wrapped = isinstance(record, dict) and "payload" in record and "op" not in record
-    if is_wrapped and not _has_all(record, key):
+    if is_wrapped and not roles.has_key(record):
         return record.get("schema"), record["payload"]
     return None, record
 
@@ -88,12 +89,12 @@ def source_name(parts: Iterable[object]) -> str:
     return ".".join(part for part in parts if part and isinstance(part, str))
 
 
-def images_of(event: dict[str, Any], stream: Stream, key: Sequence[str]) -> tuple[Any, Any]:
+def images_of(event: dict[str, Any], stream: Stream, roles: EventRoles) -> tuple[Any, Any]:
     """Return the row after the event and the row before it, each if there is one."""
     # A heartbeat, a schema change, a transaction's boundary or a message's key is no row.
     if stream.is_bare and not (
-        _has_all(event, key)
-        and sum(not name.startswith(ADDED) for name in event) > len(key)
+        roles.has_key(event)
+        and sum(not name.startswith(ADDED) for name in event) > roles.key_size
         and "event_count" not in event
     ):
         raise NotApplied(unsupported(event.get("op")))
@@ -128,8 +129,3 @@ def fields_of(schema: Any, stream: Stream) -> dict[str, ConnectType]:
         return {name.strip(): kind for name, kind in field_types(schema).items()} if schema else {}
     except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
         raise NotApplied(f"Its schema is not one of Kafka Connect's ({error!r}).") from None
-
-
-def _has_all(record: dict[str, Any], key: Sequence[str]) -> bool:
-    names = {str(name).strip().lower() for name in record}
-    return bool(key) and all(name.lower() in names for name in key)

@@ -13,6 +13,7 @@ from headrace.inputs.batch import Batch, Located, Notation, Operation, Reject
 from headrace.inputs.formats.debezium.bulk import read_events
 from headrace.inputs.formats.debezium.careful import gather_events
 from headrace.inputs.formats.debezium.changes import MAY_LACK_SEQUENCE, RowChanges, changes_of
+from headrace.inputs.formats.debezium.event_roles import EventRoles
 from headrace.inputs.formats.debezium.events import (
     FLAT_DELETED,
     Events,
@@ -30,7 +31,7 @@ from headrace.inputs.formats.json_records import (
     ParsedJson,
     parse_lines,
 )
-from headrace.inputs.roles import check_column_count, is_among
+from headrace.inputs.roles import check_column_count
 from headrace.inputs.values.arrays import Integers, Mask, groups_of
 from headrace.inputs.values.names import arrow_name
 from headrace.inputs.values.sparseness import is_too_sparse
@@ -45,14 +46,19 @@ _BARE_TOMBSTONES = (
 )
 
 
-def batch_of_lines(file: InputFile, block: bytes, used: int, lines_before: int) -> Batch:
-    """Read the first bytes of a block, which has one event on each line."""
+def batch_of_lines(
+    file: InputFile, block: bytes, used: int, lines_before: int, *, has_more: bool = False
+) -> Batch:
+    """Read the first bytes of a block, which has one event on each line.
+
+    With `has_more`, an event is known to follow them.
+    """
     groups = list(split_lines(block, used))
-    selection = Selection(file.settings.options.source_table)
+    selection, roles = Selection(file.settings.options.source_table), EventRoles(file.settings)
     found: list[Events] = []
     odd: list[tuple[int, ParsedJson]] = []
     for lines in groups:
-        events, rows = read_events(lines, file.settings, selection)
+        events, rows = read_events(lines, roles, selection)
         found += events
         for number, line in zip(lines.numbers[rows].tolist(), lines.whole(rows), strict=True):
             is_exact = file.settings.has_decimals or line.startswith(b'{"schema"')
@@ -60,7 +66,7 @@ def batch_of_lines(file: InputFile, block: bytes, used: int, lines_before: int) 
             odd += [(number, parsed) for parsed in parse_lines(line, 0, digits_max)]
     odd.sort(key=lambda record: record[0])
     is_bad = odd and not found and not selection.filtered and all(p.fault for _, p in odd)
-    if is_bad and lines_before == 0 and b"null" not in block[:used].split():
+    if is_bad and lines_before == 0 and not has_more and b"null" not in block[:used].split():
         raise file.unreadable(f"holds no JSON object on any line. {odd[0][1].fault}")
     batch = _batch(file, found, odd, selection, partial(_locate, groups, lines_before))
     is_unmarked = any(e.stream.is_flat and FLAT_DELETED not in e.images for e in found)
@@ -105,8 +111,9 @@ def _batch(
     selection: Selection,
     locate: Locate,
 ) -> Batch:
-    gathered, reasons = gather_events(records, file.settings, selection)
-    parts = [changes_of(events, file.settings) for events in (*found, *gathered)]
+    roles = EventRoles(file.settings)
+    gathered, reasons = gather_events(records, roles, selection)
+    parts = [changes_of(events, roles) for events in (*found, *gathered)]
     for part in parts:
         reasons |= part.reasons
     rejected = np.array(sorted(reasons), np.int64)
@@ -126,11 +133,13 @@ def _batch(
     def merged(masks: Sequence[Mask]) -> Mask:
         return np.concatenate([np.zeros(0, np.bool_), *masks])[order]
 
-    rows, roles = pa.table(columns), file.settings.roles
+    rows = pa.table(columns)
     if len(numbers) and not columns:  # A table without columns would forget its rows.
         rows = pa.table({"": pa.nulls(len(numbers))})
     deletes, snapshots = merged([p.deletes for p in parts]), merged([p.snapshots for p in parts])
-    keys = [are_present(values) for name, values in columns.items() if is_among(name, roles.key)]
+    has_key = np.ones(len(rows), np.bool_)
+    for inputs in roles.key_among(columns):
+        has_key &= np.any([are_present(columns[name]) for name in inputs], axis=0)
     if_stale = None
     if len(doubtful := np.flatnonzero(merged([part.doubtful for part in parts]))):
         if_stale = np.full(len(numbers), None)
@@ -156,8 +165,8 @@ def _batch(
         settle=Admission(
             origins=origins,
             labels=labels,
-            has_key=np.logical_and.reduce([np.full(len(rows), len(keys) == len(roles.key)), *keys]),
-            names_of=lambda row: _names_of(locate(numbers[[row]])[0][1] or "", roles.key),
+            has_key=has_key,
+            names_of=lambda row: _names_of(locate(numbers[[row]])[0][1] or "", roles),
             roles=roles,
             is_chosen=bool(selection.wanted),
         ),
@@ -192,12 +201,12 @@ def _columns(
     return {name: assemble(own, count) for name, own in pieces.items()}, given
 
 
-def _names_of(text: str, key: Sequence[str]) -> list[str]:
+def _names_of(text: str, roles: EventRoles) -> list[str]:
     (parsed,) = parse_lines(text.replace("\n", " ").encode(), 0, DIGITS_KEPT)
-    event = schema_and_event(parsed.value, key)[1]
+    event = schema_and_event(parsed.value, roles)[1]
     if not isinstance(event, dict):
         return []
-    after, before = images_of(event, stream_of(event), key)
+    after, before = images_of(event, stream_of(event), roles)
     return list(before if after is None else after)
 
 

@@ -8,15 +8,16 @@ import pyarrow as pa
 
 from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.fit.subsets import rows_alone
-from headrace.inputs.formats.debezium.events import ADDED, Stream, unsupported
+from headrace.inputs.formats.debezium.event_roles import EventRoles
+from headrace.inputs.formats.debezium.events import ADDED, Stream, is_added, unsupported
 from headrace.inputs.learned import Learned
-from headrace.inputs.roles import Roles
 from headrace.inputs.values.arrays import Integers, Mask, groups_of
 
 _UNNAMED = (
     "It does not name its source table, which the option source_table needs; with "
     "ExtractNewRecordState, put table in add.fields."
 )
+_UNNAMED_TRUNCATE = "It is a truncate that does not name its source table, so it is not applied."
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Admission:
     labels: Integers  # For each row, its position in `origins`.
     has_key: Mask
     names_of: Callable[[int], Sequence[str]]  # A row's own columns, at the cost of parsing it.
-    roles: Roles
+    roles: EventRoles
     is_chosen: bool  # By the option, which has left out the other tables already.
 
     def __call__(self, batch: Batch, schema: pa.Schema, learned: Learned) -> tuple[Batch, Learned]:
@@ -79,7 +80,7 @@ class Admission:
         for source in waiting if self.is_chosen else waiting[: not since]:
             since[source] = int(keyed[source][0])
         columns = set(learned.source_columns)
-        known = {self._shape(schema.names, batch), frozenset(columns)}
+        known = {self._own(map(str.lower, schema.names), batch), frozenset(columns)}
         shapes = set(known)
         is_taken = np.zeros(len(labels), np.bool_)
         for source in since.keys() & keyed.keys():
@@ -103,7 +104,7 @@ class Admission:
                 if (shape := self._shape(self.names_of(row), batch)) in shapes
                 and (shape in known or shape == latest_shape(row))
                 and (
-                    len(shape) > len(self.roles.key)
+                    len(shape) > self.roles.key_size
                     or batch.deletes is None
                     or not batch.deletes[row]
                 )
@@ -139,10 +140,16 @@ class Admission:
         return self._without(batch, reasons, schema) if reasons else batch, learned
 
     def _shape(self, names: Iterable[str], batch: Batch) -> frozenset[str]:
-        """Leave out the columns that are not the source table's own."""
-        added = {name.lower() for name in (*batch.from_path, *self.roles.sequence)}
-        lower = {name.strip().lower() for name in names}
-        return frozenset(name for name in lower - added if not name.startswith(ADDED))
+        """Return the columns of some events, as the table names them."""
+        return self._own(map(self.roles.result, names), batch)
+
+    def _own(self, names: Iterable[str], batch: Batch) -> frozenset[str]:
+        """Leave out the columns that are not the source table's own, or that shaping changes."""
+        roles = self.roles
+        added = {roles.result(name) for name in (*batch.from_path, *roles.paths)}
+        added |= {roles.result(old) for old in roles.table.shaping.rename if is_added(old)}
+        own = (name for name in names if not (name in added or name.startswith(ADDED)))
+        return frozenset(name for name in own if not roles.is_computed(name))
 
     def _without(self, batch: Batch, reasons: Mapping[int, str], schema: pa.Schema) -> Batch:
         rows = np.array(sorted(reasons))
@@ -154,7 +161,9 @@ class Admission:
         others = [
             reject for reject in batch.unparsed if (reject.line, reject.record) not in rejects
         ]
-        rest = rows_alone(batch, np.delete(np.arange(len(batch.rows)), rows), schema, self.roles)
+        rest = rows_alone(
+            batch, np.delete(np.arange(len(batch.rows)), rows), schema, self.roles.table
+        )
         return replace(rest, unparsed=[*others, *rejects.values()])
 
 
@@ -166,6 +175,25 @@ def types_of(origins: Iterable[Origin]) -> dict[str, pa.DataType]:
             name: kind for name, kind in origin.types.items() if types.get(name) != pa.string()
         }
     return types
+
+
+def truncate_refusal(source: str, wanted: Sequence[str] | None, taken: Sequence[str]) -> str | None:
+    """Say why a truncate must not empty the table. Only its one source table's may."""
+    if not source:
+        return _UNNAMED_TRUNCATE if wanted or taken else None
+    subject = f"It truncates the source table {source!r}"
+    if not wanted and source not in taken:
+        return (
+            f"{subject}, from which this table has taken no row, so it is not applied; name this "
+            "table's source with --set source_table=NAME."
+        )
+    others = [name for name in (*taken, *(wanted or ())) if not _agree(name, source)]
+    if others:
+        return (
+            f"{subject}, but this table is fed by {others[0]!r} too, and cannot tell their rows "
+            "apart, so it is not applied."
+        )
+    return None
 
 
 def _stranger(source: str, taken: Iterable[str]) -> str:
