@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias, get_args
 
-Format = Literal["auto", "csv", "jsonl", "parquet", "arrow", "debezium", "dms"]
+Format = Literal["auto", "csv", "jsonl", "parquet", "arrow", "xlsx", "debezium", "dms"]
 FORMATS: list[str] = list(get_args(Format))
 Mode = Literal["upsert", "patch", "sync"]
 MODES: list[str] = list(get_args(Mode))

@@ -102,6 +102,13 @@ def _mark(value: object) -> str:
     return mark
 
 
+def _sheet(value: object) -> str:
+    is_number = isinstance(value, int) and not isinstance(value, bool) and value > 0
+    if not (is_number or (isinstance(value, str) and value.strip())):
+        raise ValueError("a sheet's name, or its number from 1")
+    return str(value)
+
+
 def _names(value: object) -> list[str]:
     names = value if isinstance(value, list) else str(value).split(",")
     if not all(isinstance(name, str) and name.strip() for name in names):
@@ -170,6 +177,7 @@ class Options:
     csv_columns: Sequence[str] | None = _option(None, _optional(_names))
     decimal_separator: str | None = _option(None, _optional(_one_of("point", "comma")))
     date_order: str | None = _option(None, _optional(_one_of("dmy", "mdy")))
+    sheet: str | None = _option(None, _optional(_sheet))
 
     input_retention: float | None = _option(None, _optional(duration))
     max_file_age: float | None = _option(None, _optional(duration))
@@ -204,7 +212,7 @@ LANDING_OPTIONS = frozenset(
     | {"max_files_per_batch", "max_bytes_per_batch", "max_fetchers", "fetch_buffer"}
     | {"source_table", "max_poll_interval"}
     | {"format", "delete_when", "encoding", "separator", "csv_columns", "decimal_separator"}
-    | {"date_order", "quote", "escape"}
+    | {"date_order", "quote", "escape", "sheet"}
 )
 
 

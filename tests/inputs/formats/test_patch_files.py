@@ -5,10 +5,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace import InvalidUsage, Table
+from headrace.inputs.fit.conform import conform
 from headrace.inputs.formats.input_file import ReadSettings
+from headrace.inputs.formats.readers import read_chunks
+from headrace.inputs.roles import Roles
 from headrace.sources.files import NamedFiles
+from headrace.sources.landing.parts import input_file
+from headrace.storage.storage import Storage
 from headrace.table.standalone import StandaloneWriter
 from headrace.table.write.ingest import IngestPolicy, ingest
+from support.files import drop
 from support.inputs import chunks_of
 from support.tables import open_view
 
@@ -80,3 +86,17 @@ def test_a_databases_changes_cannot_be_a_patch(tmp_path, format):
 
     with pytest.raises(InvalidUsage, match="use the mode upsert"):
         chunks_of(file, format=format, mode="patch")
+
+
+@pytest.mark.parametrize("chunk_bytes", [32, 1 << 20])
+def test_a_record_that_lacks_its_folders_column_gets_it(landing, chunk_bytes):
+    records = [{"id": 1, "month": 7}, {"id": 2}, {"id": None, "new": 1}, {"id": 3, "month": None}]
+    drop(landing, "month=01/p.jsonl", records)
+    settings = ReadSettings(mode="patch", chunk_bytes=chunk_bytes)
+    file = input_file(Storage(landing), Storage(landing).stat("month=01/p.jsonl"), settings)
+    schema = pa.schema({"id": pa.int64(), "month": pa.int64()})
+
+    changes = conform([chunk.batch for chunk in read_chunks(file)], schema, Roles(key=["id"]))
+
+    assert changes.rows["month"].to_pylist() == [7, 1, None]
+    assert "month" not in changes.given

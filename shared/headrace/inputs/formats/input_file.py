@@ -17,16 +17,39 @@ from headrace.storage.spool import Spool
 from headrace.storage.storage import Storage
 
 HEAD_BYTES = 1 << 20
+DECOMPRESSED_BYTES_MAX = 8 << 30  # A task that resumes must first decompress all that came before.
+_EXPANSION_MAX = 250  # Ordinary text expands 3 to 30 times.
+_EXPANSION_FREE_BYTES = 32 << 20
+_MEMBER_SPAN = 1 << 36  # More than any member's offsets, even once its text is UTF-8.
 # Parquet's reader passes on the failures of the libraries beneath it only as text.
 _NO_MEMORY = re.compile(r"bad_alloc|alloc of size|(out of|not enough|allocate) memory", re.I)
 _TERABYTES = re.compile(r"of size \d{13}")  # Only a damaged length asks for so much.
 
 
 class Offset(NamedTuple):
-    """Where reading goes on: a byte of a text file and the lines before it, or a Parquet row."""
+    """Where reading goes on: a byte of a text file and the lines before it, or else a row.
+
+    In an archive, the high bits of `at` count the members that came before.
+    """
 
     at: int = 0
     lines: int = 0
+
+    def in_member(self, number: int) -> "Offset":
+        return Offset(number * _MEMBER_SPAN + self.at, self.lines)
+
+    def split(self) -> tuple[int, "Offset"]:
+        """Return the number of an archive's member, from 0, and the offset within it."""
+        number, at = divmod(self.at, _MEMBER_SPAN)
+        return number, Offset(at, self.lines)
+
+    @property
+    def passed(self) -> str:
+        """What comes before it, in words that follow "its first"."""
+        members, within = self.split()
+        rows = f"{within.lines:,} lines" if within.lines else f"{within.at:,} rows"
+        whole = "member" if members == 1 else f"{members:,} members"
+        return f"{whole} and {rows} of the next" if members else rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +86,7 @@ class InputFile:
     settings: ReadSettings
     constants: Mapping[str, str | None] = field(default_factory=dict)  # Columns for every row.
     modified_us: int | None = None
+    share_bytes: int | None = None  # For a member, its part of what its archive may expand to.
 
     @cached_property
     def _head(self) -> bytes:
@@ -76,6 +100,18 @@ class InputFile:
 
     def unreadable(self, cause: str) -> UnreadableFile:
         return UnreadableFile(f"{self.origin} {cause}")
+
+    def content_bytes_max(self, compressed_bytes: int) -> int:
+        if self.share_bytes is not None:
+            return self.share_bytes
+        allowed = max(_EXPANSION_FREE_BYTES, _EXPANSION_MAX * compressed_bytes)
+        return min(DECOMPRESSED_BYTES_MAX, allowed)
+
+    def check_expansion(
+        self, content_bytes: int, compressed_bytes: int, fix: str = "decompress it"
+    ) -> None:
+        if content_bytes > self.content_bytes_max(compressed_bytes):
+            raise self.unreadable(f"expands over {_EXPANSION_MAX} times, or past 8 GiB; {fix}.")
 
     def check_memory(self, error: Exception) -> None:
         """Raise if a reader failed for lack of memory. That is no fault of the file's."""

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePosixPath
 
-import pyarrow as pa
-
 from headrace.errors import InvalidUsage
-from headrace.inputs.batch import Batch, Operation
+from headrace.inputs.batch import Operation
 from headrace.inputs.formats.columnar_file import ARROW_FILE_MAGIC, read_arrow, read_parquet
 from headrace.inputs.formats.csv_file import read_csv
 from headrace.inputs.formats.delete_markers import with_dms_operations, with_marked_deletes
+from headrace.inputs.formats.excel.reading import read_workbook
+from headrace.inputs.formats.excel.workbook import OLD_WORKBOOK_MAGIC, is_workbook
 from headrace.inputs.formats.input_file import Chunk, InputFile, Offset
 from headrace.inputs.formats.json_file import read_json
+from headrace.inputs.formats.path_columns import with_constants
 from headrace.inputs.formats.text_stream import TextStream
-from headrace.inputs.roles import is_among
+from headrace.inputs.formats.zip_archive import ZIP_MAGIC, nested_archive, open_zip, read_members
 
 
 def _read_text(file: InputFile, start: Offset) -> Iterator[Chunk]:
@@ -43,8 +45,7 @@ _UNAPPLIED_DELETES = (
 
 def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
     """Yield a file's records from `start`, in at least one chunk."""
-    is_patch = file.settings.mode == "patch"
-    if is_patch and file.settings.format in ("debezium", "dms"):
+    if file.settings.mode == "patch" and file.settings.format in ("debezium", "dms"):
         raise InvalidUsage(
             f"The format {file.settings.format} says itself what each record changes, so it "
             "cannot be loaded as a patch; use the mode upsert."
@@ -53,12 +54,39 @@ def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
         raise file.unreadable(
             "may not be read by this user; change that, then touch or --reload it."
         )
+    yield from _read_file(file, start)
+
+
+def _read_file(file: InputFile, start: Offset, *, is_member: bool = False) -> Iterator[Chunk]:
+    magic, chosen = file.read(0, 8), file.settings.format
+    if magic == OLD_WORKBOOK_MAGIC:
+        raise file.unreadable(
+            "is an old .xls workbook, or has a password; save it as .xlsx without one, or as CSV."
+        )
+    is_cut = file.path.lower().endswith((".zip", ".xlsx")) and ZIP_MAGIC[0].startswith(magic)
+    if not (is_cut or magic.startswith(ZIP_MAGIC)):
+        if chosen == "xlsx":
+            raise file.unreadable("is not an .xlsx workbook; leave out --format.")
+        return _finished(file, start, _READERS[_choose_reader(file)](file, start))
+    archive = open_zip(file)
+    if is_workbook(file, archive):
+        if chosen not in ("auto", "xlsx"):
+            raise file.unreadable(
+                f"is an Excel workbook, not {chosen}; load it with --format xlsx."
+            )
+        return _finished(file, start, read_workbook(file, archive, start))
+    if is_member:
+        raise nested_archive(file)
+    return read_members(file, archive, start, partial(_read_file, is_member=True))
+
+
+def _finished(file: InputFile, start: Offset, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
     starts_file = start == _BEGINNING
-    for chunk in _READERS[_choose_reader(file)](file, start):
-        batch = _with_constants(
+    for chunk in chunks:
+        batch = with_constants(
             replace(chunk.batch, starts_file=starts_file, modified_us=file.modified_us), file
         )
-        if is_patch:
+        if file.settings.mode == "patch":
             unparsed = [replace(reject, operation=Operation.PATCH) for reject in batch.unparsed]
             batch = replace(batch, operation=Operation.PATCH, unparsed=unparsed)
         if file.settings.format == "dms":
@@ -74,20 +102,6 @@ def read_chunks(file: InputFile, start: Offset = _BEGINNING) -> Iterator[Chunk]:
 def _choose_reader(file: InputFile) -> str:
     if (chosen := file.settings.format) not in ("auto", "dms"):
         return "jsonl" if chosen == "debezium" else chosen
-    name = file.path.lower().removesuffix(".gz").removesuffix(".zst")
+    name = file.path.lower().removesuffix(".gz").removesuffix(".zst").removesuffix(".bz2")
     by_magic = (kind for magic, kind in _BY_MAGIC.items() if file.read(0, 8).startswith(magic))
     return _BY_SUFFIX.get(PurePosixPath(name).suffix) or next(by_magic, "text")
-
-
-def _with_constants(batch: Batch, file: InputFile) -> Batch:
-    """Trim the names, and add the folders' columns. One that the file has itself wins."""
-    names = [name.strip() for name in batch.rows.column_names]
-    if not file.constants and names == batch.rows.column_names:
-        return batch
-    rows = batch.rows.rename_columns(names)
-    added = set()
-    for name, text in file.constants.items():
-        if rows.num_columns and not is_among(name, rows.column_names):
-            rows = rows.append_column(name, pa.repeat(pa.scalar(text, pa.string()), len(rows)))
-            added.add(name)
-    return replace(batch, rows=rows, from_path=frozenset(added))

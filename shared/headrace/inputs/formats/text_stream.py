@@ -1,6 +1,7 @@
 """A text file's bytes, decompressed, and as UTF-8 if its encoding is not ASCII at heart."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -13,10 +14,10 @@ from headrace.inputs.formats.input_file import HEAD_BYTES, Chunk, InputFile, Off
 from headrace.inputs.values.arrays import count_of
 
 BYTE_ORDER_MARK = codecs.BOM_UTF8
-DECOMPRESSED_BYTES_MAX = 8 << 30  # A task that resumes must first decompress all that came before.
-_EXPANSION_MAX = 250  # Ordinary text expands 3 to 30 times.
-_EXPANSION_FREE_BYTES = 32 << 20
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+# Text may begin with BZh too, so the mark of the first block, or of the end, must follow.
+_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
+_MAGIC_BYTES = 10
 # With more code pages to choose from, chardet misreads short files in Windows-1252.
 _ENCODINGS = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 _ENCODINGS += ["cp1252"]
@@ -42,8 +43,7 @@ class TextStream:
 
     def __init__(self, file: InputFile) -> None:
         self.file = file
-        magic = file.read(0, 4)
-        self._compression = next((c for m, c in _COMPRESSIONS.items() if magic.startswith(m)), None)
+        self._compression = _compression_of(file)
         first = file.read(0, _FIRST_BYTES)
         self._is_plain = self._compression is None and self._encoding_of(first) is None
         self.notices: tuple[str, ...] = ()
@@ -147,13 +147,8 @@ class TextStream:
         try:
             while piece := stream.read(HEAD_BYTES):
                 total += len(piece)
-                most = min(
-                    DECOMPRESSED_BYTES_MAX, max(_EXPANSION_FREE_BYTES, _EXPANSION_MAX * raw.tell())
-                )
-                if self._compression and total > most:
-                    raise file.unreadable(
-                        f"expands over {_EXPANSION_MAX} times, or past 8 GiB; decompress it."
-                    )
+                if self._compression:
+                    file.check_expansion(total, raw.tell())
                 yield piece
         except FileNotFoundError:
             raise
@@ -162,6 +157,14 @@ class TextStream:
             raise file.unreadable(
                 f"is not a whole {self._compression} file; copy it again."
             ) from error
+
+
+def _compression_of(file: InputFile) -> str | None:
+    magic = file.read(0, _MAGIC_BYTES)
+    is_cut = 0 < file.size < _MAGIC_BYTES and magic[:1] == b"B" and file.path.endswith(".bz2")
+    if is_cut or _BZIP2.match(magic):
+        return "bz2"
+    return next((name for mark, name in _COMPRESSIONS.items() if magic.startswith(mark)), None)
 
 
 def _detect(sample: bytes) -> str | None:
