@@ -23,7 +23,7 @@ from headrace.table.index.key_index import Found
 from headrace.table.journals.tombstones import tombstone_records
 from headrace.table.merge.choice import choose_rule
 from headrace.table.merge.keyed import StoredKeys, judge_changes
-from headrace.table.merge.protocol import Edits, StoredRows, Wanted
+from headrace.table.merge.protocol import Edits, KeySequences, StoredRows, Wanted
 from headrace.table.write.truncation.floors import Remainder, are_below_floors
 
 _NO_CELLS = pa.table({})
@@ -56,7 +56,10 @@ def plan_write(
     """Merge the changes with what is stored. `found.sequences` must include the tombstones'."""
     if (is_below := are_below_floors(view, changes, grouped)) is not None:
         rest = Remainder.of(changes, grouped, found, ~is_below)
-        plan = plan_write(view, fill_counts, cache, *rest.records, is_late=is_late)
+        if is_below.all():
+            plan = _place(view, fill_counts, _no_edits(changes), grouped.keys, found)
+        else:
+            plan = plan_write(view, fill_counts, cache, *rest.records, is_late=is_late)
         effects, removed = rest.all_effects(plan.effects), rest.keys[plan.removed]
         return replace(plan, effects=effects, found=found, removed=removed)
     stored_keys = StoredKeys(found.file >= 0, found.sequences)
@@ -64,6 +67,18 @@ def plan_write(
     rule = choose_rule(view.definition, view.snapshot.constraints, keyed)
     stored = _read_stored(cache, found, changes.rows.schema, rule.stored_columns(keyed))
     return _place(view, fill_counts, rule.apply(keyed, stored), grouped.keys, found)
+
+
+def _no_edits(changes: Changes) -> Edits:
+    none = np.zeros(0, np.int64)
+    return Edits(
+        effects=np.zeros(0, np.int8),
+        removed=none,
+        rows=changes.rows.slice(0, 0),
+        written=KeySequences(none, []),
+        position=none,
+        deleted=KeySequences(none, []),
+    )
 
 
 def _read_stored(

@@ -180,7 +180,7 @@ def types_of(origins: Iterable[Origin]) -> dict[str, pa.DataType]:
 def truncate_refusal(source: str, wanted: Sequence[str] | None, taken: Sequence[str]) -> str | None:
     """Say why a truncate must not empty the table. Only its one source table's may."""
     if not source:
-        return _UNNAMED_TRUNCATE if wanted or taken else None
+        return _UNNAMED_TRUNCATE
     subject = f"It truncates the source table {source!r}"
     if not wanted and source not in taken:
         return (
