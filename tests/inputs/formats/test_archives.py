@@ -141,6 +141,21 @@ def test_a_landing_folder_sets_a_cut_off_archive_aside(landing, path):
     assert worker.fates == {"a.zip": FileStatus.REJECTED, "b.csv": FileStatus.LOADED}
 
 
+def test_an_archives_members_are_one_export(path):
+    upsert(path, "a.csv", CSV + b"3,c\n")
+
+    upsert(
+        path, "b.zip", zipped({"a.csv": "id,v\n1,a\n", "b.json": '[{"id":2,"v":"b"}]'}), mode="sync"
+    )
+
+    assert rows_of(path) == ROWS
+
+
+def test_a_sync_refuses_a_member_whose_json_array_is_cut_off(path):
+    with pytest.raises(UnreadableFile, match="JSON array has no end"):
+        upsert(path, "a.zip", zipped({"a.json": '[{"id":1},', "b.csv": CSV}), mode="sync")
+
+
 def with_field(content, local_at, central_at, form, value):
     """Change a field in both headers of an archive's only member."""
     changed = bytearray(content)

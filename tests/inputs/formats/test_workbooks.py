@@ -219,7 +219,7 @@ def test_a_reject_that_is_not_shaped_keeps_no_dropped_value(tmp_path):
 
     chunks = chunks_of(file, roles=Roles(key=["id"], shaping=Shaping(drop=["ssn"])))
 
-    assert rejects_of(chunks) == [(2, "")]
+    assert rejects_of(chunks) == [(2, '{"id": "1"}')]
 
 
 @pytest.mark.parametrize("top", [[], [["Title"], ["I D", "V"]]])
@@ -293,6 +293,20 @@ def test_a_sheet_that_is_not_there_is_answered_with_those_that_are(path):
 def test_a_format_that_contradicts_the_content_is_refused(path, format, content):
     with pytest.raises(UnreadableFile, match="--format"):
         upsert(path, "a", content, format=format)
+
+
+def test_a_sync_keeps_the_key_of_a_row_with_an_uncalculated_formula(path):
+    upsert(path, "a.csv", "id,v\n1,a\n2,b\n3,c\n4,d\n")
+
+    upsert(path, "b.xlsx", workbook([*PLAIN, [2, "=1+1"], [3, "new"]]), mode="sync")
+
+    assert [row["v"] for row in rows_of(path)] == ["a", "b", "new"]
+
+
+@pytest.mark.parametrize("key", ["=1+1", 12345678901234567890])
+def test_a_sync_refuses_a_sheet_with_a_key_that_is_not_known(path, key):
+    with pytest.raises(UnreadableFile, match=r"cannot be synced\. Cell A3"):
+        upsert(path, "a.xlsx", workbook([*PLAIN, [key, "b"]]), mode="sync")
 
 
 def test_a_landing_folder_reads_the_tables_sheet_and_counts_its_rejects(landing, path):

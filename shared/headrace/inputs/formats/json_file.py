@@ -43,6 +43,12 @@ def _parse(
 ) -> tuple[Batch, int]:
     if text.file.settings.format == "debezium":
         return _parse_events(text.file, spans_lines, block, lines_before, is_last)
+    # An array's elements are taken as they come, but a sync would delete those after a cut.
+    is_open = is_last and text.file.settings.mode == "sync" and not block.rstrip().endswith(b"]")
+    if is_open and text.head[text.start.at :].lstrip().startswith(b"["):
+        raise text.file.unreadable(
+            "is cut off, because its JSON array has no end; export it again."
+        )
     batch, used = _parse_block(text.file, spans_lines, block, lines_before, is_last)
     return replace(batch, remake=partial(_parse_again, text.file, batch.locate)), used
 

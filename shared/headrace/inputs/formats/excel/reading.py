@@ -1,7 +1,6 @@
 """A sheet's rows as chunks. An offset in a workbook is a row of its sheet."""
 
-import datetime as dt
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -12,17 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.inputs.batch import Batch, Located, Notation, Reject
-from headrace.inputs.formats.csv_header import bare_name
 from headrace.inputs.formats.csv_locale import Shown
-from headrace.inputs.formats.excel.cells import may_have_lost_digits, text_of
-from headrace.inputs.formats.excel.header import NumberedRow
+from headrace.inputs.formats.excel.cells import text_of
+from headrace.inputs.formats.excel.faults import sound_rows
 from headrace.inputs.formats.excel.numbers import LIKE_THOUSANDS, SheetSpellings
-from headrace.inputs.formats.excel.survey import column_letters
 from headrace.inputs.formats.excel.workbook import Sheet, open_sheet, reporting_faults
 from headrace.inputs.formats.input_file import Chunk, InputFile, Offset
-from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import Integers, to_mask
-from headrace.inputs.values.json_values import to_json
 from headrace.inputs.values.spellings import Locale
 from headrace.inputs.values.text_values import matches
 
@@ -101,7 +96,7 @@ def _read_cells(file: InputFile, sheet: Sheet) -> _Cells:
     texts: dict[int, list[pa.Array]] = {position: [] for position in used}
     numbers: list[int] = []
     rejects: list[Reject] = []
-    sound = _sound_rows(file, sheet, names, rejects)
+    sound = sound_rows(file, sheet, names, rejects)
     while step := list(islice(sound, max(1, _STEP_CELLS // width))):
         numbers += [number for number, _ in step]
         for position in used:
@@ -128,61 +123,3 @@ def _read_cells(file: InputFile, sheet: Sheet) -> _Cells:
         filled |= to_mask(column.is_valid())
     lines = np.array(numbers, np.int64)
     return _Cells(rows.filter(filled), table(texts).filter(filled), lines[filled], rejects)
-
-
-def _sound_rows(
-    file: InputFile, sheet: Sheet, names: Sequence[str], rejects: list[Reject]
-) -> Iterator[NumberedRow]:
-    """Yield the rows whose values are known, and add a reject for each of the others."""
-    roles, first, survey = file.settings.roles, sheet.first_column, sheet.survey
-    named = [(at, bare_name(name)) for at, name in enumerate(names[: sheet.cells.width]) if name]
-    key = [at for at, _ in named if is_among(roles.shaping.renamed(names[at]), roles.key)]
-    uncalculated = dict(sorted(survey.uncalculated, reverse=True))
-    if sheet.header.row in uncalculated:
-        cause = _uncalculated(sheet.header.row, uncalculated[sheet.header.row])
-        raise file.unreadable(f"has a header that cannot be read. {cause}")
-    negative_rows = {row for row, _ in survey.negative}
-
-    def fault(number: int, row: Sequence[object]) -> str | None:
-        def cell(at: int) -> str:
-            return f"Cell {column_letters(first + at)}{number}"
-
-        if (column := uncalculated.pop(number, None)) is not None:
-            return _uncalculated(number, column)
-        for at in key:
-            if may_have_lost_digits(row[at]):
-                return (
-                    f"{cell(at)} is a key of over 15 digits, of which a workbook may have lost "
-                    "some; export that column as text."
-                )
-        for at, value in enumerate(row) if number in negative_rows else ():
-            if isinstance(value, dt.time) and (number, first + at) in survey.negative:
-                return f"{cell(at)} is a date before the workbook's calendar; write it as text."
-        cells = ((row[at], name) for at, name in named)
-        if named and all(isinstance(v, str) and bare_name(v) == name for v, name in cells):
-            return "It repeats the header."
-        return None
-
-    # These rejects are not shaped, so they must not keep what the table drops or hashes.
-    is_private = bool(roles.shaping.drop or roles.shaping.hash)
-    for number, row in sheet.rows():
-        if reason := fault(number, row):
-            record = {name: text_of(v) for name, v in zip(names, row, strict=False) if name}
-            rejects.append(
-                Reject(file.origin, number, reason, "" if is_private else to_json(record))
-            )
-        else:
-            yield number, row
-    # A row of nothing but such formulas looks empty.
-    rejects += [
-        Reject(file.origin, number, _uncalculated(number, column), "")
-        for number, column in uncalculated.items()
-        if number > sheet.header.row
-    ]
-
-
-def _uncalculated(row: int, column: int) -> str:
-    return (
-        f"Cell {column_letters(column)}{row} has a formula that was never calculated; open the "
-        "workbook in Excel and save it again."
-    )
