@@ -15,7 +15,7 @@ from headrace.inputs.truncates import truncating_batch
 from headrace.table.admin import truncating
 from headrace.table.core.fence import ShardFence, hand_over
 from headrace.table.core.journal import TOMBSTONES
-from headrace.table.core.transaction import AFTER_COMMIT
+from headrace.table.core.transaction import AFTER_COMMIT, STAGING_ROWS
 from headrace.table.standalone import StandaloneWriter
 from headrace.table.write.ingest import IngestPolicy, ingest
 from headrace.table.write.source import Piece, Source
@@ -383,3 +383,30 @@ def test_truncates_among_records_give_a_dictionarys_rows_in_any_order_of_groups(
     assert values(path) == expected
     assert open_view(path).state.totals["list"] == +totals
     assert not table.verify().problems
+
+
+def test_a_widening_that_races_with_a_truncate_brings_no_row_back(path):
+    table = Table.create(path, "id", schema={"id": pa.int64(), "v": pa.int32()}, options=MANUAL)
+    for start in range(3):
+        table.upsert(rows(range(start, 9, 3), v=1))
+    waiting = [lambda: truncate(path)]
+
+    with STAGING_ROWS.enabled(lambda _: waiting and waiting.pop()()):
+        table.alter(types={"v": "long"})
+
+    assert (values(path), table.schema.field("v").type) == ({}, pa.int64())
+
+
+@pytest.mark.parametrize(("sequence", "expected"), [(None, range(6)), (3, range(3, 6))])
+def test_a_long_stream_that_loses_to_a_truncate_is_judged_again(
+    path, monkeypatch, sequence, expected
+):
+    monkeypatch.setattr(streams, "CHUNK_ROWS", 2)
+    table = Table.create(path, "id", sequence="v")
+    table.upsert(rows([0], v=9))
+    table.delete(rows([0], v=9))
+    before_next_commit(monkeypatch, lambda: truncate(path, sequence))
+
+    table.upsert(pa.table({"id": range(6), "v": range(6)}).to_reader(2))
+
+    assert sorted(values(path)) == list(expected)
