@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from headrace.inputs.values.arrays import Integers, Mask, to_mask
-from headrace.inputs.values.json_values import to_json, to_python
+from headrace.inputs.values.arrays import Integers, Mask
+from headrace.inputs.values.equality import are_same
 from headrace.table.core.keys import Hashes
 
 CHANGE_TYPE = "_change_type"
@@ -70,15 +69,5 @@ def _unchanged(rows: pa.Table, pairs: Pairs, suspects: Integers) -> Integers:
     for column in sorted(rows.columns, key=lambda c: pa.types.is_nested(c.type)):
         if len(suspects) and not pa.types.is_null(column.type):
             old, new = column.take(pairs.old[suspects]), column.take(pairs.new[suspects])
-            suspects = suspects[_are_same(old, new)]
+            suspects = suspects[are_same(old, new)]
     return suspects
-
-
-def _are_same(old: pa.ChunkedArray, new: pa.ChunkedArray) -> Mask:
-    if pa.types.is_nested(old.type):
-        cells = zip(to_python(old), to_python(new), strict=True)
-        return np.array([to_json(before) == to_json(after) for before, after in cells], np.bool_)
-    if pa.types.is_floating(old.type):  # By their bits, so that NaN is NaN, and -0 is not 0.
-        bits = pa.int64() if old.type == pa.float64() else pa.int32()
-        old, new = old.combine_chunks().view(bits), new.combine_chunks().view(bits)
-    return to_mask(pc.equal(old, new)) | (to_mask(old.is_null()) & to_mask(new.is_null()))

@@ -15,9 +15,11 @@ from headrace.feed.pairing import CHANGE_TYPE, Pairs, events_of, pair_up
 from headrace.feed.rows import Places, Side, count, cut, fetch, sides_of
 from headrace.inputs.batch import Notation
 from headrace.inputs.fit.casting import cast_column
+from headrace.inputs.merging import PERIOD, START_AT
 from headrace.inputs.roles import Roles, is_among
-from headrace.inputs.values.arrays import Integers
+from headrace.inputs.values.arrays import Integers, Mask
 from headrace.storage.storage import Storage
+from headrace.table.core.identity import of_versions
 from headrace.table.core.keys import Hashes, hashes_of
 
 _KEYS_AT_ONCE = 1 << 19
@@ -87,11 +89,7 @@ class Scanner:
         commits = commits[: int(np.count_nonzero(sizes <= size))]
         places, commit, old_count = _places_of(list(sides_of(self._storage, commits)))
         rows = self._fetch(places, old_count, commits[0])
-        pairs = (
-            pair_up(*hashes_of(self._keys(rows)), commit, old_count)
-            if old_count
-            else _inserts(commit)
-        )
+        pairs = pair_up(*self._hashes(rows), commit, old_count) if old_count else _inserts(commit)
         return self._within(size, rows, pairs, commits, 0, None)
 
     def _scan_part(self, commit: Commit, keys_done: int, size: int) -> list[Scanned]:
@@ -123,9 +121,10 @@ class Scanner:
         if not old:
             return _Large(commit, new)
         places, number, old_count = _places_of(sides)
-        schema = self._keys(commit.schema.empty_table()).schema
+        own = [*self._roles.key, *([START_AT] if self._roles.merging.scd2 else [])]
+        schema = pa.schema(column for column in commit.schema if is_among(column.name, own))
         found = [
-            hashes_of(
+            self._hashes(
                 self._fetch(places[at : at + _KEYS_AT_ONCE], max(0, old_count - at), commit, schema)
             )
             for at in range(0, len(places), _KEYS_AT_ONCE)
@@ -141,7 +140,10 @@ class Scanner:
         schema = old_schema = commit.schema if schema is None else schema
         self._has_lost_values = False
         if not self._before_images:
-            old_schema = pa.schema(c for c in schema if self._roles.is_fixed(c.name))
+            own = PERIOD if self._roles.merging.scd2 else ()
+            old_schema = pa.schema(
+                c for c in schema if self._roles.is_fixed(c.name) or c.name in own
+            )
         if commit.changes_schema:
             old_schema = pa.schema(c for c in commit.earlier_schema if c.name in old_schema.names)
         if old_count == 0 or old_schema == schema:
@@ -196,8 +198,13 @@ class Scanner:
             return [each._replace(events=_copied(each.events)) for each in scanned]
         return scanned
 
-    def _keys(self, rows: pa.Table) -> pa.Table:
-        return rows.select([name for name in rows.column_names if is_among(name, self._roles.key)])
+    def _hashes(self, rows: pa.Table) -> tuple[Mask, Hashes]:
+        """A history's version is known by its start, so that ending it is an update."""
+        keys = rows.select([name for name in rows.column_names if is_among(name, self._roles.key)])
+        has_key, hashes = hashes_of(keys)
+        if self._roles.merging.scd2:
+            hashes = of_versions(hashes, rows[START_AT].filter(has_key))
+        return has_key, hashes
 
     def _bytes_a_row(self, change: FileChange) -> float:
         if (file := change.before or change.after) is None:

@@ -1,6 +1,6 @@
 """How a table merges records with its rows, as its user declared it. `table/merge` does it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -25,6 +25,20 @@ class Merging:
 
     def __bool__(self) -> bool:
         return bool(self.to_json())
+
+    @property
+    def combines(self) -> bool:
+        """Whether some cells of a record count even after a newer one."""
+        return bool(self.aggregate or self.sequence_groups)
+
+    def left_alone(self, given: Collection[str]) -> set[str]:
+        """Return the columns that an upsert with only these does not null. All in lower case."""
+        groups = (
+            [sequence, *columns]
+            for sequence, columns in self.sequence_groups.items()
+            if sequence.lower() not in given
+        )
+        return {name.lower() for names in (self.aggregate, *groups) for name in names}
 
     def aggregated(self, *functions: str) -> list[str]:
         return [name for name, function in self.aggregate.items() if function in functions]

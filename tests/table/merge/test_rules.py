@@ -68,7 +68,7 @@ class Memory:
         return StoredKeys(has_row, [(known, columns)] if len(known) else [])
 
     def _cells(self, ids, wanted):
-        columns, keys = wanted or ([], np.zeros(0, np.int64))
+        columns, keys, _ = wanted or ([], np.zeros(0, np.int64), None)
         self.read = set(columns), set(ids[keys].tolist())
         keys, position = keys[::-1], np.full(len(ids), -1)  # A rule may assume no order.
         position[keys] = np.arange(len(keys))

@@ -22,6 +22,7 @@ from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.fit.feed_rows import with_feed_changes
 from headrace.inputs.fit.fitting import Changes, Share, fit_batch
 from headrace.inputs.fit.growth import THREADED_ROWS_MIN
+from headrace.inputs.fit.periods import for_history, with_period
 from headrace.inputs.roles import Roles, check_columns
 
 _SAMPLE_ROWS = 1000
@@ -38,10 +39,14 @@ class _SpoilsEarlierRows(Exception):
 
 def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Changes:
     """The result's schema is the given one, with what the good records add to it or widen."""
-    batches, roles = shaped(batches, schema, roles)
+    own = roles.merging.without_period(schema)
+    batches, roles = shaped(batches, own, roles)
     while True:
         try:
-            return _conform(batches, schema, roles)
+            if not roles.merging.scd2:
+                return _conform(batches, own, roles)
+            changes = _conform([for_history(batch, roles) for batch in batches], own, roles)
+            return replace(changes, rows=with_period(changes.rows, schema, roles.sequence))
         except _SpoilsEarlierRows as found:
             roles = replace(roles, kept_narrow=roles.kept_narrow | {found.column})
 
@@ -192,7 +197,7 @@ def _fit_alike(
 def _fit_one(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
     subject = batch.origin or "The batch"
     try:
-        part = fit_batch(batch, schema, roles) if len(batch.rows) else conform([], schema, roles)
+        part = fit_batch(batch, schema, roles) if len(batch.rows) else _conform([], schema, roles)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         cause = str(error).partition("\n")[0]
         raise InvalidInput(

@@ -206,7 +206,8 @@ def _fit(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[Changes, dict[i
         name, _ = columns.get(column.name.lower(), (None, None))
         if name is not None and (batch.operation is Operation.PATCH or name in batch.given):
             given[column.name] = batch.given.get(name, ~deletes) | deletes
-    lacking = [name for name in schema.names if name.lower() not in columns]
+    kept_alone = roles.merging.left_alone(columns).union(columns)
+    lacking = [name for name in schema.names if name.lower() not in kept_alone]
     changes = Changes(
         rows=table.filter(~bad) if rejects else table,
         deletes=deletes,

@@ -44,7 +44,8 @@ def grow_schema(
     fields = {column.name.lower(): column for column in schema}
     declared = {name.lower(): kind for name, kind in (*batch.types.items(), *roles.types.items())}
     is_open = roles.takes_new_columns or not schema
-    open_sequences = {name.lower() for name in roles.sequence if not is_among(name, roles.types)}
+    sequences, sums = _sequences(roles), roles.merging.aggregated("sum")
+    open_sequences = {name.lower() for name in sequences if not is_among(name, roles.types)}
     waiting = {path[0] for path in roles.learned.valueless} - roles.kept_narrow
 
     def grow(lower: str) -> pa.Field:
@@ -56,6 +57,8 @@ def grow_schema(
             kind = _with_first_values(known, name, values, batch, roles)
         elif is_text(kind) and is_text(values.type) and lower in open_sequences:
             check_text_order(name, simplify(one_chunk(values[:_CHECKED_CELLS])))
+        if kind != known.type and is_among(name, sums) and not is_among(name, roles.types):
+            kind = _type_of_sum(kind)
         if pa.types.is_nested(kind):
             if is_open and not pa.types.is_null(known.type):
                 kind = with_new_fields(name, kind, values.type)
@@ -75,6 +78,17 @@ def grow_schema(
         roles,
     )
     return grown
+
+
+def _sequences(roles: Roles) -> list[str]:
+    return [*roles.sequence, *roles.merging.sequence_groups]
+
+
+def _type_of_sum(kind: pa.DataType) -> pa.DataType:
+    """A sum outgrows its parts. And a cell that is no number must not make it text."""
+    if pa.types.is_decimal(kind):
+        return pa.decimal128(38, kind.scale)
+    return pa.float64() if pa.types.is_floating(kind) else pa.int64()
 
 
 def _with_first_values(
@@ -129,7 +143,7 @@ def _with_declared(stored: pa.Field, kind: pa.DataType, roles: Roles) -> pa.Data
 
 def _infer(name: str, column: pa.ChunkedArray, batch: Batch, roles: Roles) -> pa.DataType:
     notation, is_key = batch.notation_of(name), is_among(name, roles.key)
-    is_sequence = is_among(name, roles.sequence)
+    is_sequence = is_among(name, _sequences(roles))
     if notation is Notation.TYPED and is_text(column.type) and not is_sequence:
         return pa.string()
     values = without_wrappers(one_chunk(column)) if is_key or is_sequence else one_chunk(column)

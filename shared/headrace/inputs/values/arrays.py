@@ -52,6 +52,13 @@ def groups_of(labels: Integers) -> Iterator[tuple[int, Integers]]:
         yield label, order[start:stop]
 
 
+def spread(starts: Integers, stops: Integers) -> tuple[Integers, Integers]:
+    """Return every position in some ranges, each after the number of its range."""
+    counts = stops - starts
+    number = np.repeat(np.arange(len(counts)), counts)
+    return number, np.arange(len(number)) + (starts - (np.cumsum(counts) - counts))[number]
+
+
 def positions_of(content: bytes | memoryview, byte: int) -> Integers:
     characters = np.frombuffer(content, np.uint8)
     steps = range(0, len(characters), _CACHED_BYTES)

@@ -13,6 +13,7 @@ from headrace.delta.log_listing import LOG
 from headrace.delta.schema import type_name, type_to_json
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
 from headrace.inputs.fit.inference import storable_type
+from headrace.inputs.fit.periods import period_columns
 from headrace.inputs.roles import check_columns, check_role_types
 from headrace.inputs.values.names import check_new_names
 from headrace.options import LANDING_OPTIONS, parse_options
@@ -79,7 +80,10 @@ def _storable_schema(schema: object) -> pa.Schema:
 def _commit_first_columns(view: TableView, columns: pa.Schema) -> None:
     def attempt(transaction: Transaction) -> None:
         if view.version is None:
-            transaction.commit("CREATE TABLE", schema=columns)
+            schema, definition = columns, view.definition
+            if definition.merging.scd2:
+                schema = pa.schema([*columns, *period_columns(columns, definition.sequence)])
+            transaction.commit("CREATE TABLE", schema=schema)
 
     transact(view, attempt)
 

@@ -15,8 +15,9 @@ from headrace.inputs.values.arrays import Integers, Mask, groups_of, one_chunk
 from headrace.inputs.values.json_values import to_json, to_records
 from headrace.parallel import map_in_threads
 from headrace.table.core import journal
+from headrace.table.core.identity import identity_columns, row_hashes
 from headrace.table.core.journal import REJECTS
-from headrace.table.core.keys import Hashes, hashes_of
+from headrace.table.core.keys import Hashes
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 from headrace.table.journals import rejects
@@ -60,12 +61,13 @@ class Faults:
 def find_faults(view: TableView) -> Faults:
     """Read every key. The faults are in the order in which their files were written."""
     files = sorted(view.snapshot.files.values(), key=lambda file: file.modified_ms)
-    schema = view.columns(view.definition.key)
+    schema = view.columns(identity_columns(view.definition))
 
     def read_keys(file: DataFile) -> tuple[Integers, Mask, Hashes]:
         keys = read_data_file(view.storage, file, schema)
         live = unmasked(view.mask(file), len(keys))
-        return np.flatnonzero(live).astype(np.uint32), *hashes_of(keys.filter(live))
+        has_key, hashes = row_hashes(view.definition, keys.filter(live))
+        return np.flatnonzero(live).astype(np.uint32), has_key, hashes
 
     found = map_in_threads(read_keys, files)
     has_key = np.concatenate([np.zeros(0, np.bool_), *(mask for _, mask, _ in found)])

@@ -22,6 +22,9 @@ from headrace.table.journals import replayable
 from headrace.table.journals.replayable import Replay, ReplayStatus, ReplayStatuses
 from headrace.table.merge.effects import EFFECTS
 from headrace.table.standalone import StandaloneWriter
+from headrace.table.write.plan import WritePlan
+from headrace.table.write.preparing import Prepared
+from headrace.table.write.refusing import plan_without_refused
 from headrace.table.write.retyping import widen_and_prepare
 from headrace.table.write.write import Write
 
@@ -42,7 +45,7 @@ def replay_rejects(standalone: StandaloneWriter) -> tuple[Counter[str], dict[int
         # Another writer may overtake a row meanwhile, and then the group is judged again.
         with suppress(Preempted, BadRows):
             # For each key, the overtaken rows are the earlier ones.
-            for status in (ReplayStatus.OVERTAKEN, ReplayStatus.WAITING):
+            for status in _replayed_statuses(view):
                 while due := view.at_latest(
                     partial(_due, standalone, statuses, group, status, reasons)
                 ):
@@ -56,6 +59,12 @@ def replay_rejects(standalone: StandaloneWriter) -> tuple[Counter[str], dict[int
             ):
                 start = int(group[-1][0][-1]) + 1
     return totals, reasons
+
+
+def _replayed_statuses(view: TableView) -> list[ReplayStatus]:
+    """Where columns are merged one by one, a row that has changed since can still take some."""
+    patched = [ReplayStatus.PATCHED] if view.definition.merging.combines else []
+    return [ReplayStatus.OVERTAKEN, *patched, ReplayStatus.WAITING]
 
 
 def _read_group(standalone: StandaloneWriter, start: int, end: int) -> Numbered:
@@ -85,10 +94,11 @@ def _due(
 ) -> Numbered:
     """Return the rows of one status that can be written now, and note the others' reasons."""
     view, due = standalone.writer.view, []
+    held = {ReplayStatus.PATCHED: _PATCHED, ReplayStatus.TRUNCATED: _TRUNCATED}
     for numbers, _ in group:
         theirs = statuses.of(view.state, numbers)
-        for held, reason in (ReplayStatus.PATCHED, _PATCHED), (ReplayStatus.TRUNCATED, _TRUNCATED):
-            reasons.update(dict.fromkeys(numbers[theirs == held].tolist(), reason))
+        for each in held.keys() - _replayed_statuses(view):
+            reasons.update(dict.fromkeys(numbers[theirs == each].tolist(), held[each]))
     for numbers, batch in _only(view, group, lambda n: statuses.of(view.state, n) == status):
         locale = batch.locale.or_else(Locale.from_options(view.options))
         batch = replace(batch, locale=locale, locate=partial(_numbered, numbers))
@@ -99,16 +109,26 @@ def _due(
                 continue
             numbers, batch = rest[0]
         try:
-            changes = widen_and_prepare(view, [batch]).changes
+            prepared = widen_and_prepare(view, [batch])
+            if has_sums := bool(view.definition.merging.aggregated("sum")):
+                plan = partial(_plan, standalone, is_late=status is not ReplayStatus.WAITING)
+                prepared, _ = plan_without_refused(view, [batch], prepared, plan)
+            changes = prepared.changes
         except InvalidInput as error:
             reasons.update(dict.fromkeys(numbers.tolist(), str(error)))
             continue
         bad = {reject.line or 0: reject.reason for reject in changes.rejects}
         reasons.update(bad)
         due += _only(view, [(numbers, batch)], _among(list(bad), invert=True))
-        if len(changes.rows) and changes.rows.schema != view.snapshot.schema:
-            break  # The later rows must be judged by the columns that these bring.
+        if len(changes.rows) and (has_sums or changes.rows.schema != view.snapshot.schema):
+            break  # The later rows must be judged by the columns and the sums that these bring.
     return due
+
+
+def _plan(standalone: StandaloneWriter, prepared: Prepared, *, is_late: bool) -> WritePlan | None:
+    if prepared.grouped is None:
+        return None
+    return standalone.writer.plan(prepared.changes, prepared.grouped, is_late=is_late)
 
 
 def _stale(standalone: StandaloneWriter, numbers: Integers, batch: Batch) -> list[int]:

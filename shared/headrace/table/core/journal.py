@@ -112,6 +112,9 @@ def merge(
     waiting: list[pa.Table] = []
     for segment in segments:
         for records in read_in_slices(storage, segment):
+            if waiting and waiting[0].schema != records.schema:  # They hold a table's own cells.
+                merged += write_segment(storage, name, pa.concat_tables(waiting), prefix, uploads)
+                waiting = []
             waiting.append(records.filter(pc.greater(records[0], expired)))
             if sum(map(len, waiting)) >= SEGMENT_ROWS_MAX:
                 joined = pa.concat_tables(waiting)

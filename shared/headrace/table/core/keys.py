@@ -26,7 +26,7 @@ from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
 from headrace.forking import POLARS
 from headrace.inputs.batch import Notation
 from headrace.inputs.fit.casting import cast_column
-from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_mask
+from headrace.inputs.values.arrays import Integers, Mask, one_chunk, spread, to_mask
 from headrace.inputs.values.kinds import is_moment
 from headrace.parallel import CORES, map_in_threads
 
@@ -98,6 +98,13 @@ class Hashes:
         first = np.ones(len(self), np.bool_)
         first[1:] = self[1:].differs_from(self[:-1])
         return first
+
+    def find_all(self, probes: "Hashes") -> tuple[Integers, Integers]:
+        """As `find`, among sorted hashes that may repeat. A probe comes once for each of them."""
+        sides = (self.high.searchsorted(probes.high), self.high.searchsorted(probes.high, "right"))
+        probe, at = spread(*sides)
+        is_same = self.low[at] == probes.low[probe]
+        return probe[is_same], at[is_same]
 
     def find(self, probes: "Hashes") -> tuple[Integers, Integers]:
         """Search sorted, distinct hashes. Return the probes that are here, and where they are."""
@@ -242,6 +249,12 @@ class Grouped:
         if firsts.all():
             return cls(ordered, order, np.arange(len(order)))
         return cls(ordered[firsts], order, np.cumsum(firsts) - 1)
+
+    def key_of_records(self) -> Integers:
+        """Return each record's key, in arrival order."""
+        key = np.empty(len(self.record), np.int64)
+        key[self.record] = self.key
+        return key
 
     @property
     def has_repeats(self) -> bool:

@@ -14,7 +14,7 @@ from headrace.errors import DuplicateKeys
 from headrace.failpoints import Failpoint
 from headrace.inputs.values.arrays import one_chunk, to_mask
 from headrace.parallel import map_in_threads
-from headrace.table.core.keys import hash_keys
+from headrace.table.core.identity import identity_columns, row_hashes
 from headrace.table.core.view import TableView
 from headrace.table.index.index_run import Covered, Entries, SortedEntries
 
@@ -25,18 +25,18 @@ BEFORE_INDEXING = Failpoint("before a file is indexed")
 def file_entries(view: TableView, rows: pa.Table, left_out: BitMap, number: int = 0) -> Entries:
     """Return the entries of a file's rows, unsorted."""
     definition = view.definition
-    schema = view.columns([*definition.key, *definition.sequence])
-    rows, key_count = rows.select(schema.names).cast(schema), len(definition.key)
+    schema, key_count = _indexed_columns(view), len(definition.key)
+    rows = rows.select(schema.names).cast(schema)
     kept = unmasked(left_out, len(rows))
     for column in rows.columns[:key_count]:
         if column.null_count:  # Another program's row without a key can match no write.
             kept &= to_mask(pc.is_valid(column))
     rows = rows if kept.all() else rows.filter(kept)
     return Entries(
-        hash_keys(rows.select(range(key_count)), definition.hash_types),
+        row_hashes(definition, rows)[1],
         np.full(len(rows), number, np.uint32),
         np.flatnonzero(kept).astype(np.uint32),
-        [one_chunk(column) for column in rows.columns[key_count:]],
+        [one_chunk(column) for column in rows.columns[len(identity_columns(definition)) :]],
     )
 
 
@@ -44,8 +44,7 @@ def read_entries(
     view: TableView, shard: int, wanted: Sequence[tuple[DataFile, BitMap]]
 ) -> SortedEntries:
     """Read a shard's keys among these rows of these files."""
-    definition = view.definition
-    schema = view.columns([*definition.key, *definition.sequence])
+    definition, schema = view.definition, _indexed_columns(view)
 
     def read(number: int) -> Entries:
         file, positions = wanted[number]
@@ -61,6 +60,10 @@ def read_entries(
         raise duplicate_keys(view)
     covered = [Covered(file.path, positions) for file, positions in wanted]
     return SortedEntries(entries, covered, view.snapshot.version)
+
+
+def _indexed_columns(view: TableView) -> pa.Schema:
+    return view.columns([*identity_columns(view.definition), *view.definition.sequence])
 
 
 def duplicate_keys(view: TableView) -> DuplicateKeys:

@@ -5,7 +5,7 @@ snapshot to say, so deletes cost the index nothing and runs have no order among 
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -16,13 +16,14 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
-from headrace.inputs.values.arrays import Integers, Mask
+from headrace.inputs.values.arrays import Integers, Mask, spread
 from headrace.table.core.keys import Hashes, Words
 
 # Work on this many entries at a time, whatever the table's size.
 STEP_ENTRIES = 1 << 18
 # The columns of a run's records, which lie side by side so that a hit costs one cache miss.
 HIGH, LOW, LOCATION = range(3)
+_STEPS_MAX = 16  # Of a look-up along a run. Only a history's versions lie so close together.
 _FILTER_BITS_MIN = 8  # For each entry. So at most one absent key in eight gets past the filter.
 
 
@@ -74,6 +75,12 @@ def pair(upper: Integers | int, lower: Integers) -> Words:
     """Put two numbers of 32 bits in one word, which sorts by the first."""
     words: Words = np.asarray(upper).astype(np.uint64) << np.uint64(32)
     return words | lower.astype(np.uint64, copy=False)
+
+
+def _is_before(records: Words, probes: Hashes) -> Mask:
+    high, low = records[:, HIGH], records[:, LOW]
+    before: Mask = (high < probes.high) | ((high == probes.high) & (low < probes.low))
+    return before
 
 
 class Covered(NamedTuple):
@@ -208,7 +215,11 @@ class Run:
         at = (words.take(pending) >> np.uint64(32)).view(np.int64)
         at += np.bitwise_count(filters.take(pending)) - 1
         found, positions = [], []
-        while len(pending):
+        for step in range(_STEPS_MAX + 1):
+            if not len(pending):
+                break
+            if step == _STEPS_MAX:
+                at = self._bisect(probes[pending], _is_before).clip(max=len(self) - 1)
             records, high = self.records.take(at, axis=0), probes.high.take(pending)
             is_same = (records[:, HIGH] == high) & (records[:, LOW] == probes.low.take(pending))
             if len(same := np.flatnonzero(is_same)):
@@ -222,6 +233,35 @@ class Run:
         if len(self.sequence) > 1:
             matched, at = matched.take(order := np.argsort(at)), at.take(order)
         return matched, self.records.ravel().take(3 * at + LOCATION), self.sequences_at(at)
+
+    def find_ended(self, probes: Hashes) -> tuple[Integers, Words, list[pa.Array]] | None:
+        """As `find`, for the entries that share only a probe's first word, without sequences."""
+        if not len(self):
+            return None
+        starts = self._bisect(probes, lambda records, probes: records[:, HIGH] < probes.high)
+        near = np.flatnonzero(self.records.take(starts, 0, mode="clip")[:, HIGH] == probes.high)
+        stops = self._bisect(probes[near], lambda records, probes: records[:, HIGH] <= probes.high)
+        matched, at = spread(starts[near], stops)
+        records = self.records.take(at, axis=0)
+        is_ended = records[:, LOW] != probes.low[near[matched]]
+        found = near[matched[is_ended]], records[is_ended, LOCATION], list[pa.Array]()
+        return found if is_ended.any() else None
+
+    def _bisect(self, probes: Hashes, is_before: Callable[[Words, Hashes], Mask]) -> Integers:
+        """Return for each probe the first entry of its directory word that is not before it."""
+        word = (self.directory.bits(probes.high) >> 5).clip(0, len(self.words) - 1)
+        low, high = (
+            (self.words.take(each, mode="clip") >> np.uint64(32)).view(np.int64)
+            for each in (word, word + 1)
+        )
+        high[word == len(self.words) - 1] = len(self)
+        pending = np.flatnonzero(low < high)
+        while len(pending):
+            middle = (low[pending] + high[pending]) // 2
+            before = is_before(self.records.take(middle, axis=0), probes[pending])
+            low[pending[before]], high[pending[~before]] = middle[before] + 1, middle[~before]
+            pending = pending[low[pending] < high[pending]]
+        return low
 
     def sequences_at(self, positions: Integers) -> list[pa.Array]:
         """The positions must ascend, unless the sequences are in one slice."""

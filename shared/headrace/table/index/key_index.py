@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from headrace.table.core.view import TableView
 from headrace.table.index.index_build import duplicate_keys
 from headrace.table.index.index_folder import IndexFolder, discarded_at, drop_shard, table_folder
 from headrace.table.index.index_run import Covered, Entries, SortedEntries
-from headrace.table.index.shard_index import ShardIndex
+from headrace.table.index.shard_index import Matches, ShardIndex
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,7 @@ class KeyIndex:
     def find(self, keys: Hashes) -> Found:
         """Look up keys that are sorted and distinct."""
         file, row = np.full(len(keys), -1, np.int32), np.zeros(len(keys), np.uint32)
-        found = Found([], file, row, [], [])
-        numbers: dict[str, int] = {}
+        found, numbers = Found([], file, row, [], []), dict[str, int]()
         with self._starting_afresh_on_failure():
             self._follow()
             self._probed, self._probed_version = [], self._view.snapshot.version
@@ -66,22 +65,28 @@ class KeyIndex:
                 index.catch_up()
                 if (matches := index.find(keys[span])) is None:
                     continue
-                for each in matches.files:
-                    # Another program's file may hold keys of several shards.
-                    if (number := numbers.setdefault(each.file.path, len(numbers))) < len(
-                        found.files
-                    ):
-                        found.rows[number] |= each.live
-                    else:
-                        found.files.append(each.file)
-                        found.rows.append(each.live)
                 probes = matches.probes + span.start
-                known = np.array([numbers[each.file.path] for each in matches.files])
-                file[probes], row[probes] = known.take(matches.file), matches.row
+                file[probes], row[probes] = _add_files(found, numbers, matches), matches.row
                 if np.count_nonzero(file[span] >= 0) < len(probes):
                     raise duplicate_keys(self._view)
                 found.sequences.append((probes, matches.sequence))
         return found
+
+    def with_ended_versions(
+        self, found: Found, keys: Hashes, wanted: Integers
+    ) -> tuple[Found, Integers]:
+        """Append the ended versions of some of the keys just found. Return each one's key too."""
+        found = replace(found, files=list(found.files), rows=list(found.rows))
+        numbers = {file.path: number for number, file in enumerate(found.files)}
+        file, row, key, probes = [found.file], [found.row], [wanted[:0]], keys[wanted]
+        with self._starting_afresh_on_failure():
+            for shard, span in self._by_shard(probes):
+                if matches := self._shard(shard).find(probes[span], ended=True):
+                    file.append(_add_files(found, numbers, matches))
+                    row.append(matches.row.astype(np.uint32))
+                    key.append(wanted[matches.probes + span.start])
+        found = replace(found, file=np.concatenate(file), row=np.concatenate(row))
+        return found, np.concatenate(key)
 
     def add_written(self, files: Sequence[DataFile], entries: Entries) -> None:
         """Index files that were just committed, from their sorted entries."""
@@ -170,3 +175,15 @@ class KeyIndex:
         except BaseException:
             self._followed = None
             raise
+
+
+def _add_files(found: Found, numbers: dict[str, int], matches: Matches) -> Integers:
+    """Return the number in `found.files` of each match's file. `numbers` has those by path."""
+    for each in matches.files:
+        # Another program's file may hold keys of several shards.
+        if (number := numbers.setdefault(each.file.path, len(numbers))) < len(found.files):
+            found.rows[number] = found.rows[number] | each.live
+        else:
+            found.files.append(each.file)
+            found.rows.append(each.live)
+    return np.array([numbers[each.file.path] for each in matches.files]).take(matches.file)

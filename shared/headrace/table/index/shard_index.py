@@ -111,11 +111,15 @@ class ShardIndex:
         # Another process may have deleted some. The receiver reads their rows' keys instead.
         return [part.path for part in self._parts() if part.path and part.path.exists()]
 
-    def find(self, probes: Hashes) -> Matches | None:
-        """Return the live rows of distinct keys. A key that is there twice has two rows."""
-        self._probes = len(probes)
+    def find(self, probes: Hashes, *, ended: bool = False) -> Matches | None:
+        """Return the live rows of distinct keys, or their ended versions instead.
+
+        A key that is there twice has two rows.
+        """
+        self._probes = self._probes if ended else len(probes)
+        search = Run.find_ended if ended else Run.find
         threads = CORES if len(probes) >= _THREADED_PROBES_MIN else 1
-        searches = map_in_threads(lambda run: run.find(probes), self._runs, threads)
+        searches = map_in_threads(lambda run: search(run, probes), self._runs, threads)
         hits = [(run, *found) for run, found in zip(self._runs, searches, strict=True) if found]
         if not hits:
             return None

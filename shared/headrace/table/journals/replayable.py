@@ -99,12 +99,8 @@ class _Keyed:
 
     def matching(self, keys: Hashes) -> tuple[Integers, Integers]:
         """Return the rejects that have one of these sorted keys, and which key each has."""
-        starts = self.keys.high.searchsorted(keys.high)
-        counts = self.keys.high.searchsorted(keys.high, "right") - starts
-        key = np.repeat(np.arange(len(keys)), counts)
-        at = np.arange(len(key)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
-        same = self.keys.low[at] == keys.low[key]
-        return self.numbers[at[same]], key[same]
+        key, at = self.keys.find_all(keys)
+        return self.numbers[at], key
 
 
 class Overtaking:
@@ -142,6 +138,8 @@ class Overtaking:
         if len(numbers) == 0:
             return
         is_whole = np.logical_and.reduce([is_applied, *changes.given.values()])
+        if self.definition.merging.combines:  # Only a delete leaves a reject nothing to add to.
+            is_whole = is_applied & changes.deletes
         starts = grouped.key.searchsorted(np.arange(len(grouped.keys)))
         if changes.snapshots is not None:  # They leave no sequence by which to judge a reject.
             is_whole &= ~changes.snapshots

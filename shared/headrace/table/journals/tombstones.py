@@ -1,12 +1,17 @@
-"""The sequences of deleted keys, kept for a while so that a late update cannot revive a row."""
+"""The sequences of deleted keys, kept for a while so that a late update cannot revive a row.
 
-from collections.abc import Iterator, Sequence
+A history keeps its absorbed records here instead, several for a key, with their ignored cells.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from headrace.inputs.values.arrays import Integers
+from headrace.inputs.roles import is_among
+from headrace.inputs.values.arrays import Integers, Mask
+from headrace.table.core.definition import Definition
 from headrace.table.core.journal import TIME, TOMBSTONES, Segment, read_in_slices
 from headrace.table.core.keys import Hashes
 from headrace.table.core.view import TableView
@@ -14,6 +19,7 @@ from headrace.table.index.index_folder import table_folder
 from headrace.table.journals.segment_folder import SegmentFolder
 
 IN_MEMORY_ROWS_MAX = 16_384  # Of one segment.
+IS_DELETE = "is_delete"
 _FIXED_COLUMNS = [TIME, "hash_high", "hash_low"]
 
 
@@ -24,6 +30,23 @@ def sequence_name(position: int) -> str:
 def tombstone_records(keys: Hashes, sequences: Sequence[pa.Array], now_ms: int) -> pa.Table:
     names = _FIXED_COLUMNS + list(map(sequence_name, range(len(sequences))))
     return pa.table([np.full(len(keys), now_ms), keys.high, keys.low, *sequences], names=names)
+
+
+def absorbed_columns(definition: Definition, schema: pa.Schema) -> dict[str, pa.Field]:
+    """Return the table's columns that an absorbed record keeps, by their names in the journal."""
+    names = {sequence_name(n): name for n, name in enumerate(definition.sequence)}
+    for number, name in enumerate(definition.merging.scd2_ignore if names else ()):
+        names |= {} if is_among(name, definition.sequence) else {f"ignored_{number}": name}
+    known = {column.name.lower(): column for column in schema}
+    return {own: known[name.lower()] for own, name in names.items() if name.lower() in known}
+
+
+def absorbed_records(
+    keys: Hashes, deletes: Mask, cells: Mapping[str, pa.Array], now_ms: int
+) -> pa.Table:
+    """`cells` has each column under its name in the journal."""
+    columns = [np.full(len(keys), now_ms), keys.high, keys.low, *cells.values(), deletes]
+    return pa.table(columns, names=[*_FIXED_COLUMNS, *cells, IS_DELETE])
 
 
 class Tombstones:
@@ -39,11 +62,7 @@ class Tombstones:
 
     def find(self, keys: Hashes, wanted: Integers) -> list[tuple[Integers, list[pa.Array]]]:
         """Return, in groups, the wanted keys that have a tombstone, with its sequence."""
-        view = self._view
-        expired_ms = view.surely_expired_ms(view.options.tombstone_retention)
-        segments = [each for each in view.state.segments(TOMBSTONES) if each.newest > expired_ms]
-        self._small = {each: self._small[each] for each in segments if each in self._small}
-        self._folder.keep_only([each for each in segments if each.rows > IN_MEMORY_ROWS_MAX])
+        segments, expired_ms = self._current()
         if not (segments and len(wanted)):
             return []
         groups, probes = [], keys[wanted]
@@ -58,11 +77,32 @@ class Tombstones:
                     probes = keys[wanted]
         return groups
 
+    def find_all(self, keys: Hashes, wanted: Integers) -> list[tuple[Integers, pa.RecordBatch]]:
+        """Return, in groups and oldest first, every record of the wanted keys, after its key."""
+        (segments, expired_ms), groups, probes = self._current(), [], keys[wanted]
+        for segment in segments if len(wanted) else ():
+            for records in self._sorted(segment):
+                found, positions = _hashes(records).find_all(probes)
+                if (current := records[TIME].to_numpy()[positions] > expired_ms).any():
+                    groups.append((wanted[found[current]], records.take(positions[current])))
+        return groups
+
+    def _current(self) -> tuple[list[Segment], int]:
+        """Return the segments that have not expired, and the time up to which records have."""
+        view = self._view
+        expired_ms = view.surely_expired_ms(view.options.tombstone_retention)
+        segments = [each for each in view.state.segments(TOMBSTONES) if each.newest > expired_ms]
+        self._small = {each: self._small[each] for each in segments if each in self._small}
+        self._folder.keep_only([each for each in segments if each.rows > IN_MEMORY_ROWS_MAX])
+        return segments, expired_ms
+
     def _sorted(self, segment: Segment) -> list[pa.RecordBatch]:
         """Return a segment's slices, oldest first, each sorted by hash."""
 
         def sort() -> Iterator[pa.RecordBatch]:
-            return map(_newest_per_key, read_in_slices(self._view.storage, segment))
+            keeps_all = self._view.definition.merging.scd2
+            slices = read_in_slices(self._view.storage, segment)
+            return (_by_hash(records, keeps_all=keeps_all) for records in slices)
 
         if segment.rows > IN_MEMORY_ROWS_MAX:
             return self._folder.mapped(segment, sort)
@@ -75,7 +115,8 @@ def _hashes(records: pa.Table | pa.RecordBatch) -> Hashes:
     return Hashes(records["hash_high"].to_numpy(), records["hash_low"].to_numpy())
 
 
-def _newest_per_key(records: pa.Table) -> pa.RecordBatch:
+def _by_hash(records: pa.Table, *, keeps_all: bool) -> pa.RecordBatch:
+    """Otherwise it keeps the newest record of each key."""
     ordered, order = _hashes(records).sort()
-    lasts = np.roll(ordered.firsts(), -1)
-    return records.take(order[lasts]).combine_chunks().to_batches()[0]
+    kept = order if keeps_all else order[np.roll(ordered.firsts(), -1)]
+    return records.take(kept).combine_chunks().to_batches()[0]

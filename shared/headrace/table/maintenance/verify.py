@@ -33,6 +33,7 @@ from headrace.table.index.index_folder import damaged_runs, discard_index, has_i
 from headrace.table.index.index_run import Entries
 from headrace.table.index.key_index import KeyIndex
 from headrace.table.maintenance.vacuum import MARKER
+from headrace.table.maintenance.verify_history import history_problems
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +102,7 @@ def _check(view: TableView, cache_dirs: Sequence[Path], fills: FillStore | None)
     if extra := len(ordered) - int(ordered.firsts().sum()):
         problems.append(f"{extra:,} rows repeat another's key; run 'headrace repair'.")
     if not problems:  # Otherwise no index can be right, and rebuilding one would not help.
+        problems += history_problems(view)
         problems += [
             f"The key index in {cache_dir} disagrees with the table; repair rebuilds it."
             for cache_dir in sorted(wrong_indexes)

@@ -1,1 +1,1 @@
-"""How records combine with stored rows. Begin with `protocol`. Only `tombstones` does I/O."""
+"""How records combine with stored rows. Begin with `protocol`."""

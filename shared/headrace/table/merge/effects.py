@@ -11,6 +11,7 @@ from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_mask
 from headrace.table.core.keys import Grouped
 
 EFFECTS = ("inserted", "updated", "absent", "deleted", "stale")
+STALE = EFFECTS.index("stale")
 REJECTED = len(EFFECTS)  # In an effect's place, for a stale record that is a reject instead.
 
 # In groups: the keys that have a row or a tombstone, with its sequence's columns.
@@ -58,7 +59,7 @@ def resolve(
     is_first[1:] = key[1:] != key[:-1]
     is_delete = deletes[record] if deletes.any() else np.zeros(len(record), np.bool_)
     finds_row = np.where(is_first, has_row[key], ~np.roll(is_delete, 1))
-    effects = np.full(len(grouped.record), EFFECTS.index("stale"), np.int8)
+    effects = np.full(len(grouped.record), STALE, np.int8)
     effects[record] = 2 * is_delete.view(np.int8) + finds_row
     return Outcome(record, key, np.roll(is_first, -1), effects)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.inputs.fit.fitting import Changes
-from headrace.inputs.values.arrays import Mask, to_indices
+from headrace.inputs.values.arrays import Integers, Mask, to_indices
 from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.keys import Grouped
 from headrace.table.merge.effects import Outcome, StoredSequences, last_setters, resolve
@@ -34,6 +34,10 @@ class KeyedChanges:
     grouped: Grouped
     has_row: Mask  # For each key, before the write.
     outcome: Outcome
+    stored_sequences: StoredSequences
+    is_late: bool  # They are replayed rejects, which arrived before what is stored.
+    snapshots: Mask | None
+    times: Integers | None
 
 
 def judge_changes(
@@ -58,7 +62,7 @@ def judge_changes(
         is_late=is_late,
         snapshots=changes.snapshots,
     )
-    if changes.snapshots is not None and names:
+    if changes.snapshots is not None and names and not definition.merging.scd2:
         rows = _with_earlier_sequences(rows, names, changes.snapshots, outcome, stored)
     return KeyedChanges(
         rows=rows,
@@ -68,6 +72,10 @@ def judge_changes(
         grouped=grouped,
         has_row=stored.has_row,
         outcome=outcome,
+        stored_sequences=stored.sequences,
+        is_late=is_late,
+        snapshots=changes.snapshots,
+        times=changes.times,
     )
 
 
@@ -84,8 +92,7 @@ def _comparable(
     ]
     if not any(is_open) or not (stored or grouped.has_repeats):
         return sequence, stored
-    key = np.empty(len(grouped.record), np.int64)
-    key[grouped.record] = grouped.key
+    key = grouped.key_of_records()
     stored_keys = np.concatenate([key[:0], *(group for group, _ in stored)])
     columns = []
     for number, (name, column) in enumerate(zip(definition.sequence, sequence, strict=True)):

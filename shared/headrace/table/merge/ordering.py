@@ -5,6 +5,8 @@ are numbers, or all are times, they are compared as such. Each key is judged by 
 odd value cannot change the order of the others.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +16,7 @@ from headrace.inputs.fit.casting import plain_times
 from headrace.inputs.fit.sequences import doubtful_order
 from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import Integers, Mask, to_mask
+from headrace.inputs.values.equality import are_same
 from headrace.inputs.values.text_values import (
     cut_to_microseconds,
     keep_where,
@@ -32,6 +35,30 @@ _SECONDS = r"(:\d\d|T\d{6})"  # Their fraction is padded on the right.
 
 def is_open_text(definition: Definition, name: str, kind: pa.DataType) -> bool:
     return kind == pa.string() and not is_among(name, definition.types)
+
+
+def ranks(
+    definition: Definition, names: Sequence[str], columns: Sequence[pa.Array], key: Integers
+) -> Integers:
+    """Number values in the order of their keys and then of their sequences. Null comes first.
+
+    Two of one key have the same number if their sequences are equal.
+    """
+    if not len(key) or np.bincount(key).max() == 1:
+        return key.astype(np.int64)
+    plain = [pa.array(key)]
+    for name, values in zip(names, columns, strict=True):
+        if is_open_text(definition, name, values.type):
+            plain += sort_keys(name, values, key)
+        elif values.type != pa.null():
+            # Adding zero makes -0 equal to 0.
+            plain += [pc.add(values, 0.0) if pa.types.is_floating(values.type) else values]
+    table = pa.table(plain, names=list(map(str, range(len(plain)))))
+    order = pc.sort_indices(table, [(name, "ascending", "at_start") for name in table.column_names])
+    is_same = np.logical_and.reduce([are_same(c[1:], c[:-1]) for c in table.take(order).columns])
+    rank = np.empty(len(key), np.int64)
+    rank[order.to_numpy()] = np.cumsum(np.append(False, ~is_same))
+    return rank
 
 
 def sort_keys(name: str, text: pa.Array, key: Integers) -> list[pa.Array]:

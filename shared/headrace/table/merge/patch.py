@@ -41,11 +41,15 @@ class Patch:
 
     def apply(self, changes: KeyedChanges, stored: StoredRows) -> Edits:
         edits = edits_by_last_record(changes, partial(_whole_rows, changes, stored))
-        for name, rules in self.constraints.items():
-            for faulty, complaint in violations(rules, one_chunk(edits.rows[name])):
-                if faulty.any():
-                    raise BadRows(f"A patch would insert a row that {complaint} Give it a value.")
+        check_constraints(edits.rows, self.constraints)
         return edits
+
+
+def check_constraints(rows: pa.Table, constraints: Constraints) -> None:
+    for name, rules in constraints.items():
+        for faulty, complaint in violations(rules, one_chunk(rows[name])):
+            if faulty.any():
+                raise BadRows(f"A patch would insert a row that {complaint} Give it a value.")
 
 
 def _whole_rows(changes: KeyedChanges, stored: StoredRows, is_written: Mask) -> pa.Table:

@@ -13,20 +13,19 @@ from headrace.inputs.values.arrays import Integers
 from headrace.table.buckets.assignment import Assignment, assign_buckets
 from headrace.table.buckets.fill_counts import FillCounts
 from headrace.table.buckets.packing import pack_buckets
-from headrace.table.cache.patch_cache import PatchCache
 from headrace.table.core.definition import stored_names
+from headrace.table.core.identity import row_hashes
 from headrace.table.core.keys import Grouped, Hashes
 from headrace.table.core.layout import BucketRanges
 from headrace.table.core.view import TableView
 from headrace.table.index.index_run import Entries
 from headrace.table.index.key_index import Found
-from headrace.table.journals.tombstones import tombstone_records
+from headrace.table.journals.tombstones import absorbed_columns, absorbed_records, tombstone_records
 from headrace.table.merge.choice import choose_rule
 from headrace.table.merge.keyed import StoredKeys, judge_changes
-from headrace.table.merge.protocol import Edits, KeySequences, StoredRows, Wanted
+from headrace.table.merge.protocol import Edits, KeySequences, RefusedRecords
+from headrace.table.write.lookup import Lookup
 from headrace.table.write.truncation.floors import Remainder, are_below_floors
-
-_NO_CELLS = pa.table({})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,35 +36,35 @@ class WritePlan:
     new_rows: list[tuple[BucketRanges, pa.Table]]
     entries: Entries  # For the index; its file numbers count in `new_rows`.
     replaced: list[tuple[DataFile, BitMap]]
+    keys: Hashes  # Those that `found` numbers.
     found: Found
-    removed: Integers  # The keys of the `replaced` rows, as `found` numbers them.
+    removed: Integers  # The `replaced` rows, as `found` numbers them.
     assignment: Assignment
     tombstones: pa.Table | None
 
 
 def plan_write(
-    view: TableView,
-    fill_counts: FillCounts,
-    cache: PatchCache,
-    changes: Changes,
-    grouped: Grouped,
-    found: Found,
-    *,
-    is_late: bool,
+    lookup: Lookup, fill_counts: FillCounts, changes: Changes, grouped: Grouped, *, is_late: bool
 ) -> WritePlan:
-    """Merge the changes with what is stored. `found.sequences` must include the tombstones'."""
-    if (is_below := are_below_floors(view, changes, grouped)) is not None:
-        rest = Remainder.of(changes, grouped, found, ~is_below)
-        if is_below.all():
-            plan = _place(view, fill_counts, _no_edits(changes), grouped.keys, found)
-        else:
-            plan = plan_write(view, fill_counts, cache, *rest.records, is_late=is_late)
-        effects, removed = rest.all_effects(plan.effects), rest.keys[plan.removed]
-        return replace(plan, effects=effects, found=found, removed=removed)
+    """Merge the changes with what is stored, or raise `RefusedRecords`."""
+    if (is_below := are_below_floors(lookup.view, changes, grouped)) is not None:
+        rest = Remainder.of(changes, grouped, ~is_below)
+        try:
+            plan = plan_write(lookup, fill_counts, rest.changes, rest.grouped, is_late=is_late)
+        except RefusedRecords as refused:
+            raise RefusedRecords(
+                np.flatnonzero(~is_below)[refused.records], refused.reasons
+            ) from None
+        return replace(plan, effects=rest.all_effects(plan.effects))
+    view, found = lookup.view, lookup.find(grouped.keys)
+    if not len(changes.rows):
+        return _place(view, fill_counts, _no_edits(changes), grouped.keys, found)
     stored_keys = StoredKeys(found.file >= 0, found.sequences)
     keyed = judge_changes(view.definition, changes, grouped, stored_keys, is_late=is_late)
-    rule = choose_rule(view.definition, view.snapshot.constraints, keyed)
-    stored = _read_stored(cache, found, changes.rows.schema, rule.stored_columns(keyed))
+    rule = choose_rule(view.definition, view.snapshot.constraints, keyed, view.now_ms() * 1000)
+    stored, found = lookup.read(
+        grouped.keys, found, changes.rows.schema, rule.stored_columns(keyed)
+    )
     return _place(view, fill_counts, rule.apply(keyed, stored), grouped.keys, found)
 
 
@@ -81,49 +80,50 @@ def _no_edits(changes: Changes) -> Edits:
     )
 
 
-def _read_stored(
-    cache: PatchCache, found: Found, schema: pa.Schema, wanted: Wanted | None
-) -> StoredRows:
-    cache.drop_unneeded()
-    if wanted is None:
-        return StoredRows(_NO_CELLS, np.broadcast_to(-1, len(found.file)))
-    keys, chosen = wanted.keys, pa.schema(map(schema.field, wanted.columns))
-    groups = [(file, own[np.argsort(found.row[own])]) for file, own in found.rows_by_file(keys)]
-    pieces = cache.read(schema, wanted.columns, [(file, found.row[own]) for file, own in groups])
-    position = np.full(len(found.file), -1)
-    position[np.concatenate([keys[:0], *(own for _, own in groups)])] = np.arange(len(keys))
-    return StoredRows(pa.concat_tables(pieces or [chosen.empty_table()]), position)
-
-
 def _place(
     view: TableView, fill_counts: FillCounts, edits: Edits, all_keys: Hashes, found: Found
 ) -> WritePlan:
     definition, rows, position = view.definition, edits.rows, edits.position
-    written, deleted = edits.written, edits.deleted
-    tombstones = None
-    if definition.sequence and len(deleted.keys):
-        tombstones = tombstone_records(all_keys[deleted.keys], deleted.sequence, view.stamp_ms())
-    keys = all_keys if len(written.keys) == len(all_keys) else all_keys[written.keys]
+    written, old_file = edits.written, found.file[edits.written.keys]
+    if definition.merging.scd2:
+        keys = row_hashes(definition, rows)[1][position]
+        # Only one row may take the place of the current one in its bucket, if that has gone.
+        stays = (np.diff(written.keys, append=-1) != 0) & np.isin(written.keys, edits.removed)
+        old_file = np.where(stays, old_file, -1)
+    else:
+        keys = all_keys if len(written.keys) == len(all_keys) else all_keys[written.keys]
     assignment = assign_buckets(
         view,
         fill_counts,
         rows.select(stored_names(definition.partition_by, rows.column_names)),
         _by_position(keys.shards(definition.shards), position, 0),
         found.files,
-        _by_position(found.file[written.keys], position, -1),
+        _by_position(old_file, position, -1),
         _by_position(found.row[written.keys], position, 0),
     )
     new_rows, file, row = _split_into_files(view, rows, assignment)
+    entries = Entries(keys, file[position], row[position], list(written.sequence))
     return WritePlan(
         effects=edits.effects,
         new_rows=new_rows,
-        entries=Entries(keys, file[position], row[position], list(written.sequence)),
+        entries=entries.sorted() if definition.merging.scd2 else entries,
         replaced=_replaced(found, edits.removed),
+        keys=all_keys,
         found=found,
         removed=edits.removed,
         assignment=assignment,
-        tombstones=tombstones,
+        tombstones=_tombstones(view, edits, all_keys),
     )
+
+
+def _tombstones(view: TableView, edits: Edits, keys: Hashes) -> pa.Table | None:
+    if (absorbed := edits.absorbed) is not None:
+        columns = absorbed_columns(view.definition, edits.rows.schema)
+        cells = {name: absorbed.cells[column.name] for name, column in columns.items()}
+        return absorbed_records(keys[absorbed.key], absorbed.deletes, cells, view.stamp_ms())
+    if not (view.definition.sequence and len(edits.deleted.keys)):
+        return None
+    return tombstone_records(keys[edits.deleted.keys], edits.deleted.sequence, view.stamp_ms())
 
 
 def _replaced(found: Found, removed: Integers) -> list[tuple[DataFile, BitMap]]:

@@ -35,7 +35,7 @@ class Planned:
         self, view: TableView, prepared: Prepared, find: Callable[[Hashes], Found]
     ) -> WritePlan | None:
         """Return the plan with its old rows where they are now, or None if it no longer holds."""
-        if prepared is not self.prepared or prepared.grouped is None or _basis(view) != self.basis:
+        if prepared is not self.prepared or _basis(view) != self.basis:
             return None
         if not _are_shards_unchanged(view, self.version, prepared.shards):
             return None
@@ -44,7 +44,9 @@ class Planned:
         keys = np.sort(plan.removed[np.isin(plan.found.file[plan.removed], changed)])
         if not len(keys):
             return plan
-        if ((found := find(prepared.grouped.keys[keys])).file < 0).any():
+        if keys[-1] >= len(plan.keys):  # An ended version cannot be found by its key.
+            return None
+        if ((found := find(plan.keys[keys])).file < 0).any():
             return None
         kept = [(file, rows) for file, rows in plan.replaced if files.get(file.path) == file]
         return replace(plan, replaced=[*kept, *zip(found.files, found.rows, strict=True)])

@@ -23,8 +23,10 @@ from headrace.errors import InvalidInput, InvalidUsage, StorageError
 from headrace.inputs.batch import Batch, Notation
 from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.fit.leaves import find_path, leaves_of, with_type_at
+from headrace.inputs.fit.periods import period_columns
 from headrace.inputs.fit.widening import changed_columns
-from headrace.inputs.roles import is_among
+from headrace.inputs.merging import PERIOD
+from headrace.inputs.roles import check_merged_types, is_among
 from headrace.inputs.values.arrays import Mask, one_chunk
 from headrace.inputs.values.json_values import to_json, to_python
 from headrace.inputs.values.kinds import is_moment
@@ -76,6 +78,7 @@ def retype(view: TableView, name: str, kind: pa.DataType) -> None:
     def plan() -> _Change:
         schema = view.snapshot.schema
         path = find_path(schema, name) or (name,)
+        _check_merging(view.definition, path[0], kind if len(path) == 1 else None)
         declared = ".".join(path) if path[1:] else name
         definition = view.definition.with_type(declared, type_to_json(kind))
         if path[0] not in schema.names:
@@ -89,7 +92,11 @@ def retype(view: TableView, name: str, kind: pa.DataType) -> None:
         if path[1:] and is_among(old.name, definition.types):
             definition = view.definition.with_type(old.name, type_to_json(new.type))
         _check_role(view.definition, old, new.type)
-        return _Change(definition, [new] if new != old else [])
+        changed = [new] if new != old else []
+        if changed and definition.merging.scd2 and is_among(old.name, definition.sequence):
+            after = schema.set(schema.get_field_index(old.name), new)
+            changed += period_columns(after, definition.sequence)
+        return _Change(definition, changed)
 
     _Retyping(view, plan).run(may_pause=False)
 
@@ -154,6 +161,13 @@ def _widen(view: TableView, widening: Widening, *, may_pause: bool) -> None:
         return _Change(replace(definition, learned=learned), columns, empty)
 
     _Retyping(view, plan).run(may_pause=may_pause)
+
+
+def _check_merging(definition: Definition, name: str, kind: pa.DataType | None) -> None:
+    if definition.merging.scd2 and is_among(name, PERIOD):
+        raise InvalidUsage(f"{name} has the type of the table's sequence, so change that instead.")
+    if kind is not None:
+        check_merged_types({name: kind}, definition.merging)
 
 
 def _check_role(definition: Definition, old: pa.Field, new: pa.DataType) -> None:

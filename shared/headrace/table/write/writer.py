@@ -14,23 +14,23 @@ from headrace.inputs.batch import Truncation
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Objects
 from headrace.table.buckets.fill_counts import FillCounts
-from headrace.table.cache.patch_cache import PatchCache
 from headrace.table.core.fence import PositionMoved, Preempted
 from headrace.table.core.journal import IDEMPOTENCY
-from headrace.table.core.keys import Grouped, Hashes
+from headrace.table.core.keys import Grouped
 from headrace.table.core.result import WriteResult, combined
 from headrace.table.core.state import TableState
 from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView
-from headrace.table.index.key_index import Found, KeyIndex
-from headrace.table.journals import idempotency, tombstones
+from headrace.table.journals import idempotency
 from headrace.table.journals.idempotency import RecordedWrite, WriteJournal
 from headrace.table.journals.replayable import ReplayStatus
 from headrace.table.merge.effects import EFFECTS, REJECTED
 from headrace.table.write.bookkeeping import Bookkeeper
+from headrace.table.write.lookup import Lookup
 from headrace.table.write.plan import WritePlan, plan_write
 from headrace.table.write.preparing import Prepared, Shards, prepare
 from headrace.table.write.rebasing import Planned
+from headrace.table.write.refusing import plan_without_refused
 from headrace.table.write.report import Report
 from headrace.table.write.retyping import widen_and_prepare
 from headrace.table.write.staged_files import StagedFiles, Written
@@ -70,10 +70,8 @@ class Writer:
 
     def __init__(self, view: TableView, cache_dir: Path, fill_counts: FillCounts) -> None:
         self.view = view
-        self.index = KeyIndex(view, cache_dir)
-        self.fill_counts = fill_counts
-        self._cache = PatchCache(view, cache_dir)
-        self._tombstones = tombstones.Tombstones(view, cache_dir)
+        self._lookup = Lookup(view, cache_dir)
+        self.index, self.fill_counts = self._lookup.index, fill_counts
         self._idempotency_keys = WriteJournal(view.storage)
         self._bookkeeper = Bookkeeper(view)
         self._said: set[str] = set()
@@ -114,9 +112,8 @@ class Writer:
             stream=stream,
             idempotency_key=key,
             view=view,
-            find=self._find,
+            lookup=self._lookup,
             fill_counts=self.fill_counts,
-            cache=self._cache,
             bookkeeper=self._bookkeeper,
             is_recorded=lambda: bool(earlier_writes()),
         )
@@ -165,10 +162,14 @@ class Writer:
                 raise _Unprepared(shards)
             work.prepared = found
 
-        prepared, changes = work.prepared, work.prepared.changes
         # A retry has little to encode, and must be quick to win its race.
         merge_some = None if work.planned else self.index.merge_some
-        plan = self._plan(write, work, prepared)
+        planning = partial(self._plan, write, work)
+        if write.is_handed_over:  # If a rule refuses some, the group reads the records for itself.
+            prepared, plan = work.prepared, planning(work.prepared)
+        else:
+            prepared, plan = plan_without_refused(view, write.batches, work.prepared, planning)
+        changes = prepared.changes
         if write.commit_lock and view.may_mask and not work.is_locked:
             # The slow work comes first, so that the other groups wait only for the rest.
             work.files.stage(plan.new_rows if plan else [], [], merge_some)
@@ -215,24 +216,14 @@ class Writer:
             return None
         if work.planned and (plan := work.planned.rebased(self.view, prepared, self.index.find)):
             return plan
-        is_late = write.replay is not None and write.replay.status is ReplayStatus.OVERTAKEN
+        is_late = write.replay is not None and write.replay.status is not ReplayStatus.WAITING
         plan = self.plan(prepared.changes, prepared.grouped, is_late=is_late)
         work.planned = Planned.at(self.view, prepared, plan)
         return plan
 
     def plan(self, changes: Changes, grouped: Grouped, *, is_late: bool) -> WritePlan:
         PLANNING(changes)
-        found = self._find(grouped.keys)
-        return plan_write(
-            self.view, self.fill_counts, self._cache, changes, grouped, found, is_late=is_late
-        )
-
-    def _find(self, keys: Hashes) -> Found:
-        """Look up the keys' rows, and the sequences of their rows or their tombstones."""
-        found = self.index.find(keys)
-        if self.view.definition.sequence:
-            found.sequences.extend(self._tombstones.find(keys, np.flatnonzero(found.file < 0)))
-        return found
+        return plan_write(self._lookup, self.fill_counts, changes, grouped, is_late=is_late)
 
     def _learn(self, plan: WritePlan, written: Written) -> None:
         """Spare the next write from reading back what this one wrote."""

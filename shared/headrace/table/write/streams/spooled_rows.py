@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +38,8 @@ class SpooledRows:
     chunks: list[Chunk]
     spool: Spool
     folder: Path  # For further spools.
+    # The reason for each record that the merge rule has refused, by its place in the stream.
+    refused: dict[int, str] = field(default_factory=dict)
 
     def read(self, chunk: Chunk) -> pa.Table:
         return self.spool.get_table(chunk.ticket)
@@ -48,7 +50,12 @@ class SpooledRows:
         def locate(some: Integers) -> Located:
             return [(row + 1, None) for row in arrival[some].tolist()]
 
-        return Batch(rows=rows, operation=self.operation, is_strict=is_strict, locate=locate)
+        batch = Batch(rows=rows, operation=self.operation, is_strict=is_strict, locate=locate)
+        if self.refused:
+            return replace(
+                batch, refusals=np.array([*map(self.refused.get, arrival.tolist())], object)
+            )
+        return batch
 
     def whole(self) -> Batch:
         rows = pa.concat_tables(map(self.read, self.chunks))

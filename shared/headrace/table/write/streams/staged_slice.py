@@ -1,7 +1,7 @@
 """Planning one slice of a stream, and staging what it adds to the table."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,19 +10,20 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import Action
-from headrace.delta.vectors import to_bitmap
+from headrace.inputs.batch import Batch
+from headrace.inputs.fit.conform import conform
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Integers
 from headrace.table.buckets.fill import Counts
 from headrace.table.buckets.fill_counts import FillCounts
-from headrace.table.cache.patch_cache import PatchCache
 from headrace.table.core.journal import REPLAY_STATUSES, REPLAYABLE, TOMBSTONES, Segment
-from headrace.table.core.keys import Grouped, Hashes
+from headrace.table.core.keys import Grouped, Words
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.transaction import Transaction
-from headrace.table.index.key_index import Found
-from headrace.table.merge.effects import EFFECTS, count_effects
+from headrace.table.merge.effects import STALE, count_effects
+from headrace.table.merge.protocol import RefusedRecords
 from headrace.table.write.bookkeeping import Bookkeeper
+from headrace.table.write.lookup import Lookup
 from headrace.table.write.plan import WritePlan, plan_write
 from headrace.table.write.staged_files import StagedFiles
 from headrace.table.write.streams.slicing import Records, Slice
@@ -31,7 +32,6 @@ from headrace.table.write.streams.spooled_rows import SpooledRows
 from headrace.table.write.streams.staged_rejects import StagedRejects, stage_segments
 from headrace.table.write.streams.survey import Survey, hashes_of_keys
 
-_STALE = EFFECTS.index("stale")
 _BITMAPS = pa.schema({"path": pa.string(), "rows": pa.binary()})
 
 
@@ -55,13 +55,16 @@ class StagedSlice:
 
 
 class _Planned(NamedTuple):
-    """Some records, with their plan and what it was made from."""
+    """Some records, with their plan. The first stand for what earlier runs have done."""
 
-    records: Records
     changes: Changes
     grouped: Grouped
-    found: Found
     plan: WritePlan
+    arrival: Integers  # Of the run's own records, which come last.
+
+    @property
+    def carried(self) -> int:
+        return len(self.changes.rows) - len(self.arrival)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,56 +76,72 @@ class SliceStager:
     survey: Survey
     rejects: StagedRejects
     spool: Spool
-    find: Callable[[Hashes], Found]
-    cache: PatchCache
+    lookup: Lookup
     bookkeeper: Bookkeeper
 
     def stage(self, part: Slice, fill_counts: FillCounts) -> StagedSlice:
-        counts: Counter[str] = Counter()
+        transaction, counts = self.transaction, Counter[str]()
+        statuses: list[Segment] = []
+        words: Words | None = None
+        found: dict[str, BitMap] = defaultdict(BitMap)
         planned: _Planned | None = None
-        for run in part.read():
-            carried = [_deciding_records(planned)] if planned else []
+        runs: Iterable[Records] = part.read()
+        if transaction.view.definition.merging.scd2:  # No few rows can stand for a key's history.
+            runs = [Records.concatenate(list(runs))]
+        for run in runs:
+            carried = [_restated(planned)] if planned else []
             planned = None  # So that two plans are never held.
-            planned = self._plan(Records.concatenate([*carried, run]), fill_counts)
-            counts.update(count_effects(planned.plan.effects[-len(run.arrival) :]))
-        if planned is None:
+            planned = self._plan(carried, run, fill_counts)
+            counts.update(count_effects(planned.plan.effects[planned.carried :]))
+            transaction.uploads.finish()  # An upload holds its file's content until it ends.
+            statuses += stage_segments(transaction, REPLAY_STATUSES, self._statuses(planned))
+            high = planned.grouped.keys.high
+            words = high if words is None else np.union1d(words, high)
+            for file, rows in zip(planned.plan.found.files, planned.plan.found.rows, strict=True):
+                found[file.path] |= rows
+        if planned is None or words is None:
             raise ValueError("A slice has records.")
-        return self._stage(planned, counts)
-
-    def _plan(self, records: Records, fill_counts: FillCounts) -> _Planned:
-        view = self.transaction.view
-        # These records were good in their chunks. Strictness makes sure that none goes missing.
-        changes = self.survey.types.fit(self.stream.batch(*records, is_strict=True))
-        grouped = Grouped.by_key(hashes_of_keys(view.definition, changes))
-        found = self.find(grouped.keys)
-        plan = plan_write(view, fill_counts, self.cache, changes, grouped, found, is_late=False)
-        return _Planned(records, changes, grouped, found, plan)
-
-    def _stage(self, planned: _Planned, counts: Mapping[str, int]) -> StagedSlice:
-        transaction, (records, changes, grouped, found, plan) = self.transaction, planned
-        transaction.uploads.finish()  # An upload holds its file's content until it ends.
-        statuses = self.bookkeeper.new_statuses(
-            [*transaction.view.state.segments(REPLAYABLE), *self.rejects.segments[REPLAYABLE]],
-            changes,
-            grouped,
-            plan.effects,
-            self.rejects.numbers_at(records.arrival),
-        )
-        replaced = self._put_bitmaps({file.path: rows for file, rows in plan.replaced})
-        has_row = np.flatnonzero(found.file >= 0)
-        is_all_replaced = len(has_row) == sum(len(rows) for _, rows in plan.replaced)
+        plan = planned.plan
         return StagedSlice(
             counts=counts,
             actions=StagedFiles(transaction).stage(plan.new_rows, []).actions,
             segments={
                 TOMBSTONES: stage_segments(transaction, TOMBSTONES, plan.tombstones),
-                REPLAY_STATUSES: stage_segments(transaction, REPLAY_STATUSES, statuses),
+                REPLAY_STATUSES: statuses,
             },
             added=plan.assignment.added,
             nearly_full=plan.assignment.nearly_full,
-            keys=self.spool.put_words(grouped.keys.high),
-            found=replaced if is_all_replaced else self._put_bitmaps(_rows_of(found, has_row)),
-            replaced=replaced,
+            keys=self.spool.put_words(words),
+            found=self._put_bitmaps(found),
+            replaced=self._put_bitmaps({file.path: rows for file, rows in plan.replaced}),
+        )
+
+    def _plan(self, carried: list[Batch], run: Records, fill_counts: FillCounts) -> _Planned:
+        types, definition = self.survey.types, self.transaction.view.definition
+        while True:
+            # These records were good in their chunks. Strictness makes sure that none goes missing.
+            batches = [*carried, self.stream.batch(*run, is_strict=True)]
+            changes = conform(batches, types.schema, types.roles)
+            grouped = Grouped.by_key(hashes_of_keys(definition, changes))
+            try:
+                plan = plan_write(self.lookup, fill_counts, changes, grouped, is_late=False)
+            except RefusedRecords as refused:
+                own = refused.records - (len(changes.rows) - len(run.arrival))
+                places = run.arrival[own].tolist()
+                self.stream.refused.update(zip(places, refused.reasons, strict=True))
+                run = run.take(np.delete(np.arange(len(run.arrival)), own))
+            else:
+                return _Planned(changes, grouped, plan, run.arrival)
+
+    def _statuses(self, planned: _Planned) -> pa.Table | None:
+        effects = planned.plan.effects.copy()
+        effects[: planned.carried] = STALE  # The records that they stand for have had their turn.
+        return self.bookkeeper.new_statuses(
+            [*self.transaction.view.state.segments(REPLAYABLE), *self.rejects.segments[REPLAYABLE]],
+            planned.changes,
+            planned.grouped,
+            effects,
+            np.pad(self.rejects.numbers_at(planned.arrival), (planned.carried, 0)),
         )
 
     def _put_bitmaps(self, by_path: Mapping[str, BitMap]) -> Ticket:
@@ -136,22 +155,17 @@ def get_bitmaps(spool: Spool, ticket: Ticket) -> dict[str, BitMap]:
     return dict(zip(paths, map(BitMap.deserialize, rows), strict=True))
 
 
-def _rows_of(found: Found, probes: Integers) -> dict[str, BitMap]:
-    return {file.path: to_bitmap(found.row[own]) for file, own in found.rows_by_file(probes)}
+def _restated(planned: _Planned) -> Batch:
+    """Return records that do under any rule what a plan does, to stand in for all that it merged.
 
-
-def _deciding_records(planned: _Planned) -> Records:
-    """Return each key's last record that is not stale, to stand in for all before the next run.
-
-    It can, because a stream's records all have one operation and give the same columns. A merge
-    rule that adds records up would have to carry their sum instead.
+    A key that is left with a row is deleted, and then given that row.
     """
-    grouped = planned.grouped
-    is_applied = planned.plan.effects[grouped.record] != _STALE
+    changes, grouped, plan, _ = planned
+    is_applied = plan.effects[grouped.record] != STALE
     record, key = grouped.record[is_applied], grouped.key[is_applied]
-    is_last = np.ones(len(key), np.bool_)
-    is_last[:-1] = key[1:] != key[:-1]
-    # A key whose records were all stale keeps one, so that a retry knows that it was judged.
-    deciding = grouped.record[grouped.key.searchsorted(np.arange(len(grouped.keys)))]
-    deciding[key[is_last]] = record[is_last]
-    return planned.records.take(np.sort(deciding))
+    last = record[np.diff(key, append=-1) != 0]
+    written = [rows for _, rows in plan.new_rows]
+    deleted = [changes.rows.take(last[changes.deletes[last]]), *written]
+    rows = pa.concat_tables([*deleted, *written])
+    deletes = np.arange(len(rows)) < sum(map(len, deleted))
+    return Batch(rows=rows, deletes=deletes, is_shaped=True, is_strict=True)

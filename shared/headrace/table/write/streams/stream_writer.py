@@ -12,15 +12,13 @@ from pyroaring import BitMap
 
 from headrace.errors import StorageError
 from headrace.table.buckets.fill_counts import FillCounts
-from headrace.table.cache.patch_cache import PatchCache
 from headrace.table.core.journal import TOMBSTONES, Segment
-from headrace.table.core.keys import Hashes
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.result import WriteResult
 from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView
-from headrace.table.index.key_index import Found
 from headrace.table.write.bookkeeping import Bookkeeper
+from headrace.table.write.lookup import Lookup
 from headrace.table.write.retyping import widen_until_fitted
 from headrace.table.write.staged_files import StagedFiles
 from headrace.table.write.streams.interference import Baseline, interference_since
@@ -70,9 +68,8 @@ class StreamWriter:
     stream: SpooledRows
     idempotency_key: str | None
     view: TableView
-    find: Callable[[Hashes], Found]
+    lookup: Lookup
     fill_counts: FillCounts
-    cache: PatchCache
     bookkeeper: Bookkeeper
     is_recorded: Callable[[], bool]  # Whether the view's version has the idempotency key.
 
@@ -114,14 +111,15 @@ class StreamWriter:
             survey=work.survey,
             rejects=rejects,
             spool=work.spool,
-            find=self.find,
-            cache=self.cache,
+            lookup=self.lookup,
             bookkeeper=self.bookkeeper,
         )
-        new_keys = _NewKeys(work.staged.values())
+        new_keys, refused = _NewKeys(work.staged.values()), len(self.stream.refused)
         for part in (part for part in work.slices if part not in work.staged):
             work.staged[part] = stager.stage(part, self.fill_counts.with_pending(new_keys.counts))
             new_keys.add(work.staged[part])
+        if len(self.stream.refused) > refused:  # The next survey finds them among the bad rows.
+            return None
         return self._commit(work, rejects, new_keys, transaction)
 
     def _still_valid(self, work: _Work, transaction: Transaction) -> dict[Slice, StagedSlice]:

@@ -24,7 +24,6 @@ from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.keys import Grouped
 from headrace.table.core.state import Floor
 from headrace.table.core.view import TableView
-from headrace.table.index.key_index import Found
 from headrace.table.merge.effects import EFFECTS
 from headrace.table.merge.ordering import is_open_text, sort_keys
 
@@ -132,27 +131,19 @@ def are_below_floors(view: TableView, changes: Changes, grouped: Grouped) -> Mas
 class Remainder(NamedTuple):
     """A write without its records below the floors. No rule sees those, so no sum counts them."""
 
-    records: tuple[Changes, Grouped, Found]
+    changes: Changes
+    grouped: Grouped
     is_kept: Mask
-    keys: Integers  # The number that each of its keys has in the whole write.
 
     @classmethod
-    def of(cls, changes: Changes, grouped: Grouped, found: Found, is_kept: Mask) -> "Remainder":
+    def of(cls, changes: Changes, grouped: Grouped, is_kept: Mask) -> "Remainder":
         stays = is_kept[grouped.record]
         keys, key = np.unique(grouped.key[stays], return_inverse=True)
-        number = np.full(len(grouped.keys), -1)
-        number[keys] = np.arange(len(keys))
-        sequences = [
-            (number[some[has]], [column.filter(has) for column in columns])
-            for some, columns in found.sequences
-            if (has := number[some] >= 0).any()
-        ]
-        records = (
+        return cls(
             replace(changes.with_marks_of(is_kept), rows=changes.rows.filter(is_kept)),
             Grouped(grouped.keys[keys], (np.cumsum(is_kept) - 1)[grouped.record[stays]], key),
-            replace(found, file=found.file[keys], row=found.row[keys], sequences=sequences),
+            is_kept,
         )
-        return cls(records, is_kept, keys)
 
     def all_effects(self, effects: Integers) -> Integers:
         every = np.full(len(self.is_kept), EFFECTS.index("stale"), effects.dtype)

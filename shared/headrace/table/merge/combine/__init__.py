@@ -1,0 +1,1 @@
+"""Aggregates and sequence groups, which merge a row column by column. Begin with `rule`."""
