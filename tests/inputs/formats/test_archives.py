@@ -135,6 +135,21 @@ def test_a_landing_folder_loads_an_archive_in_several_commits(landing, path):
     assert Table.open(path).version > 4
 
 
+def test_a_landed_archive_counts_the_rejects_of_all_its_members(landing, path):
+    worker = load(landing, path, {"a.zip": zipped({"a.csv": CSV + b",x\n", "b.csv": "id,v\n,y\n"})})
+
+    assert [(file.rows, file.rejected) for file in worker.log.latest.values()] == [(2, 2)]
+
+
+def test_an_archive_that_is_set_aside_says_which_members_are_loaded(landing, path):
+    Table.create(path, key="id", options=AT_ONCE)
+    drop(landing, "a.zip", zipped({"a.csv": CSV, "b.csv": CSV, "c.csv": "no key\n1\n"}))
+
+    (worker := Landing(landing, path, commit_bytes=1)).run()
+
+    assert "(Its first 2 members and 0 rows of the next are loaded.)" in worker.rejects[0].reason
+
+
 def test_a_landing_folder_sets_a_cut_off_archive_aside(landing, path):
     worker = load(landing, path, {"a.zip": zipped({"a.csv": CSV})[:-30], "b.csv": CSV})
 

@@ -74,10 +74,10 @@ def test_a_rejected_record_that_spells_a_name_its_own_way_clears_nothing(patch):
 
 
 @pytest.mark.parametrize("chunk_bytes", [16, 1 << 20])
-def test_a_marked_row_is_deleted(patch, chunk_bytes):
-    rows = patch("p.csv", "id,a,gone\n1,,true\n2,new,false\n", chunk_bytes=chunk_bytes)
+def test_a_marked_row_is_deleted_and_a_later_patch_starts_it_afresh(patch, chunk_bytes):
+    rows = patch("p.csv", "id,a,gone\n1,,true\n2,,true\n2,new,false\n", chunk_bytes=chunk_bytes)
 
-    assert rows == [(2, "new", "b"), (3, "a", "b")]
+    assert rows == [(2, "new", None), (3, "a", "b")]
 
 
 @pytest.mark.parametrize("format", ["debezium", "dms"])

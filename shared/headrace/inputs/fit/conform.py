@@ -119,10 +119,7 @@ def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Chang
     if any(part.given or operation is Operation.PATCH for part, operation in parts):
         for name in schema.names:
             sets = np.concatenate(
-                [
-                    p.given.get(name, np.full(len(p.rows), op is not Operation.PATCH))
-                    for p, op in parts
-                ]
+                [p.given.get(name, p.deletes | (op is not Operation.PATCH)) for p, op in parts]
             )
             if not sets.all():
                 given[name] = sets

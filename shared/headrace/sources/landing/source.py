@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.errors import InvalidInput
-from headrace.inputs.formats.input_file import ReadSettings
+from headrace.inputs.formats.input_file import Offset, ReadSettings
+from headrace.inputs.formats.zip_archive import file_of
 from headrace.sources.landing.fetchers import Fetched, FetcherPool, FetchTask
 from headrace.sources.landing.folder import LandingFolder
 from headrace.sources.landing.full_loads import check_not_late
@@ -75,7 +76,7 @@ class FolderSource(Source[FilePiece]):
         abandoned = {piece.part.start.file for piece in pieces if piece.part.batch is None}
         kept = [p for p in pieces if p.part.batch is None or p.part.start.file not in abandoned]
         if start.at and start.file in abandoned:
-            loaded = f"{start.lines:,} lines" if start.lines else f"{start.at:,} rows"
+            loaded = Offset(start.at, start.lines).passed
             reason = f"{kept[0].part.reason} (Its first {loaded} are loaded.)"
             kept[0] = FilePiece.of(replace(kept[0].part, reason=reason), list(kept[0].end))
         return kept
@@ -159,7 +160,7 @@ def _unread_files(log: SeenLog, position: FilePosition, stop: int) -> list[FileP
 
 
 def _outcomes(log: SeenLog, parts: Sequence[FilePart], report: Report) -> pa.Table:
-    rejected = Counter(reject.origin for reject in report.all_rejects if reject.line is not None)
+    rejected = Counter(file_of(r.origin) for r in report.all_rejects if r.line is not None)
     outcomes: dict[int, Logged] = {}
     for part in parts:
         number = part.start.file
