@@ -323,3 +323,22 @@ def test_a_rival_with_the_same_idempotency_key_makes_the_stream_a_repeat(path, m
     before_next_commit(monkeypatch, lambda: Table.open(path).upsert(records, idempotency_key="k"))
     assert table.upsert(stream(records), idempotency_key="k").repeated
     assert len(list(path.glob("*.parquet"))) == 1
+
+
+def test_a_change_feeds_preimages_are_passed_over_wherever_its_chunks_end(path):
+    pick, model, events = random.Random(1), {}, []
+    for step in range(300):
+        key = pick.randrange(60)
+        changes = ["insert"]
+        if key in model:
+            changes = pick.choice([["update_preimage", "update_postimage"], ["delete"]])
+        old = model.pop(key, None)
+        for change in changes:
+            is_new = change in ("insert", "update_postimage")
+            events.append({"id": key, "v": step if is_new else old, "_change_type": change})
+            model |= {key: step} if is_new else {}
+    table = Table.create(path, "id")
+
+    table.upsert(stream(events))
+
+    assert {key: row["v"] for key, row in stored(table).items()} == model

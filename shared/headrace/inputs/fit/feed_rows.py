@@ -51,6 +51,14 @@ def with_feed_changes(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
     return only_rows(marked, np.flatnonzero(~before)) if before.any() else marked
 
 
+def are_preimages(batch: Batch, schema: pa.Schema, roles: Roles) -> Mask:
+    """Mark the rows that `with_feed_changes` passes over."""
+    changes = _changes_in(batch, _CHANGE_TYPE, schema, roles)
+    if changes is None or batch.operation is Operation.DELETE:
+        return np.zeros(len(batch.rows), np.bool_)
+    return to_mask(pc.equal(changes, "update_preimage"))
+
+
 def _without_empty_marks(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
     """A column of that name stops the table's own feed, so nulls alone do not add one."""
     position = position_of(_CHANGE_TYPE, batch)

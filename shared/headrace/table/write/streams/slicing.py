@@ -91,8 +91,8 @@ def slice_by_key(stream: SpooledRows, survey: Survey, spool: Spool) -> list[Slic
     count = math.ceil(moving_bytes / (bytes_max * _EXTRA_SLICE_FILL))
     extras = [ExtraSlice(spool, bytes_max) for _ in range(count)]
 
-    def move_out(chunk: Chunk) -> BitMap:
-        records = _without(stream, chunk, survey.bad[chunk])
+    def move_out(chunk: Chunk, unused: BitMap) -> BitMap:
+        records = _without(stream, chunk, unused)
         changes = survey.types.fit(stream.batch(*records, is_strict=True))
         hashes = hashes_of_keys(survey.definition, changes)
         words = np.concatenate([spool.get_words(ticket) for ticket in repeated[chunk]])
@@ -103,7 +103,8 @@ def slice_by_key(stream: SpooledRows, survey: Survey, spool: Spool) -> list[Slic
 
     slices: list[Slice] = []
     for chunk in stream.chunks:
-        left_out = survey.bad[chunk] | (move_out(chunk) if chunk in repeated else BitMap())
+        unused = survey.bad[chunk] | survey.preimages[chunk]
+        left_out = unused | (move_out(chunk, unused) if chunk in repeated else BitMap())
         if len(left_out) < chunk.rows:
             slices.append(ChunkSlice(stream, chunk, left_out))
     return slices + [extra for extra in extras if extra.parts]

@@ -15,6 +15,7 @@ from headrace.delta.vectors import to_bitmap
 from headrace.inputs.batch import Batch, Notation, Reject
 from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.fit.conform import bad_rows, conform
+from headrace.inputs.fit.feed_rows import are_preimages
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.fit.widening import changed_columns
 from headrace.inputs.roles import Roles
@@ -49,6 +50,7 @@ class Survey:
     definition: Definition
     types: Types  # No chunk adds anything to them.
     bad: dict[Chunk, BitMap]  # The rejected rows of each chunk.
+    preimages: dict[Chunk, BitMap]  # Of a change feed. They are neither good nor bad.
     repeats: Repeats
     nulled_columns: Sequence[str]
     notices: Sequence[str]
@@ -84,6 +86,7 @@ def survey(
         definition=definition,
         types=types,
         bad=surveyor.bad,
+        preimages=surveyor.preimages,
         repeats=surveyor.repeats,
         nulled_columns=[name for name in before.names if name in surveyor.nulled_columns],
         notices=list(dict.fromkeys(n for chunk in stream.chunks for n in surveyor.notices[chunk])),
@@ -120,6 +123,7 @@ class _Surveyor:
         self._stream, self._definition, self._of_table = stream, definition, types
         self.types = types
         self.bad: dict[Chunk, BitMap] = {}
+        self.preimages: dict[Chunk, BitMap] = {}
         self.first_reject: dict[Chunk, Reject | None] = {}
         self.notices: dict[Chunk, Sequence[str]] = {}
         self.nulled_columns: set[str] = set()
@@ -145,6 +149,8 @@ class _Surveyor:
             self._check_earlier_chunks([c for c in wider if c.name not in self._valueless()])
         lines = np.array([reject.line for reject in changes.rejects], np.int64)
         self.bad[chunk] = to_bitmap(lines - 1 - chunk.start)
+        passed = are_preimages(batch, self.types.schema, self.types.roles)
+        self.preimages[chunk] = to_bitmap(np.flatnonzero(passed))
         self.first_reject[chunk] = changes.rejects[0] if changes.rejects else None
         self.notices[chunk] = changes.notices
         self.nulled_columns.update(changes.nulled_columns)
