@@ -62,3 +62,17 @@ def test_producers_and_clusters_of_both_releases_work_together(
     assert values(cli.folder / "lake" / "t") == {1: 3}
     assert other.json("status")["tables"][0]["routing"] == [0, 0]
     assert cluster.end_all() == []
+
+
+def test_a_released_producer_reads_the_receipt_of_a_push_that_was_filtered(
+    cli, released, monkeypatch
+):
+    write_config(cli.folder, {"t": {"where": "v > 1"}}, flower={"enabled": False})
+    cli.start("up")
+    wait_until(lambda: "Serving" in cli.stderr)
+    monkeypatch.chdir(cli.folder)
+    rows = [{"id": 1, "v": 1}, {"id": 2, "v": 2}]
+
+    printed = released.run(f"print(headrace.connect().upsert('t', {rows}).wait(60).inserted)")
+
+    assert (printed, values(cli.folder / "lake" / "t")) == ("1", {2: 2})

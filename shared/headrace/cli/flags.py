@@ -24,10 +24,14 @@ from headrace.declaration import (
 
 Command = Callable[..., int]
 
+_ENDING = ("rename", "derive", "hash", "drop")  # For these steps, an empty value means none.
+
 
 def _columns(
     context: click.Context, flag: click.Parameter, given: tuple[str, ...]
 ) -> list[str] | None:
+    if given == ("",) and flag.name in _ENDING:
+        return []
     names = [name.strip() for listed in given for name in listed.split(",")]
     if not all(names):
         raise click.BadParameter("give column names, separated by commas.")
@@ -45,7 +49,12 @@ def _pairs(context: click.Context, flag: click.Parameter, given: tuple[str, ...]
 def _pairs_if_any(
     context: click.Context, flag: click.Parameter, given: tuple[str, ...]
 ) -> dict[str, str] | None:
-    return {name: value.strip() for name, value in _pairs(context, flag, given).items()} or None
+    if given == ("",) and flag.name in _ENDING:
+        return {}
+    pairs = _pairs(context, flag, given)
+    if len(pairs) < len(given):
+        raise click.BadParameter("it names a column twice.")
+    return {name: value.strip() for name, value in pairs.items()} or None
 
 
 def _groups(
@@ -143,6 +152,19 @@ _TABLE_FLAGS = [
 
 def _taken(kind: type[Any], given: dict[str, Any]) -> Any:
     return kind(**{each.name: given.pop(each.name) for each in fields(kind)})
+
+
+def shaping_flags(command: Command) -> Command:
+    """Add the flags that shape a table's input, and pass them on as one argument, `shaping`."""
+
+    @wraps(command)
+    def with_flags(**given: Any) -> int:
+        return command(shaping=_taken(DeclaredShaping, given), **given)
+
+    decorated: Command = with_flags
+    for flag in reversed(_SHAPING_FLAGS):
+        decorated = flag(decorated)
+    return decorated
 
 
 def table_flags(command: Command) -> Command:

@@ -9,6 +9,7 @@ from headrace.cli.flags import (
     json_flag,
     redis_flag,
     set_flag,
+    shaping_flags,
     state_dir_flag,
     type_flag,
     vectors_flag,
@@ -85,18 +86,21 @@ def verify(table: str, repair: bool, redis_url: str | None, state_dir: str, as_j
 @type_flag
 @set_flag
 @json_flag
-def alter(table: str, types: dict[str, str], options: dict[str, str], as_json: bool) -> int:
-    """Change a column's type, add a column, or change an option of TABLE.
+@shaping_flags
+def alter(table: str, **keywords: Any) -> int:
+    """Change a column's type, add a column, or change an option or the shaping of TABLE.
 
-    A new type rewrites the whole table, and is refused if a value would not fit.
+    A new type rewrites the whole table, and is refused if a value would not fit. A shaping flag
+    replaces that whole step for later input, and an empty value ends it.
 
     \b
     Example:
       headrace alter lake/orders --type amount=double
+      headrace alter lake/orders --drop ssn,phone --where ''
     """
     from headrace.cli.commands.alter import alter_table
 
-    return alter_table(table, types, options, as_json=as_json)
+    return alter_table(table, **keywords)
 
 
 @click.command()

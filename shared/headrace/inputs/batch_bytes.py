@@ -1,19 +1,23 @@
 """A batch as an Arrow stream, with all that is needed to fit it to a table later."""
 
 import json
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from headrace.delta.schema import type_from_json, type_to_json
 from headrace.inputs.batch import Batch, Notation, Operation
-from headrace.inputs.values.arrays import to_mask
+from headrace.inputs.shaping import Refusal, Unfinished
+from headrace.inputs.values.arrays import Objects, to_mask
 from headrace.inputs.values.spellings import Locale
 from headrace.stored import refuse_unknown
 
 _NOTES = b"headrace.batch"
 _NOTE_NAMES = ("columns", "given", "operation", "notation", "locale", "types", "from_path")
-_SNAPSHOTS = "snapshots"  # Written only where there are some, as the release knows none.
+# These are written only where they are set, as earlier releases refuse what they do not know.
+_MASKS = ("snapshots", "left_out")
+_RARE_NAMES = (*_MASKS, "is_shaped", "refusals", "times")
 
 
 def encode_batch(batch: Batch, *, compresses: bool = False) -> bytes:
@@ -42,8 +46,7 @@ def _write(batch: Batch, sink: pa.NativeFile, compression: str | None) -> None:
         "types": {name: type_to_json(kind) for name, kind in batch.types.items()},
         "from_path": sorted(batch.from_path),
     }
-    if batch.snapshots is not None:
-        notes[_SNAPSHOTS] = np.flatnonzero(batch.snapshots).tolist()
+    notes |= _rare_notes(batch)
     rows = rows.replace_schema_metadata({_NOTES: json.dumps(notes)})
     options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
     with pa.ipc.new_stream(sink, rows.schema, options=options) as writer:
@@ -56,7 +59,7 @@ def decode_batch(content: bytes) -> Batch:
     notes = json.loads(rows.schema.metadata[_NOTES])
     masks = [to_mask(column) for column in rows.columns[notes["columns"] :]]
     mark, date_order, may_guess = notes["locale"]
-    snapshots = np.isin(np.arange(len(rows)), notes[_SNAPSHOTS]) if _SNAPSHOTS in notes else None
+    marks = {name: np.isin(np.arange(len(rows)), notes[name]) for name in _MASKS if name in notes}
     batch = Batch(
         rows=rows.select(range(notes["columns"])).replace_schema_metadata(None),
         operation=Operation(notes["operation"]),
@@ -64,10 +67,40 @@ def decode_batch(content: bytes) -> Batch:
         locale=Locale(decimal_separator=mark, date_order=date_order, may_guess=may_guess),
         given=dict(zip(notes["given"], masks, strict=False)),
         deletes=masks[-1] if len(masks) > len(notes["given"]) else None,
-        snapshots=snapshots,
+        snapshots=marks.get("snapshots"),
+        left_out=marks.get("left_out"),
+        is_shaped=notes.get("is_shaped", False),
+        refusals=_refusals(notes["refusals"], len(rows)) if "refusals" in notes else None,
+        times=np.array(notes["times"], np.int64) if "times" in notes else None,
         types={name: type_from_json(kind) for name, kind in notes["types"].items()},
         from_path=frozenset(notes["from_path"]),
     )
     # Last, because a name that has taken a known one's place is damage, not a later release.
-    refuse_unknown("member", notes, (*_NOTE_NAMES, _SNAPSHOTS), "A stored batch")
+    refuse_unknown("member", notes, (*_NOTE_NAMES, *_RARE_NAMES), "A stored batch")
     return batch
+
+
+def _rare_notes(batch: Batch) -> dict[str, Any]:
+    notes: dict[str, Any] = {"is_shaped": True} if batch.is_shaped else {}
+    if batch.snapshots is not None:
+        notes["snapshots"] = np.flatnonzero(batch.snapshots).tolist()
+    if batch.left_out is not None and batch.left_out.any():
+        notes["left_out"] = np.flatnonzero(batch.left_out).tolist()
+    if batch.times is not None:
+        notes["times"] = batch.times.tolist()
+    # Only shaping's own refusals last. Any other is judged afresh when its row is replayed.
+    alike: dict[tuple[str, Unfinished | None], list[int]] = {}
+    for row, refusal in enumerate(() if batch.refusals is None else batch.refusals):
+        if isinstance(refusal, Refusal):
+            alike.setdefault((refusal, refusal.unfinished), []).append(row)
+    if alike:
+        notes["refusals"] = [[*refusal, rows] for refusal, rows in alike.items()]
+    return notes
+
+
+def _refusals(stored: list[Any], count: int) -> Objects:
+    refusals = np.full(count, None)
+    for reason, left, rows in stored:
+        unfinished = left and Unfinished(tuple(left[0]), tuple(left[1]), left[2])
+        refusals[rows] = Refusal.of(reason, unfinished, is_stored=True).boxed()
+    return refusals

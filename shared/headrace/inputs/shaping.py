@@ -1,12 +1,19 @@
-"""How a table shapes each record on load, as its user declared it."""
+"""How a table shapes each record on load, as its user declared it. `fit/shaping` does it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
 
 from headrace.stored import Members
 
-_MEMBERS = Members("rename", "derive", "where", "hash", "drop")
+STEPS = ("rename", "derive", "where", "hash", "drop")
+FILE = "_file"  # In an expression, the path of the record's file.
+WHERE = ""  # The name of `where` among those of the derived columns, none of which is empty.
+_MEMBERS = Members(*STEPS, "hash_key_check")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,21 +21,72 @@ class Shaping:
     """The steps, in the order in which they are applied."""
 
     rename: Mapping[str, str] = field(default_factory=dict)
-    derive: Mapping[str, str] = field(default_factory=dict)
+    derive: Mapping[str, str] = field(default_factory=dict)  # Each may read those before it.
     where: str | None = None
     hash: Sequence[str] = field(default_factory=list)
     drop: Sequence[str] = field(default_factory=list)
+    hash_key_check: str | None = None  # It tells one key from another, and does not give it away.
 
     def __bool__(self) -> bool:
-        return bool(self.to_json())
+        return bool(self.rename or self.derive or self.where or self.hash or self.drop)
+
+    @property
+    def secrets(self) -> frozenset[str]:
+        """The columns whose values must not reach the table's folder, in lower case."""
+        return frozenset(name.lower() for name in (*self.hash, *self.drop))
+
+    @property
+    def expressions(self) -> dict[str, str]:
+        """Each derived column's SQL by its name in lower case, and then that of `WHERE`."""
+        derived = {name.lower(): sql for name, sql in self.derive.items()}
+        return derived | ({WHERE: self.where} if self.where else {})
 
     def renamed(self, name: str) -> str:
         """Return what the table calls a column of its input."""
         return next((new for old, new in self.rename.items() if old.lower() == name.lower()), name)
 
+    def spellings(self, name: str) -> list[str]:
+        """Return all that an input may call a column of the table."""
+        return [name, *(old for old, new in self.rename.items() if new.lower() == name.lower())]
+
+    def with_old_names(self, schema: pa.Schema) -> pa.Schema:
+        """Return a table's columns under every name that an input may give them."""
+        if not self.rename:
+            return schema
+        return pa.schema(c.with_name(name) for c in schema for name in self.spellings(c.name))
+
     @classmethod
     def from_json(cls, stored: dict[str, Any], subject: str) -> Self:
-        return cls(**_MEMBERS.load(stored, subject))
+        return cls(**_MEMBERS.load(stored | {"derive": dict(stored.get("derive", ()))}, subject))
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in _MEMBERS.dump(self).items() if value}
+        # JSON's objects have no order.
+        stored = _MEMBERS.dump(self) | {"derive": [list(pair) for pair in self.derive.items()]}
+        return {name: value for name, value in stored.items() if value}
+
+
+class Unfinished(NamedTuple):
+    """What a replay needs to finish shaping a row on which an expression has failed."""
+
+    steps: tuple[str, ...]  # As in `Shaping.expressions`. The row has the results of the others.
+    lost: tuple[str, ...]  # The columns that it has lost to `hash` and `drop`.
+    file: str | None
+
+
+class Refusal(str):
+    """The reason for which shaping rejects a row, with what is left to do if that can be done."""
+
+    unfinished: Unfinished | None = None
+    is_stored: bool = False  # It was read back, so the table's shaping may have changed since.
+
+    @classmethod
+    def of(cls, reason: str, unfinished: Unfinished | None, *, is_stored: bool = False) -> Self:
+        refusal = cls(reason)
+        refusal.unfinished, refusal.is_stored = unfinished, is_stored
+        return refusal
+
+    def boxed(self) -> npt.NDArray[np.object_]:
+        """Return what to assign to rows of an array, as NumPy would make plain text of this."""
+        box = np.empty(1, object)
+        box[0] = self
+        return box

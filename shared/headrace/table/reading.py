@@ -18,6 +18,7 @@ from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.fit.conform import conform
 from headrace.inputs.roles import Roles, is_among
 from headrace.inputs.rows import batch_from_rows
+from headrace.inputs.shaping import Shaping
 from headrace.inputs.values.arrays import Integers
 from headrace.inputs.values.python_values import table_from_records
 from headrace.parallel import map_in_threads
@@ -157,7 +158,10 @@ def _as_stored(view: TableView, keys: Batch) -> pa.Table:
     """Cast keys to the table's types, leaving out those that are too wide for any stored row."""
     definition = view.definition
     schema = view.columns(definition.key)
-    roles = Roles(key=definition.key, types=definition.roles.types)
+    # A hashed key is given as a write gives it. No other step applies to a key that is named.
+    hashed = [name for name in definition.shaping.hash if is_among(name, definition.key)]
+    shaping = Shaping(hash=hashed, hash_key_check=definition.shaping.hash_key_check)
+    roles = Roles(key=definition.key, types=definition.roles.types, shaping=shaping)
     changes = conform([keys], schema, roles)
     if changes.rejects:
         first = changes.rejects[0]

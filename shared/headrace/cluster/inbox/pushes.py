@@ -22,10 +22,17 @@ from headrace.errors import (
 from headrace.failpoints import Failpoint
 from headrace.inputs.batch import Batch, Operation, Reject
 from headrace.inputs.batch_bytes import decode_batch, encode_batch
+from headrace.inputs.roles import Roles
 from headrace.inputs.values.arrays import one_chunk
 from headrace.inputs.values.json_values import to_json, to_python
 from headrace.inputs.values.plain_arrays import simplify
-from headrace.table.core.result import WriteResult, combined, result_from_json, result_to_json
+from headrace.table.core.result import (
+    RARE_COUNTS,
+    WriteResult,
+    combined,
+    result_from_json,
+    result_to_json,
+)
 from headrace.table.core.state import Position
 from headrace.table.journals.fingerprint import fingerprint
 from headrace.table.journals.idempotency import RecordedWrite, check_content, not_done
@@ -126,7 +133,12 @@ def _decode_push(content: bytes) -> Batch:
     ):
         raise InvalidInput("The push was damaged in Redis, and fails its checksum; send it again.")
     with refusing_unknown():
-        return decode_batch(content)
+        batch = decode_batch(content)
+    if batch.is_shaped or batch.left_out is not None or batch.refusals is not None:
+        raise InvalidInput(
+            "The push says that it is shaped already; send it with Headrace's client."
+        )
+    return batch
 
 
 def read_push(
@@ -135,6 +147,7 @@ def read_push(
     owed: Mapping[int, Position],
     verdicts: Sequence[RecordedWrite],
     earlier: Sequence[RecordedWrite],
+    roles: Roles | None = None,
 ) -> Push:
     DECODING_PUSH(entry)
     push, header = Push(entry, frozenset(owed), verdicts=verdicts), entry.header
@@ -156,7 +169,7 @@ def read_push(
             ),
         )
         if header.key is not None:
-            push = replace(push, content=(content := fingerprint([batch])), earlier=earlier)
+            push = replace(push, content=(content := fingerprint([batch], roles)), earlier=earlier)
             check_content(earlier, content)
     except InvalidInput as error:
         return push.refused(error)
@@ -172,7 +185,10 @@ def outcome_of(answers: Sequence[RecordedWrite], shards: int) -> str:
     if not failures and not_done(range(shards), answers):
         failures = [_error_to_json(_EXPIRED)]
     if not failures:
-        return json.dumps({"result": result_to_json(combined([a.result for a in answers]))})
+        result = result_to_json(combined([answer.result for answer in answers]))
+        # An earlier release's producer fails on a count that it does not know, but not beside them.
+        rare = {name: result.pop(name) for name in RARE_COUNTS if name in result}
+        return json.dumps({"result": result} | ({"counts": rare} if rare else {}))
     kind, message = failures[0]
     if isinstance(_error_from(kind, message), InvalidInput) and len(failures) < len(answers):
         message += " Another group had committed its part of the push before that."
@@ -183,7 +199,7 @@ def read_outcome(outcome: bytes) -> WriteResult | HeadraceError:
     fields = json.loads(outcome)
     if "result" not in fields:
         return _error_from(*fields["error"])
-    return result_from_json(fields["result"])
+    return result_from_json(fields["result"] | fields.get("counts", {}))
 
 
 def _error_to_json(error: HeadraceError) -> tuple[str, str]:

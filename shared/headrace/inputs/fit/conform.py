@@ -23,7 +23,9 @@ from headrace.inputs.fit.feed_rows import with_feed_changes
 from headrace.inputs.fit.fitting import Changes, Share, fit_batch
 from headrace.inputs.fit.growth import THREADED_ROWS_MIN
 from headrace.inputs.fit.periods import for_history, with_period
-from headrace.inputs.roles import Roles, check_columns
+from headrace.inputs.fit.shaping.steps import check_names, shape_batches
+from headrace.inputs.fit.shaping.withholding import without_secret_text
+from headrace.inputs.roles import Roles
 
 _SAMPLE_ROWS = 1000
 _MOSTLY_BAD_ROWS_MIN = 101
@@ -41,6 +43,8 @@ def conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Change
     """The result's schema is the given one, with what the good records add to it or widen."""
     own = roles.merging.without_period(schema)
     batches, roles = shaped(batches, own, roles)
+    # Only now, because a sync looks for keys in the text of the lines that were not parsed.
+    batches = [without_secret_text(batch, roles.shaping) for batch in batches]
     while True:
         try:
             if not roles.merging.scd2:
@@ -57,6 +61,8 @@ def shaped(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> tuple[l
     Doing it again, also to some of the rows, changes nothing.
     """
     batches, roles = _settled(batches, schema, roles)
+    if roles.shaping:
+        return shape_batches(batches, schema, roles), roles
     return [with_feed_changes(batch, schema, roles) for batch in batches], roles
 
 
@@ -78,7 +84,7 @@ def check_batches(
 def check_bare_header(batch: Batch, roles: Roles) -> None:
     """A batch without rows is never fitted, so nothing else would notice that it lacks the key."""
     if len(batch.rows) == 0 and batch.rows.num_columns:
-        check_columns(batch.rows.column_names, roles, batch.origin, first=False)
+        check_names(batch, roles)
 
 
 def _settled(
@@ -102,7 +108,12 @@ def _conform(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> Chang
     for _, alike in groupby(batches, _likeness):
         for part, fitted in _fit_alike(list(alike), schema, roles):
             shares += [
-                Share(len(b.rows if fitted[1:] else part.rows), part.rejects, part.nulled_columns)
+                Share(
+                    len(b.rows if fitted[1:] else part.rows),
+                    part.rejects,
+                    part.nulled_columns,
+                    b.filtered,
+                )
                 for b in fitted
             ]
             replayable += [

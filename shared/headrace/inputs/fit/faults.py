@@ -60,7 +60,7 @@ def refused_rows(batch: Batch) -> dict[int, Reject]:
     """Return the rejects of the rows that have a refusal, by their rows."""
     if batch.refusals is None or not len(rows := np.flatnonzero(batch.refusals.astype(np.bool_))):
         return {}
-    rejects = _rejects(batch, rows, batch.refusals[rows].tolist())
+    rejects = _rejects(batch, rows, list(map(str, batch.refusals[rows])))
     return dict(zip(rows.tolist(), rejects, strict=True))
 
 

@@ -52,6 +52,7 @@ class Share(NamedTuple):
     rows: int
     rejects: Sequence[Reject]
     nulled_columns: Sequence[str]
+    filtered: int = 0  # Besides its rows that are left out.
 
 
 @dataclass(frozen=True, kw_only=True)

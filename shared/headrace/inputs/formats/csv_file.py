@@ -207,7 +207,8 @@ def _parse_cells(
         try:
             rows = parse(forgiving=True)
         except pa.ArrowInvalid as error:
-            raise file.unreadable(f"is not valid CSV ({error}); export it again.") from error
+            cause = "" if file.settings.roles.shaping.secrets else f" ({error})"  # It quotes a row.
+            raise file.unreadable(f"is not valid CSV{cause}; export it again.") from error
     if all(header.names) and not header.is_spaced:
         return rows.rename_columns(header.names), ragged
     columns = [

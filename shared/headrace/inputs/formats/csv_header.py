@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain, islice
 
+from headrace.inputs.fit.shaping.dependencies import key_inputs
 from headrace.inputs.formats.csv_quotes import Dialect
 from headrace.inputs.formats.dms_files import is_full_load
 from headrace.inputs.formats.input_file import HEAD_BYTES, InputFile, Offset
@@ -32,7 +33,8 @@ class CsvHeader:
     is_spaced: bool = False  # A space follows each separator, and is no part of the cell.
 
     def dialect(self, file: InputFile) -> Dialect:
-        options, key = file.settings.options, file.settings.roles.key
+        options, roles = file.settings.options, file.settings.roles
+        key, names = key_inputs(roles), map(roles.shaping.renamed, self.names)
         quote, escape = _quote_and_escape(options)
         if self.separator in (quote, escape):
             raise file.unreadable(
@@ -42,7 +44,7 @@ class CsvHeader:
             separator=self.separator.encode(),
             line_end=self.line_end,
             width=len(self.names),
-            key_positions=tuple(at for at, name in enumerate(self.names) if is_among(name, key)),
+            key_positions=tuple(at for at, name in enumerate(names) if is_among(name, key)),
             is_spaced=self.is_spaced,
             quote=quote.encode(),
             escape=escape.encode(),
@@ -59,12 +61,13 @@ def read_header(text: TextStream) -> CsvHeader:
     candidates = _candidates(text)
     first = next(candidates, CsvHeader([], ",", b"\n", Offset(len(head))))
     check_column_count(len(first.names), file.origin)
-    wanted = {
-        name.lower() for name in file.settings.roles.key if not is_among(name, file.constants)
-    }
+    roles = file.settings.roles
+    constants = [roles.shaping.renamed(name) for name in file.constants]
 
     def names_the_key(header: CsvHeader) -> bool:
-        return wanted <= {name.lower() for name in header.names}
+        names = {roles.shaping.renamed(name).lower() for name in header.names}
+        names.update(name.lower() for name in constants)
+        return any(names.issuperset(map(str.lower, key)) for key in (roles.key, key_inputs(roles)))
 
     header = first
     if first.names and file.settings.options.csv_columns:

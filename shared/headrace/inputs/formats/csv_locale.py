@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from headrace.errors import InvalidInput
 from headrace.inputs.batch import Batch
+from headrace.inputs.fit.shaping.dependencies import reads
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.learned import Learned
 from headrace.inputs.roles import is_among
@@ -90,10 +91,15 @@ class Shown:
         wants_mark = not (options.decimal_separator or found & _MARKS)
         wants_order = not (options.date_order or found & _ORDERS)
         kinds = (*zip(schema.names, schema.types, strict=True), *roles.types.items())
-        types = {name.lower(): kind for name, kind in kinds}
+        # The type of a derived or hashed column says nothing of the cells that it is made from.
+        shaping = roles.shaping
+        read = {name for step in shaping.expressions for name in reads(shaping, step)}
+        remade = read.intersection([*shaping.expressions, *map(str.lower, shaping.hash)])
+        types = {name.lower(): kind for name, kind in kinds if name.lower() not in remade}
+        unread = shaping.secrets - read
         signs = set(self.signs)
-        for position, name in enumerate(name.lower() for name in rows.column_names):
-            kind = types.get(name)
+        for position, name in enumerate(shaping.renamed(n).lower() for n in rows.column_names):
+            kind = pa.string() if name in unread else types.get(name)
             is_new = kind is None or pa.types.is_null(kind)
             # A key with a fraction is text.
             for_mark = wants_mark and (not is_among(name, roles.key) if is_new else is_number(kind))
@@ -112,7 +118,8 @@ class Shown:
         found = {
             sign
             for name, sign in self.signs
-            if not any(c.name.lower() == name and c.type == pa.string() for c in schema)
+            if is_among(name, self.settings.roles.shaping.derive)
+            or not any(c.name.lower() == name and c.type == pa.string() for c in schema)
         }
         marks, orders = found & _MARKS, found & _ORDERS
         given, mark = Locale.from_options(self.settings.options), learned.decimal_separator

@@ -1,4 +1,4 @@
-"""Changing a table's column types and options, in commits that every writer follows."""
+"""Changing a table's column types, shaping and options, in commits that every writer follows."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,9 +7,13 @@ import pyarrow as pa
 
 from headrace.declaration import DeclaredShaping
 from headrace.delta.protocol import CHANGE_DATA_FEED, is_active
-from headrace.delta.schema import type_name
+from headrace.delta.schema import type_name, type_to_json
 from headrace.errors import InvalidUsage
 from headrace.inputs.fit.inference import parse_type, storable_type
+from headrace.inputs.roles import is_among
+from headrace.table.admin.merging import check_merging
+from headrace.table.admin.shaping import reshaped
+from headrace.table.core.definition import Definition
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 from headrace.table.write.retyping import retype
@@ -38,12 +42,42 @@ def alter(
     options: Mapping[str, Any],
     shaping: DeclaredShaping | None = None,
 ) -> None:
-    """Change each type in turn, and then the options. Both are parsed."""
+    """Change each type in turn, and then the shaping and the options. These two are parsed."""
     view.catch_up()
     view.definition.with_options(options)  # A mistake in them must come before any change.
+    shaping, declared = shaping or DeclaredShaping(), {n: type_to_json(k) for n, k in types.items()}
+    dropped = view.at_latest(lambda: _reshaped(view, shaping, declared)).shaping.drop
+    unstored = [
+        n for n in types if is_among(n, dropped) and not is_among(n, view.snapshot.schema.names)
+    ]
     for name, kind in types.items():
-        retype(view, name, kind)
+        if name not in unstored:
+            retype(view, name, kind)
+    set_shaping(view, shaping, {name: declared[name] for name in unstored})
     set_options(view, options)
+
+
+def set_shaping(
+    view: TableView, given: DeclaredShaping, types: Mapping[str, Any] | None = None
+) -> None:
+    """`types` are those of dropped columns, by which only expressions go."""
+
+    def attempt(transaction: Transaction) -> None:
+        definition = _reshaped(view, given, types)
+        if definition.to_json() != view.definition.to_json():
+            transaction.commit("SET TBLPROPERTIES", definition=definition)
+
+    if types or given != DeclaredShaping():
+        transact(view, attempt)
+
+
+def _reshaped(
+    view: TableView, given: DeclaredShaping, types: Mapping[str, Any] | None
+) -> Definition:
+    definition = reshaped(view, given, types)
+    if given != DeclaredShaping():
+        check_merging(definition)
+    return definition
 
 
 def set_options(view: TableView, options: Mapping[str, Any]) -> None:

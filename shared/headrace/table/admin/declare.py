@@ -14,18 +14,28 @@ from headrace.delta.schema import type_name, type_to_json
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
 from headrace.inputs.fit.inference import storable_type
 from headrace.inputs.fit.periods import period_columns
-from headrace.inputs.roles import check_columns, check_role_types
+from headrace.inputs.fit.shaping.hashing import check_key
+from headrace.inputs.roles import check_columns, check_role_types, is_among
 from headrace.inputs.values.names import check_new_names
 from headrace.options import LANDING_OPTIONS, parse_options
 from headrace.storage.storage import Storage
-from headrace.table.admin.altering import parse_types, set_options
+from headrace.table.admin.altering import parse_types, set_options, set_shaping
 from headrace.table.admin.merging import (
     check_merging,
     flag_differences,
     merging_differences,
     with_merging,
 )
-from headrace.table.admin.shaping import shaping_differences, with_shaping
+from headrace.table.admin.shaping import (
+    as_flags,
+    changed_steps,
+    check_shaping,
+    describe_changes,
+    reshaped,
+    shaping_differences,
+    with_shaping,
+    with_steps,
+)
 from headrace.table.core.definition import Definition, column_names
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
@@ -51,7 +61,10 @@ def create_table(
     types = {c.name: type_to_json(c.type) for c in columns if not pa.types.is_null(c.type)}
     definition = replace(definition, types=types)
     check_merging(definition)
+    # A dropped column's type is declared for the expressions that read it.
+    columns = pa.schema(c for c in columns if not is_among(c.name, definition.shaping.drop))
     if schema is not None:
+        check_shaping(definition, columns)
         check_columns(columns.names, definition.roles, "The schema", first=True)
         check_role_types(columns, definition.roles)
         check_new_names(columns, partition_by=definition.partition_by)
@@ -165,13 +178,34 @@ def open_or_define(
         return TableView(storage, with_rules(definition, flags.shaping, flags.merging)), True
     view.catch_up()
     _check_agreement(view, flags, types, {} if sets_any_option else options)
+    stored = view.definition.shaping
+    if differing := changed_steps(stored, wanted := with_steps(stored, flags.shaping)):
+        if not sets_any_option:
+            step = differing[0]
+            has = as_flags(stored, step) if getattr(stored, step) else f"no --{step}"
+            raise InvalidUsage(
+                f"Table {view.storage.location} has {has}; leave the flag out, or change it for "
+                f"later input with: headrace alter TABLE {as_flags(wanted, step)}"
+            )
+        stored = reshaped(view, flags.shaping).shaping
+    check_key(stored)
     view.propose_options(options)
     return view, False
 
 
+def shaping_changes(view: TableView, flags: Declaration) -> list[str]:
+    """Say what `save` would change in a table's shaping."""
+    stored = view.definition.shaping
+    return [
+        f"change {each}" for each in describe_changes(stored, with_steps(stored, flags.shaping))
+    ]
+
+
 def save(view: TableView, flags: Declaration, *, is_new: bool) -> TableView:
-    """Store changed options, or a new table, unless another command has just created it."""
+    """Store changed options and shaping, or a new table, unless another has just created it."""
     if not is_new:
+        if shaping_changes(view, flags):
+            set_shaping(view, flags.shaping)
         if view.options != view.definition.parsed_options:
             set_options(view, parse_options(flags.options))
         view.propose_options({})

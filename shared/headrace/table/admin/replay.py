@@ -144,7 +144,7 @@ def _stale(standalone: StandaloneWriter, numbers: Integers, batch: Batch) -> lis
 
 def _as_deletes(batch: Batch) -> Batch:
     """Only their keys and sequences are read. A delete that is stale has no effect."""
-    return replace(batch, operation=Operation.DELETE, deletes=None, given={})
+    return replace(batch, operation=Operation.DELETE, deletes=None, given={}, refusals=None)
 
 
 def _among(wanted: list[int], *, invert: bool = False) -> Callable[[Integers], Mask]:

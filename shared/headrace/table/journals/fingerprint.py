@@ -12,6 +12,9 @@ import pyarrow.compute as pc
 
 from headrace.delta.schema import nested_types
 from headrace.inputs.batch import Batch, Operation
+from headrace.inputs.fit.shaping.steps import without_secrets
+from headrace.inputs.roles import Roles
+from headrace.inputs.shaping import Shaping
 from headrace.inputs.values.arrays import one_chunk, to_mask
 from headrace.inputs.values.kinds import is_sequence
 from headrace.inputs.values.plain_arrays import map_entries, simplify
@@ -35,11 +38,26 @@ class _Part(NamedTuple):
     joining: _Joining = _Joining.END_TO_END
 
 
-def fingerprint(batches: Sequence[Batch]) -> str:
-    """Digest the values, whatever their chunks, column order, integer width or string layout."""
+class KeptFingerprint:
+    """A write's fingerprint, which is worked out again only if the table's shaping changes."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[Shaping, str] | None = None
+
+    def under(self, shaping: Shaping, digest: Callable[[], str]) -> str:
+        if self._kept is None or self._kept[0] != shaping:
+            self._kept = shaping, digest()
+        return self._kept[1]
+
+
+def fingerprint(batches: Sequence[Batch], roles: Roles | None = None) -> str:
+    """Digest the values, whatever their chunks, column order, integer width or string layout.
+
+    It is stored, and guesses can be tried against it. So it takes in none of the roles' secrets.
+    """
     digest = hashlib.sha256()
     for batch in batches:
-        for part in _parts_of(batch):
+        for part in _parts_of(batch, roles):
             digest.update(len(part.content).to_bytes(8, "little"))
             digest.update(part.content)
     return digest.hexdigest()[:32]
@@ -50,6 +68,7 @@ def fingerprint_in_chunks(
     chunks: Iterable[pa.Table],
     put_aside: Callable[[bytes], Kept],
     take_back: Callable[[Kept], pa.Buffer],
+    roles: Roles | None = None,
 ) -> str:
     """Return the fingerprint that chunks of one schema, none empty, would have as one batch.
 
@@ -59,7 +78,7 @@ def fingerprint_in_chunks(
     sizes: Counter[tuple[int, ...]] = Counter()
     endings: dict[tuple[int, ...], bytes] = {}
     for rows in chunks:
-        for place, content, joining in _parts_of(Batch(rows=rows, operation=operation)):
+        for place, content, joining in _parts_of(Batch(rows=rows, operation=operation), roles):
             if joining is _Joining.LISTED:
                 content, endings[place] = (b", " if place in kept else b"[") + content[1:-1], b"]"
             if joining is not _Joining.SAME or place not in kept:
@@ -75,7 +94,8 @@ def fingerprint_in_chunks(
     return digest.hexdigest()[:32]
 
 
-def _parts_of(batch: Batch) -> Iterator[_Part]:
+def _parts_of(batch: Batch, roles: Roles | None) -> Iterator[_Part]:
+    batch = without_secrets(batch, roles) if roles else batch
     yield _Part((), batch.operation.encode(), _Joining.SAME)
     columns = zip(batch.rows.column_names, batch.rows.columns, strict=True)
     for rank, (name, column) in enumerate(sorted(columns, key=lambda named: named[0])):

@@ -75,7 +75,8 @@ class Bookkeeper:
         """Store the journals' new segments, and return the state that refers to them."""
         result, expired = report.result, None
         if (key := write.idempotency_key) is not None:
-            additions = additions | self.recorded(key, result, write.fingerprint, prepared.shards)
+            content = write.fingerprint(self._view.roles)
+            additions = additions | self.recorded(key, result, content, prepared.shards)
         if progress := write.progress:
             own = progress.source.records(progress.pieces, report)
             additions, expired = {**additions, **own.journals}, own.expired

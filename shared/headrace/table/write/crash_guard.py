@@ -15,6 +15,7 @@ from typing import Protocol, TypeVar
 from headrace.errors import FetchFailed, InvalidInput, StorageError
 from headrace.inputs.batch import Batch
 from headrace.inputs.fit.conform import conform
+from headrace.inputs.fit.shaping.hashing import HashKeyError
 from headrace.table.core.view import TableView
 
 STRIKES_MAX = 3
@@ -101,4 +102,4 @@ def crash_marker(local_dir: Path, folder: str, table_id: str) -> Path:
 
 def _is_no_inputs_fault(error: BaseException) -> bool:
     cause = error.__cause__ if isinstance(error, FetchFailed) else error
-    return isinstance(cause, StorageError | SystemExit | KeyboardInterrupt)
+    return isinstance(cause, StorageError | HashKeyError | SystemExit | KeyboardInterrupt)

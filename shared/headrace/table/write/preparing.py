@@ -19,6 +19,7 @@ from headrace.inputs.values.names import FieldPath
 from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.keys import Grouped, hash_keys
 from headrace.table.core.view import TableView
+from headrace.table.write.partition_notice import with_partition_notice
 from headrace.table.write.sharing.shards import only_shards
 
 Shards = frozenset[int] | None
@@ -67,6 +68,7 @@ def prepare(
     changes = conform(batches, schema, replace(view.roles, kept_narrow=kept_narrow))
     if wider := changed_columns(schema, changes.rows.schema):
         return Widening(schema, wider, changes.learned.valueless)
+    changes = with_partition_notice(view, changes)
     keys = _keys_of(changes, definition)
     hashes, all_rejects = hash_keys(keys, definition.hash_types), changes.rejects
     split = partial(only_shards, batches, changes, hashes, keys.schema, definition)

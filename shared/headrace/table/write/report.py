@@ -9,7 +9,17 @@ from headrace.inputs.batch import Reject
 from headrace.inputs.fit.fitting import Changes, Share
 from headrace.inputs.values.arrays import Integers
 from headrace.table.core.result import WriteResult
-from headrace.table.merge.effects import count_effects
+from headrace.table.merge.effects import EFFECTS, REJECTED, count_effects
+
+
+def count_records(changes: Changes, effects: Integers, records: slice) -> dict[str, int]:
+    """A record that `where` has left out is filtered, and also deleted if it took a row away."""
+    effects = effects[records]
+    if changes.left_out is None:
+        return count_effects(effects) | {"filtered": 0}
+    left_out = changes.left_out[records] & (effects != REJECTED)
+    counted = effects[~left_out | (effects == EFFECTS.index("deleted"))]
+    return count_effects(counted) | {"filtered": int(left_out.sum())}
 
 
 @dataclass(frozen=True)
@@ -24,8 +34,8 @@ class Report:
     @cached_property
     def result(self) -> WriteResult:
         changes = self.changes
-        whole = self._result(Share(len(changes.rows), changes.rejects, changes.nulled_columns), 0)
-        return replace(whole, filtered=changes.filtered, notices=tuple(changes.notices))
+        whole = Share(len(changes.rows), changes.rejects, changes.nulled_columns, changes.filtered)
+        return replace(self._result(whole, 0), notices=tuple(changes.notices))
 
     @cached_property
     def by_batch(self) -> list[WriteResult]:
@@ -33,7 +43,8 @@ class Report:
         return list(map(self._result, shares, accumulate((s.rows for s in shares), initial=0)))
 
     def _result(self, share: Share, start: int) -> WriteResult:
-        counts = count_effects(self.effects[start : start + share.rows])
+        counts = count_records(self.changes, self.effects, slice(start, start + share.rows))
+        counts["filtered"] += share.filtered
         has_written = counts["inserted"] or counts["updated"]
         return WriteResult(
             version=self.version,

@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from headrace.inputs.batch import Batch, Truncation
+from headrace.inputs.roles import Roles
 from headrace.table.core.fence import Claim, PositionMoved
 from headrace.table.core.state import TableState
 from headrace.table.core.view import TableView
-from headrace.table.journals.fingerprint import fingerprint
+from headrace.table.journals.fingerprint import KeptFingerprint, fingerprint
 from headrace.table.journals.replayable import Replay
 from headrace.table.write.preparing import Prepared
 from headrace.table.write.source import Piece, Positions, Source
@@ -64,6 +65,11 @@ class Write:
             raise ValueError("A truncate must be written by itself.")
         return self.batches[0].truncation if self.batches else None
 
+    def fingerprint(self, roles: Roles) -> str:
+        if self.stream:
+            return self.stream.fingerprint(roles)
+        return self._fingerprint.under(roles.shaping, lambda: fingerprint(self.batches, roles))
+
     @cached_property
-    def fingerprint(self) -> str:
-        return self.stream.fingerprint if self.stream else fingerprint(self.batches)
+    def _fingerprint(self) -> KeptFingerprint:
+        return KeptFingerprint()

@@ -107,7 +107,7 @@ class Writer:
             return self.recorded_writes([key])[key] if key else []
 
         if key:
-            _ = stream.fingerprint  # It takes a while, in which no race should be lost.
+            stream.fingerprint(view.roles)  # It takes a while, in which no race should be lost.
         writer = StreamWriter(
             stream=stream,
             idempotency_key=key,
@@ -120,7 +120,7 @@ class Writer:
         if result := writer.write():
             return result
         earlier = view.at_latest(earlier_writes)
-        idempotency.check_content(earlier, write.fingerprint)
+        idempotency.check_content(earlier, write.fingerprint(view.roles))
         if not idempotency.not_done(range(view.definition.shards), earlier):
             return replace(combined([done.result for done in earlier]), repeated=True)
         # Some groups have written a push of these rows, and a push is held in memory anyway.
@@ -152,7 +152,7 @@ class Writer:
         view.check_writable()
         earlier = []
         if (key := write.idempotency_key) and (earlier := self.recorded_writes([key])[key]):
-            idempotency.check_content(earlier, write.fingerprint)
+            idempotency.check_content(earlier, write.fingerprint(view.roles))
             if not (shards := idempotency.not_done(range(view.definition.shards), earlier)):
                 return replace(combined([done.result for done in earlier]), repeated=True)
         if not (work.prepared and work.prepared.is_for(view, shards)):

@@ -58,7 +58,12 @@ def only_shards(
         rejects=list(compress(changes.rejects, keeps)),
         replayable=replayable,
         shares=[
-            Share(count, list(compress(share.rejects, keeps[start:])), share.nulled_columns)
+            Share(
+                count,
+                list(compress(share.rejects, keeps[start:])),
+                share.nulled_columns,
+                share.filtered if 0 in shards else 0,
+            )
             for share, count, start in zip(changes.shares, counts.tolist(), starts, strict=False)
         ],
     )

@@ -103,7 +103,7 @@ def slice_by_key(stream: SpooledRows, survey: Survey, spool: Spool) -> list[Slic
 
     slices: list[Slice] = []
     for chunk in stream.chunks:
-        unused = survey.bad[chunk] | survey.preimages[chunk]
+        unused = survey.bad[chunk] | survey.preimages[chunk] | survey.keyless[chunk]
         left_out = unused | (move_out(chunk, unused) if chunk in repeated else BitMap())
         if len(left_out) < chunk.rows:
             slices.append(ChunkSlice(stream, chunk, left_out))

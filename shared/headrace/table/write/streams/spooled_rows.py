@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.inputs.batch import Batch, Located, Operation
+from headrace.inputs.roles import Roles
 from headrace.inputs.values.arrays import Integers
-from headrace.table.journals.fingerprint import fingerprint_in_chunks
+from headrace.table.journals.fingerprint import KeptFingerprint, fingerprint_in_chunks
 from headrace.table.write.streams.spool import Spool, Ticket
 
 
@@ -61,11 +62,17 @@ class SpooledRows:
         rows = pa.concat_tables(map(self.read, self.chunks))
         return Batch(rows=rows, operation=self.operation, is_strict=self.is_strict)
 
+    def fingerprint(self, roles: Roles) -> str:
+        def digest() -> str:
+            with Spool(self.folder) as spool:
+                chunks = map(self.read, self.chunks)
+                return fingerprint_in_chunks(self.operation, chunks, spool.put, spool.get, roles)
+
+        return self._fingerprint.under(roles.shaping, digest)
+
     @cached_property
-    def fingerprint(self) -> str:
-        with Spool(self.folder) as spool:
-            chunks = map(self.read, self.chunks)
-            return fingerprint_in_chunks(self.operation, chunks, spool.put, spool.get)
+    def _fingerprint(self) -> KeptFingerprint:
+        return KeptFingerprint()
 
 
 @contextmanager

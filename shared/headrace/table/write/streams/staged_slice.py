@@ -20,11 +20,12 @@ from headrace.table.core.journal import REPLAY_STATUSES, REPLAYABLE, TOMBSTONES,
 from headrace.table.core.keys import Grouped, Words
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.transaction import Transaction
-from headrace.table.merge.effects import STALE, count_effects
+from headrace.table.merge.effects import STALE
 from headrace.table.merge.protocol import RefusedRecords
 from headrace.table.write.bookkeeping import Bookkeeper
 from headrace.table.write.lookup import Lookup
 from headrace.table.write.plan import WritePlan, plan_write
+from headrace.table.write.report import count_records
 from headrace.table.write.staged_files import StagedFiles
 from headrace.table.write.streams.slicing import Records, Slice
 from headrace.table.write.streams.spool import Spool, Ticket
@@ -92,7 +93,8 @@ class SliceStager:
             carried = [_restated(planned)] if planned else []
             planned = None  # So that two plans are never held.
             planned = self._plan(carried, run, fill_counts)
-            counts.update(count_effects(planned.plan.effects[planned.carried :]))
+            own = slice(planned.carried, None)
+            counts.update(count_records(planned.changes, planned.plan.effects, own))
             transaction.uploads.finish()  # An upload holds its file's content until it ends.
             statuses += stage_segments(transaction, REPLAY_STATUSES, self._statuses(planned))
             high = planned.grouped.keys.high

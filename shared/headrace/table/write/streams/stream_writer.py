@@ -171,7 +171,9 @@ class StreamWriter:
         )
         state = self.bookkeeper.with_records(
             replace(view.state, misfits=rejects.first + len(rejects.arrival)),
-            self.bookkeeper.recorded(key, result, self.stream.fingerprint) if key else {},
+            self.bookkeeper.recorded(key, result, self.stream.fingerprint(view.roles))
+            if key
+            else {},
             transaction.uploads,
             staged=segments | rejects.segments,
         )
@@ -190,7 +192,7 @@ class StreamWriter:
 
 
 def _result(work: _Work, rejects: StagedRejects, version: int | None) -> WriteResult:
-    counts: Counter[str] = Counter()
+    counts = Counter(filtered=sum(map(len, work.survey.keyless.values())))
     for staged in work.staged.values():
         counts.update(staged.counts)
     has_written = counts["inserted"] or counts["updated"]

@@ -14,7 +14,7 @@ from pyroaring import BitMap
 from headrace.delta.vectors import to_bitmap
 from headrace.inputs.batch import Batch, Notation, Reject
 from headrace.inputs.fit.casting import cast_column
-from headrace.inputs.fit.conform import bad_rows, conform
+from headrace.inputs.fit.conform import bad_rows, conform, shaped
 from headrace.inputs.fit.feed_rows import are_preimages
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.fit.widening import changed_columns
@@ -22,6 +22,7 @@ from headrace.inputs.roles import Roles
 from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.keys import Hashes, hash_keys
 from headrace.table.core.view import TableView
+from headrace.table.write.partition_notice import with_partition_notice
 from headrace.table.write.preparing import Widening
 from headrace.table.write.streams.repeats import Repeats
 from headrace.table.write.streams.spool import Spool
@@ -51,6 +52,7 @@ class Survey:
     types: Types  # No chunk adds anything to them.
     bad: dict[Chunk, BitMap]  # The rejected rows of each chunk.
     preimages: dict[Chunk, BitMap]  # Of a change feed. They are neither good nor bad.
+    keyless: dict[Chunk, BitMap]  # Those that `where` has left out, and that have no key.
     repeats: Repeats
     nulled_columns: Sequence[str]
     notices: Sequence[str]
@@ -66,7 +68,7 @@ def survey(
     before, definition = view.snapshot.schema, view.definition
     types, order = Types(before, replace(view.roles, kept_narrow=kept_narrow)), stream.chunks
     while True:
-        surveyor = _Surveyor(stream, spool, definition, types)
+        surveyor = _Surveyor(view, stream, spool, types)
         try:
             surveyor.settle(order, may_reorder=order is stream.chunks)
             break
@@ -87,6 +89,7 @@ def survey(
         types=types,
         bad=surveyor.bad,
         preimages=surveyor.preimages,
+        keyless=surveyor.keyless,
         repeats=surveyor.repeats,
         nulled_columns=[name for name in before.names if name in surveyor.nulled_columns],
         notices=list(dict.fromkeys(n for chunk in stream.chunks for n in surveyor.notices[chunk])),
@@ -117,13 +120,13 @@ class _ShouldLead(Exception):
 class _Surveyor:
     """One try at settling the types, with what it has found in each chunk."""
 
-    def __init__(
-        self, stream: SpooledRows, spool: Spool, definition: Definition, types: Types
-    ) -> None:
-        self._stream, self._definition, self._of_table = stream, definition, types
+    def __init__(self, view: TableView, stream: SpooledRows, spool: Spool, types: Types) -> None:
+        self._stream, self._definition, self._of_table = stream, view.definition, types
+        self._view = view
         self.types = types
         self.bad: dict[Chunk, BitMap] = {}
         self.preimages: dict[Chunk, BitMap] = {}
+        self.keyless: dict[Chunk, BitMap] = {}
         self.first_reject: dict[Chunk, Reject | None] = {}
         self.notices: dict[Chunk, Sequence[str]] = {}
         self.nulled_columns: set[str] = set()
@@ -138,7 +141,7 @@ class _Surveyor:
 
     def _fits(self, chunk: Chunk, may_reorder: bool) -> bool:
         batch = self._batch(chunk)
-        changes = self.types.fit(batch)
+        changes = with_partition_notice(self._view, self.types.fit(batch))
         is_steered = chunk not in self.bad and self.types.schema != self._of_table.schema
         # Such as a key of doubles, which is taken for a whole number until a fraction comes.
         may_lead = may_reorder and is_steered and changes.rejects
@@ -151,6 +154,7 @@ class _Surveyor:
         self.bad[chunk] = to_bitmap(lines - 1 - chunk.start)
         passed = are_preimages(batch, self.types.schema, self.types.roles)
         self.preimages[chunk] = to_bitmap(np.flatnonzero(passed))
+        self.keyless[chunk] = self._keyless(chunk, batch) if changes.filtered else BitMap()
         self.first_reject[chunk] = changes.rejects[0] if changes.rejects else None
         self.notices[chunk] = changes.notices
         self.nulled_columns.update(changes.nulled_columns)
@@ -159,6 +163,11 @@ class _Surveyor:
             return False
         self.repeats.note(chunk, hashes_of_keys(self._definition, changes))
         return True
+
+    def _keyless(self, chunk: Chunk, batch: Batch) -> BitMap:
+        (kept,), _ = shaped([batch], self.types.schema, self.types.roles)
+        rows = [line - 1 - chunk.start for line, _ in kept.locate(np.arange(len(kept.rows)))]
+        return BitMap(range(chunk.rows)) - BitMap(rows) - self.preimages[chunk]
 
     def _valueless(self) -> set[str]:
         return {path[0] for path in self.types.roles.learned.valueless if len(path) == 1}

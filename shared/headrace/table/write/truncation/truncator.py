@@ -113,7 +113,7 @@ class Truncator:
         shards = write.shards or frozenset(range(view.definition.shards))
         earlier = self.recorded(key) if (key := write.idempotency_key) else []
         if earlier:
-            idempotency.check_content(earlier, write.fingerprint)
+            idempotency.check_content(earlier, write.fingerprint(self.view.roles))
             if not (shards := idempotency.not_done(shards, earlier)):
                 raise _Repeated(earlier)
         try:

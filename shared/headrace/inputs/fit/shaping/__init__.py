@@ -1,0 +1,1 @@
+"""Shaping records on load: rename, derive, where, hash and drop. `steps` is the way in."""
