@@ -410,3 +410,13 @@ def test_a_long_stream_that_loses_to_a_truncate_is_judged_again(
     table.upsert(pa.table({"id": range(6), "v": range(6)}).to_reader(2))
 
     assert sorted(values(path)) == list(expected)
+
+
+def test_a_sum_starts_again_after_a_truncate_and_takes_nothing_from_before_it(path):
+    table = Table.create(path, "id", sequence="at", aggregate={"v": "sum"})
+    table.upsert(rows([1, 1], at=1, v=100))
+    truncate(path, 5)
+
+    table.upsert([*rows([1], at=7, v=1), *rows([1], at=6, v=2), *rows([1, 2], at=4, v=100)])
+
+    assert values(path) == {1: 3}
