@@ -109,3 +109,12 @@ def test_a_group_that_has_lost_its_shard_ends_no_row(path, monkeypatch):
     run_group(path, [truncating_batch(5)], 0, [0])
 
     assert periods(path) == [(1, 1, None)]
+
+
+def test_a_truncates_deletes_are_not_shaped_again(path, monkeypatch):
+    monkeypatch.setenv("HEADRACE_HASH_KEY", "a secret of sufficient length for the test")
+    shaping = {"hash": ["id"], "derive": {"at": "n * 10"}, "where": "v > 0"}
+    Table.create(path, "id", sequence="at", scd2=True, **shaping).upsert(rows(["a"], n=1, v=1))
+
+    assert counts(truncate(path, 15)) == {"deleted": 1}
+    assert [period for _, *period in periods(path)] == [[10, 15]]
