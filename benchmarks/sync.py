@@ -39,16 +39,14 @@ SYNC = MEASURED.format(
     imports="import headrace, polars, polars_hash; from headrace import Table",
     work="Table.open(path).load(file, mode='sync')",
 )
-# Like a sync, it updates only the rows that differ.
+# It rewrites every file anyway, and a condition that spares equal rows takes far more memory.
 MERGE = MEASURED.format(
     imports="import pyarrow as pa, pyarrow.parquet as pq; from deltalake import DeltaTable",
     work=f"""
 opened = pq.ParquetFile(file)
 rows = pa.RecordBatchReader.from_batches(opened.schema_arrow, opened.iter_batches())
-others = [name for name in rows.schema.names if name != "{KEY}"]
-differs = " OR ".join(f"(t.{{name}} IS DISTINCT FROM s.{{name}})" for name in others)
 merger = DeltaTable(path).merge(rows, "t.{KEY} = s.{KEY}", source_alias="s", target_alias="t")
-merger = merger.when_matched_update_all(differs).when_not_matched_insert_all()
+merger = merger.when_matched_update_all().when_not_matched_insert_all()
 merger.when_not_matched_by_source_delete().execute()
 """,
 )
