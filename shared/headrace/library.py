@@ -389,15 +389,16 @@ class Table:
         """
         return landed_files(self._view.reopen(), None if path is None else _path_text(path))
 
-    def reload_files(self, path: Location) -> list[str]:
+    def reload_files(self, path: Location, *, force: bool = False) -> list[str]:
         """Queue a landed file, or a subfolder's files, for the running service or its next run.
 
         Return the paths that were queued, within their landing folder. Without a sequence, the rows
-        that are loaded again replace newer ones.
+        that are loaded again replace newer ones. With `force`, an export may delete over half of
+        the rows, and a table that has a sum takes the rows, which then count again.
         """
         if not (text := _path_text(path)):
             raise InvalidUsage("Give the path of the file, or subfolder, to load again.")
-        return queue_again(self._view.reopen(), text)
+        return queue_again(self._view.reopen(), text, force=_flag("force", force))
 
     def status(self) -> TableStatus:
         """Return the table's size and its subscriptions' lag, without reading any rows."""

@@ -130,7 +130,7 @@ def test_a_key_that_may_be_in_an_unparsed_line_is_not_deleted(path, landing, kep
 
     assert set(map(str, values(path))) - {"1"} == {"2", "3", kept}
     assert result.rejected == 1
-    assert "they are not deleted" in result.notices[0]
+    assert "are not deleted" in result.notices[0]
 
 
 def test_an_unparsed_line_holds_all_deletes_if_keys_have_many_spellings(path, landing):
@@ -141,7 +141,7 @@ def test_an_unparsed_line_holds_all_deletes_if_keys_have_many_spellings(path, la
     result = table.load(export, mode="sync")
 
     assert (result.updated, result.deleted) == (1, 0)
-    assert "lack 2 keys" in result.notices[0]
+    assert "are not deleted" in result.notices[0]
 
 
 def test_the_differences_are_read_as_their_whole_file_spells_them(path, landing):

@@ -16,9 +16,13 @@ AT_ONCE = {"settle_time": 0}
 class Landing:
     """What a group's worker does for a table, in this process. A new one is a restart."""
 
-    def __init__(self, folder, path, clock=None, *, also=(), glob=None, **settings):
+    def __init__(self, folder, path, clock=None, *, also=(), glob=None, mode=None, **settings):
         self.view = open_view(path, clock)
-        folders = LandingFolder.of(self.view, [Folder(Storage(f), glob) for f in (folder, *also)])
+        given = [
+            Folder(Storage(folder), glob, mode=mode),
+            *(Folder(Storage(f), glob) for f in also),
+        ]
+        folders = LandingFolder.of(self.view, given)
         for each in folders:
             each.record()
         self.folder, self.log, self.poll = folders[0], folders[0].log, Poller(folders).poll

@@ -18,7 +18,7 @@ class Rig:
     def __init__(self, server, path, groups=1, landing=(), **definition):
         self.server, self.path, self._starts = server, path, itertools.count()
         self.table = Table.create(path, key="id", **{"shards": 2 * groups} | definition)
-        folders = [Folder(Storage(folder)) for folder in landing]
+        folders = [f if isinstance(f, Folder) else Folder(Storage(f)) for f in landing]
         attach(LandingFolder.of(open_view(path), folders), confirms_cleaning=True)
         declared = Declared("t", lambda: open_view(path), folders, "auto")
         self.registrar = Registrar(server.client, [declared], groups, "a.toml")

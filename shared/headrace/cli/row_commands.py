@@ -6,6 +6,7 @@ import click
 
 from headrace.cli.flags import groups_flag, json_flag, redis_flag, state_dir_flag, table_flags
 from headrace.declaration import Declaration
+from headrace.errors import InvalidUsage
 from headrace.service.stopping import StopRequest
 
 
@@ -132,8 +133,13 @@ def get(table: str, key: tuple[str, ...], as_json: bool) -> int:
     is_flag=True,
     help="Load PATH again. Without a sequence, its rows replace newer ones.",
 )
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Reload even an export that deletes over half of the rows, or rows that are summed.",
+)
 @json_flag
-def files(table: str, path: str | None, reload: bool, as_json: bool) -> int:
+def files(table: str, path: str | None, reload: bool, force: bool, as_json: bool) -> int:
     """Say what happened to the files landed for TABLE, or to the one at PATH.
 
     Each is waiting, loaded, skipped or rejected. PATH may also be a subfolder.
@@ -144,7 +150,11 @@ def files(table: str, path: str | None, reload: bool, as_json: bool) -> int:
     """
     from headrace.cli.commands.files import print_files, reload_files
 
-    return (reload_files if reload else print_files)(table, path, as_json=as_json)
+    if reload:
+        return reload_files(table, path, force=force, as_json=as_json)
+    if force:
+        raise InvalidUsage("--force goes with --reload; add that, or leave --force out.")
+    return print_files(table, path, as_json=as_json)
 
 
 @click.command()

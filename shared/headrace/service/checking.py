@@ -12,7 +12,13 @@ from headrace.errors import HeadraceError, InvalidUsage
 from headrace.options import Options, parse_options
 from headrace.service.config import Config, TableConfig, blaming
 from headrace.service.reporter import Reporter
-from headrace.sources.landing.folder import LandingFolder, attach, check_apart, check_cleaning
+from headrace.sources.landing.folder import (
+    LandingFolder,
+    attach,
+    check_apart,
+    check_cleaning,
+    check_modes,
+)
 from headrace.sources.landing.listing import Folder
 from headrace.storage.storage import Storage, is_within
 from headrace.table.admin import declare
@@ -80,7 +86,10 @@ def check_tables(
 def _check(
     table: TableConfig, state_dir: Path, locations: Mapping[str, str], earlier: CheckedTable | None
 ) -> CheckedTable:
-    named = (Folder.from_argument(folder, table.glob) for folder in table.landing)
+    named = (
+        Folder.from_argument(folder, table.glob, table.modes.get(folder))
+        for folder in table.landing
+    )
     folders = [folder.as_resolved_in(earlier.folders if earlier else ()) for folder in named]
     storage = Storage(table.path)
     check_apart([folder.storage for folder in folders], storage, Storage(state_dir))
@@ -97,6 +106,7 @@ def _check(
     try:
         view, is_new = declare.open_or_define(table.path, table.flags, sets_any_option=True)
         landing = LandingFolder.of(view, folders)
+        check_modes(landing, table.flags.format)
         check_cleaning(landing, confirms_cleaning=_confirms_cleaning(table))
     except InvalidUsage:
         raise
@@ -105,7 +115,8 @@ def _check(
     else:
         checked.changes.extend([f"create {ours}"] if is_new else _option_changes(view, table))
         checked.changes.extend(f"load {f.storage.location}" for f in landing if not f.is_known)
-        checked.warnings.extend(_kept_options(view, table, earlier))
+        checked.changes.extend(_mode_changes(landing))
+        checked.warnings.extend([*_kept_options(view, table, earlier), *_kept_modes(landing)])
     return checked
 
 
@@ -133,6 +144,21 @@ def _kept_options(
             yield (
                 f"The table keeps {name}={stored}, although the file does not set it; to end that, "
                 f"set it to {'none' if default is None else default}."
+            )
+
+
+def _mode_changes(folders: Sequence[LandingFolder]) -> Iterator[str]:
+    for folder in folders:
+        if folder.is_known and (before := folder.remembered_mode) != folder.mode:
+            yield f"change the mode of {folder.storage.location} from {before} to {folder.mode}"
+
+
+def _kept_modes(folders: Sequence[LandingFolder]) -> Iterator[str]:
+    for folder in folders:
+        if folder.folder.mode is None and folder.mode != "upsert":
+            yield (
+                f"{folder.storage.location} keeps the mode {folder.mode}, although the file does "
+                'not set it; to end that, set mode = "upsert".'
             )
 
 

@@ -12,6 +12,7 @@ from headrace.cluster.core import names
 from headrace.cluster.core.sinks import Sink
 from headrace.declaration import (
     FORMATS,
+    MODES,
     Declaration,
     DeclaredMerging,
     DeclaredShaping,
@@ -21,6 +22,7 @@ from headrace.errors import InvalidUsage
 from headrace.options import duration, parse_argument, parse_options, size
 from headrace.service.sections import (
     FlowerSection,
+    FolderSection,
     Heading,
     SubscriptionSection,
     TableSection,
@@ -52,6 +54,7 @@ class TableConfig:
     flags: Declaration
     landing: list[str]
     glob: str | None
+    modes: dict[str, str]  # Of those landing folders that are given one.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,13 +180,32 @@ def _table(name: str, at: Heading, section: TableSection) -> TableConfig:
         ),
         mode=section.mode,
     )
+    folders = list(_folders(at, section))
     return TableConfig(
         name=name,
         path=at.located(section.path),
         flags=flags,
-        landing=[at.located(folder) for folder in _listed(section.landing) or ()],
+        landing=[at.located(folder.path) for folder in folders],
         glob=section.glob,
+        modes={at.located(f.path): mode for f in folders if (mode := f.mode or section.mode)},
     )
+
+
+def _folders(at: Heading, section: TableSection) -> Iterator[FolderSection]:
+    _check_mode(at, section.mode)
+    for given in [section.landing] if isinstance(section.landing, str) else section.landing or ():
+        if isinstance(given, str):
+            yield FolderSection(path=given)
+            continue
+        if not (folder := at.inner("landing").read(FolderSection, given)).path:
+            raise at.mistake("landing.path", 'is missing; write { path = "in", mode = "patch" }.')
+        _check_mode(at.inner("landing"), folder.mode)
+        yield folder
+
+
+def _check_mode(at: Heading, mode: str | None) -> None:
+    if mode is not None and mode not in MODES:
+        raise at.mistake("mode", f"cannot be {mode!r}; {suggestion(mode, MODES)}")
 
 
 def _sink(

@@ -26,6 +26,7 @@ from headrace.sources.landing.folder import (
     attach,
     check_apart,
     check_cleaning,
+    check_modes,
 )
 from headrace.sources.landing.listing import Folder
 from headrace.sources.landing.parts import input_file
@@ -63,11 +64,12 @@ def load_folders(
 
     A mistake in the arguments is raised before anything is created or started.
     """
-    given = [Folder.from_argument(name, glob) for name in landing]
+    given = [Folder.from_argument(name, glob, flags.mode) for name in landing]
     state = state_dir.absolute()
     view, is_new = declare.open_or_define(table, flags)
     check_apart([folder.storage for folder in given], view.storage, Storage(state))
     folders = LandingFolder.of(view, given)
+    check_modes(folders, flags.format)
     listings = [_first_listing(folder, may_wait=not (once or is_new)) for folder in folders]
     if is_new or (once and flags.format != "auto"):
         _check_some_file_fits(
@@ -85,6 +87,7 @@ def load_folders(
         attach(folders, confirms_cleaning=confirms_cleaning)
         watch = Watch(folders, listings, reporter)
         watch.report_too_old()
+        watch.report_held()
         name = view.storage.location.rpartition("/")[2]
         declared = Declared(name, view.reopen, given, flags.format)
         with serving(

@@ -59,7 +59,7 @@ class TableSection(Struct, frozen=True):
     deletion_vectors: bool | None = None
     types: dict[str, Any] = {}
     options: dict[str, Any] = {}
-    landing: Texts | None = None
+    landing: str | list[str | dict[str, Any]] | None = None
     glob: str | None = None
     format: str = ""
     delete_when: str = ""
@@ -73,6 +73,13 @@ class TableSection(Struct, frozen=True):
     scd2_ignore: Texts | None = None
     aggregate: dict[str, Any] | None = None
     sequence_groups: dict[str, Any] | None = None
+
+
+class FolderSection(Struct, frozen=True):
+    """The keys of a landing folder that is given as a table."""
+
+    path: str = ""
+    mode: str | None = None
 
 
 class SubscriptionSection(Struct, frozen=True):

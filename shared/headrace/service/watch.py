@@ -36,6 +36,7 @@ class Watch:
         self._too_old = [
             (e, why) for found in listings for e, why in found.too_old.items() if why != PURGED
         ]
+        self._held = [held for found in listings for held in found.held.items()]
         # --once is for the files that are here now: later ones must not keep it running for ever.
         self._awaited = {
             folder: {entry.path: entry for entry in listing.new}
@@ -62,6 +63,11 @@ class Watch:
         if self._too_old:
             entry, reason = self._too_old[0]
             self._reporter.skipping(entry.path, reason, len(self._too_old) - 1)
+
+    def report_held(self) -> None:
+        if self._held:
+            entry, reason = self._held[0]
+            self._reporter.note(f"{entry.path} waits. {reason}")
 
     def report(self) -> None:
         totals = self._stored_totals() - self._before

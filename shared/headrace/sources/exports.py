@@ -93,27 +93,30 @@ def named_export(
         yield files
 
 
-def chunks_of_files(files: Sequence[InputFile]) -> Iterator[ExportChunk]:
+def chunks_of_files(files: Iterable[InputFile]) -> Iterator[ExportChunk]:
     """Raise `UnreadableFile` for a file that is cut off, or that changes before all are read."""
+    read = []
     for file in files:
         start = last_start = Offset()
+        read.append(file)
         try:
-            for chunk in read_chunks(file):
+            # Each reader gets a copy, because a file that is read holds on to its first bytes.
+            for chunk in read_chunks(replace(file)):
                 _check_unchanged(file)
                 yield ExportChunk(chunk.batch, partial(_read_again, file, start))
                 last_start, start = start, chunk.next or start
             if chunk.batch.notation is Notation.JSON:
-                _check_array_is_closed(file, last_start)
+                _check_array_is_closed(replace(file), last_start)
         except Exception:  # A file that changes under its reader can cause any error.
             _check_unchanged(file)
             raise
-    for file in files[:-1]:
+    for file in read[:-1]:
         _check_unchanged(file)
 
 
 def _read_again(file: InputFile, start: Offset) -> Batch:
     try:
-        return next(read_chunks(file, start)).batch
+        return next(read_chunks(replace(file), start)).batch
     finally:
         _check_unchanged(file)
 

@@ -25,10 +25,11 @@ def print_files(table: str, path: str | None, *, as_json: bool) -> int:
     return DONE
 
 
-def reload_files(table: str, path: str | None, *, as_json: bool) -> int:
+def reload_files(table: str, path: str | None, *, force: bool, as_json: bool) -> int:
     if not path:
         raise InvalidUsage("--reload needs the PATH of the file, or subfolder, to load again.")
-    if not (queued := queue_again(open_table(table), path, note)):
+    queued = queue_again(open_table(table), path, note, force=force, how_to_force="add --force")
+    if not queued:
         note(f"headrace: {path} is not in the table's landing folders; put it back and touch it.")
         return FAILED
     if as_json:

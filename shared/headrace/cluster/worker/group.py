@@ -122,7 +122,8 @@ class Group:
     def load(self, name: str) -> str:
         def work(table: _Served, turn: Turn) -> str:
             exchange_for = partial(self._exchange, names.LOAD, name, table)
-            if commits := table.loader.load(partial(turn.should_pause, STEP_SECONDS), exchange_for):
+            commits = table.loader.load(partial(turn.should_pause, STEP_SECONDS), exchange_for)
+            if commits or table.loader.is_syncing:
                 self._wake_loaders(name, table)
             return f"{commits} commits"
 
@@ -194,6 +195,9 @@ class Group:
             routing, migration = read_routing(self._redis, name), read_migration(self._redis)
             is_moving = migration.state == "running" and migration.move.table == name
             others = {n for n, owner in enumerate(routing.owners) if owner != self._number}
+            syncs = table.loader.is_syncing or any(f.mode == "sync" for f in table.folders)
+            if syncs and 0 in ours:  # It compares and writes every shard's part of an export.
+                others = set()
             table.writer.index.drop(others - ({migration.move.shard} if is_moving else set()))
             if migration.state != "running":
                 self._mover.let_go()

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from headrace.errors import InvalidUsage
+from headrace.sources.landing.exports import Export, find_exports, is_marker
 from headrace.sources.landing.folder_records import (
     SourceRecord,
     compare_content,
@@ -24,6 +25,7 @@ from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage, is_within
 from headrace.table.core.transaction import leave_format_1
 from headrace.table.core.view import TableView
+from headrace.table.sync.verdict import check_syncable
 
 PURGED = (
     "It is older than the files that input_retention has purged from the seen log, so it may be "
@@ -39,6 +41,9 @@ class Listing:
     too_old: dict[FileEntry, str] = field(default_factory=dict)  # With the limit that says so.
     loaded: list[FileEntry] = field(default_factory=list)  # And so due for cleaning.
     undone: list[FileEntry] = field(default_factory=list)  # Logged, and waiting or of no use.
+    # In the mode sync: the new files by export, and those whose export is not whole, with why.
+    exports: list[Export] = field(default_factory=list)
+    held: dict[FileEntry, str] = field(default_factory=dict)
     files: int = 0  # How many were looked at.
     is_whole: bool = True
 
@@ -52,6 +57,7 @@ class LandingFolder:
         self._record = record
         name = record.name if record else new_source_name(view, self.storage.location)
         self.log = SeenLog(view, name)
+        self.remembered_mode = record.mode if record else "upsert"
         self._first_seen: dict[FileEntry, float] = {}
 
     @classmethod
@@ -68,6 +74,10 @@ class LandingFolder:
     def all_of(cls, view: TableView) -> list["LandingFolder"]:
         """Return the folders that a table has been run with."""
         return [cls(view, record.folder, record) for record in read_sources(view.storage)]
+
+    @property
+    def mode(self) -> str:
+        return self.folder.mode or self.remembered_mode
 
     @property
     def moved_from(self) -> str | None:
@@ -91,13 +101,14 @@ class LandingFolder:
             glob=self.folder.glob,
             table=self.view.storage.location,
             link=self.folder.link or (self._record.link if self._record else None),
+            mode=self.mode,
         )
         if record != self._record:
             leave_format_1(self.view)
             if (last := last_behind(self.view.storage, record.link)) and last.name != record.name:
                 replace(last, link=None).write(self.view.storage)
             record.write(self.view.storage)
-            self._record = record
+            self._record, self.remembered_mode = record, record.mode
 
     def order(self, entry: FileEntry) -> tuple[bool, int, str]:
         return loading_order(self.view.options, entry)
@@ -105,13 +116,44 @@ class LandingFolder:
     def list_files(self) -> Listing:
         # The log first: a listing older than the log could bring back a file's earlier content.
         self.log.catch_up()
-        return self._sorted_out(self.folder.list_files())
+        listing = self._list_whole()
+        return self._list_whole() if self._has_changed_mode(listing) else listing
 
     def list_changed(self, paths: Collection[str]) -> Listing | None:
         """List only these paths. Return None if that would not show all that they stand for."""
         self.log.catch_up()
-        entries = self.folder.look_at(paths)
-        return None if entries is None else replace(self._sorted_out(entries), is_whole=False)
+        if self.mode == "sync" or (entries := self.folder.look_at(paths)) is None:
+            return None
+        listing = replace(self._sorted_out(entries), is_whole=False)
+        return None if self._has_changed_mode(listing) else listing
+
+    def _has_changed_mode(self, listing: Listing) -> bool:
+        """A running worker follows the folder's record, which it reads only when that matters."""
+        before = self.mode
+        if self.folder.mode is None and self._record and (listing.new or listing.held):
+            self.remembered_mode = self.log.read_folder_mode()
+        return self.mode != before
+
+    def _list_whole(self) -> Listing:
+        if self.mode != "sync":
+            return self._sorted_out(self.folder.list_files())
+        entries = self.folder.list_files(with_markers=True)
+        listing = self._sorted_out([entry for entry in entries if not is_marker(entry)])
+        new, loaded = set(listing.new), set(listing.loaded)
+        # An export goes whole or not at all, whatever the age or the past of some of its files.
+        for export in find_exports(entries):
+            if not loaded.issuperset(export.files):
+                loaded.difference_update(export.files)
+            if new.isdisjoint(export.files):
+                continue
+            unread = [e for e in export.files if listing.too_old.pop(e, None) or e in new]
+            if reason := export.why_not_whole(self.storage):
+                listing.held |= dict.fromkeys(unread, reason)
+            else:
+                listing.exports.append(export)
+        listing.new = sorted((e for each in listing.exports for e in each.files), key=self.order)
+        listing.loaded = [entry for entry in listing.loaded if entry in loaded]
+        return listing
 
     def _check_repointed(self, running: Collection[SourceRecord | None]) -> None:
         """Following a link to another folder must leave no file behind, and load none again."""
@@ -125,7 +167,7 @@ class LandingFolder:
     def _check_loaded(self, successor: Folder) -> None:
         listing = self.list_files()
         waiting = (e for e in listing.undone if self.log.latest_fate(e) is FileStatus.WAITING)
-        if owed := [*waiting, *listing.new]:
+        if owed := [*waiting, *listing.new, *listing.held]:
             raise InvalidUsage(
                 f"{successor.link} now leads to {successor.storage.location}, but "
                 f"{self.storage.location} has files that are not loaded yet, such as "
@@ -215,6 +257,19 @@ def attach(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None
         folder.record()
     for view in {folder.view for folder in folders}:
         forget_deleted_sources(view)
+
+
+def check_modes(folders: Sequence[LandingFolder], format: str) -> None:
+    """Raise for a mode in which none of a folder's files could be loaded."""
+    for folder in folders:
+        chosen = folder.view.options.format if format == "auto" else format
+        if folder.mode == "sync":
+            check_syncable(folder.view.definition, chosen)
+        elif folder.mode == "patch" and chosen in ("debezium", "dms"):
+            raise InvalidUsage(
+                f"The format {chosen} says itself what each record changes, so "
+                f"{folder.storage.location} cannot be loaded as patches; use the mode upsert."
+            )
 
 
 def check_cleaning(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from headrace.errors import CorruptTable, InvalidUsage
 from headrace.sources.landing.listing import Folder
-from headrace.sources.landing.seen_log import SOURCES, SeenLog
+from headrace.sources.landing.seen_log import FOLDER_RECORD, SOURCES, SeenLog
 from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage
 from headrace.stored import Members
@@ -18,7 +18,7 @@ from headrace.table.core.documents import STATE_ROOT, document, encode_document
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 
-_MEMBERS = Members("location", "glob", "table", "link")
+_MEMBERS = Members("location", "glob", "table", "link", "mode")
 _COMPARED_FILES_MAX = 16
 _COMPARED_BYTES_MAX = 1 << 20
 
@@ -32,9 +32,13 @@ class SourceRecord:
     glob: str | None
     table: str | None = None  # Where the table was then. Format 1 does not say.
     link: str | None = None  # The symbolic link that led to it, until that led to another source.
+    mode: str = "upsert"
 
     def write(self, storage: Storage) -> None:
-        storage.replace(_path(self.name), encode_document(_MEMBERS.dump(self)))
+        stored = _MEMBERS.dump(self)
+        if self.mode == "upsert":  # Earlier releases refuse the member.
+            del stored["mode"]
+        storage.replace(_path(self.name), encode_document(stored))
 
     @property
     def folder(self) -> Folder:
@@ -185,4 +189,4 @@ def compare_content(old: Storage, new: Storage, files: Sequence[FileEntry]) -> b
 
 
 def _path(name: str) -> str:
-    return f"{STATE_ROOT}/{name}/folder.json"
+    return f"{STATE_ROOT}/{name}/{FOLDER_RECORD}"

@@ -26,16 +26,17 @@ class Folder:
     storage: Storage
     glob: str | None = None
     link: str | None = None  # The path that it was named by, if that leads through a symbolic link.
+    mode: str | None = None  # Without one, it keeps the mode that it was last run with.
 
     @classmethod
-    def from_argument(cls, argument: str, glob: str | None) -> Self:
+    def from_argument(cls, argument: str, glob: str | None, mode: str | None = None) -> Self:
         """Take `in/**/*.csv` as a folder and a pattern, unless a folder really has that name."""
         pattern = re.fullmatch(r"((?:[^*?]*/)?)([^/]*[*?].*)", argument, re.DOTALL)
         if pattern is not None and not os.path.isdir(argument):
             argument, glob = pattern[1] or ".", "/" + pattern[2]
         storage, named = Storage(argument), os.path.abspath(os.path.expanduser(argument))
         is_linked = named != storage.location == os.path.realpath(named)
-        return cls(storage, glob, named if is_linked else None)
+        return cls(storage, glob, named if is_linked else None, mode)
 
     @property
     def repointed_to(self) -> str | None:
@@ -50,20 +51,28 @@ class Folder:
                 return replace(self, storage=other.storage, link=other.link)
         return self
 
-    def list_files(self) -> list[FileEntry]:
+    def list_files(self, *, with_markers: bool = False) -> list[FileEntry]:
+        def is_skipped(name: str) -> bool:
+            return is_ignored(name) and not (with_markers and name == MARKER)
+
+        def is_wanted(path: str) -> bool:
+            *folders, name = path.split("/")
+            return MARKER not in folders and (name == MARKER or self.matches(path))
+
         try:
-            entries = self.storage.walk(skip=is_ignored, follow_links=True)
+            entries = self.storage.walk(skip=is_skipped, follow_links=True)
         except FileNotFoundError:
             raise StorageError(
                 f"The landing folder {self.storage.location} does not exist; create it, or check "
                 "the path."
             ) from None
-        return [entry for entry in entries if self.matches(entry.path)]
+        wanted = is_wanted if with_markers else self.matches
+        return [entry for entry in entries if wanted(entry.path)]
 
     def look_at(self, paths: Iterable[str]) -> list[FileEntry] | None:
         """Return those of a local folder's paths that are its files, or None if one is a folder."""
         entries = []
-        for path in paths:
+        for path in (path for path in paths if not is_ignored(os.path.basename(path))):
             if os.path.isdir(location := f"{self.storage.location}/{path}"):
                 return None
             if os.path.isfile(location) and self.matches(path):

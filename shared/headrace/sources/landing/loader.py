@@ -1,11 +1,14 @@
 """Loading a table's landing folders, which take turns by the times of their files."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from headrace.errors import StorageError
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.options import Options
+from headrace.sources.landing.export_source import ExportSource
 from headrace.sources.landing.fetchers import Fetched, FetcherPool
 from headrace.sources.landing.folder import LandingFolder
 from headrace.sources.landing.handover import HandoverQueue
@@ -21,6 +24,16 @@ from headrace.table.write.writer import Writer
 
 _QUEUED_BATCHES_MAX = 1024
 _BATCHES_AHEAD_MAX = 8  # Of the seen log: fetchers read on while the writer commits.
+
+_NextFiles = dict[LandingFolder, Logged]
+
+
+class _Turn(NamedTuple):
+    """The batch to load next."""
+
+    folder: LandingFolder
+    batch: int
+    is_alone: bool = False  # No other folder has files to load.
 
 
 class Loader:
@@ -40,6 +53,13 @@ class Loader:
         marker = crash_marker(local_dir, LOADING, view.definition.id)
         self._policy = IngestPolicy(commit_bytes=settings.commit_bytes, crash_marker=marker)
         self._size_fetchers(view.options)
+        self._local_dir = local_dir
+        self._export: ExportSource | None = None
+
+    @property
+    def is_syncing(self) -> bool:
+        """It has paused in an export, perhaps without a commit to show for its turn."""
+        return self._export is not None
 
     def _size_fetchers(self, options: Options) -> None:
         queue: HandoverQueue[Fetched[FilePart]] = HandoverQueue(
@@ -70,21 +90,27 @@ class Loader:
         commits, view = 0, self._writer.view
         unreachable: dict[LandingFolder, StorageError] = {}
         while not (commits and should_pause()):
-            ready = {folder: at for folder, at in self._next_files() if folder not in unreachable}
-            if not ready:
+            if (turn := self._next_turn(unreachable)) is None:
                 break
-            folder = min(ready, key=lambda folder: arrival_order(ready[folder].entry))
+            folder, first = turn.folder, turn.batch
             try:
                 folder.storage.check_reachable()
             except StorageError as error:
                 unreachable[folder] = error
                 continue
+            if (log := folder.log).is_export(first):
+                commits += self._sync(folder, first, should_pause)
+                if self.is_syncing and should_pause():
+                    break
+                continue
             if view.options != self._sized_by:
                 self._size_fetchers(view.options)
             # Another folder's batch may be next, and then reading ahead would pass it.
-            first, count = ready[folder].batch, _BATCHES_AHEAD_MAX if len(ready) == 1 else 1
-            batches = range(first, min(first + count, folder.log.end))
-            source = FolderSource(folder, batches, self._settings, self.fetchers)
+            count = _BATCHES_AHEAD_MAX if turn.is_alone else 1
+            stop = min(first + count, log.end)
+            stop = next((n for n in range(first, stop) if log.modes[n] != log.modes[first]), stop)
+            settings = replace(self._settings, mode=log.modes[first].mode)
+            source = FolderSource(folder, range(first, stop), settings, self.fetchers)
             exchange = exchange_for(source.name)
             done = ingest(source, self._writer, self._fence, self._policy, should_pause, exchange)
             commits += done.commits
@@ -94,12 +120,66 @@ class Loader:
             raise failure
         return commits
 
-    def _next_files(self) -> Iterator[tuple[LandingFolder, Logged]]:
-        """Yield each folder's next file for the shards that are furthest behind in it."""
+    def _sync(self, folder: LandingFolder, batch: int, should_pause: Callable[[], bool]) -> int:
+        """Go on with an export, for every shard. Only the positions fence it."""
+        export = self._export or ExportSource(folder, batch, self._settings, self._local_dir)
+        self._export = export
+        try:
+            if not export.compare(should_pause):
+                return 0
+            commits = ingest(export, self._writer, None, self._policy, should_pause).commits
+        except BaseException:
+            self._end_export()
+            raise
+        if not export.is_next:
+            self._end_export()
+        return commits
+
+    def _end_export(self) -> None:
+        export, self._export = self._export, None
+        if export is not None:
+            export.close()
+
+    def _next_turn(self, unreachable: Collection[LandingFolder]) -> _Turn | None:
+        """Return None if nothing is left, or if this loader must wait for another.
+
+        An export is judged as a whole, so one group syncs all the shards: that of shard 0, once all
+        have come to it. No group passes it, and the earliest file of all is always open to some
+        group, so they never wait for each other in a ring.
+        """
         for folder in self._folders:
             folder.log.catch_up()
-        shards = self._fence.shards() if self._fence else range(self._writer.view.definition.shards)
+        everyone = range(self._writer.view.definition.shards)
+        shards = self._fence.shards() if self._fence else everyone
+        ours = self._next_files(shards, unreachable)
+        if (export := self._export) and export.is_next and 0 in shards and export.folder in ours:
+            return _Turn(export.folder, ours[export.folder].batch)
+        self._end_export()
+        if not ours:
+            return None
+        if not (folder := _first(ours)).log.is_export(ours[folder].batch):
+            return _Turn(folder, ours[folder].batch, is_alone=len(ours) == 1)
+        folder = _first(of_all := self._next_files(everyone, unreachable))
+        file = of_all[folder]
+        is_ours = 0 in shards if folder.log.is_export(file.batch) else ours.get(folder) is file
+        return _Turn(folder, file.batch) if is_ours else None
+
+    def _next_files(
+        self, shards: Sequence[int], unreachable: Collection[LandingFolder]
+    ) -> _NextFiles:
+        """Return each folder's next file for those of the shards that are furthest behind in it."""
+        found = {}
         for folder in self._folders if shards else ():
             start = min(map(folder.log.position_of, shards))
-            if start.batch in folder.log.batches:
-                yield folder, folder.log.batches[start.batch][start.file]
+            if start.batch in folder.log.batches and folder not in unreachable:
+                found[folder] = folder.log.batches[start.batch][start.file]
+        return found
+
+
+def _first(files: _NextFiles) -> LandingFolder:
+    def order(folder: LandingFolder) -> tuple[int, str]:
+        file = files[folder]
+        whole = folder.log.batches[file.batch] if folder.log.is_export(file.batch) else [file]
+        return max(arrival_order(each.entry) for each in whole)
+
+    return min(files, key=order)

@@ -121,9 +121,9 @@ def read_parts(folder: Storage, unread: FilePart, settings: ReadSettings) -> Ite
         failure = error
     if refusal := _forbidden_alone(folder, entry):
         yield unread.set_aside(refusal)
-    elif change := _what_changed(folder, entry):
+    elif change := what_changed(folder, entry):
         # Were it only skipped, each listing would log it again.
-        if folder.is_listed(entry) and _what_changed(folder, entry):
+        if folder.is_listed(entry) and what_changed(folder, entry):
             yield unread.set_aside("storage lists it, but has no such file; upload it again.")
         else:
             yield unread.set_aside(f"{entry.path} {change}", FileStatus.SKIPPED)
@@ -133,7 +133,7 @@ def read_parts(folder: Storage, unread: FilePart, settings: ReadSettings) -> Ite
         raise failure
 
 
-def _what_changed(folder: Storage, entry: FileEntry) -> str | None:
+def what_changed(folder: Storage, entry: FileEntry) -> str | None:
     try:
         if folder.stat(entry.path) == entry:
             return None

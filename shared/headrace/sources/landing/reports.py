@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from headrace.errors import InvalidUsage, StorageError
+from headrace.sources.landing.exports import Export, find_exports
 from headrace.sources.landing.folder import LandingFolder, Listing
 from headrace.sources.landing.listing import arrival_order, is_ignored
 from headrace.sources.landing.outcomes import FileStatus, Logged
-from headrace.sources.landing.polling.poller import log_again
+from headrace.sources.landing.polling.poller import log_again, log_export_again
 from headrace.storage.backend import FileEntry
 from headrace.storage.storage import resolve
 from headrace.table.core.view import TableView
@@ -57,18 +58,57 @@ def landed_files(
     return sorted(files, key=lambda file: (file.modified, file.path))
 
 
-def queue_again(view: TableView, path: str, warn: Warn = logger.warning) -> list[str]:
-    """Log a file, or a subfolder's files, again as they are now, and return their paths."""
+def queue_again(
+    view: TableView,
+    path: str,
+    warn: Warn = logger.warning,
+    *,
+    force: bool = False,
+    how_to_force: str = "pass force=True",
+) -> list[str]:
+    """Log a file, or a subfolder's files, again as they are now, and return their paths.
+
+    In the mode sync, a file stands for its whole export.
+    """
     folders = [f for f in LandingFolder.all_of(view) if any(_reports(f, path, warn))]
     if len(folders) > 1:
         raise InvalidUsage(f"{path} is in several landing folders; give its absolute path.")
     if not folders:
         return []
     (folder,) = folders
+    if (sums := view.definition.merging.aggregated("sum")) and not force:
+        raise InvalidUsage(
+            f"The table sums {sums[0]!r}, so a row that is loaded again counts twice. If that is "
+            f"what you want, or no row of {path} was loaded, {how_to_force}."
+        )
     is_asked = _asked_for(folder, path)
+    if folder.mode == "sync":
+        exports = find_exports(folder.folder.list_files(with_markers=True))
+        exports = [each for each in exports if any(is_asked(e.path) for e in each.files)]
+        for export in exports:
+            _check_is_whole(folder, export, force=force, how_to_force=how_to_force)
+        for export in exports:
+            log_export_again(folder, export.files, force=force)
+        return [entry.path for export in exports for entry in export.files]
     entries = sorted((e for e in folder.folder.list_files() if is_asked(e.path)), key=folder.order)
     log_again(folder, entries)
     return [entry.path for entry in entries]
+
+
+def _check_is_whole(
+    folder: LandingFolder, export: Export, *, force: bool, how_to_force: str
+) -> None:
+    first, latest = export.files[0].path, folder.log.latest
+    if reason := export.why_not_whole(folder.storage):
+        raise InvalidUsage(f"{first} cannot be synced. {reason}")
+    if force or not all(entry in latest for entry in export.files):
+        return
+    batch, paths = max(latest[e].batch for e in export.files), {e.path for e in export.files}
+    if lost := {f.entry.path for f in folder.log.files() if f.batch == batch} - paths:
+        raise InvalidUsage(
+            f"{first} was loaded with {min(lost)}, which is not in its export now, so its keys "
+            f"would be deleted. Put it back, or if the rest is the whole table, {how_to_force}."
+        )
 
 
 def _asked_for(folder: LandingFolder, path: str | None) -> Callable[[str], bool]:
@@ -115,6 +155,7 @@ def _reports(folder: LandingFolder, path: str | None, warn: Warn) -> Iterator[La
     found |= {
         entry: report(entry, FileStatus.SKIPPED, why) for entry, why in listing.too_old.items()
     }
+    found |= {entry: report(entry, FileStatus.WAITING, why) for entry, why in listing.held.items()}
     is_asked = _asked_for(folder, path)
     yield from (found[entry] for entry in sorted(found, key=arrival_order) if is_asked(entry.path))
     for name in _names_in(folder, path) if path else ():

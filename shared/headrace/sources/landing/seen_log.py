@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from headrace.declaration import MODES
 from headrace.errors import CorruptTable
 from headrace.sources.landing.outcomes import FileStatus, Logged, from_records, to_records
 from headrace.storage.backend import FileEntry
@@ -27,9 +28,11 @@ from headrace.table.core.transaction import leave_format_1
 from headrace.table.core.view import TableView
 
 SOURCES = "landing"
+FOLDER_RECORD = "folder.json"
 _BATCH = re.compile(r"(\d{20})\.json")
 _COMPACTION = re.compile(r"compaction-(\d{20})\.parquet")
 _ENTRY_MEMBERS = Members("path", "size", "modified_ns", "etag")  # Stored as a list, in this order.
+_MODE_MEMBERS = Members("mode", force="is_forced")
 _COMPACTED_MEMBERS = Members("through", "floor_ns", "newest_ns")
 
 
@@ -40,6 +43,19 @@ class FilePosition(NamedTuple):
     file: int = 0
     at: int = 0
     lines: int = 0
+
+
+@dataclass(frozen=True)
+class BatchMode:
+    """How a batch's files are loaded. In the mode sync, they are exactly one export."""
+
+    mode: str = "upsert"
+    is_forced: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        """Earlier releases refuse these members, as they must unless each is the default."""
+        usual = _MODE_MEMBERS.dump(BatchMode())
+        return {name: v for name, v in _MODE_MEMBERS.dump(self).items() if v != usual[name]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,11 +116,13 @@ class SeenLog:
     def catch_up(self) -> None:
         self._view.at_latest(self._catch_up)
 
-    def append(self, files: Sequence[FileEntry]) -> bool:
+    def append(self, files: Sequence[FileEntry], mode: BatchMode) -> bool:
         """Log the next batch. Return False if another process logged it first."""
         leave_format_1(self._view)
         stored = [list(_ENTRY_MEMBERS.dump(file).values()) for file in files]
-        content = encode_document({"logged_ms": self._view.now_ms(), "files": stored})
+        content = encode_document(
+            {"logged_ms": self._view.now_ms(), "files": stored} | mode.to_json()
+        )
         if (
             not self.stands()
             or self._view.storage.create(self._batch_path(self.end), content) is None
@@ -113,8 +131,23 @@ class SeenLog:
         # A compaction frees the names of its batches, so this one may have gone to a dead name.
         if self._list()[0] != self._generation:
             return False
-        self._remember(list(files), self._view.now_ms())
+        self._remember(list(files), self._view.now_ms(), mode)
         return True
+
+    def is_export(self, batch: int) -> bool:
+        return self.modes[batch].mode == "sync"
+
+    def read_folder_mode(self) -> str:
+        """Return the mode that the folder was last run with, which its next batch gets."""
+        with (
+            suppress(FileNotFoundError),
+            document(self._view.storage, f"{self._folder}/{FOLDER_RECORD}") as stored,
+        ):
+            refuse_unknown(
+                "mode", [mode := str(stored.get("mode", "upsert"))], MODES, self._subject
+            )
+            return mode
+        return "upsert"
 
     def holds(self, position: FilePosition, entry: FileEntry) -> bool:
         files = self.batches.get(position.batch, [])
@@ -210,7 +243,7 @@ class SeenLog:
             files = [entries[at] for at in sorted(entries) if at[0] == self.end]
             if not files or (self.end == furthest.batch and len(files) <= furthest.file):
                 raise self._mismatch("is older than the table")
-            if not self.append(files):
+            if not self.append(files, BatchMode(self.read_folder_mode())):
                 self._read_log()
 
     def _mismatch(self, how: str) -> CorruptTable:
@@ -238,22 +271,26 @@ class SeenLog:
                 self._remember(*self._read_batch(self.end))
         return self._list()[0] == generation
 
-    def _read_batch(self, batch: int) -> tuple[list[FileEntry], int]:
+    def _read_batch(self, batch: int) -> tuple[list[FileEntry], int, BatchMode]:
         with document(self._view.storage, self._batch_path(batch)) as stored:
             subject = f"{self._view.storage.location}/{self._batch_path(batch)}"
-            refuse_unknown("member", stored, ("files", "logged_ms"), subject)
+            others = {name: stored[name] for name in stored.keys() - {"files", "logged_ms"}}
+            mode = BatchMode(**_MODE_MEMBERS.load(others, subject))
+            refuse_unknown("mode", [mode.mode], MODES, subject)
             files = (dict(zip(_ENTRY_MEMBERS.names, file, strict=True)) for file in stored["files"])
             entries = [FileEntry(**_ENTRY_MEMBERS.load(file, self._subject)) for file in files]
-            return entries, int(stored["logged_ms"])
+            return entries, int(stored["logged_ms"]), mode
 
     def _start_from(self, generation: int, compacted: Compacted, files: list[Logged]) -> None:
         self._generation, self.compacted, self._compacted_files = generation, compacted, files
         self.newest_ns = compacted.newest_ns
         self.batches: dict[int, list[Logged]] = {}
+        self.modes: dict[int, BatchMode] = {}
         self.latest = {file.entry: file for file in files}  # A file may be logged again.
         self._applied = set()
 
-    def _remember(self, entries: list[FileEntry], logged_ms: int) -> None:
+    def _remember(self, entries: list[FileEntry], logged_ms: int, mode: BatchMode) -> None:
+        self.modes[self.end] = mode
         files = [Logged(entry, self.end, number) for number, entry in enumerate(entries)]
         self.batches[self.end] = files
         self.latest |= {file.entry: file for file in files}

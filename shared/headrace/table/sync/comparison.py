@@ -40,11 +40,15 @@ from headrace.table.sync.differences import Difference, Reread, put_deletes, put
 from headrace.table.sync.stored_rows import StoredRows
 from headrace.table.sync.unparsed import UnparsedLines
 from headrace.table.write.streams.spool import Spool
-from headrace.wording import counted
 
 # After each chunk of an export is compared. It passes the number of records so far.
 COMPARED = Failpoint("compared")
 
+# A table keeps each notice that its folders have had, so this one has no name or number in it.
+_SPARED = (
+    "Some keys that the export seems to lack are not deleted, because they may be in its lines "
+    "that cannot be parsed; 'headrace rejects TABLE' lists those."
+)
 _NONE: Integers = np.zeros(0, np.int64)
 
 
@@ -235,7 +239,7 @@ class Comparison:
             self._highest = sequences.highest(definition, own, self._highest)
 
     def _find_deletes(self, stored: StoredRows) -> Iterator[None]:
-        definition, count, spared = self._view.definition, stored.count_deleted(), 0
+        definition, count, has_spared = self._view.definition, stored.count_deleted(), False
         key = self._view.columns(definition.key).names
         sequence = self._view.columns(definition.sequence).names
         for rows in stored.unnamed(self._view.columns(list(dict.fromkeys(key + sequence)))):
@@ -244,19 +248,14 @@ class Comparison:
                 newer = sequences.are_newer(definition, rows.select(sequence), self._highest)
                 rows = rows.filter(~newer)
             may_be_held = self._unparsed.may_hold(rows.select(key))
-            spared += int(np.count_nonzero(may_be_held))
+            has_spared |= bool(may_be_held.any())
             if len(deletes := rows.select(key).filter(~may_be_held)):
                 count += len(deletes)
                 self._add_deletes(deletes)
             yield
         verdict.check_deletes(self._terms, deletes=count, stored=stored.count)
-        if spared and (first := self._unparsed.first):
-            notice = (
-                f"{self._terms.subject} seems to lack {counted(spared, 'key')} of the table, but "
-                "they are not deleted, because they may be in lines that cannot be parsed, such as "
-                f"line {first.line}; mend those."
-            )
-            self._add(Batch(rows=pa.table({}), notices=[notice]))
+        if has_spared:
+            self._add(Batch(rows=pa.table({}), notices=[_SPARED]))
 
     def _add_deletes(self, keys: pa.Table) -> None:
         if self._highest is not None:

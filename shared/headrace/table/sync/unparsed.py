@@ -26,11 +26,11 @@ class UnparsedLines:
     def __init__(self, shaping: Shaping) -> None:
         self._made = [*shaping.derive, *shaping.hash]
         self._words: set[str] = set()
-        self.first: Reject | None = None
+        self._has_lines = False
 
     def add(self, rejects: Sequence[Reject]) -> None:
         for reject in rejects:
-            self.first = self.first or reject
+            self._has_lines = True
             if len(self._words) > _WORDS_MAX:
                 return
             # A folder's name may give a key column.
@@ -42,8 +42,8 @@ class UnparsedLines:
 
     def may_hold(self, keys: pa.Table) -> Mask:
         """Only text and integers are spelled as they are stored. Any line may hold other keys."""
-        may_hold = np.full(len(keys), self.first is not None)
-        if self.first is None or len(self._words) > _WORDS_MAX:
+        may_hold = np.full(len(keys), self._has_lines)
+        if not self._has_lines or len(self._words) > _WORDS_MAX:
             return may_hold
         known = pa.array([*self._words], pa.string())
         for name, column in zip(keys.column_names, keys.columns, strict=True):

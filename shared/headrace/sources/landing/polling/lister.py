@@ -52,11 +52,12 @@ class Lister:
             listing, self._listed = folder.list_files(), started
             self._files = listing.files
             if changed is not None and self._is_on(basis):
-                unknown = {entry.path for entry in listing.new} - self._unlogged
+                unlogged = (entry for entry in listing.new if entry not in folder.log.latest)
+                unknown = {entry.path for entry in unlogged} - self._unlogged
                 unknown = {path for path in unknown if not _is_among(path, changed)}
                 self._unannounced = dict.fromkeys(unknown, started) | self._unannounced
         self._basis = folder.view.options, folder.log.latest
-        self._unlogged = {entry.path for entry in listing.new}
+        self._unlogged = {entry.path for entry in (*listing.new, *listing.held)}
         self._has_work = bool(listing.new or listing.loaded)
         self._seconds = time.monotonic() - started
         self._busy = started if self._has_work else self._busy

@@ -15,6 +15,7 @@ from headrace.sources.landing.polling.cleaning import clean
 from headrace.sources.landing.polling.health import FolderHealth
 from headrace.sources.landing.polling.lister import Lister
 from headrace.sources.landing.polling.watcher import Subscription
+from headrace.sources.landing.seen_log import BatchMode
 from headrace.storage.backend import FileEntry
 
 logger = logging.getLogger(__name__)
@@ -82,9 +83,21 @@ def log_again(folder: LandingFolder, files: Sequence[FileEntry]) -> None:
         while owed := [
             entry for entry in batch if log.latest_fate(entry) is not FileStatus.WAITING
         ]:
-            if log.append(owed):
+            if log.append(owed, BatchMode(folder.mode)):
                 break
             log.catch_up()
+
+
+def log_export_again(folder: LandingFolder, files: Sequence[FileEntry], *, force: bool) -> None:
+    """Log an export whatever became of it before, unless it is waiting on the same terms."""
+    log, mode = folder.log, BatchMode("sync", force)
+
+    def is_waiting() -> bool:
+        pending = (n for n in range(log.position.batch, log.end) if log.modes[n] == mode)
+        return any([file.entry for file in log.batches[n]] == list(files) for n in pending)
+
+    while not (is_waiting() or log.append(files, mode)):
+        log.catch_up()
 
 
 def split_into_batches(files: Sequence[FileEntry], options: Options) -> Iterator[list[FileEntry]]:
@@ -103,7 +116,10 @@ def split_into_batches(files: Sequence[FileEntry], options: Options) -> Iterator
 
 def _log_in_order(listings: dict[LandingFolder, Listing], should_pause: Callable[[], bool]) -> int:
     """A batch ends where the next file is another folder's, which keeps one order across them."""
-    ready = [(entry, folder) for folder, listing in listings.items() for entry in listing.new]
+    # An export's newest file stands for all of it.
+    exports = {(e.newest, f): e.files for f, listing in listings.items() for e in listing.exports}
+    ready = [(e, f) for f, listing in listings.items() if not listing.exports for e in listing.new]
+    ready += exports
     unsettled = [folder.order(entry) for folder in listings if (entry := folder.first_unsettled())]
     # No file may overtake one that is still settling.
     if barrier := min(unsettled, default=None):
@@ -116,8 +132,12 @@ def _log_in_order(listings: dict[LandingFolder, Listing], should_pause: Callable
         # The loader takes the folders by their files' times, so these wait for a later poll.
         if follows and any(has_waiting_full_load(f.log) for f in listings if f is not folder):
             break
-        for batch in split_into_batches([entry for entry, _ in files], folder.view.options):
-            if (logged and should_pause()) or not folder.log.append(batch):
+        if listings[folder].exports:
+            batches = [exports[file] for file in files]
+        else:
+            batches = list(split_into_batches([entry for entry, _ in files], folder.view.options))
+        for batch in batches:
+            if (logged and should_pause()) or not folder.log.append(batch, BatchMode(folder.mode)):
                 return logged
             logged += len(batch)
     return logged

@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from headrace.backoff import Backoff
 from headrace.errors import ServiceError
-from headrace.sources.landing.listing import is_ignored
+from headrace.sources.landing.listing import MARKER, is_ignored
 
 _PATHS_MAX = 1000  # With more, a listing is about as quick as asking after each.
 _TURN_MS = 200  # Changes are gathered for at most this long.
@@ -161,7 +161,7 @@ def _note(by_location: Mapping[str, list[Subscription]], path: str) -> list[Subs
     for subscription in (told := list(by_location.get(path, ()))):
         subscription.begin(None)
     folder, name = os.path.split(path)
-    while name and not is_ignored(name):
+    while name and (name == MARKER or not is_ignored(name)):
         for subscription in by_location.get(folder, ()):
             subscription.note(path[len(folder) :].lstrip("/"))
             told.append(subscription)

@@ -1,0 +1,70 @@
+"""Which files of a landing folder in the mode sync make one export, and whether that is whole."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from headrace.sources.landing.listing import MARKER, arrival_order
+from headrace.storage.backend import FileEntry
+from headrace.storage.storage import Storage
+
+_PART_PREFIX = "part-"  # Spark's, Flink's and Hive's name for one file of several.
+
+
+@dataclass(frozen=True)
+class Export:
+    """One file, or all the files under a folder."""
+
+    prefix: str | None  # Its folder with a slash, empty for the landing folder. None for a file.
+    marker: FileEntry | None
+    files: list[FileEntry] = field(default_factory=list, compare=False)  # By path.
+
+    @property
+    def newest(self) -> FileEntry:
+        """The file whose place it takes in the order of loading."""
+        return max(self.files, key=arrival_order)
+
+    def why_not_whole(self, storage: Storage) -> str | None:
+        """A copy may keep the files' own times, so what counts is when each came here."""
+        if self.prefix is None:
+            return None
+        if self.marker is None:
+            return f"Its export is not whole until there is a file {self.prefix}{MARKER}."
+        last = max(self.files, key=storage.last_touched)
+        if storage.last_touched(last) > storage.last_touched(self.marker):
+            return (
+                f"{self.marker.path} is older than {last.path}, so the export may not be whole; "
+                "write or touch it last."
+            )
+        return None
+
+
+def find_exports(entries: Iterable[FileEntry]) -> list[Export]:
+    """Group a listing that has the markers too. The shallowest marker above a file counts."""
+    ordered = sorted(entries, key=lambda entry: entry.path)
+    markers = {e.path.removesuffix(MARKER): e for e in ordered if is_marker(e)}
+    exports: dict[str, Export] = {}
+    for entry in (entry for entry in ordered if not is_marker(entry)):
+        prefix = _prefix_of(entry.path, markers)
+        blank = Export(prefix, None if prefix is None else markers.get(prefix))
+        exports.setdefault(entry.path if prefix is None else prefix, blank).files.append(entry)
+    return sorted(exports.values(), key=lambda export: arrival_order(export.newest))
+
+
+def is_marker(entry: FileEntry) -> bool:
+    return entry.path.rpartition("/")[2] == MARKER
+
+
+def _prefix_of(path: str, markers: Mapping[str, FileEntry]) -> str | None:
+    above = list(_prefixes(path))
+    if marked := [prefix for prefix in above if prefix in markers]:
+        return marked[0]
+    # Folders such as region=eu are partitions of the export that holds them.
+    named = [prefix for prefix in above[1:] if "=" not in prefix]
+    if named or above[1:]:
+        return named[-1] if named else above[1]
+    return "" if path.startswith(_PART_PREFIX) else None
+
+
+def _prefixes(path: str) -> Iterator[str]:
+    return accumulate((f"{name}/" for name in path.split("/")[:-1]), initial="")
