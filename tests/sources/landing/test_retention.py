@@ -150,14 +150,14 @@ def test_a_poller_that_stalls_through_a_compaction_loses_no_file(start, land, pa
     land(2, key=1)
     append = stalled.log.append
 
-    def overtaken(files):
+    def overtaken(files, mode):
         file = land(3, key=2)
         hidden = (file.parent / "1-1.csv").rename(file.parent / ".hidden")
         rival = start()
         rival.run()
         rival.log.compact()
         hidden.rename(file.parent / "1-1.csv")
-        return append(files)
+        return append(files, mode)
 
     with monkeypatch.context() as patched:
         patched.setattr(stalled.log, "append", overtaken)
