@@ -227,3 +227,12 @@ def test_a_value_that_widens_its_column_reaches_the_expression(path):
     by_file(path, "csv", "id,a\n2,1.25\n")
 
     assert column(path, "v") == {1: 4, 2: 2.5}
+
+
+def test_many_inputs_that_have_had_no_value_give_null(path):
+    names = "abcdefg"
+    table = create(path, derive={"v": " + ".join(f"YEAR({n}) * ROUND({n}2)" for n in names)})
+
+    table.upsert([{"id": 1, **dict.fromkeys([*names, *(f"{n}2" for n in names)])}])
+
+    assert table.get({"id": 1}).get("v") is None

@@ -69,6 +69,7 @@ def test_the_search_would_find_a_secret_in_a_row_or_a_reject(tmp_path):
         ("auto", "csv", "id,n,ssn\n1,1,secret,more\n", "It has 4 fields"),
         ("auto", "csv", "1,secret,secret-078\n2,a,b\n", "lacks the key column"),
         ("auto", "csv", "1,secret,secret-078\n", "lacks the key column"),
+        ("auto", "csv", "1,secret,secret\n2,a,b\n", "two columns of one name"),
         ("auto", "jsonl", '{"id": 1, "ssn": "secret\n{"id": 2, "n": 1}\n', "not valid JSON"),
         ("dms", "csv", "Op,id,n,ssn\nX,1,1,secret\n", "DMS's operations"),
         ("dms", "csv", "Op,id,n,ssn\nD,1,0,secret\n", "deletes nothing"),

@@ -302,14 +302,23 @@ class _Compiler:
             lenient = json.loads(text.replace('"strict": true', '"strict": false'))
             value = to_polars({"Function": node["Function"] | {"function": lenient}}, values)
             return self._checked(value, parts, _UNCONVERTED)
-        return self._made(to_polars(node, values), *(part.fault for part in parts))
+        return self._of_any_null(to_polars(node, values), parts)
+
+    def _of_any_null(self, value: pl.Expr, parts: Sequence[_Part]) -> _Part:
+        """Polars' functions refuse a null that has no type, where SQL's give null."""
+        if any(part.dtype == pl.Null for part in parts):
+            try:
+                self._dtype(value)
+            except ERRORS:
+                value = pl.lit(None)
+        return self._made(value, *(part.fault for part in parts))
 
     def _truncated(self, nodes: Sequence[Node]) -> _Part:
         unit = (_text_in(nodes[0]) or "").lower()
         if len(nodes) != 2 or unit not in _UNITS:
             raise Mismatch(f"DATE_TRUNC takes one of {', '.join(map(repr, _UNITS))}, and a time")
         part = self.part(nodes[1])
-        return self._made(part.value.dt.truncate(_UNITS[unit]), part.fault)
+        return self._of_any_null(part.value.dt.truncate(_UNITS[unit]), [part])
 
     def _in_zone(self, part: _Part, zone: str) -> _Part:
         """Return the clock time in a zone. As everywhere, a time without a zone is in UTC."""

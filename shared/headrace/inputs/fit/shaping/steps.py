@@ -16,7 +16,7 @@ from headrace.inputs.fit.shaping.hashing import check_key, hashed
 from headrace.inputs.fit.shaping.keyless import KeylessRows
 from headrace.inputs.fit.shaping.renaming import renamed
 from headrace.inputs.fit.shaping.shaped_columns import ShapedColumns
-from headrace.inputs.roles import Roles, check_columns, is_among
+from headrace.inputs.roles import COLUMNS_MAX, Roles, check_columns, is_among
 from headrace.inputs.shaping import Refusal, Unfinished
 from headrace.inputs.values.arrays import Mask, Objects, groups_of
 
@@ -217,4 +217,11 @@ def _check_columns(names: Sequence[str], roles: Roles, origin: str) -> None:
         message, has_list, _ = str(error).partition("; its columns are ")
         if has_list and roles.shaping.secrets:
             raise MissingColumn(f"{message}; add it, or check the header.") from None
+        raise
+    except InvalidInput:
+        if roles.shaping.secrets and len(names) <= COLUMNS_MAX:
+            subject = origin or "The batch"
+            raise InvalidInput(
+                f"{subject} has two columns of one name; check its header."
+            ) from None
         raise
