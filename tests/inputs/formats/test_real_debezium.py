@@ -36,6 +36,8 @@ CREATE TABLE edges (
     id integer PRIMARY KEY, day date, local timestamp, milli timestamp(3), zoned timestamptz,
     free numeric, ratio double precision, place point
 );
+CREATE TABLE stock (id integer PRIMARY KEY, load integer);
+INSERT INTO stock SELECT k, 0 FROM generate_series(1, 50) k;
 CREATE FUNCTION new_order(k bigint, is_large boolean) RETURNS void LANGUAGE sql AS $$
     INSERT INTO orders VALUES (
         k, 0, 'né "' || k || E'"\\n', k % 100, k % 2 = 0, k / 8.0, random(), random() * 2e6 - 1e6,
@@ -54,6 +56,10 @@ INSERT INTO edges VALUES
     ({0} + 1, 'infinity', 'infinity', 'infinity', 'infinity', 1 / 3.0, 'Infinity', '(1,2)'),
     ({0} + 2, '-infinity', '-infinity', '-infinity', '-infinity', 1e-30, '-Infinity', NULL),
     ({0} + 3, '0044-03-15 BC', '0044-03-15 BC', '12000-01-01', '12000-01-01', 1e30, 0, NULL);
+"""
+RELOADS = """
+TRUNCATE stock; INSERT INTO stock SELECT k, 1 FROM generate_series(20, 40) k;
+TRUNCATE stock; INSERT INTO stock SELECT k, 2 FROM generate_series(30, 35) k;
 """
 # Each client has keys of its own, so that none waits for another. A transaction stays open for a
 # moment after its changes, so some of them begin before the snapshot and commit after it.
@@ -106,9 +112,10 @@ def captured(tmp_path_factory):
                 writers.terminate()
             clients = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'"
             wait_until(lambda: int(database.run(clients)) == 0)
+            database.run(RELOADS)
             database.run(EDGES.format(10) + "INSERT INTO people VALUES (0, 'the last', '', 0);")
             wait_for(b"the last")
-        for table in ("orders", "people"):
+        for table in ("orders", "people", "stock"):
             (folder / f"{table}.json").write_text(
                 database.run(f"SELECT json_agg(t) FROM {table} t")
             )
@@ -172,6 +179,21 @@ def test_events_with_schemas_give_the_rows_of_the_database(
 
     assert rows == expected_rows(captured, table)
     assert summary["rejected"] == 0
+
+
+@pytest.mark.parametrize("form", ["typed", "bare"])
+def test_truncates_apply_in_order_and_only_once_however_often_they_come(
+    cli, path, captured, tmp_path, form
+):
+    events, again = captured / f"{form}.jsonl", tmp_path / "again.jsonl"
+    lines = events.read_bytes().splitlines(keepends=True)
+    last = max(number for number, line in enumerate(lines) if b'"op":"t"' in line)
+    again.write_bytes(b"".join(line for line in lines[: last + 1] if b'"op":"r"' not in line))
+
+    summary, rows = loaded(cli, path, [events], "stock", "source.lsn")
+
+    assert (rows, summary["deleted"]) == (expected_rows(captured, "stock"), 50 + 21)
+    assert loaded(cli, path, [again], "stock", "source.lsn")[1] == rows
 
 
 def test_events_without_schemas_give_the_values_that_json_can_spell(cli, path, captured):

@@ -85,6 +85,7 @@ def capturing(database, folder):
         "database.dbname": "postgres",
         "topic.prefix": "test",
         "plugin.name": "pgoutput",
+        "skipped.operations": "none",
         "poll.interval.ms": 50,
     }
     (folder / "connector.properties").write_text("".join(f"{k}={v}\n" for k, v in settings.items()))

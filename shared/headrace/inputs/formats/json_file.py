@@ -18,7 +18,7 @@ from headrace.delta.arrow_reading import reader_of_copy
 from headrace.delta.schema import nested_types
 from headrace.inputs.batch import Batch, Located, Notation, Reject
 from headrace.inputs.formats import json_records
-from headrace.inputs.formats.debezium import reading as debezium
+from headrace.inputs.formats.debezium.truncates import parse_events
 from headrace.inputs.formats.input_file import Chunk, InputFile, Offset
 from headrace.inputs.formats.json_records import ParsedJson, batch_of_records, spelled_alike
 from headrace.inputs.formats.text_stream import TextStream
@@ -42,7 +42,7 @@ def _parse(
     text: TextStream, spans_lines: bool, block: bytes, lines_before: int, is_last: bool
 ) -> tuple[Batch, int]:
     if text.file.settings.format == "debezium":
-        return _parse_events(text.file, spans_lines, block, lines_before, is_last)
+        return parse_events(text.file, spans_lines, block, lines_before, is_last)
     # An array's elements are taken as they come, but a sync would delete those after a cut.
     is_open = is_last and text.file.settings.mode == "sync" and not block.rstrip().endswith(b"]")
     if is_open and text.head[text.start.at :].lstrip().startswith(b"["):
@@ -51,17 +51,6 @@ def _parse(
         )
     batch, used = _parse_block(text.file, spans_lines, block, lines_before, is_last)
     return replace(batch, remake=partial(_parse_again, text.file, batch.locate)), used
-
-
-def _parse_events(
-    file: InputFile, spans_lines: bool, block: bytes, lines_before: int, is_last: bool
-) -> tuple[Batch, int]:
-    if spans_lines:
-        digits_max = json_records.DIGITS_KEPT
-        values, used = json_records.parse_values(file, block, lines_before, is_last, digits_max)
-        return debezium.batch_of_values(file, values), used
-    used = len(block) if is_last else block.rfind(b"\n") + 1
-    return debezium.batch_of_lines(file, block, used, lines_before), used
 
 
 def _parse_again(
