@@ -39,6 +39,7 @@ from headrace.table.admin.declare import create_table, with_rules
 from headrace.table.admin.rejects import StoredReject, replay_and_report, stored_rejects
 from headrace.table.admin.repair import RepairResult, repair
 from headrace.table.admin.status import Bucket, TableStatus, list_buckets, table_status
+from headrace.table.admin.truncating import truncate
 from headrace.table.core.definition import Definition, column_names
 from headrace.table.core.result import WriteResult
 from headrace.table.core.view import TableView
@@ -258,6 +259,19 @@ class Table:
         """
         terms = Terms(is_forced=_flag("force", force), is_strict=is_strict(on_bad_rows))
         return sync(self._view.reopen(), rows, terms)
+
+    def truncate(
+        self, *, sequence: object = None, idempotency_key: str | None = None
+    ) -> WriteResult:
+        """Delete every row, and count them as `deleted`. Under `scd2`, end every current row.
+
+        Args:
+            sequence: A value, or a dict by column. Newer rows then stay, and older records are
+                stale. Without it, earlier deletes are forgotten, so any sequence loads again.
+            idempotency_key: As for `upsert`.
+        """
+        with self._lock:
+            return truncate(self._standalone, sequence, idempotency_key)
 
     def load(
         self,
