@@ -475,7 +475,9 @@ class Table:
             # The lock is taken last, so that other threads write on while the source is read.
             with spooled(rows, operation, folder, is_strict=strict) as stream, self._lock:
                 return self._standalone.write(replace(write, stream=stream))
-        batch = replace(batch_from_rows(rows, operation, lambda: self.schema), is_strict=strict)
+        named = self._view.definition.shaping.with_old_names
+        batch = batch_from_rows(rows, operation, lambda: named(self.schema))
+        batch = replace(batch, is_strict=strict)
         with self._lock:
             return self._standalone.write(replace(write, batches=[batch]))
 

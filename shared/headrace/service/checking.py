@@ -114,6 +114,7 @@ def _check(
         checked.warnings.append(str(error))
     else:
         checked.changes.extend([f"create {ours}"] if is_new else _option_changes(view, table))
+        checked.changes.extend(declare.shaping_changes(view, table.flags))
         checked.changes.extend(f"load {f.storage.location}" for f in landing if not f.is_known)
         checked.changes.extend(_mode_changes(landing))
         checked.warnings.extend([*_kept_options(view, table, earlier), *_kept_modes(landing)])

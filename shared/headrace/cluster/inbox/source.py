@@ -165,7 +165,7 @@ class InboxSource(Source[PushPiece]):
         for count, (entry, rows) in enumerate(self._with_rows(entries), 1):
             verdicts, earlier = answered[entry.header.push], keyed.get(entry.header.key or "", [])
             owed = {shard: start[shard] for shard in not_done(start, verdicts)}
-            read = partial(read_push, entry, rows, owed, verdicts, earlier)
+            read = partial(read_push, entry, rows, owed, verdicts, earlier, self._view.roles)
             if (push := guard.decode(entry.header.push, read)) is None:
                 reason = f"Reading the push stopped the worker {STRIKES_MAX} times; check its rows."
                 push = Push(entry, frozenset(owed), verdicts=verdicts).refused(InvalidInput(reason))

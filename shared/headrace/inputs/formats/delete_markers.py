@@ -31,7 +31,9 @@ def with_dms_operations(batch: Batch, file: InputFile) -> Batch:
     rejects = rejects_for(batch, unknown, operations, complaint) if len(unknown) else []
     deletes = to_mask(pc.equal(letters, "d"))
     changes = replace(batch, rows=batch.rows.remove_column(position), deletes=deletes)
-    changes = _doubting_blank_sequences(changes, deletes, file.settings.roles.sequence)
+    roles = file.settings.roles
+    sequence = [old for name in roles.sequence for old in roles.shaping.spellings(name)]
+    changes = _doubting_blank_sequences(changes, deletes, sequence)
     if rejects:
         known = np.delete(np.arange(len(letters)), unknown)
         changes = rows_alone(changes, known, file.settings.schema, file.settings.roles)

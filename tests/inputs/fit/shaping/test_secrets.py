@@ -201,3 +201,11 @@ def test_a_name_that_matches_no_column_is_not_passed_over(tmp_path):
         create(tmp_path / "b", drop="user.ssn").upsert([{"id": 1, "user": {"ssn": 1}}])
 
     assert "no column 'snn' to drop" in notice
+
+
+def test_a_push_has_the_fingerprint_that_the_library_gives_it(redis_server, path):
+    rig = Rig(redis_server, path, **SECRETS)
+
+    rig.wait(rig.client.upsert("t", [person(1)], idempotency_key="k"))
+
+    assert rig.table.upsert([person(1, ssn="other")], idempotency_key="k").repeated

@@ -309,3 +309,28 @@ def test_a_sum_that_overflows_is_rejected_shaped_and_replayed_once(path):
 
     assert all_counts(result) == {"inserted": 1, "filtered": 1, "rejected": 1}
     assert stored(path) == {1: {"id": 1, "n": 180, "mail": digest("a")}}
+
+
+def test_a_renamed_map_takes_a_dict(path):
+    schema = pa.schema({"id": pa.int64(), "tags": pa.map_(pa.string(), pa.int64())})
+    table = create(path, schema=schema, rename={"Labels": "tags"})
+
+    table.upsert([{"id": 1, "Labels": {"a": 1}}])
+
+    assert column(path, "tags") == {1: [("a", 1)]}
+
+
+def test_a_blank_sequence_of_dms_is_doubted_under_its_old_name(path):
+    create(path, sequence="n", rename={"Seq": "n"}, options={"format": "dms"})
+
+    (reject,) = by_file(path, "csv", "Op,id,Seq\nI,1,5\nD,1,0\n")
+
+    assert "deletes nothing" in reject.reason
+
+
+def test_a_sequence_is_derived_from_debeziums_envelope(path):
+    create(path, sequence="n", derive={"n": "source.lsn + 1"}, options={"format": "debezium"})
+
+    assert not by_json_lines(path, [{"op": "c", "after": {"id": 1}, "source": {"lsn": 4}}])
+
+    assert column(path, "n") == {1: 5}

@@ -5,15 +5,14 @@ names. A batch of events keeps those, and is shaped later like any other.
 """
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 
 import pyarrow as pa
 
+from headrace.inputs.fit.shaping.sql import parse
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.roles import is_among
 
 _ENVELOPE = ("source", "transaction", "ts_ms", "ts_us", "ts_ns")
-_FILE = "_file"
 
 
 class EventRoles:
@@ -71,7 +70,9 @@ class EventRoles:
         names = [name]
         for derived, expression in reversed(list(self._shaping.derive.items())):
             if is_among(derived, names):
-                names = [n for n in names if n.lower() != derived.lower()] + _named_in(expression)
+                names = [n for n in names if n.lower() != derived.lower()] + parse(
+                    expression
+                ).columns
         return list(dict.fromkeys(names))
 
     def _path(self, name: str) -> str:
@@ -92,10 +93,3 @@ class EventRoles:
 
 def _is_in_envelope(path: str) -> bool:
     return path.partition(".")[0] in _ENVELOPE
-
-
-@lru_cache(maxsize=256)
-def _named_in(expression: str) -> list[str]:
-    import polars as pl
-
-    return [name for name in pl.sql_expr(expression).meta.root_names() if name != _FILE]
