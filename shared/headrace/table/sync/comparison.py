@@ -27,7 +27,7 @@ from headrace.parallel import Item, one_ahead
 from headrace.table.core.definition import stored_names
 from headrace.table.core.documents import read_records
 from headrace.table.core.journal import REPLAYABLE
-from headrace.table.core.keys import Grouped, Words, hash_keys
+from headrace.table.core.keys import Words
 from headrace.table.core.view import TableView
 from headrace.table.journals.replayable import (
     ReplayStatus,
@@ -70,8 +70,7 @@ class _Fitted:
     changes: Changes
     may_equal: Mask  # It is a whole row, which the table's columns hold as they are.
     digests: Words
-    keyed: Integers  # Those whose keys the table's types hold.
-    grouped: Grouped | None  # Of those.
+    keys: pa.Table | None  # Null where the table's types do not hold one. None if none is stored.
 
 
 class Comparison:
@@ -160,15 +159,12 @@ class Comparison:
     def _places_of_rejects(self, rejected: Batch, stored: StoredRows) -> Integers:
         definition, places = self._view.definition, np.full(len(rejected.rows), -1)
         is_whole, keys = whole_keys(rejected, self._view.columns(definition.key), definition.roles)
-        if len(keys):
-            grouped = Grouped.by_key(hash_keys(keys, definition.hash_types))
-            rows = np.flatnonzero(is_whole)[grouped.record]
-            places[rows] = stored.places_of(grouped)[grouped.key]
+        places[is_whole] = stored.find_places(keys)
         return places
 
     def _fitted(self, chunks: Iterator[ExportChunk], stored: StoredRows) -> Iterator[_Fitted]:
         """Each chunk is fitted to the columns as the earlier ones will have left them."""
-        definition, schema, roles = self._view.definition, stored.schema, self._view.roles
+        schema, roles = stored.schema, self._view.roles
         for raw, reread in chunks:
             again = reread and _shaping(reread, schema, roles)
             check_bare_header(raw, roles)
@@ -176,15 +172,11 @@ class Comparison:
             changes = conform([batch], schema, roles)
             schema, roles = changes.rows.schema, replace(roles, learned=changes.learned)
             may_equal, digests = np.zeros(len(changes.rows), np.bool_), np.zeros(0, np.uint64)
-            keyed, grouped = _NONE, None
+            keys = None
             if stored.count and len(changes.rows):
                 rows, may_equal = _narrowed(changes.rows, stored.schema)
                 may_equal &= np.logical_and.reduce([~changes.deletes, *changes.given.values()])
-                digests = stored.digests_of(rows)
-                keys = rows.select(stored_names(definition.key, rows.column_names))
-                keyed = np.flatnonzero(_have_key(keys))
-                keys = keys if len(keyed) == len(keys) else keys.take(keyed)
-                grouped = Grouped.by_key(hash_keys(keys, definition.hash_types)) if keys else None
+                digests, keys = stored.digests_of(rows), stored.keys_of(rows)
             yield _Fitted(
                 records=len(raw.rows) + len(raw.unparsed),
                 batch=batch,
@@ -193,8 +185,7 @@ class Comparison:
                 changes=changes,
                 may_equal=may_equal,
                 digests=digests,
-                keyed=keyed,
-                grouped=grouped,
+                keys=keys,
             )
 
     def _compare(self, chunk: _Fitted, stored: StoredRows) -> None:
@@ -208,8 +199,8 @@ class Comparison:
             stored.note_named(places := self._places_of_rejects(found.batch, stored))
             stored.note_touched(places)
         is_unchanged = np.zeros(len(changes.rows), np.bool_)
-        if chunk.grouped is not None:
-            is_unchanged[_unchanged(chunk, chunk.grouped, stored, is_written=is_written)] = True
+        if chunk.keys is not None:
+            is_unchanged = _unchanged(chunk, chunk.keys, stored, is_written=is_written)
         if is_written:
             return
         is_kept = np.ones(len(batch.rows), np.bool_)
@@ -269,21 +260,26 @@ class Comparison:
         self.differences.append(Difference(records=self._count, read=read))
 
 
-def _unchanged(
-    chunk: _Fitted, grouped: Grouped, stored: StoredRows, *, is_written: bool
-) -> Integers:
-    """Return the good records that equal their row, and follow no kept record of their key."""
-    of_keys, records = stored.places_of(grouped), chunk.keyed.take(grouped.record)
-    places = of_keys.take(grouped.key) if grouped.has_repeats else of_keys
-    differs = ~(stored.equal(places, chunk.digests.take(records)) & chunk.may_equal.take(records))
-    if grouped.has_repeats:
-        differs = np.maximum.accumulate(np.where(differs, grouped.key, -1)) == grouped.key
-    stored.note_named(of_keys)
-    if not is_written:
-        is_last = differs & np.append(grouped.key[1:] != grouped.key[:-1], True)
-        stored.note_touched(places[is_last])
-        stored.note_last(places[is_last], chunk.changes.deletes[records[is_last]])
-    return records[~differs]
+def _unchanged(chunk: _Fitted, keys: pa.Table, stored: StoredRows, *, is_written: bool) -> Mask:
+    """Say which good records equal their row, and follow no kept record of their key."""
+    places = stored.guess_places(keys)
+    is_equal = stored.equal(places, chunk.digests) & chunk.may_equal
+    places[~is_equal] = -1
+    others = np.flatnonzero(~is_equal & _have_key(keys))
+    places[others] = found = stored.find_places(keys.take(others))
+    is_equal[others] = stored.equal(found, chunk.digests[others]) & chunk.may_equal[others]
+    stored.note_named(places)
+    if is_written:
+        return is_equal
+    kept = np.flatnonzero(~is_equal & (places >= 0))
+    stored.note_touched(places[kept])
+    if len(repeats := np.flatnonzero(is_equal & stored.are_touched(places))):
+        touched, firsts = np.unique(places[kept], return_index=True)
+        is_equal[repeats] = repeats < kept[firsts[touched.searchsorted(places[repeats])]]
+        kept = np.flatnonzero(~is_equal & (places >= 0))
+    touched, lasts = np.unique(places[kept[::-1]], return_index=True)
+    stored.note_last(touched, chunk.changes.deletes[kept[::-1][lasts]])
+    return is_equal
 
 
 def _shaping(reread: Reread, schema: pa.Schema, roles: Roles) -> Reread:

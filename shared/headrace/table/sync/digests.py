@@ -1,5 +1,7 @@
 """Rows as 64-bit digests, by which a record is known to equal its key's row. None is stored."""
 
+from typing import cast
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -8,20 +10,22 @@ from headrace.forking import POLARS
 from headrace.inputs.values.arrays import one_chunk, to_mask
 from headrace.table.core.keys import Words
 
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def digest_rows(rows: pa.Table, seed: int) -> Words:
     """Digests compare only within one schema. With a fresh seed, no collision comes twice."""
-    columns = [_flat(column, seed) for column in rows.columns if column.type != pa.null()]
-    return _digest_flat(columns, seed) if len(rows) else np.zeros(0, np.uint64)
+    if not len(rows):
+        return np.zeros(0, np.uint64)
+    return _digest_flat([_flat(c, seed) for c in rows.columns if c.type != pa.null()], seed)
 
 
 def _digest_flat(columns: list[pa.Array | pa.ChunkedArray], seed: int) -> Words:
     POLARS.check()
     import polars
 
-    frame = polars.DataFrame(pa.table(columns, names=list(map(str, range(len(columns))))))
+    rows = pa.table(columns, names=list(map(str, range(len(columns)))))
+    frame = cast(polars.DataFrame, polars.from_arrow(rows, rechunk=False))
     return frame.hash_rows(seed).to_numpy()
 
 
@@ -30,6 +34,13 @@ def _flat(column: pa.Array | pa.ChunkedArray, seed: int) -> pa.Array | pa.Chunke
     kind = column.type
     if pa.types.is_floating(kind) or pa.types.is_temporal(kind):
         return one_chunk(column).view(pa.int64() if kind.bit_width == 64 else pa.int32())
+    # Text is digested by itself, so that it comes out the same from a dictionary.
+    if kind == pa.string():
+        return pa.array(_digest_flat([column], seed))
+    if pa.types.is_dictionary(kind):
+        encoded = one_chunk(column)
+        texts = pa.concat_arrays([encoded.dictionary, pa.nulls(1, kind.value_type)])
+        return pa.array(_digest_flat([texts], seed)).take(encoded.indices.fill_null(len(texts) - 1))
     if not pa.types.is_nested(kind):
         return column
     values = one_chunk(column)
@@ -44,5 +55,5 @@ def _flat(column: pa.Array | pa.ChunkedArray, seed: int) -> pa.Array | pa.Chunke
     places = np.arange(len(elements)) - np.repeat(ends - lengths, lengths)
     words = digest_rows(pa.table([places, elements], names=["place", "element"]), seed)
     sums = np.zeros(len(words) + 1, np.uint64)
-    np.cumsum((words ^ (words >> np.uint64(32))) * _ODD, out=sums[1:])
+    np.cumsum((words ^ (words >> np.uint64(32))) * ODD, out=sums[1:])
     return pa.array(sums[ends] - sums[ends - lengths], mask=is_null)

@@ -15,20 +15,23 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import count_rows, stream_rows
+from headrace.delta.parquet import count_rows, dictionary_columns, stream_rows
 from headrace.delta.vectors import ascending_bitmap, to_rows
 from headrace.errors import StorageError
 from headrace.inputs.merging import END_AT
 from headrace.inputs.values.arrays import Integers, Mask, to_mask
 from headrace.parallel import CORES, gather, map_in_threads
-from headrace.table.core.keys import Grouped, Words
+from headrace.table.core.definition import stored_names
+from headrace.table.core.keys import Grouped, Words, hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.index.key_index import KeyIndex
 from headrace.table.sync.digests import digest_rows
+from headrace.table.sync.hints import SLOTS_A_ROW, slots_of
 
 _IN_MEMORY_BYTES_MAX = 16 << 20
 _SPAN_ROWS = 1 << 20
 _SPAN_BYTES = 32 << 20  # As stored.
+_CODED = pa.dictionary(pa.int32(), pa.string())
 # A row's marks.
 _CURRENT = np.uint8(1)  # It is its key's row: neither masked, nor an ended version.
 _NAMED = np.uint8(2)  # The export has a record of its key, if only a rejected one.
@@ -54,9 +57,9 @@ class StoredRows:
         self._starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
         self._spans = [s for f in view.snapshot.files.values() for s in _spans(f, counts[f.path])]
         places = sum(counts.values()) + 1  # The last is the place of a key that has no row.
-        room = _room(cache_dir, 9 * places)
-        self._digests = np.frombuffer(room, np.uint64, places)
-        self._marks = np.frombuffer(room, np.uint8, places, 8 * places)
+        self._digests = np.frombuffer(_room(cache_dir, 8 * places), np.uint64)
+        self._marks = np.frombuffer(_room(cache_dir, places), np.uint8)
+        self._hints = np.frombuffer(_room(cache_dir, 4 * SLOTS_A_ROW * places), np.uint32)
         self.count = 0  # Of the current rows, once they are read.
 
     def read(self) -> Iterator[None]:
@@ -70,14 +73,24 @@ class StoredRows:
             while not self._index.warm(shard, lambda: True):
                 yield
 
+    def keys_of(self, rows: pa.Table) -> pa.Table:
+        return rows.select(stored_names(self._view.definition.key, rows.column_names))
+
     def digests_of(self, rows: pa.Table) -> Words:
         return digest_rows(rows, self._seed)
 
-    def places_of(self, grouped: Grouped) -> Integers:
-        """Return the place of each key's row, or -1."""
-        found = self._index.find(grouped.keys)
-        starts = np.array([*(self._starts[file.path] for file in found.files), -1])
-        places: Integers = starts.take(found.file) + np.where(found.file < 0, 0, found.row)
+    def guess_places(self, keys: pa.Table) -> Integers:
+        return self._hints.take(slots_of(keys, len(self._hints))).astype(np.int64)
+
+    def find_places(self, keys: pa.Table) -> Integers:
+        """Return the place of each key's row, or -1. Keys may repeat, and must not be null."""
+        places = np.full(len(keys), -1)
+        if len(keys):
+            grouped = Grouped.by_key(hash_keys(keys, self._view.definition.hash_types))
+            found = self._index.find(grouped.keys)
+            starts = np.array([*(self._starts[file.path] for file in found.files), -1])
+            of_keys = starts.take(found.file) + np.where(found.file < 0, 0, found.row)
+            places[grouped.record] = of_keys.take(grouped.key)
         return places
 
     def equal(self, places: Integers, digests: Words) -> Mask:
@@ -85,6 +98,9 @@ class StoredRows:
         is_open = self._marks.take(places) & (_CURRENT | _TOUCHED) == _CURRENT
         is_equal: Mask = is_open & (self._digests.take(places) == digests)
         return is_equal
+
+    def are_touched(self, places: Integers) -> Mask:
+        return (self._marks.take(places) & _TOUCHED).astype(np.bool_)
 
     def note_named(self, places: Integers) -> None:
         self._marks[places] |= _NAMED
@@ -117,7 +133,12 @@ class StoredRows:
     def _read_span(self, span: _Span, mask: BitMap) -> int:
         view, start, whole = self._view, self._starts[span.file.path], BitMap(span.rows)
         has_history = view.definition.merging.scd2
-        columns = self.schema
+        coded = dictionary_columns(view.storage, span.file)
+        coded -= set(view.columns(view.definition.key).names)
+        columns = pa.schema(
+            c.with_type(_CODED) if c.name in coded and c.type == pa.string() else c
+            for c in self.schema
+        )
         if has_history:
             columns = columns.append(view.snapshot.schema.field(END_AT))
         # Masked rows are digested too, which costs less than copying the others.
@@ -125,7 +146,10 @@ class StoredRows:
             places = slice(start + positions.min(), start + positions.max() + 1)
             self._digests[places] = self.digests_of(rows.select(range(len(self.schema))))
             self._marks[places] = to_mask(rows[END_AT].is_null()) if has_history else _CURRENT
-        self._marks[start + to_rows(mask & whole).astype(np.int64)] = 0
+            self._marks[start + to_rows(mask & positions).astype(np.int64)] = 0
+            current = np.flatnonzero(self._marks[places])
+            slots = slots_of(self.keys_of(rows), len(self._hints))
+            self._hints[slots.take(current)] = (current + places.start).astype(np.uint32)
         return int(np.count_nonzero(self._marks_of(span)))
 
 
