@@ -9,7 +9,7 @@ from functools import partial
 import pyarrow as pa
 
 from headrace.declaration import Rows
-from headrace.errors import InvalidUsage, UnreadableFile
+from headrace.errors import InvalidUsage, StorageError, UnreadableFile
 from headrace.inputs.batch import Batch, Notation, Operation, count_from_one
 from headrace.inputs.formats.input_file import InputFile, Offset, ReadSettings
 from headrace.inputs.formats.readers import read_chunks
@@ -151,7 +151,9 @@ def _check_array_is_closed(file: InputFile, last_chunk: Offset) -> None:
 def _is_folder(path: str) -> bool:
     if "://" not in path:
         return os.path.isdir(path)
-    return path.endswith("/") or Storage(path).etag(MARKER) is not None
+    with suppress(StorageError):  # Credentials for one object say nothing of any other name.
+        return path.endswith("/") or Storage(path).etag(MARKER) is not None
+    return False
 
 
 def _files_in(path: str, settings: ReadSettings) -> list[InputFile]:

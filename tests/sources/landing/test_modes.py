@@ -1,8 +1,10 @@
 """Landing folders whose files are patches, or exports of the whole table."""
 
+import io
 import json
 import os
 import time
+import zipfile
 
 import pytest
 
@@ -76,6 +78,19 @@ def test_a_file_is_loaded_in_the_mode_that_it_was_logged_with(path, landing):
     assert (values(path), values(path, "w")) == ({1: "a", 2: None}, {1: "x", 2: "x"})
     stored = [json.loads(file.read_text()) for file in sorted(path.glob("*/landing/*/*.json"))]
     assert [each.get("mode") for each in stored] == ["patch", None, None]
+
+
+def test_an_archive_is_one_export(path, landing):
+    table, content = create(path, [1, 2, 3]), io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr("a.csv", csv([1]))
+        archive.writestr("b.csv", csv([2, ""], "b"))
+    drop(landing, "night.zip", content.getvalue())
+
+    Landing(landing, path, mode="sync").run()
+
+    assert values(path) == {1: "a", 2: "b"}
+    assert [(file.rows, file.rejected) for file in table.files()] == [(2, 1)]
 
 
 def test_a_subfolder_waits_for_its_marker_and_holds_up_no_other_file(path, landing):

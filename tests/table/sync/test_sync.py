@@ -13,7 +13,6 @@ from headrace import BadRows, InvalidInput, InvalidUsage, Table
 from headrace.delta.parquet import dictionary_columns
 from headrace.inputs import streams
 from headrace.sources import exports
-from headrace.storage.storage import Storage
 from headrace.table.core.result import counts_of
 from headrace.table.core.transaction import AFTER_COMMIT
 from headrace.table.sync import stored_rows
@@ -102,15 +101,16 @@ def test_values_that_look_alike_are_told_apart(path, kind, cells):
 
 
 def test_text_that_is_stored_in_a_dictionary_compares_as_text(path):
-    table, cells = Table.create(path, key="id"), ["", None, "a", "b"] * 500
-    table.upsert(pa.table({"id": list(map(str, range(2000))), "v": cells}))
-    assert dictionary_columns(Storage(path), *open_view(path).snapshot.files.values()) >= {"v"}
+    table, cells = Table.create(path, key="id"), ["", None, "a", "b"] * 1250
+    table.upsert(pa.table({"id": list(map(str, range(5000))), "v": cells}))
+    (view := open_view(path)).catch_up()
+    assert dictionary_columns(view.storage, *view.snapshot.files.values()) == {"v"}
 
     result = table.sync(
-        pa.table({"id": list(map(str, range(2000))), "v": [None, "", "b", *cells[3:]]})
+        pa.table({"id": list(map(str, range(5000))), "v": [None, "", "b", *cells[3:]]})
     )
 
-    assert counts(result) == {"updated": 3, "unchanged": 1997}
+    assert counts(result) == {"updated": 3, "unchanged": 4997}
 
 
 def test_cells_that_swap_columns_are_a_change(path):

@@ -21,6 +21,7 @@ from headrace.inputs.batch import Batch, Notation, Operation, Reject
 from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.fit.conform import check_bare_header, conform, shaped
 from headrace.inputs.fit.fitting import Changes, as_read
+from headrace.inputs.formats.zip_archive import file_of
 from headrace.inputs.roles import Roles
 from headrace.inputs.values.arrays import Integers, Mask, to_mask
 from headrace.parallel import Item, one_ahead
@@ -143,7 +144,8 @@ class Comparison:
             first=self._first_reject,
             stored=stored.count,
         )
-        if stored.count:
+        # Without a good record, a table with a sequence has no row that is known to be older.
+        if stored.count and (self._highest is not None or not view.definition.sequence):
             yield from self._find_deletes(stored)
 
     def _note_waiting_rejects(self, stored: StoredRows) -> Iterator[None]:
@@ -170,7 +172,8 @@ class Comparison:
             check_bare_header(raw, roles)
             (batch,), roles = shaped([raw], schema, roles)
             changes = conform([batch], schema, roles)
-            schema, roles = changes.rows.schema, replace(roles, learned=changes.learned)
+            schema = roles.merging.without_period(changes.rows.schema)
+            roles = replace(roles, learned=changes.learned)
             may_equal, digests = np.zeros(len(changes.rows), np.bool_), np.zeros(0, np.uint64)
             keys = None
             if stored.count and len(changes.rows):
@@ -217,10 +220,10 @@ class Comparison:
 
     def _note(self, chunk: _Fitted, stored: StoredRows) -> None:
         batch, changes, definition = chunk.batch, chunk.changes, self._view.definition
-        verdict.check_last_line(batch, changes.rejects)
+        verdict.check_last_line(batch, [*batch.unparsed, *changes.rejects])
         self._count += chunk.records
-        self.records[batch.origin] += chunk.records
-        self.rejected[batch.origin] += len(changes.rejects)
+        self.records[file_of(batch.origin)] += chunk.records
+        self.rejected[file_of(batch.origin)] += len(changes.rejects)
         self._first_reject = self._first_reject or next(iter(changes.rejects), None)
         self._unparsed.add(batch.unparsed)
         if batch.modified_us is not None:
