@@ -1,7 +1,9 @@
 """Named files as one export, and as patches."""
 
 import gzip
+import io
 import os
+import sys
 from functools import partial
 
 import pytest
@@ -42,6 +44,14 @@ def test_the_command_names_force_as_the_fix(cli, path, landing):
     assert "a.csv is refused, because it would delete 196 of the table's 200" in refused.stderr
     assert "add --force" in refused.stderr
     assert cli.json(*command, "--force")["deleted"] == 196
+
+
+def test_standard_input_is_an_export(table, path, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"id,v\n1,a\n2,b\n")))
+
+    result = table.load("-", mode="sync")
+
+    assert (result.unchanged, values(path)) == (1, {1: "a", 2: "b"})
 
 
 def test_a_refused_export_creates_no_table(cli, path, landing):

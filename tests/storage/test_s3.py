@@ -234,6 +234,22 @@ def test_folder_markers_at_any_depth_are_ignored_but_an_empty_file_is_not(root, 
     assert (set(worker.fates), worker.run()) == ({"1.csv", "empty.csv"}, 0)
 
 
+def test_an_export_in_a_bucket_waits_for_its_marker(root, path):
+    table, folder = Table.create(path, key="id", options=AT_ONCE), Storage(f"{root}/in")
+    table.upsert(rows([1, 2, 3], v="a"))
+    worker = Landing(f"{root}/in", path, mode="sync")
+    folder.write("night/part-0.csv", b"id,v\n1,a\n")
+    folder.write("night/part-1.csv", b"id,v\n2,b\n")
+    assert worker.poll() == 0
+
+    folder.write("night/_SUCCESS", b"")
+    worker.run()
+
+    assert values(path) == {1: "a", 2: "b"}
+    assert table.load(f"{root}/in/night", mode="sync").unchanged == 2
+    assert table.load(f"{root}/in/night/part-0.csv", mode="sync").deleted == 1
+
+
 def test_an_object_that_is_listed_but_not_served_is_rejected_once(root, proxy, worker, path):
     land(root, "a.csv", "b/é.csv", "c.csv")
     proxy.fault = lambda method, path: "deny that it exists" if "/in/b/" in path else None
