@@ -62,12 +62,12 @@ def make_export(orders, order):
     return export.take(random.permutation(len(export))) if order == "shuffled" else export
 
 
-def measure(name, program, original, file, expected):
+def measure(name, program, original, warm_up, file, expected):
     """Return the seconds, the processor's seconds and the peak memory, on a copy of a table."""
     path, cache = original.with_name("table"), Path(os.environ["HEADRACE_CACHE_DIR"])
     shutil.copytree(original, path)
-    if program is SYNC:  # As on any night but the first, the key index is on disk.
-        headrace.Table.open(path).get({KEY: 1})
+    if warm_up:
+        warm_up(headrace.Table.open(path))
     printed = subprocess.check_output([sys.executable, "-c", program, path, file])
     check_sums(name, table_checksum(path), expected)
     shutil.rmtree(path)
@@ -79,8 +79,12 @@ def run(folder, arguments):
     orders, file = generate_orders(arguments.rows, folder), folder / "export.parquet"
     headrace.Table.create(folder / "ours", key=KEY).upsert(orders)
     write_deltalake(folder / "theirs", orders)
-    contenders = {"Headrace sync": (SYNC, folder / "ours")}
-    contenders["deltalake MERGE"] = MERGE, folder / "theirs"
+    # The table's writer has left the key index on disk, and an earlier sync the rows' digests too.
+    contenders = {
+        "deltalake MERGE": (MERGE, folder / "theirs", None),
+        "A table's first sync": (SYNC, folder / "ours", lambda table: table.get({KEY: 1})),
+        "A later sync": (SYNC, folder / "ours", lambda table: table.sync(orders)),
+    }
     for order in arguments.orders or ORDERS:
         pq.write_table(export := make_export(orders, order), file, row_group_size=GROUP_ROWS)
         expected = checksum(pl.from_arrow(export))
@@ -94,8 +98,8 @@ def run(folder, arguments):
         for name, measured in runs.items():
             seconds, used, peaks = zip(*measured, strict=True)
             times.append(median(seconds))
-            print(f"  {name:18}{times[-1]:8.1f} s{median(used):8.1f} s{max(peaks) / 1e6:9,.0f} MB")
-        print(f"  The sync is {times[1] / times[0]:.1f} times as fast.", flush=True)
+            figures = f"{times[-1]:8.1f} s{median(used):8.1f} s{max(peaks) / 1e6:9,.0f} MB"
+            print(f"  {name:22}{figures}{times[0] / times[-1]:7.1f} times as fast", flush=True)
 
 
 def main():

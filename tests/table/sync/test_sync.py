@@ -1,9 +1,11 @@
 """`Table.sync`: the rows are the whole table, and only the differences are written."""
 
 import datetime as dt
+import os
 import random
 import threading
 from decimal import Decimal
+from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
@@ -15,7 +17,7 @@ from headrace.inputs import streams
 from headrace.sources import exports
 from headrace.table.core.result import counts_of
 from headrace.table.core.transaction import AFTER_COMMIT
-from headrace.table.sync import stored_rows
+from headrace.table.sync import digest_cache, stored_rows
 from headrace.table.sync.comparison import COMPARED
 from headrace.table.write.ingest import IngestPolicy
 from support.readers import by_key, read_deltalake, values
@@ -38,6 +40,7 @@ def small_steps(monkeypatch):
     monkeypatch.setattr(IngestPolicy, "commit_bytes", 1)
     monkeypatch.setattr(stored_rows, "_SPAN_ROWS", 11)
     monkeypatch.setattr(stored_rows, "_IN_MEMORY_BYTES_MAX", 64)
+    monkeypatch.setattr(digest_cache, "_ROWS_MIN", 2)
 
 
 def test_only_the_differences_are_written(path):
@@ -111,6 +114,51 @@ def test_text_that_is_stored_in_a_dictionary_compares_as_text(path):
     )
 
     assert counts(result) == {"updated": 3, "unchanged": 4997}
+
+
+def cached_digests():
+    return list(Path(os.environ["HEADRACE_CACHE_DIR"]).rglob("*.digests"))
+
+
+def test_a_later_sync_digests_only_the_files_that_are_new(path, monkeypatch):
+    table, read = Table.create(path, key="id"), []
+    table.upsert(rows(range(5000)))
+    table.sync([*rows(range(1, 4999)), *rows([4999], "b")])
+    digest = stored_rows.StoredRows._digest
+    monkeypatch.setattr(
+        stored_rows.StoredRows,
+        "_digest",
+        lambda self, span: read.append(len(span.rows)) or digest(self, span),
+    )
+
+    result = table.sync(rows(range(4999)))
+
+    assert (counts(result), read) == ({"unchanged": 4998, "inserted": 1, "deleted": 1}, [1])
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped", "swapped"])
+def test_damaged_digests_are_made_again(path, damage):
+    table = Table.create(path, key="id", partition_by="v")
+    table.upsert(export := [*rows(range(5000)), *rows(range(5000, 10_000), "b")])
+    table.sync(export)
+    files = cached_digests()
+    first, second = (file.read_bytes() for file in files)
+    damaged = {"cut": first[:-13], "flipped": first[:-9] + b"\0" + first[-8:], "swapped": second}
+    files[0].write_bytes(damaged[damage])
+
+    assert counts(table.sync(export)) == {"unchanged": 10_000}
+    assert files[0].read_bytes() == first
+
+
+def test_digests_of_other_columns_are_neither_used_nor_kept(path):
+    table = Table.create(path, key="id")
+    table.upsert(rows(range(5000)))
+    table.sync(export := [*rows(range(4999), w=None), *rows([4999], w=1)])
+    before = cached_digests()
+
+    assert counts(table.sync(export)) == {"unchanged": 5000}
+    assert len(cached_digests()) == len(before) == 1
+    assert cached_digests() != before
 
 
 def test_cells_that_swap_columns_are_a_change(path):

@@ -265,18 +265,18 @@ class Comparison:
 
 def _unchanged(chunk: _Fitted, keys: pa.Table, stored: StoredRows, *, is_written: bool) -> Mask:
     """Say which good records equal their row, and follow no kept record of their key."""
-    places = stored.guess_places(keys)
-    is_equal = stored.equal(places, chunk.digests) & chunk.may_equal
-    places[~is_equal] = -1
+    places = stored.guess_places(keys, chunk.digests)
+    is_equal = places >= 0
     others = np.flatnonzero(~is_equal & _have_key(keys))
     places[others] = found = stored.find_places(keys.take(others))
-    is_equal[others] = stored.equal(found, chunk.digests[others]) & chunk.may_equal[others]
+    is_equal[others] = stored.equal(found, chunk.digests[others])
+    is_equal &= chunk.may_equal & stored.are_untouched(places)
     stored.note_named(places)
     if is_written:
         return is_equal
     kept = np.flatnonzero(~is_equal & (places >= 0))
     stored.note_touched(places[kept])
-    if len(repeats := np.flatnonzero(is_equal & stored.are_touched(places))):
+    if len(repeats := np.flatnonzero(is_equal & ~stored.are_untouched(places))):
         touched, firsts = np.unique(places[kept], return_index=True)
         is_equal[repeats] = repeats < kept[firsts[touched.searchsorted(places[repeats])]]
         kept = np.flatnonzero(~is_equal & (places >= 0))

@@ -1,4 +1,4 @@
-"""Rows as 64-bit digests, by which a record is known to equal its key's row. None is stored."""
+"""Rows as 64-bit digests, by which a record is known to equal its key's row."""
 
 from typing import cast
 
@@ -14,7 +14,7 @@ ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def digest_rows(rows: pa.Table, seed: int) -> Words:
-    """Digests compare only within one schema. With a fresh seed, no collision comes twice."""
+    """Digests compare only within one schema, one seed and one release of Polars."""
     if not len(rows):
         return np.zeros(0, np.uint64)
     return _digest_flat([_flat(c, seed) for c in rows.columns if c.type != pa.null()], seed)

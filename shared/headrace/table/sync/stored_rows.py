@@ -2,16 +2,16 @@
 
 import mmap
 import os
-import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
@@ -25,8 +25,9 @@ from headrace.table.core.definition import stored_names
 from headrace.table.core.keys import Grouped, Words, hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.index.key_index import KeyIndex
+from headrace.table.sync.digest_cache import DigestCache, Digested, Span
 from headrace.table.sync.digests import digest_rows
-from headrace.table.sync.hints import SLOTS_A_ROW, slots_of
+from headrace.table.sync.hints import GUESSES, Buffer, Hints, tags_of
 
 _IN_MEMORY_BYTES_MAX = 16 << 20
 _SPAN_ROWS = 1 << 20
@@ -39,34 +40,32 @@ _TOUCHED = np.uint8(4)  # The next record of its key must be written, even if it
 _DELETED = np.uint8(8)  # The last record of its key is a delete.
 
 
-class _Span(NamedTuple):
-    """Some consecutive rows of a file."""
-
-    file: DataFile
-    rows: range
-
-
 class StoredRows:
     """The rows of a view that nothing moves on. A row's place counts through all the files."""
 
     def __init__(self, view: TableView, cache_dir: Path) -> None:
         self._view, self._index = view, KeyIndex(view, cache_dir)
         self.schema = view.definition.merging.without_period(view.snapshot.schema)
-        self._seed = secrets.randbits(63)
+        self._seed = xxhash.xxh3_64_intdigest(view.definition.id.encode())
+        self._cache_dir = cache_dir
         counts = {f.path: count_rows(view.storage, f) for f in view.snapshot.files.values()}
         self._starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
         self._spans = [s for f in view.snapshot.files.values() for s in _spans(f, counts[f.path])]
         places = sum(counts.values()) + 1  # The last is the place of a key that has no row.
         self._digests = np.frombuffer(_room(cache_dir, 8 * places), np.uint64)
         self._marks = np.frombuffer(_room(cache_dir, places), np.uint8)
-        self._hints = np.frombuffer(_room(cache_dir, 4 * SLOTS_A_ROW * places), np.uint32)
+        self._hints = Hints(places, partial(_room, cache_dir))
         self.count = 0  # Of the current rows, once they are read.
 
     def read(self) -> Iterator[None]:
         """Digest the rows and bring the index up to date, yielding wherever it may pause."""
+        if not self._spans:
+            return
+        cache = DigestCache(self._view, self._cache_dir, self.schema, self._seed)
+        cache.keep_only(self._spans)
         for spans in gather(self._spans, _stored_bytes, 4 * CORES * _SPAN_BYTES):
             masks = {span.file.path: self._view.mask(span.file) for span in spans}
-            work = [(span, masks[span.file.path]) for span in spans]
+            work = [(span, masks[span.file.path], cache) for span in spans]
             self.count += sum(map_in_threads(lambda each: self._read_span(*each), work, CORES))
             yield
         for shard in range(self._view.definition.shards) if self.count else ():
@@ -79,8 +78,16 @@ class StoredRows:
     def digests_of(self, rows: pa.Table) -> Words:
         return digest_rows(rows, self._seed)
 
-    def guess_places(self, keys: pa.Table) -> Integers:
-        return self._hints.take(slots_of(keys, len(self._hints))).astype(np.int64)
+    def guess_places(self, keys: pa.Table, digests: Words) -> Integers:
+        """Return the place of the current row that each record equals. -1 says nothing."""
+        tags, places, left = tags_of(keys), np.full(len(keys), -1), np.arange(len(keys))
+        for attempt in range(GUESSES):
+            guessed = self._hints.guess(tags, attempt)
+            is_right = (self._digests.take(guessed) == digests) & (guessed >= 0)
+            places[left] = np.where(is_right, guessed, -1)
+            wrong = np.flatnonzero(~is_right)
+            tags, digests, left = tags.take(wrong), digests.take(wrong), left.take(wrong)
+        return places
 
     def find_places(self, keys: pa.Table) -> Integers:
         """Return the place of each key's row, or -1. Keys may repeat, and must not be null."""
@@ -94,13 +101,13 @@ class StoredRows:
         return places
 
     def equal(self, places: Integers, digests: Words) -> Mask:
-        """Say which records equal a row that no earlier record has touched."""
-        is_open = self._marks.take(places) & (_CURRENT | _TOUCHED) == _CURRENT
-        is_equal: Mask = is_open & (self._digests.take(places) == digests)
+        is_equal: Mask = self._digests.take(places) == digests
         return is_equal
 
-    def are_touched(self, places: Integers) -> Mask:
-        return (self._marks.take(places) & _TOUCHED).astype(np.bool_)
+    def are_untouched(self, places: Integers) -> Mask:
+        """Say which places have a current row that no record has touched."""
+        are: Mask = self._marks.take(places) & (_CURRENT | _TOUCHED) == _CURRENT
+        return are
 
     def note_named(self, places: Integers) -> None:
         self._marks[places] |= _NAMED
@@ -126,13 +133,23 @@ class StoredRows:
                 pieces = stream_rows(self._view.storage, span.file, columns, wanted)
                 yield pa.concat_tables(piece for _, piece in pieces).combine_chunks()
 
-    def _marks_of(self, span: _Span) -> Integers:
+    def _marks_of(self, span: Span) -> Integers:
         start = self._starts[span.file.path]
         return self._marks[start + span.rows.start : start + span.rows.stop]
 
-    def _read_span(self, span: _Span, mask: BitMap) -> int:
-        view, start, whole = self._view, self._starts[span.file.path], BitMap(span.rows)
-        has_history = view.definition.merging.scd2
+    def _read_span(self, span: Span, mask: BitMap, cache: DigestCache) -> int:
+        if (found := cache.get(span)) is None:
+            cache.put(span, found := self._digest(span))
+        start, marks = self._starts[span.file.path] + span.rows.start, self._marks_of(span)
+        self._digests[start : start + len(marks)] = found.digests
+        marks[:] = found.is_open * _CURRENT
+        marks[to_rows(mask & BitMap(span.rows)) - span.rows.start] = 0
+        current = np.flatnonzero(marks)
+        self._hints.add(found.tags.take(current), current + start)
+        return len(current)
+
+    def _digest(self, span: Span) -> Digested:
+        view, has_history = self._view, self._view.definition.merging.scd2
         coded = dictionary_columns(view.storage, span.file)
         coded -= set(view.columns(view.definition.key).names)
         columns = pa.schema(
@@ -141,30 +158,29 @@ class StoredRows:
         )
         if has_history:
             columns = columns.append(view.snapshot.schema.field(END_AT))
-        # Masked rows are digested too, which costs less than copying the others.
-        for positions, rows in stream_rows(view.storage, span.file, columns, whole):
-            places = slice(start + positions.min(), start + positions.max() + 1)
-            self._digests[places] = self.digests_of(rows.select(range(len(self.schema))))
-            self._marks[places] = to_mask(rows[END_AT].is_null()) if has_history else _CURRENT
-            self._marks[start + to_rows(mask & positions).astype(np.int64)] = 0
-            current = np.flatnonzero(self._marks[places])
-            slots = slots_of(self.keys_of(rows), len(self._hints))
-            self._hints[slots.take(current)] = (current + places.start).astype(np.uint32)
-        return int(np.count_nonzero(self._marks_of(span)))
+        parts = [
+            Digested(
+                self.digests_of(rows.select(range(len(self.schema)))),
+                tags_of(self.keys_of(rows)),
+                to_mask(rows[END_AT].is_null()) if has_history else np.ones(len(rows), np.bool_),
+            )
+            for _, rows in stream_rows(view.storage, span.file, columns, BitMap(span.rows))
+        ]
+        return Digested(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _spans(file: DataFile, rows: int) -> Iterator[_Span]:
+def _spans(file: DataFile, rows: int) -> Iterator[Span]:
     step = max(1, min(_SPAN_ROWS, rows * _SPAN_BYTES // max(file.size, 1)))
     for start in range(0, rows, step):
-        yield _Span(file, range(start, min(start + step, rows)))
+        yield Span(file, range(start, min(start + step, rows)))
 
 
-def _stored_bytes(span: _Span) -> int:
+def _stored_bytes(span: Span) -> int:
     """A small file counts for more, because opening it takes a request."""
     return max(_SPAN_BYTES // 8, span.file.size * len(span.rows) // (span.file.rows or 1))
 
 
-def _room(folder: Path, size: int) -> bytearray | mmap.mmap:
+def _room(folder: Path, size: int) -> Buffer:
     """Return zeros. Many are mapped from a file without a name, which the system can page out."""
     if size <= _IN_MEMORY_BYTES_MAX:
         return bytearray(size)
