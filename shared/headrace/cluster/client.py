@@ -119,6 +119,31 @@ class Client:
         """Push deletes. The rows need the key and sequence columns; others are ignored."""
         return self._push(table, Operation.DELETE, rows, idempotency_key, on_bad_rows)
 
+    def sync(
+        self,
+        table: str,
+        rows: Rows,
+        *,
+        force: bool = False,
+        idempotency_key: str | None = None,
+        on_bad_rows: OnBadRows = "raise",
+    ) -> Receipt:
+        """Push the whole table: rows that differ are written, and the other keys are deleted.
+
+        It is compared with what the pushes before it have left. `force` is as for `Table.sync`, and
+        the other arguments are those of `upsert`. The receipt's `wait` raises if it is refused.
+        """
+        if isinstance(force, str | bytes):  # "false" would be true.
+            raise InvalidUsage(f"force must be True or False, not {force!r}.")
+        with self._served(table) as served:
+            return served.sync(
+                rows,
+                is_forced=bool(force),
+                idempotency_key=idempotency_key,
+                on_bad_rows=on_bad_rows,
+                wait_seconds=self._push_timeout,
+            )
+
     def truncate(
         self, table: str, *, sequence: object = None, idempotency_key: str | None = None
     ) -> Receipt:

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, takewhile
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from redis import Redis
 
@@ -20,7 +20,7 @@ _FIRST_LOOK_ENTRIES = 8  # A group that is ahead of the others has read these al
 _ENTRY_BYTES = 256  # What an entry costs besides its header and its rows.
 _RECEIPT_SECONDS = 300  # After this, a receipt asks the table.
 _ERAS_MAX = 32
-_HEADER = Members("push", "key", "is_strict", "asks_after")
+_HEADER = Members("push", "key", "is_strict", "asks_after", "sync")
 
 
 class EntryId(NamedTuple):
@@ -45,6 +45,7 @@ class PushHeader(NamedTuple):
     is_strict: bool = False
     # Set in an entry without rows, which asks what became of the push that had this id.
     asks_after: tuple[int, int] | None = None
+    sync: Literal["guarded", "forced"] | None = None  # Set if the rows are the whole table.
 
 
 class InboxEntry(NamedTuple):
@@ -94,7 +95,10 @@ class Inbox:
         self, header: PushHeader, rows: bytes, location: str, bytes_max: int, size: int = 0
     ) -> EntryId:
         """Compressed rows count with `size`, which is what a worker must hold."""
-        text = encode_record(_HEADER.dump(header))
+        fields = _HEADER.dump(header)
+        if header.sync is None:  # Earlier releases refuse this member, as they must for a sync.
+            del fields["sync"]
+        text = encode_record(fields)
         cost = len(text) + max(size, len(rows)) + _ENTRY_BYTES
         reply = self._append(
             [*self._keys, names.registration_key(self._table)],

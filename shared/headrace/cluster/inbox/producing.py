@@ -96,11 +96,38 @@ class ServedTable:
         header = PushHeader(uuid.uuid4().hex, idempotency_key)
         return self._send(header, truncating_batch(sequence), wait_seconds)
 
+    def sync(
+        self,
+        rows: Any,
+        *,
+        is_forced: bool,
+        idempotency_key: str | None,
+        on_bad_rows: str,
+        wait_seconds: float,
+    ) -> "Receipt":
+        if idempotency_key is not None:
+            check_key(idempotency_key)
+        header = PushHeader(
+            uuid.uuid4().hex,
+            idempotency_key,
+            is_strict(on_bad_rows),
+            sync="forced" if is_forced else "guarded",
+        )
+        batch = batch_from_rows(rows, Operation.UPSERT, lambda: _parse_schema(self._schema))
+        if len(batch.rows) == 0:
+            raise InvalidInput(
+                f"The sync has no rows, so it would delete every row of {self.name!r}. Send the "
+                "whole table; to empty it, use truncate."
+            )
+        return self._send(header, batch, wait_seconds)
+
     def _send(self, header: PushHeader, batch: Batch, wait_seconds: float) -> "Receipt":
         if (size := encoded_size(batch)) > (bytes_max := self._option("push_max_bytes")):
+            # Each part of a sync that was split would delete the rows of the others.
+            fix = "use Table.sync or a landing folder" if header.sync else "split it"
             raise InvalidInput(
                 f"The push has {size:,} bytes, and the limit of {self.name!r} is "
-                f"{bytes_max:,}; split it, or raise push_max_bytes."
+                f"{bytes_max:,}; {fix}, or raise push_max_bytes."
             )
         content = encode_push(batch)
         deadline, refusals = time.monotonic() + wait_seconds, 0

@@ -48,6 +48,9 @@ _ERRORS: dict[str, type[HeadraceError]] = {
     "ReceiptExpired": ReceiptExpired,
 }
 _ERROR_NAMES: dict[type, str] = {kind: name for name, kind in _ERRORS.items()}
+_SYNC = (
+    "sync"  # As a reject's operation, and before a fingerprint, which an upsert's must not equal.
+)
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # Arrow's. Its readers look no further.
 # From here on, each byte costs Redis about three times what compressing it costs a producer.
 _COMPRESSED_BYTES_MIN = 1 << 20
@@ -96,7 +99,10 @@ class Push:
         origin, batch = f"push {self.entry.header.push}", self.batch
         reason = str(error) if origin in str(error) else f"{origin}: {error}"
         operation = batch.operation if batch else Operation.UPSERT
-        reject = Reject(origin, None, reason, _as_json_lines(batch) if batch else "", operation)
+        record = _as_json_lines(batch) if batch else ""
+        reject = Reject(
+            origin, None, reason, record, _SYNC if self.entry.header.sync else operation
+        )
         is_kept_already = any(verdict.error for verdict in self.verdicts)
         kept = Batch(rows=pa.table({}), unparsed=[reject], is_ours_alone=True)
         return Push(
@@ -169,7 +175,8 @@ def read_push(
             ),
         )
         if header.key is not None:
-            push = replace(push, content=(content := fingerprint([batch], roles)), earlier=earlier)
+            content = (_SYNC if header.sync else "") + fingerprint([batch], roles)
+            push = replace(push, content=content, earlier=earlier)
             check_content(earlier, content)
     except InvalidInput as error:
         return push.refused(error)
@@ -191,7 +198,10 @@ def outcome_of(answers: Sequence[RecordedWrite], shards: int) -> str:
         return json.dumps({"result": result} | ({"counts": rare} if rare else {}))
     kind, message = failures[0]
     if isinstance(_error_from(kind, message), InvalidInput) and len(failures) < len(answers):
-        message += " Another group had committed its part of the push before that."
+        if all(answer.shards for answer in answers):
+            message += " Another group had committed its part of the push before that."
+        else:
+            message += " Part of the sync was committed before that."
     return json.dumps({"error": [kind, message]})
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 import pyarrow as pa
@@ -58,13 +58,42 @@ class InboxSource(Source[PushPiece]):
     def __init__(self, inbox: Inbox, writer: Writer) -> None:
         self._inbox, self._writer, self._view = inbox, writer, writer.view
         self._receipts = WriteJournal(self._view.storage)
+        self.is_at_sync = False  # The last read stopped at one, which is a `Syncer`'s to write.
 
     def read(self, at: Positions, guard: CrashGuard) -> Iterable[PushPiece]:
         behind, entries = self._next_entries(at)
+        self.is_at_sync = bool(entries and entries[0].header.sync)
+        entries = list(takewhile(lambda entry: not entry.header.sync, entries))
         if not (entries := _before_any_repeat(entries)):
             return ()
+        return self._read(behind, entries, guard)
+
+    def due_sync(self) -> tuple[Positions, InboxEntry] | None:
+        """Return the sync that every shard of the table has come to, with their positions."""
+        state, shards = self._view.state, range(self._view.definition.shards)
+        positions = {shard: state.position(shard, SOURCE) for shard in shards}
+        behind, entries = self._next_entries(positions)
+        if not (entries and entries[0].header.sync):
+            return None
+        # The inbox may have changed between the looks for one position and for another.
+        others = (Bookmark.from_position(positions[n]) for n in shards if n not in behind)
+        is_due = all(bookmark.has_passed(entries[0].id) for bookmark in others)
+        return (behind, entries[0]) if is_due else None
+
+    def read_sync(self, at: Positions, entry: InboxEntry, guard: CrashGuard) -> PushPiece | None:
+        """Return None if Redis has just lost it."""
+        return next(self._read(at, [entry], guard), None)
+
+    def answered(self, entries: Sequence[InboxEntry]) -> dict[str, list[RecordedWrite]]:
+        """Return the receipts that the table has for some entries, by their pushes' ids."""
+        segments = self._view.state.segments(RECEIPTS)
+        return self._receipts.find(segments, [entry.header.push for entry in entries], 0)
+
+    def _read(
+        self, behind: Positions, entries: Sequence[InboxEntry], guard: CrashGuard
+    ) -> Iterator[PushPiece]:
         keyed = self._writer.recorded_writes([e.header.key for e in entries if e.header.key])
-        return self._pieces(behind, entries, self._answered(entries), keyed, guard)
+        return self._pieces(behind, entries, self.answered(entries), keyed, guard)
 
     def refuse(self, piece: PushPiece, error: InvalidInput) -> PushPiece:
         return PushPiece.of(piece.push.refused(error), piece.end)
@@ -75,7 +104,7 @@ class InboxSource(Source[PushPiece]):
         keyed = _keyed(pushes)
         earlier = self._writer.recorded_writes(list(keyed))
         is_shared = len(pieces[0].end) < self._view.definition.shards
-        answered = self._answered([push.entry for push in pushes]) if is_shared else {}
+        answered = self.answered([push.entry for push in pushes]) if is_shared else {}
         if any(
             not_done(push.shards_to_write, earlier[key]) != push.shards_to_write
             for key, push in keyed.items()
@@ -106,7 +135,7 @@ class InboxSource(Source[PushPiece]):
         positions = {state.position(shard, SOURCE) for shard in range(count)}
         bookmarks = list(map(Bookmark.from_position, positions))
         while entries := self._inbox.passed_by_all(bookmarks):
-            answered = self._answered(entries)
+            answered = self.answered(entries)
             self._inbox.settle([(e, outcome_of(answered[e.header.push], count)) for e in entries])
             if len(entries) < ENTRIES_AT_ONCE:
                 break
@@ -124,7 +153,7 @@ class InboxSource(Source[PushPiece]):
         if behind != at or found != [each[:2] for each in outline]:
             return ()
         keyed = self._writer.recorded_writes([e.header.key for e in entries if e.header.key])
-        answered, pieces = self._answered(entries), []
+        answered, pieces = self.answered(entries), []
         for entry, (*_, content), end in zip(entries, outline, _ends(at, entries), strict=True):
             verdicts, earlier = answered[entry.header.push], keyed.get(entry.header.key or "", [])
             push = Push(entry, not_done(at, verdicts), _STAND_IN, earlier, content, None, verdicts)
@@ -177,10 +206,6 @@ class InboxSource(Source[PushPiece]):
                 if rows is None and not self._inbox.look_up(entry.header.push, entry.id)[1]:
                     return  # Redis has lost it just now.
                 yield entry, rows or b""
-
-    def _answered(self, entries: Sequence[InboxEntry]) -> dict[str, list[RecordedWrite]]:
-        segments = self._view.state.segments(RECEIPTS)
-        return self._receipts.find(segments, [entry.header.push for entry in entries], 0)
 
 
 def _ends(start: Positions, entries: Sequence[InboxEntry]) -> Iterator[Positions]:

@@ -25,6 +25,7 @@ from headrace.cluster.core.wakeups import Failed, publisher
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.inbox.producing import ServedTable
 from headrace.cluster.inbox.source import COMMIT_BYTES, InboxSource
+from headrace.cluster.inbox.syncing import SYNCING, Syncer, SyncOutcome
 from headrace.cluster.rebalance.migration import read_migration
 from headrace.cluster.rebalance.mover import Mover
 from headrace.cluster.worker.exchange import Member, RedisExchange
@@ -51,7 +52,7 @@ from headrace.table.write.ingest import IngestPolicy, ingest
 from headrace.table.write.writer import Writer
 
 DRAIN_SECONDS = 0.25  # Then the group's other tables have a turn.
-_CRASH_MARKERS = {names.LOAD: LOADING, names.DRAIN: DRAINING}
+_CRASH_MARKERS = {names.LOAD: [LOADING], names.DRAIN: [DRAINING, SYNCING]}
 # A Redis that was rolled back may have forgotten a move, and says nothing. That leaves only debris,
 # so with many tables each is looked at less often.
 _RECONCILED_SECONDS_MIN, _RECONCILED_SECONDS_A_TABLE = 60, 2
@@ -69,6 +70,7 @@ class _Served:
     poller: Poller
     loader: Loader
     inbox: InboxSource
+    syncer: Syncer
 
 
 class Group:
@@ -140,6 +142,8 @@ class Group:
             done = ingest(table.inbox, table.writer, table.fence, policy, should_pause, exchange)
             if done.has_paused:
                 self._wakeups.send(names.DRAIN, self._queue, name)
+            elif self._sync(name, table, turn) is SyncOutcome.DONE:
+                done.pieces += 1
             return f"{done.pieces} pushes"
 
         return self._run(names.DRAIN, name, work)
@@ -196,7 +200,8 @@ class Group:
             is_moving = migration.state == "running" and migration.move.table == name
             others = {n for n, owner in enumerate(routing.owners) if owner != self._number}
             syncs = table.loader.is_syncing or any(f.mode == "sync" for f in table.folders)
-            if syncs and 0 in ours:  # It compares and writes every shard's part of an export.
+            # It compares and writes every shard's part of an export, or of a pushed sync.
+            if (syncs or table.syncer.has_synced) and 0 in ours:
                 others = set()
             table.writer.index.drop(others - ({migration.move.shard} if is_moving else set()))
             if migration.state != "running":
@@ -221,12 +226,27 @@ class Group:
             self._has_run.add((task, name))
             with suppress(RedisError):
                 if task in _CRASH_MARKERS and (table := self._jobs.registry.find(name)):
-                    return crash_marker(
-                        self._cache_dir, _CRASH_MARKERS[task], table.table_id
-                    ).exists()
+                    return any(
+                        crash_marker(self._cache_dir, folder, table.table_id).exists()
+                        for folder in _CRASH_MARKERS[task]
+                    )
             return False
 
         return self._turns.run((task, (name,)), job, has_crashed)
+
+    def _sync(self, name: str, table: _Served, turn: Turn) -> SyncOutcome:
+        """Take a turn at a pushed sync, and wake the groups that can go on after it."""
+        outcome = table.syncer.take_turn(partial(turn.should_pause, STEP_SECONDS))
+        if outcome is not SyncOutcome.NOT_DUE:
+            owners = read_routing(self._redis, name).owners
+            woken = {
+                SyncOutcome.NOT_OURS: {owners[0]} - {self._number},
+                SyncOutcome.PAUSED: {self._number},
+                SyncOutcome.DONE: set(owners),
+            }
+            for group in woken[outcome]:
+                self._wakeups.send(names.DRAIN, names.group_queue(group), name)
+        return outcome
 
     def _exchange(self, task: str, name: str, table: _Served, source: str) -> RedisExchange | None:
         def wake(group: int) -> None:
@@ -298,4 +318,5 @@ class Group:
         loader = Loader(folders, writer, ReadSettings(format=registration.format), local_dir, fence)
         inbox = InboxSource(Inbox(self._binary_redis, name), writer)
         poller = Poller(folders, partial(self._watcher.subscribe, wake=ask_for_poll))
-        return _Served(writer, fence, folders, poller, loader, inbox)
+        syncer = Syncer(inbox, writer, fence, local_dir)
+        return _Served(writer, fence, folders, poller, loader, inbox, syncer)
