@@ -18,6 +18,9 @@ class CombiningModel(Model):
         super().__init__(columns, sequence)
         self.aggregate, self.groups, self.most = aggregate or {}, sequence_groups or {}, most
 
+    def truncate(self):
+        self.rows, self._newest = {}, {}
+
     def _apply_one(self, operation, record):
         key, sequence = record["id"], [record[name] for name in self.sequence]
         is_stale, old = sequence < self._newest.get(key, []), self.rows.get(key)
@@ -63,6 +66,9 @@ class HistoryModel:
 
     def apply(self, operation, records):
         return dict(Counter(self._apply_one(operation, record) for record in records))
+
+    def truncate(self):
+        self.apply("delete", [{"id": key} for key in self.rows])
 
     @property
     def rows(self):

@@ -11,7 +11,13 @@ import pyarrow as pa
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import headrace
 from headrace import Table
@@ -28,6 +34,7 @@ COLUMNS = {"id": pa.int64(), "day": pa.int64(), "step": pa.string(), "p": pa.str
 COLUMNS |= {"n": pa.int8(), "x": pa.float64(), "a": pa.int64(), "b": pa.int64()}
 SCHEMA = pa.schema(COLUMNS)
 KINDS = {
+    "plain": {},
     "sums": {"aggregate": {"n": "sum", "x": "sum", "a": "min", "b": "last_non_null"}},
     "other aggregates": {"aggregate": {"p": "max", "x": "min", "a": "first", "n": "sum"}},
     "groups": {"sequence_groups": {"a": ["p", "n"], "b": ["x", "day", "step"]}},
@@ -120,8 +127,35 @@ class TableAgainstModel(RuleBasedStateMachine):
             write = Write(batches=batches, shards=frozenset([shard]))
             found.update(counts(StandaloneWriter(open_view(self.path)).write(write)))
         assert found == expected
-        self.history |= dict.fromkeys(range(before + 1, self.handles[0].version))
-        self.history[self.handles[0].version] = self.expected()
+        self.note_commits(before)
+
+    @precondition(lambda self: "aggregate" not in KINDS[self.kind])
+    @rule(handle=st.integers(0, 1), batch=RECORDS, repeated=st.integers(0, 4))
+    def sync(self, handle, batch, repeated):
+        """The export has some new records, and some of the rows as they are."""
+        rows, sequence = list(self.model.rows.values()), self.model.sequence
+        export = [{name: row[name] for name in COLUMNS} for row in rows[:repeated]] + batch
+        highest = max(export, key=lambda record: [record[name] for name in sequence])
+        limit = {name: highest[name] for name in sequence}
+        missing = [
+            {"id": row["id"]} | limit
+            for row in rows
+            if all(row["id"] != record["id"] for record in export)
+            and [row[name] for name in sequence] <= [*limit.values()]
+        ]
+        self.model.apply("upsert", export)
+        self.model.apply("delete", missing)
+        before = self.handles[0].version
+        assert self.handles[handle].sync(export).deleted == len(missing)
+        self.note_commits(before)
+
+    @precondition(lambda self: self.is_timed or "scd2" not in KINDS[self.kind])
+    @rule(handle=st.integers(0, 1))
+    def truncate(self, handle):
+        before = self.handles[0].version
+        assert self.handles[handle].truncate().deleted == len(self.model.rows)
+        self.model.truncate()
+        self.note_commits(before)
 
     @rule(handle=st.integers(0, 1), lose_index=st.booleans())
     def reopen(self, handle, lose_index):
@@ -139,6 +173,11 @@ class TableAgainstModel(RuleBasedStateMachine):
     @rule(handle=st.integers(0, 1), job=st.sampled_from(["compact", "refresh_buckets"]))
     def maintain(self, handle, job):
         getattr(self.handles[handle], job)()
+
+    def note_commits(self, before):
+        """Only the last of the versions since has all of the write."""
+        self.history |= dict.fromkeys(range(before + 1, self.handles[0].version))
+        self.history[self.handles[0].version] = self.expected()
 
     def expected(self):
         rows = getattr(self.model, "versions", self.model.rows.values())

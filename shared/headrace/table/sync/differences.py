@@ -1,14 +1,17 @@
 """The records of an export that must be written, put aside until the whole of it is judged."""
 
-import pickle
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
-from headrace.inputs.batch import Batch, Located, count_from_one
+from headrace.inputs.batch import Batch, Located, Reject, count_from_one
+from headrace.inputs.batch_bytes import decode_batch, encode_batch
 from headrace.inputs.learned import Learned
 from headrace.inputs.values.arrays import Integers
 from headrace.table.write.streams.spool import Spool, Ticket
@@ -27,7 +30,7 @@ class Difference:
 
 
 def put_deletes(spool: Spool, deletes: Batch) -> Callable[[], Batch]:
-    return partial(_get, spool, *_put(spool, deletes))
+    return _put(spool, deletes)
 
 
 def put_records(
@@ -49,9 +52,9 @@ def put_records(
     lines: _Lines = {}
     if first_line is None and len(known):
         lines = dict(zip(known.tolist(), chunk.locate(known), strict=True))
-    tickets, notes = _put(spool, kept), spool.put(pickle.dumps((rows, lines)))
-    may_remake = chunk.remake is not None
-    return partial(_get_records, spool, tickets, notes, first_line, may_remake, learned, reread)
+    notes = spool.put_words(rows.astype(np.uint64)), spool.put(_encode(lines))
+    get, may_remake = _put(spool, kept), chunk.remake is not None
+    return partial(_get_records, spool, get, notes, first_line, may_remake, learned, reread)
 
 
 def _first_of_numbered(chunk: Batch) -> int | None:
@@ -62,26 +65,39 @@ def _first_of_numbered(chunk: Batch) -> int | None:
     return first if text is None and last - first == len(chunk.rows) - 1 else None
 
 
-def _put(spool: Spool, batch: Batch) -> tuple[Ticket, Ticket]:
-    rest = replace(batch, rows=pa.table({}), locate=count_from_one, remake=None, text_bytes=0)
-    return spool.put_table(batch.rows), spool.put(pickle.dumps(rest))
+def _put(spool: Spool, batch: Batch) -> Callable[[], Batch]:
+    """Only what does not grow with the records stays in memory."""
+    nothing: dict[str, Any] = dict.fromkeys(batch.marks()) | {"given": {}, "unparsed": ()}
+    rest = replace(
+        batch, rows=pa.table({}), locate=count_from_one, remake=None, text_bytes=0, **nothing
+    )
+    tickets = spool.put(encode_batch(batch)), spool.put(_encode(list(batch.unparsed)))
+    return partial(_get, spool, rest, *tickets)
 
 
-def _get(spool: Spool, rows: Ticket, rest: Ticket) -> Batch:
-    batch: Batch = pickle.loads(spool.get(rest))
-    return replace(batch, rows=spool.get_table(rows))
+def _get(spool: Spool, rest: Batch, records: Ticket, unparsed: Ticket) -> Batch:
+    found = decode_batch(spool.get(records))
+    for refusal in () if found.refusals is None else filter(None, found.refusals):
+        refusal.is_stored = False  # It was judged just now, so it is not tried again.
+    rejects = msgspec.msgpack.decode(spool.get(unparsed), type=list[Reject])
+    return replace(rest, rows=found.rows, given=found.given, unparsed=rejects, **found.marks())
+
+
+def _encode(notes: object) -> bytes:
+    return msgspec.msgpack.encode(notes, enc_hook=operator.index)  # NumPy's integers.
 
 
 def _get_records(
     spool: Spool,
-    tickets: tuple[Ticket, Ticket],
-    notes: Ticket,
+    get: Callable[[], Batch],
+    notes: tuple[Ticket, Ticket],
     first_line: int | None,
     may_remake: bool,
     learned: Learned,
     reread: Reread | None,
 ) -> Batch:
-    rows, lines = pickle.loads(spool.get(notes))
+    rows = spool.get_words(notes[0]).astype(np.int64)
+    lines = msgspec.msgpack.decode(spool.get(notes[1]), type=_Lines)
     again = reread and cache(reread)
 
     def locate(some: Integers) -> Located:
@@ -102,7 +118,7 @@ def _get_records(
         )
 
     return replace(
-        _get(spool, *tickets),
+        get(),
         starts_file=False,  # That most of these rows are bad says nothing of their file.
         locate=locate,
         remake=remake if again and may_remake else None,
