@@ -40,7 +40,8 @@ def note_unused_flags(view: TableView, declared: Collection[str]) -> None:
     if present and (unused := [name for name in declared if not _has(view, name)]):
         note(f"--type names a column that no file has had yet: {', '.join(unused)}.")
     marker = (view.options.delete_when or "").partition("=")[0].strip()
-    if present and marker and marker.lower() not in present:
+    shaping = view.definition.shaping
+    if present and marker and shaping.renamed(marker).lower() not in present | shaping.secrets:
         note(f"--delete-when names a column that the table's rows do not have: {marker}.")
 
 

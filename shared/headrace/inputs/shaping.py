@@ -42,8 +42,10 @@ class Shaping:
         return derived | ({WHERE: self.where} if self.where else {})
 
     def renamed(self, name: str) -> str:
-        """Return what the table calls a column of its input."""
-        return next((new for old, new in self.rename.items() if old.lower() == name.lower()), name)
+        """Return what the table calls a column of its input. Spaces must not hide a secret."""
+        bare = name.strip()
+        own = bare if bare != name and bare.lower() in self.secrets else name
+        return next((new for old, new in self.rename.items() if old.lower() == bare.lower()), own)
 
     def spellings(self, name: str) -> list[str]:
         """Return all that an input may call a column of the table."""

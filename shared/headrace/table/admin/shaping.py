@@ -46,12 +46,13 @@ def with_steps(shaping: Shaping, given: DeclaredShaping) -> Shaping:
     """Each step that is given replaces that step, and an empty one ends it."""
     if not isinstance(given.where, str | None):
         raise InvalidUsage(f"where must be SQL, such as \"country = 'DE'\", not {given.where!r}.")
+    rename = _by_column("rename", given.rename, '{"Cust No": "id"}')
     steps: dict[str, Any] = {
-        "rename": _by_column("rename", given.rename, '{"Cust No": "id"}'),
+        "rename": {old.strip(): new for old, new in rename.items()},
         "derive": _by_column("derive", given.derive, '{"day": "CAST(created_at AS DATE)"}'),
         "where": (given.where or "").strip() or None,
-        "hash": column_names("hash", given.hash or None),
-        "drop": column_names("drop", given.drop or None),
+        "hash": [name.strip() for name in column_names("hash", given.hash or None)],
+        "drop": [name.strip() for name in column_names("drop", given.drop or None)],
     }
     return replace(shaping, **{s: v for s, v in steps.items() if getattr(given, s) is not None})
 
@@ -101,6 +102,14 @@ def reshaped(
                 f"The table holds {'hashed' if is_among(name, before.hash) else 'plain'} values "
                 f"of {name!r}, in rows or in rejects, and would mix the two kinds; rename the "
                 "input's column to a new one, only drop it, or load a new table."
+            )
+    targets = {new.lower() for new in after.rename.values()}
+    for old, new in before.rename.items():
+        is_exposed = after.renamed(old).lower() not in after.secrets
+        if is_exposed and new.lower() in after.secrets - targets:
+            raise InvalidUsage(
+                f"{old!r} would no longer become {new!r}, and would be stored as it is; rename "
+                f"replaces all renames, so give that one again, or add {old!r} to drop."
             )
     return changed
 
@@ -209,6 +218,24 @@ def _conflicts(definition: Definition) -> Iterator[str]:
         for later in sorted(reads(shaping, step).intersection(steps[position + 1 :])):
             if later not in reads(shaping, later):
                 yield f"{_subject(shaping, step)} reads {later!r}; derive that one first."
+    yield from _conflicts_with_groups(definition)
+
+
+def _conflicts_with_groups(definition: Definition) -> Iterator[str]:
+    """A record that is stale for a group, or of another feed, does not show the group's values."""
+    shaping, groups = definition.shaping, definition.merging.sequence_groups
+    owners = {name.lower(): own for own, names in groups.items() for name in (own, *names)}
+    for step in (step for step in shaping.expressions if not is_among(step, shaping.drop)):
+        read = {name for each in steps_behind(shaping, [step]) for name in reads(shaping, each)}
+        for name in sorted(read & owners.keys()):
+            if owners[name] == owners.get(step) or is_among(step, [*groups, *definition.sequence]):
+                continue
+            fix = "filter that feed before it is loaded" if step == WHERE else None
+            yield (
+                f"{_subject(shaping, step)} reads {name!r} of the sequence group "
+                f"{owners[name]!r}, which other records lack; "
+                f"{fix or 'derive it from one group, and put it in that group'}."
+            )
 
 
 def _fault_of_inputs(definition: Definition, schema: pa.Schema, step: str) -> str | None:

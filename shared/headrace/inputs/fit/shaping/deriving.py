@@ -155,7 +155,8 @@ class Deriver:
             outcome = evaluate(expression, inputs, rows, wanted)
             kinds = {p.values.type for p in outcome.parts if p.values.null_count < len(p.values)}
             is_new = not wanted and table_type(step, self._schema, self._roles)[0] is None
-            if is_new and pa.string() in kinds and len(kinds) > 1:  # The column will be text.
+            is_of_text = bool(inputs) and all(each.kind == pa.string() for each in inputs)
+            if is_new and (is_of_text or (pa.string() in kinds and len(kinds) > 1)):
                 outcome = evaluate(expression, inputs, rows, "text")
             failures += [
                 (own, f"{subject} fails: {why}; correct the row, or the expression.")

@@ -33,11 +33,12 @@ FAULTS = (
     "a value is out of its range",  # Any other. Polars' own words might quote a secret.
 )
 _UNCONVERTED, _OVERFLOW, _BY_ZERO, OTHER_FAULT = range(len(FAULTS))
-_ORDERINGS, _EQUALITIES = ("Lt", "LtEq", "Gt", "GtEq"), ("Eq", "NotEq")
+_ORDERINGS, _EQUALITIES = ("Lt", "LtEq", "Gt", "GtEq"), ("Eq", "NotEq", "EqValidity")
 _GROWING = ("Plus", "Minus", "Multiply", "Mul", "Abs", "Negate")
 _UNITS = {"year": "1y", "quarter": "1q", "month": "1mo", "week": "1w", "day": "1d"}
 _UNITS |= {"hour": "1h", "minute": "1m", "second": "1s"}
 _NAIVE = pl.Datetime("us")
+_EPOCH_SECONDS = (-62_135_596_800, 253_402_300_799)  # The years 1 to 9999.
 
 
 class Typed(NamedTuple):
@@ -119,7 +120,7 @@ class _Compiler:
             return _Part(pl.col(spelling_of(body)), pl.String())
         if kind == "Alias":
             return self.part(children[0], as_text=as_text)
-        if _is_constant(node):
+        if _is_constant(node) and not _calculates(node):
             return _Part(value := to_polars(node), self._dtype(value))
         if kind == "Ternary":
             return self._case(node, as_text)
@@ -132,7 +133,7 @@ class _Compiler:
             return self._comparison(node, name)
         if name in ("And", "Or"):
             return self._logic(node, name == "Or")
-        if name in (*_GROWING, "Generic") or any(w in name for w in ("Div", "Rem", "Mod")):
+        if _is_arithmetic(name):
             return self._arithmetic(node, name)
         return self._function(node, name, options)
 
@@ -207,7 +208,7 @@ class _Compiler:
             own, other = parts[ours], parts[theirs]
             if own.dtype in (pl.String, pl.Null) or other.dtype != pl.String:
                 continue
-            is_loose = "Column" in nodes[ours] and self._types[nodes[ours]["Column"]].is_loose
+            is_loose = self._is_loose(nodes[ours])
             is_spelling = is_loose and name in _EQUALITIES and own.dtype.is_numeric()
             literal = _text_in(nodes[theirs])
             if not is_spelling and (same := _literal_for(own.dtype, literal)) is not None:
@@ -230,6 +231,8 @@ class _Compiler:
             return self._made(pl.lit(None), *faults)
         if name == "Generic":  # A power.
             return self._made(values[0].cast(pl.Float64).pow(values[1].cast(pl.Float64)), *faults)
+        if name == "Div" and all(part.dtype.is_numeric() for part in parts):
+            values = [value.cast(pl.Float64) for value in values]  # A decimal keeps few places.
         if name not in _GROWING:
             is_zero = values[1] == 0
             faults.append(pl.when(is_zero & values[0].is_not_null()).then(_BY_ZERO))
@@ -249,7 +252,7 @@ class _Compiler:
         lenient = {"Cast": node["Cast"] | {"options": "NonStrict"}}
         target = self._dtype(to_polars(lenient, [pl.lit(None)]))
         part = self.part(children_of(node)[0], as_text=target == pl.String)
-        if part.dtype == pl.String and target.is_temporal():
+        if target.is_temporal():
             value = self._moment(part, target)
         else:
             value = to_polars(lenient, [part.value])
@@ -258,6 +261,8 @@ class _Compiler:
         return self._made(value, part.fault)
 
     def _moment(self, part: _Part, target: pl.DataType) -> pl.Expr:
+        if part.dtype.is_numeric():  # Polars would take it for microseconds, or for days.
+            raise Mismatch("a number is no time, unless TO_TIMESTAMP takes it for seconds")
         if part.dtype != pl.String:
             return part.value.cast(target, strict=False)
         if target == pl.Time:
@@ -274,19 +279,17 @@ class _Compiler:
             part = self.part(nodes[0])
             if options not in [field.name for field in getattr(part.dtype, "fields", ())]:
                 return self._made(pl.lit(None), part.fault)
-        # The table may have read a time already. Without a format, Polars would guess one.
-        if name == "Strptime" and (
-            (part := self.part(nodes[0])).dtype.is_temporal() or options[1]["format"] is None
-        ):
-            target = pl.Date() if options[0] == {"Literal": "Date"} else _NAIVE
-            return self._checked(self._moment(part, target), [part], _UNCONVERTED)
+        if name == "Strptime":
+            return self._parsed(node, options)
+        if name == "OffsetBy" and (_text_in(nodes[1]) or "").endswith("s"):  # A date has no hours.
+            part = self.part(nodes[0])
+            start = part.value.cast(_NAIVE) if part.dtype == pl.Date else part.value
+            return self._of_any_null(to_polars(node, [start, to_polars(nodes[1])]), [part])
         takes_text = isinstance(family, dict) and "StringExpr" in family
         if name == "IsIn" and _is_constant(nodes[1]):
             takes_text = self.part(nodes[1]).dtype == pl.List(pl.String)
-            if takes_text and (day := self.part(nodes[0])).dtype == pl.Date:
-                texts = day.value.cast(pl.String), self.part(nodes[0], as_text=True).value
-                tests = (to_polars(node, [text, to_polars(nodes[1])]) for text in texts)
-                return self._made(pl.any_horizontal(tests), day.fault)
+            if takes_text and (part := self.part(nodes[0])).dtype in (pl.Date, pl.Datetime):
+                return self._is_among_times(node, part)
         is_all_text = name in ("ConcatHorizontal", "StartsWith", "EndsWith", "Contains", "Replace")
         parts = [
             self.part(child, as_text=takes_text and (is_all_text or not number))
@@ -297,12 +300,41 @@ class _Compiler:
             values[0] = values[0].cast(pl.String)
         if takes_text and name == "Contains" and _is_constant(nodes[1]):
             self._dtype(to_polars(node, [pl.lit("x"), *values[1:]]))  # A null tries no pattern.
-        text = json.dumps(family)
-        if name == "Strptime" and options[1]["strict"]:
-            lenient = json.loads(text.replace('"strict": true', '"strict": false'))
-            value = to_polars({"Function": node["Function"] | {"function": lenient}}, values)
-            return self._checked(value, parts, _UNCONVERTED)
         return self._of_any_null(to_polars(node, values), parts)
+
+    def _parsed(self, node: Node, options: Any) -> _Part:
+        """DATE and TO_TIMESTAMP. Without a format, Polars would guess one from other rows."""
+        nodes, target = children_of(node), pl.Date() if options[0]["Literal"] == "Date" else _NAIVE
+        part, has_format = self.part(nodes[0]), options[1]["format"] is not None
+        if part.dtype.is_numeric() and target != pl.Date and not has_format:
+            seconds = part.value.cast(pl.Float64)
+            micros = pl.when(seconds.is_between(*_EPOCH_SECONDS)).then((seconds * 1e6).round())
+            value = micros.cast(pl.Int64).cast(pl.Datetime("us", "UTC"))
+            return self._checked(value, [part], OTHER_FAULT)
+        if not has_format or (part.dtype.is_temporal() and not self._is_loose(nodes[0])):
+            return self._checked(self._moment(part, target), [part], _UNCONVERTED)
+        # The format counts before any guess at what the cell spells.
+        text = self.part(nodes[0], as_text=True)
+        spelled = text.value.cast(pl.String)
+        lenient = json.loads(json.dumps(node).replace('"strict": true', '"strict": false'))
+        value = to_polars(lenient, [spelled, *map(to_polars, nodes[1:])])
+        if part.dtype.is_temporal():
+            value = pl.coalesce(value, _from_iso(spelled).cast(self._dtype(value)))
+        if options[1]["strict"]:
+            return self._checked(value, [part], _UNCONVERTED)
+        return self._made(value, part.fault)
+
+    def _is_among_times(self, node: Node, part: _Part) -> _Part:
+        column, texts = children_of(node)
+        listed = pl.select(to_polars(texts)).item()
+        moments = pl.select(_from_iso(pl.lit(listed))).to_series().drop_nulls()
+        tests = [_in_utc(part).cast(_NAIVE).is_in(moments.implode())]
+        if "Column" in column:
+            tests.append(to_polars(node, [self.part(column, as_text=True).value, to_polars(texts)]))
+        return self._made(pl.any_horizontal(tests), part.fault)
+
+    def _is_loose(self, node: Node) -> bool:
+        return "Column" in node and self._types[node["Column"]].is_loose
 
     def _of_any_null(self, value: pl.Expr, parts: Sequence[_Part]) -> _Part:
         """Polars' functions refuse a null that has no type, where SQL's give null."""
@@ -339,6 +371,17 @@ def _operation(node: Node) -> tuple[str, Any]:
             return name, inner
         function = inner
     return function, None
+
+
+def _is_arithmetic(name: str) -> bool:
+    return name in (*_GROWING, "Generic") or any(word in name for word in ("Div", "Rem", "Mod"))
+
+
+def _calculates(node: Node) -> bool:
+    """Polars would calculate with constants in 32 bits."""
+    is_operation = "BinaryExpr" in node or "Function" in node
+    is_own = is_operation and _is_arithmetic(_operation(node)[0])
+    return is_own or any(map(_calculates, children_of(node)))
 
 
 def _is_constant(node: Node) -> bool:

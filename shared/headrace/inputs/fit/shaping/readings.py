@@ -1,7 +1,8 @@
 """The types in which an expression sees its inputs.
 
 A cell has its column's type, if the table has one that it fits. Otherwise it is typed by itself,
-and never by its neighbours, so that the boundaries of batches change nothing.
+and never by its neighbours, so that the boundaries of batches change nothing. For the same reason,
+a type that the table has only inferred changes neither a cell's spelling nor how text is read.
 """
 
 from collections.abc import Iterator
@@ -87,14 +88,19 @@ class Input:
                 continue
             typed, misfits = self._cast(part.values, self.kind)
             fitting, rest = _split(Part(part.rows, typed), ~misfits), _split(part, misfits)
-            if is_thorough and self.kind == pa.string() and not self.is_declared:
-                yield from _spelled(fitting, self.notation, self.locale, is_text_first=True)
-            else:
-                yield Cells(fitting.rows, [_plain(fitting.values)], fitting.values, is_loose=False)
             if self.is_declared:
+                yield Cells(fitting.rows, [_plain(fitting.values)], fitting.values, is_loose=False)
                 misfit = f"its {self.name!r} does not fit the type {type_name(self.kind)}"
                 yield Cells(rest.rows, [], rest.values, misfit=misfit)
-            elif len(rest.rows):  # The column may be about to widen.
+                continue
+            source = _split(part, ~misfits)
+            if self.kind != pa.string():
+                yield Cells(fitting.rows, [_plain(fitting.values)], source.values)
+            elif pa.types.is_primitive(source.values.type):
+                yield from map(_or_as_text, self._alone(source, is_thorough))
+            else:
+                yield from map(_or_as_text, self._alone(fitting, is_thorough))
+            if len(rest.rows):  # The column may be about to widen.
                 yield from self._alone(rest, is_thorough)
 
     def _cast(self, values: pa.Array, kind: pa.DataType) -> tuple[pa.Array, Mask]:
@@ -121,7 +127,7 @@ class Input:
         kind = part.values.type
         if kind == pa.string():
             if is_thorough or self.notation is not Notation.TYPED:
-                yield from _spelled(part, self.notation, self.locale, is_text_first=False)
+                yield from _spelled(part, self.notation, self.locale)
             else:
                 yield Cells(part.rows, [part.values], part.values)
             return
@@ -130,8 +136,8 @@ class Input:
             if UNCONVERTIBLE not in nested_types(kind):
                 typed, misfits = self._cast(part.values, storable_type(self.name, kind))
                 rows, typed = _split(Part(part.rows, typed), ~misfits)
-                is_null = pa.types.is_null(typed.type)
-                yield _nulls(rows) if is_null else Cells(rows, [_plain(typed)], typed)
+                is_null, source = pa.types.is_null(typed.type), _split(part, ~misfits).values
+                yield _nulls(rows) if is_null else Cells(rows, [_plain(typed)], source)
         rest = _split(part, misfits)
         yield Cells(rest.rows, [], rest.values, misfit=f"its {self.name!r} has no type of Delta's")
 
@@ -150,9 +156,14 @@ def spelling(cells: Cells, positions: Integers) -> pa.Array:
     return text_of(cells.source.take(positions))
 
 
-def _spelled(
-    part: Part, notation: Notation, locale: Locale | None, *, is_text_first: bool
-) -> Iterator[Cells]:
+def _or_as_text(cells: Cells) -> Cells:
+    """A cell of a text column may look like a number, and yet be compared with its like."""
+    if cells.misfit or any(reading.type == pa.string() for reading in cells.readings):
+        return cells
+    return cells._replace(readings=[*cells.readings, text_of(cells.source)])
+
+
+def _spelled(part: Part, notation: Notation, locale: Locale | None) -> Iterator[Cells]:
     """Sort text by what each cell spells. That comes first only as far as its notation says."""
     is_null = to_mask(part.values.is_null())
     yield _nulls(part.rows[is_null])
@@ -181,7 +192,7 @@ def _spelled(
             found, typed = found[to_mask(typed.is_valid())], one_chunk(typed).drop_null()
             is_left[found], text = False, part.values.take(found)
             is_meant = is_csv or (notation is Notation.JSON and (pattern, kind) in _TIMES)
-            is_first = is_meant and not is_text_first and pattern is not _PADDED
+            is_first = is_meant and pattern is not _PADDED
             yield Cells(part.rows[found], [typed] if is_first else [text, typed], text)
     rows, text = _split(part, is_left)
     yield Cells(rows, [text], text)

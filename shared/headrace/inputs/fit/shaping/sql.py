@@ -78,6 +78,11 @@ def parse(sql: str) -> Expression:
         tree = json.loads(pl.sql_expr(text).meta.serialize(format="json"))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, RecursionError) as error:
         raise InvalidUsage(f"{first_line(error)}; correct it.") from None
+    if "Alias" in tree and re.search(rf'\s"?{re.escape(tree["Alias"][1])}"?\s*$', text):
+        raise InvalidUsage(
+            f"it ends with the stray name {tree['Alias'][1]!r}; add an operator, or put a name "
+            "that has spaces in double quotes."
+        )
     found = (node["Column"] for node in _checked_nodes(tree, 0) if "Column" in node)
     return Expression(tree, tuple(dict.fromkeys(found)))
 

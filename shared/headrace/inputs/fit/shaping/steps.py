@@ -6,20 +6,24 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import InvalidInput, MissingColumn
+from headrace.errors import InvalidInput, MissingColumn, did_you_mean
 from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.fit.feed_rows import with_feed_changes
 from headrace.inputs.fit.shaping.columns import Part, joined, parts_of, text_of
-from headrace.inputs.fit.shaping.dependencies import key_inputs, steps_to_finish
+from headrace.inputs.fit.shaping.dependencies import key_inputs, reads, steps_to_finish
 from headrace.inputs.fit.shaping.deriving import Deriver
 from headrace.inputs.fit.shaping.hashing import check_key, hashed
 from headrace.inputs.fit.shaping.keyless import KeylessRows
 from headrace.inputs.fit.shaping.renaming import renamed
 from headrace.inputs.fit.shaping.shaped_columns import ShapedColumns
 from headrace.inputs.roles import COLUMNS_MAX, Roles, check_columns, is_among
-from headrace.inputs.shaping import Refusal, Unfinished
+from headrace.inputs.shaping import WHERE, Refusal, Unfinished
 from headrace.inputs.values.arrays import Mask, Objects, groups_of
 
+TOTALS_DELETED = (
+    "A record that where leaves out deletes its key's row, with its totals. To pass over such "
+    "records instead, derive null for them, as in --derive 'n=CASE WHEN ... THEN n END'."
+)
 _NO_COLUMNS = pa.schema([])
 _NOT_REPLAYABLE = " A replay cannot finish it, as {}; send it again."
 
@@ -94,7 +98,14 @@ def _shaped(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
     notices = _unmatched_secrets(columns, schema, roles)
     batch = _run(columns, Deriver(columns, schema, roles), roles, None)
     _check_columns(batch.rows.column_names, roles, batch.origin)
+    if batch.left_out is not None and roles.merging.aggregate and _filters_by_values(roles):
+        notices.append(TOTALS_DELETED)
     return replace(batch, notices=[*batch.notices, *notices]) if notices else batch
+
+
+def _filters_by_values(roles: Roles) -> bool:
+    """A key that a condition on the key leaves out has never had a row."""
+    return not all(is_among(name, roles.key) for name in reads(roles.shaping, WHERE))
 
 
 def _resumed(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
@@ -196,17 +207,26 @@ def _with_failures(
 
 def _unmatched_secrets(columns: ShapedColumns, schema: pa.Schema, roles: Roles) -> list[str]:
     """A misspelt name here would store the very column that it was to keep out."""
-    shaping, notices = roles.shaping, []
+    shaping, notices, given = roles.shaping, [], columns.batch.rows.column_names
+    others = [name for name in given if name.lower() not in shaping.secrets]
+    has_new = not all(is_among(name, schema.names) for name in others)
     for step, names in (("hash", shaping.hash), ("drop", shaping.drop)):
         for name in (n for n in names if not columns.has(n) and not is_among(n, shaping.derive)):
-            if columns.values(name) is not None:
+            if _is_field(columns, name):
                 raise InvalidInput(
                     f"{name!r} is a field, and {step} takes only whole columns; derive the fields "
                     f"to keep, and drop {name.partition('.')[0]!r}."
                 )
-            if not schema and not columns.deletes.all():
-                notices.append(f"The input has no column {name!r} to {step}; check its spelling.")
+            fix = did_you_mean(name, others)
+            if (fix or has_new) and not is_among(name, schema.names) and not columns.deletes.all():
+                fix = fix or "check its spelling."
+                notices.append(f"The input has no column {name!r} to {step}; {fix}")
     return notices
+
+
+def _is_field(columns: ShapedColumns, name: str) -> bool:
+    root = columns.values(name.partition(".")[0])
+    return root is not None and any(pa.types.is_nested(p.values.type) for p in parts_of(root))
 
 
 def _check_columns(names: Sequence[str], roles: Roles, origin: str) -> None:

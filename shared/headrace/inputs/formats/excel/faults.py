@@ -4,6 +4,7 @@ import datetime as dt
 from collections.abc import Iterator, Sequence
 
 from headrace.inputs.batch import Reject
+from headrace.inputs.fit.shaping.dependencies import key_inputs
 from headrace.inputs.formats.csv_header import bare_name
 from headrace.inputs.formats.excel.cells import may_have_lost_digits, text_of
 from headrace.inputs.formats.excel.header import NumberedRow
@@ -20,7 +21,8 @@ def sound_rows(
     """Yield the rows whose values are known, and add a reject for each of the others."""
     roles, first, survey = file.settings.roles, sheet.first_column, sheet.survey
     named = [(at, bare_name(name)) for at, name in enumerate(names[: sheet.cells.width]) if name]
-    key = [at for at, _ in named if is_among(roles.shaping.renamed(names[at]), roles.key)]
+    inputs = key_inputs(roles)
+    key = [at for at, _ in named if is_among(roles.shaping.renamed(names[at]), inputs)]
     uncalculated = dict(sorted(survey.uncalculated, reverse=True))
     if sheet.header.row in uncalculated:
         cause = _uncalculated(sheet.header.row, uncalculated[sheet.header.row])

@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.inputs.batch import Batch
+from headrace.inputs.fit.shaping.columns import Part, joined, parts_of
+from headrace.inputs.fit.shaping.dependencies import reads
 from headrace.inputs.formats.csv_locale import Shown
 from headrace.inputs.learned import Learned
 from headrace.inputs.roles import is_among
-from headrace.inputs.values.arrays import one_chunk
+from headrace.inputs.values.arrays import one_chunk, to_mask
 from headrace.inputs.values.kinds import is_number
 from headrace.inputs.values.spellings import SPELLED_NUMBER
 from headrace.inputs.values.text_values import NUMBER, matches, without_null_spellings
@@ -28,14 +31,21 @@ class SheetSpellings:
 
     def settle(self, batch: Batch, schema: pa.Schema, learned: Learned) -> tuple[Batch, Learned]:
         batch, learned = self.shown.settle(batch, schema, learned)
-        rows = batch.rows
+        rows, shaping = batch.rows, self.shown.settings.roles.shaping
+        read = {name for step in shaping.expressions for name in reads(shaping, step)}
         for position, name in enumerate(rows.column_names):
             numbers, cells = self.like_thousands.get(name), rows.column(position)
-            if numbers is not None and self._is_numeric(name, cells, schema):
+            if numbers is None:
+                continue
+            is_plain = to_mask(pc.is_in(cells, numbers))
+            if shaping.renamed(name).lower() in read:  # An expression may want number or text.
+                plain = Part(np.flatnonzero(is_plain), one_chunk(cells.filter(is_plain)))
+                parts = [plain._replace(values=plain.values.cast(pa.float64()))]
+                cells = joined([*parts_of(cells, ~is_plain), *parts], len(cells))
+            elif self._is_numeric(name, cells, schema):
                 # 1.2500 is the same number, and can be read in only one way.
-                padded = pc.binary_join_element_wise(cells, "0", "")
-                cells = pc.if_else(pc.is_in(cells, numbers), padded, cells)
-                rows = rows.set_column(position, name, cells)
+                cells = pc.if_else(is_plain, pc.binary_join_element_wise(cells, "0", ""), cells)
+            rows = rows.set_column(position, name, cells)
         return replace(batch, rows=rows), learned
 
     def _is_numeric(self, name: str, cells: pa.ChunkedArray, schema: pa.Schema) -> bool:
@@ -43,12 +53,10 @@ class SheetSpellings:
         name = roles.shaping.renamed(name)
         if is_among(name, roles.shaping.hash):
             return False
-        # A derived column's type says nothing of the cells that it is made from.
-        is_derived = is_among(name, roles.shaping.derive)
         kinds = (*zip(schema.names, schema.types, strict=True), *roles.types.items())
-        for column, kind in () if is_derived else kinds:
+        for column, kind in kinds:
             if column.lower() == name.lower() and not pa.types.is_null(kind):
                 return is_number(kind)
         spelled = matches(without_null_spellings(one_chunk(cells)), f"{SPELLED_NUMBER}|{NUMBER}")
-        is_key = is_among(name, roles.key) and not is_derived  # A key with a fraction is text.
+        is_key = is_among(name, roles.key)  # A key with a fraction is text.
         return not is_key and bool(pc.all(spelled).as_py())
