@@ -67,6 +67,12 @@ def _groups(
     return groups or None
 
 
+def _condition(context: click.Context, flag: click.Parameter, given: tuple[str, ...]) -> str | None:
+    if given[1:]:
+        raise click.BadParameter("give it once, and join the conditions with AND or OR.")
+    return given[0] if given else None
+
+
 def _pairs_flag(name: str, metavar: str, meaning: str) -> Callable[[Command], Command]:
     return click.option(
         name, metavar=metavar, multiple=True, callback=_pairs_if_any, help=f"{meaning} Repeatable."
@@ -102,7 +108,13 @@ vectors_flag = click.option(
 _SHAPING_FLAGS = [
     _pairs_flag("--rename", "OLD=NEW", "Give a column of the input another name."),
     _pairs_flag("--derive", "NAME=SQL", "Compute a column, such as 'day=CAST(at AS DATE)'."),
-    click.option("--where", metavar="SQL", help="Keep only the rows for which this holds."),
+    click.option(
+        "--where",
+        metavar="SQL",
+        multiple=True,
+        callback=_condition,
+        help="Keep only the rows for which this holds.",
+    ),
     columns_flag("--hash", "Store these columns as hashes, keyed by HEADRACE_HASH_KEY."),
     columns_flag("--drop", "Leave these columns out."),
 ]

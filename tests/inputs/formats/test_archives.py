@@ -9,9 +9,10 @@ from contextlib import suppress
 
 import pytest
 
-from headrace import Table
+from headrace import InvalidInput, Table
 from headrace.errors import UnreadableFile
 from headrace.inputs.formats.zip_archive import file_of
+from headrace.inputs.roles import Roles
 from headrace.sources.landing.outcomes import FileStatus
 from support.files import drop
 from support.inputs import chunks_of, records_of
@@ -231,3 +232,13 @@ def test_damage_anywhere_is_refused_or_does_no_harm(tmp_path, content):
             with suppress(UnreadableFile):
                 records = records_of(chunks_of(drop(tmp_path, "a.zip", damaged)))
                 assert records == [{"id": "1", "v": "a"}, {"id": "2", "v": "b"}]
+
+
+@pytest.mark.parametrize("readme", ["Hello", "Dear all,\nhere it is, at last.\n"])
+def test_a_stray_member_refuses_an_archive_before_any_row_is_read(tmp_path, readme):
+    content = zipped({"data.csv": numbered(range(100)), "readme.txt": readme})
+    (file := tmp_path / "a.zip").write_bytes(content)
+
+    # Otherwise it would be read, and only the table would find that it lacks the key.
+    with pytest.raises(InvalidInput, match="readme"):
+        chunks_of(file, roles=Roles(key=["id"]))

@@ -331,3 +331,27 @@ def test_a_landed_workbook_waits_until_its_reader_is_installed(landing, path, mo
 
     assert worker.fates == {"a.xlsx": FileStatus.LOADED}
     assert rows_of(path) == [{"id": 1, "v": "a"}]
+
+
+def test_an_expression_reads_a_number_by_its_value_beside_decimal_commas(path, tmp_path):
+    derive = {"value": "TRY_CAST(n AS DOUBLE)", "label": "'v' || n", "twice": "m * 2"}
+    table = Table.create(path, key="id", derive=derive)
+    sheet = [["id", "n", "m"], [1, 1.125, "1,5"], [2, "k.A.", 2.125]]
+    (file := tmp_path / "a.xlsx").write_bytes(workbook(sheet))
+
+    for _ in ("before the table has types", "after"):
+        table.load(file)
+
+        assert [tuple(row.values()) for row in rows_of(path)] == [
+            (1, "1.125", 1.5, 1.125, "v1.125", 3),
+            (2, "k.A.", 2.125, None, "vk.A.", 4.25),
+        ]
+
+
+def test_a_key_is_not_derived_from_a_number_that_may_have_lost_digits(path, tmp_path):
+    table = Table.create(path, key="id", derive={"id": "'A-' || account"})
+    (file := tmp_path / "a.xlsx").write_bytes(workbook([["account"], [7], [12345678901234567]]))
+
+    result = table.load(file)
+
+    assert ([row["id"] for row in rows_of(path)], result.rejected) == (["A-7"], 1)

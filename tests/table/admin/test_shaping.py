@@ -155,6 +155,18 @@ def test_the_commands_refuse_other_flags_and_alter_changes_them(cli, path):
     assert column(path, "v") == {2: None}
 
 
+def test_the_commands_warn_of_what_a_repeated_flag_would_lose(cli, path):
+    (file := cli.folder / "a.csv").write_text("id,a,op\n1,1,U\n")
+    loaded = cli("upsert", path, file, "--key", "id", "--drop", "a,op", "--delete-when", "op=D")
+
+    twice = cli("alter", path, "--where", "id > 1", "--where", "id < 9", status=2)
+    altered = cli("alter", path, "--drop", "op")
+
+    assert "--delete-when" not in loaded.stderr
+    assert "join the conditions with AND" in twice.stderr
+    assert "from a, op to op, which stores a in plain text" in altered.stdout
+
+
 def test_the_workers_of_several_groups_shape_files_with_the_key(cli, landing, path):
     lines = [f"{n},{n % 4},secret{n},secret" for n in range(40)]
     drop(landing, "1.csv", "\n".join(["No,n,mail,ssn", *lines, ",0,,", ""]))

@@ -267,6 +267,7 @@ def test_a_row_that_is_newer_than_the_export_is_not_deleted(path, spell):
     result = table.sync([{"id": 2, "n": spell(2)}, {"id": 1, "n": spell(10)}])
 
     assert (result.deleted, set(values(path, "n"))) == (3, {1, 2, 11})
+    assert "their sequence is higher than any in the export" in result.notices[0]
     assert table.upsert([{"id": 8, "n": spell(9)}]).stale == 1
 
 

@@ -74,6 +74,17 @@ def cast_column(
         return column, None
     if is_text(column.type) and target == pa.string():
         return column.cast(target), None
+    if notation is Notation.CSV and types.is_union(column.type):  # Its text may be spelled.
+        union, members, faults = one_chunk(column), [], []
+        for member in (pa.chunked_array([union.field(n)]) for n in range(union.type.num_fields)):
+            cast, bad = cast_column(
+                member, target, notation, declared=declared, locale=locale, rounded=rounded
+            )
+            members.append(one_chunk(cast))
+            faults.append(np.zeros(len(member), np.bool_) if bad is None else bad)
+        positions = union_positions(union)
+        is_bad = np.concatenate(faults)[positions]
+        return pa.concat_arrays(members).take(positions), is_bad if is_bad.any() else None
     is_csv_text = notation is Notation.CSV and is_text(column.type)
     is_spelled = is_csv_text and target not in (pa.string(), pa.binary())
     locale = locale or Locale()

@@ -147,6 +147,9 @@ def _infer(name: str, column: pa.ChunkedArray, batch: Batch, roles: Roles) -> pa
     if notation is Notation.TYPED and is_text(column.type) and not is_sequence:
         return pa.string()
     values = without_wrappers(one_chunk(column)) if is_key or is_sequence else one_chunk(column)
+    if notation is Notation.CSV and pa.types.is_union(values.type):  # Its text may be spelled.
+        members = (pa.chunked_array([values.field(n)]) for n in range(values.type.num_fields))
+        return common_type([_infer(name, member, batch, roles) for member in members])
     if notation is Notation.CSV and is_text(values.type):
         # A spreadsheet's last row may add up the others. Without a say in the type, it is rejected.
         if is_key and len(values) > 1 and _TOTAL.fullmatch(values[-1].as_py() or ""):

@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
+from pathlib import PurePosixPath
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 import pyarrow as pa
 
+from headrace.inputs.batch import Notation
+from headrace.inputs.fit.shaping.steps import check_names
 from headrace.inputs.formats.dms_files import is_full_load
 from headrace.inputs.formats.input_file import HEAD_BYTES, Chunk, InputFile, Offset
 from headrace.storage.spool import Spool
@@ -77,26 +81,41 @@ def read_members(
             raise nested_archive(replace(file, origin=_origin(file, member)))
     packed = sum(member.compress_size for member in members)
     first, within = start.split()
+    # A stray file, such as a readme, must refuse the archive before any of its rows is written.
+    usual = _suffix(max(members, key=lambda member: member.file_size))
+    for member in (m for m in members[1:] if start == Offset() and _suffix(m) != usual):
+        with _unpacked(file, archive, member, packed) as unpacked:
+            for batch in (chunk.batch for chunk in islice(read(unpacked, within), 1)):
+                if batch.notation is Notation.CSV and batch.rows.column_names:
+                    check_names(batch, file.settings.roles)
     for number, member in enumerate(members[first:], first):
-        origin = _origin(file, member)
-        # Unpacking it first lets its checksum fail before any of its rows is written.
-        spool = Spool(_pieces(replace(file, origin=origin), archive, member), origin)
-        unpacked = replace(
+        after = Offset().in_member(number + 1) if number + 1 < len(members) else None
+        with _unpacked(file, archive, member, packed) as unpacked:
+            for chunk in read(unpacked, within):
+                yield Chunk(chunk.batch, chunk.next.in_member(number) if chunk.next else after)
+        within = Offset()
+
+
+@contextmanager
+def _unpacked(
+    file: InputFile, archive: ZipFile, member: ZipInfo, packed_bytes: int
+) -> Iterator[InputFile]:
+    """Unpacking a member first lets its checksum fail before any of its rows is written."""
+    origin = _origin(file, member)
+    spool = Spool(_pieces(replace(file, origin=origin), archive, member), origin)
+    # It may be compressed once more, and the archive's limit is for all of them together.
+    share = file.content_bytes_max(file.size) * member.compress_size // max(packed_bytes, 1)
+    try:
+        yield replace(
             file,
             storage=spool,
             path=_name(member),
             size=spool.size,
             origin=origin,
-            # It may be compressed once more, and the archive's limit is for all of them together.
-            share_bytes=file.content_bytes_max(file.size) * member.compress_size // max(packed, 1),
+            share_bytes=share,
         )
-        after = Offset().in_member(number + 1) if number + 1 < len(members) else None
-        try:
-            for chunk in read(unpacked, within):
-                yield Chunk(chunk.batch, chunk.next.in_member(number) if chunk.next else after)
-        finally:
-            spool.close()
-        within = Offset()
+    finally:
+        spool.close()
 
 
 def nested_archive(member: InputFile) -> Exception:
@@ -110,6 +129,10 @@ def _pieces(file: InputFile, archive: ZipFile, member: ZipInfo) -> Iterator[byte
 
 def _name(member: ZipInfo) -> str:
     return member.filename.replace("\\", "/")
+
+
+def _suffix(member: ZipInfo) -> str:
+    return PurePosixPath(_name(member)).suffix.lower()
 
 
 def _origin(file: InputFile, member: ZipInfo) -> str:

@@ -144,7 +144,9 @@ def describe_changes(stored: Shaping, wanted: Shaping) -> Iterator[str]:
         return (", ".join(value) if isinstance(value, list) else value) or "none"
 
     for step in changed_steps(stored, wanted):
-        yield f"{step} from {shown(stored, step)} to {shown(wanted, step)}"
+        exposed = sorted(_plain(stored, step) - wanted.secrets) if step in ("hash", "drop") else []
+        warning = f", which stores {', '.join(exposed)} in plain text" * bool(exposed)
+        yield f"{step} from {shown(stored, step)} to {shown(wanted, step)}{warning}"
 
 
 def _by_column(keyword: str, given: object, example: str) -> dict[str, str]:

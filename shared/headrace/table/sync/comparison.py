@@ -50,6 +50,10 @@ _SPARED = (
     "Some keys that the export seems to lack are not deleted, because they may be in its lines "
     "that cannot be parsed; 'headrace rejects TABLE' lists those."
 )
+_NEWER = (
+    "Some keys that the export lacks are not deleted, because their sequence is higher than any in "
+    "the export."
+)
 _NONE: Integers = np.zeros(0, np.int64)
 
 
@@ -233,7 +237,7 @@ class Comparison:
             self._highest = sequences.highest(definition, own, self._highest)
 
     def _find_deletes(self, stored: StoredRows) -> Iterator[None]:
-        definition, count, has_spared = self._view.definition, stored.count_deleted(), False
+        definition, count, notices = self._view.definition, stored.count_deleted(), set()
         key = self._view.columns(definition.key).names
         sequence = self._view.columns(definition.sequence).names
         for rows in stored.unnamed(self._view.columns(list(dict.fromkeys(key + sequence)))):
@@ -241,15 +245,16 @@ class Comparison:
             if self._highest is not None and len(rows):
                 newer = sequences.are_newer(definition, rows.select(sequence), self._highest)
                 rows = rows.filter(~newer)
+                notices |= {_NEWER} if newer.any() else set()
             may_be_held = self._unparsed.may_hold(rows.select(key))
-            has_spared |= bool(may_be_held.any())
+            notices |= {_SPARED} if may_be_held.any() else set()
             if len(deletes := rows.select(key).filter(~may_be_held)):
                 count += len(deletes)
                 self._add_deletes(deletes)
             yield
         verdict.check_deletes(self._terms, deletes=count, stored=stored.count)
-        if has_spared:
-            self._add(Batch(rows=pa.table({}), notices=[_SPARED]))
+        if notices:
+            self._add(Batch(rows=pa.table({}), notices=sorted(notices)))
 
     def _add_deletes(self, keys: pa.Table) -> None:
         if self._highest is not None:

@@ -54,7 +54,7 @@ def check_records(
     if not records and stored:
         raise InvalidInput(
             f"{terms.subject} has no rows, so it would delete the table's "
-            f"{counted(stored, 'row')}. Export it again; to empty the table, use truncate."
+            f"{counted(stored, 'row')}. Export it again; to empty the table, call Table.truncate."
         )
     if first is not None and 2 * rejected > records:
         raise InvalidInput(

@@ -45,6 +45,21 @@ CASES = [
     ("(a & 2) > 0", [3, 4], [True, False]),
     ("NOT a", [True, False, None], [False, True, None]),
     ("'fixed'", [1], ["fixed"]),
+    ("a || '|'", ["2026-03-01 10:00:00"], ["2026-03-01 10:00:00|"]),
+    ("a || '|'", ["2026-03-01T10:00:00.000+01:00"], ["2026-03-01T10:00:00.000+01:00|"]),
+    ("RIGHT(a, 4)", ["25.03.2026"], ["2026"]),
+    ("LENGTH(a)", ["10.00", "1e3"], [5, 3]),
+    ("a = 'TRUE'", ["TRUE"], [True]),
+    ("a <> '01234'", ["1234"], [True]),
+    ("a IS DISTINCT FROM 'x'", ["10", "x", None], [True, False, True]),
+    ("a IN ('2026-03-01 23:30:00')", ["2026-03-01 23:30:00", LATE[:10]], [True, False]),
+    ("a IN ('2026-03-01')", ["2026-03-01", "2026-03-02"], [True, False]),
+    ("a < 5 * 1024 * 1024 * 1024", [2_000_000_000, 2**33], [True, False]),
+    ("a / 1000000000.0", [7], [7e-9]),
+    ("DATE(a, '%y/%m/%d')", ["26/03/01"], [MARCH_1]),
+    ("DATE(a, '%Y%m%d')", [20260301], [MARCH_1]),
+    ("CAST(TO_TIMESTAMP(a) AS DATE)", [1772400000, None], [MARCH_1, None]),
+    ("EXTRACT(hour FROM CAST(a AS DATE) + INTERVAL '2 hours')", [LATE], [2]),
 ]
 
 
@@ -74,6 +89,9 @@ def test_an_expression_gives_the_same_from_every_entrance(tmp_path, drop, sql, c
         ("1.5 / a", 4, 0, "divides by zero"),
         ("7 % a", 4, 0, "divides by zero"),
         ("a > 5", 4, "x", "'a' is string"),
+        ("CASE WHEN a = 0 THEN 1 / 0 ELSE 1 END", 4, 0, "divides by zero"),
+        ("TO_TIMESTAMP(a)", 1772400000, 1772400000000, "out of its range"),
+        ("CAST(a AS DATE)", "2026-03-01", 20260301, "a number is no time"),
         ("a + a", "4", "x", "'a' is string"),
     ],
 )
@@ -86,6 +104,25 @@ def test_an_expression_that_fails_rejects_only_that_row(path, sql, good, bad, wh
     (reject,) = table.upsert(records, on_bad_rows="reject").rejects
 
     assert (reject.line, why in reject.reason, set(stored(path))) == (2, True, {1, 3})
+
+
+def test_cells_are_compared_alike_once_their_columns_are_text(path):
+    create(path, where="a > b")
+
+    for _ in ("before the table has types", "after"):
+        by_file(path, "csv", "id,a,b\n1,y,x\n2,10,9\n3,9,10\n")
+
+        assert set(stored(path)) == {1, 2}
+
+
+def test_a_new_copy_of_a_text_column_is_text(path):
+    table = create(path)
+    by_file(path, "csv", "id,a\n1,x\n")
+    table.alter(derive={"v": "a"})
+
+    by_file(path, "csv", "id,a\n2,1.10\n")
+
+    assert column(path, "v") == {1: None, 2: "1.10"}
 
 
 def test_narrow_integers_do_not_wrap(path):
@@ -114,6 +151,7 @@ def test_very_many_failing_rows_are_found_in_a_few_runs(path, monkeypatch):
         ("a +", "is wrong"),
         ("nonsense(a)", "unsupported function"),
         ("a, b", "unexpected token"),
+        ("unit price", "stray name 'price'"),
         ("'open", "quote is not closed"),
         ("a; a", "outside quotes"),
         ("a -- note", "outside quotes"),

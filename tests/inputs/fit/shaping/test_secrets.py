@@ -209,3 +209,38 @@ def test_a_push_has_the_fingerprint_that_the_library_gives_it(redis_server, path
     rig.wait(rig.client.upsert("t", [person(1)], idempotency_key="k"))
 
     assert rig.table.upsert([person(1, ssn="other")], idempotency_key="k").repeated
+
+
+@pytest.mark.parametrize("enter", ALL_ENTRANCES)
+def test_spaces_around_a_name_do_not_hide_its_column(path, enter):
+    create(path, rename={" Mail": "email"}, hash="email", drop=["ssn", "pin "])
+
+    enter(path, [{"id": 1, "Mail ": "a@b", " ssn ": "123", "pin": "4"}])
+
+    assert stored(path) == {1: {"id": 1, "email": digest("a@b")}}
+
+
+def test_a_field_in_a_list_cannot_be_dropped(path):
+    with pytest.raises(InvalidInput, match="takes only whole columns"):
+        create(path, drop="people.ssn").upsert([{"id": 1, "people": [{"ssn": "123"}]}])
+
+
+def test_a_misspelling_in_a_later_step_is_noticed(path):
+    table = create(path)
+    table.upsert([{"id": 1}])
+    table.alter(hash="emial")
+
+    (notice,) = table.upsert([{"id": 2, "email": "a@b"}]).notices
+
+    assert "no column 'emial' to hash; did you mean 'email'?" in notice
+
+
+def test_a_rename_that_leads_to_a_secret_cannot_just_end(path):
+    table = create(path, rename={"Mail": "email"}, hash="email")
+
+    with pytest.raises(InvalidUsage, match="'Mail' would no longer become 'email'"):
+        table.alter(rename={"Nr": "id"})
+    table.alter(rename={"Nr": "id"}, drop="Mail")
+    table.upsert([{"Nr": 1, "Mail": "a@b"}])
+
+    assert stored(path) == {1: {"id": 1}}

@@ -8,7 +8,7 @@ import random
 import pyarrow as pa
 import pytest
 
-from headrace import BadRows, MissingColumn, Table
+from headrace import BadRows, InvalidUsage, MissingColumn, Table
 from headrace.inputs import streams
 from headrace.inputs.batch import Operation
 from headrace.inputs.fit.conform import conform, shaped
@@ -334,3 +334,37 @@ def test_a_sequence_is_derived_from_debeziums_envelope(path):
     assert not by_json_lines(path, [{"op": "c", "after": {"id": 1}, "source": {"lsn": 4}}])
 
     assert column(path, "n") == {1: 5}
+
+
+def test_deletes_by_where_that_may_surprise_are_noticed(tmp_path):
+    sums = create(tmp_path / "a", where="NOT is_bot", aggregate={"n": "sum"})
+    plain = create(tmp_path / "b", where="country = 'DE'")
+
+    assert not sums.upsert([{"id": 1, "n": 1, "is_bot": False}]).notices
+    assert not plain.upsert([{"id": 1, "country": "DE"}, {"id": 2, "country": "FR"}]).notices
+    (of_totals,) = sums.upsert([{"id": 1, "n": 1, "is_bot": True}]).notices
+    (of_lacking,) = plain.upsert([{"id": 1}]).notices
+
+    assert "with its totals" in of_totals
+    assert "Records without 'country'" in of_lacking
+
+
+@pytest.mark.parametrize(
+    "shaping",
+    [
+        {"where": "name <> ''"},
+        {"derive": {"loud": "UPPER(name)"}},
+        {"derive": {"plan": "UPPER(name)"}},
+        {"derive": {"n": "LENGTH(name)"}, "where": "n > 0", "drop": "n"},
+    ],
+)
+def test_only_its_own_group_may_be_derived_from_a_groups_column(tmp_path, shaping):
+    groups = {"crm_at": ["name", "short"], "billed_at": ["plan"]}
+
+    with pytest.raises(InvalidUsage, match="'name' of the sequence group 'crm_at'"):
+        create(tmp_path / "a", sequence_groups=groups, **shaping)
+    table = create(tmp_path / "b", sequence_groups=groups, derive={"short": "LEFT(name, 1)"})
+    table.upsert([{"id": 1, "crm_at": 1, "name": "Ann"}])
+    table.upsert([{"id": 1, "billed_at": 1, "plan": "gold"}])
+
+    assert table.get({"id": 1})["short"] == "A"

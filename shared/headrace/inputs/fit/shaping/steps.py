@@ -10,17 +10,18 @@ from headrace.errors import InvalidInput, MissingColumn, did_you_mean
 from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.fit.feed_rows import with_feed_changes
 from headrace.inputs.fit.shaping.columns import Part, joined, parts_of, text_of
-from headrace.inputs.fit.shaping.dependencies import key_inputs, reads, steps_to_finish
+from headrace.inputs.fit.shaping.dependencies import key_inputs, steps_to_finish
 from headrace.inputs.fit.shaping.deriving import Deriver
 from headrace.inputs.fit.shaping.hashing import check_key, hashed
 from headrace.inputs.fit.shaping.keyless import KeylessRows
 from headrace.inputs.fit.shaping.renaming import renamed
 from headrace.inputs.fit.shaping.shaped_columns import ShapedColumns
+from headrace.inputs.fit.shaping.sql import parse
 from headrace.inputs.roles import COLUMNS_MAX, Roles, check_columns, is_among
-from headrace.inputs.shaping import WHERE, Refusal, Unfinished
+from headrace.inputs.shaping import Refusal, Unfinished
 from headrace.inputs.values.arrays import Mask, Objects, groups_of
 
-TOTALS_DELETED = (
+_TOTALS_DELETED = (
     "A record that where leaves out deletes its key's row, with its totals. To pass over such "
     "records instead, derive null for them, as in --derive 'n=CASE WHEN ... THEN n END'."
 )
@@ -96,16 +97,24 @@ def _shaped(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
     file = batch.origin if batch.modified_us is not None else None
     columns = ShapedColumns(batch, schema, roles, file)
     notices = _unmatched_secrets(columns, schema, roles)
+    if_left_out = _notices_of_where(columns, roles)
     batch = _run(columns, Deriver(columns, schema, roles), roles, None)
     _check_columns(batch.rows.column_names, roles, batch.origin)
-    if batch.left_out is not None and roles.merging.aggregate and _filters_by_values(roles):
-        notices.append(TOTALS_DELETED)
+    notices += if_left_out if batch.left_out is not None else []
     return replace(batch, notices=[*batch.notices, *notices]) if notices else batch
 
 
-def _filters_by_values(roles: Roles) -> bool:
-    """A key that a condition on the key leaves out has never had a row."""
-    return not all(is_among(name, roles.key) for name in reads(roles.shaping, WHERE))
+def _notices_of_where(columns: ShapedColumns, roles: Roles) -> list[str]:
+    """Return what to say if rows are left out, as their deletes may come as a surprise."""
+    read = parse(roles.shaping.where).columns if roles.shaping.where else []
+    notices = [
+        f"Records without {name!r}, which where reads, are left out, and their keys are deleted."
+        for name in read
+        if columns.name_of(name) is None and not is_among(name, roles.shaping.derive)
+    ]
+    if roles.merging.aggregate and not all(is_among(name, roles.key) for name in read):
+        notices.append(_TOTALS_DELETED)
+    return notices
 
 
 def _resumed(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
