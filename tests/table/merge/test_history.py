@@ -226,3 +226,86 @@ def test_verify_finds_the_overlap_that_another_program_wrote_and_repair_keeps_hi
     (problem,) = table.verify().problems
     assert problem.startswith('1 versions are empty or overlap the next, such as one of {"id": 1}')
     assert table.repair().duplicate_rows == 0
+
+
+def test_a_sequence_without_values_takes_any_type(path):
+    table = Table.create(path, **HISTORY, schema=pa.schema({"id": pa.int64(), "at": pa.int64()}))
+
+    table.alter(types={"at": "string"})
+
+    assert table.schema.field("at").type == pa.string()
+
+
+def is_erasure_noticed(result):
+    return any("is erased" in notice and "source.lsn" in notice for notice in result.notices)
+
+
+@pytest.mark.parametrize(
+    "erase",
+    [
+        lambda table: table.delete([record(2)]),
+        lambda table: table.delete(pa.table({"id": [1, 3, 4], "at": [2] * 3}).to_reader(1)),
+        lambda table: table.sync([record(2, "x", id=2)]),
+        lambda table: table.truncate(sequence=2),
+    ],
+    ids=["delete", "stream", "sync", "truncate"],
+)
+def test_a_delete_at_a_versions_start_erases_it_with_a_notice(path, monkeypatch, erase):
+    monkeypatch.setattr(streams, "CHUNK_ROWS", 1)
+    table = Table.create(path, **HISTORY)
+    table.upsert([record(1, "a"), record(2, "b")])
+
+    assert is_erasure_noticed(erase(table))
+    assert spans(path)[0] == (1, 2, "a")
+    assert "b" not in table.to_arrow()["v"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_erased"),
+    [
+        (["1,a,", "1,a,yes"], True),
+        (["1,a,", "2,b,", "2,b,yes"], True),
+        (["1,a,", "2,a,yes", "3,a,", "3,a,yes"], True),
+        (["1,a,", "2,a,", "2,a,yes"], False),
+        (["1,a,", "2,a,yes", "2,a,yes"], False),
+        (["1,a,yes", "1,a,"], False),
+    ],
+)
+@pytest.mark.parametrize("is_one_batch", [True, False])
+def test_only_a_version_that_is_lost_has_the_notice(path, landing, lines, is_erased, is_one_batch):
+    table = Table.create(path, **HISTORY, options={"delete_when": "gone=yes"})
+    batches = [lines] if is_one_batch else [[line] for line in lines]
+    files = ("id,at,v,gone\n" + "".join(f"1,{line}\n" for line in batch) for batch in batches)
+
+    results = [table.load(drop(landing, "a.csv", content)) for content in files]
+
+    assert any(map(is_erasure_noticed, results)) == is_erased
+
+
+@pytest.mark.parametrize(
+    ("values", "declared", "kind", "is_allowed"),
+    [
+        ([9, 10], None, "string", False),
+        (["9", "10"], None, "string", False),
+        (["9", "10"], "string", "long", False),
+        ([9, 10], None, "double", True),
+        (["9", "10"], None, "long", True),
+        (["9", "10"], "string", "string", True),
+        ([dt.date(2026, 1, 9), dt.date(2026, 1, 10)], None, "timestamp", True),
+    ],
+)
+def test_a_sequence_takes_only_a_type_that_keeps_its_order(
+    path, values, declared, kind, is_allowed
+):
+    table = Table.create(path, **HISTORY)
+    if declared:
+        table.alter(types={"at": declared})
+    table.upsert([record(at, str(at)) for at in values])
+
+    if is_allowed:
+        table.alter(types={"at": kind})
+    else:
+        with pytest.raises(InvalidUsage, match="could put the versions in another order"):
+            table.alter(types={"at": kind})
+
+    assert table.verify().problems == ()

@@ -78,6 +78,7 @@ class Edits:
     position: Integers  # For each written key, its row in `rows`.
     deleted: KeySequences  # The keys that end deleted, even if they had no row.
     absorbed: Absorbed | None = None
+    notices: Sequence[str] = ()  # For the write's result.
 
 
 class MergeRule(Protocol):

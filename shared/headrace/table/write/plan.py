@@ -1,5 +1,6 @@
 """Planning a write: fetch what its merge rule needs, and place the rule's edits in files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -41,6 +42,7 @@ class WritePlan:
     removed: Integers  # The `replaced` rows, as `found` numbers them.
     assignment: Assignment
     tombstones: pa.Table | None
+    notices: Sequence[str]
 
 
 def plan_write(
@@ -113,6 +115,7 @@ def _place(
         removed=edits.removed,
         assignment=assignment,
         tombstones=_tombstones(view, edits, all_keys),
+        notices=edits.notices,
     )
 
 

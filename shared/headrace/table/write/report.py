@@ -30,12 +30,13 @@ class Report:
     effects: Integers  # Of each of the changes' rows.
     version: int | None
     all_rejects: Sequence[Reject]  # Those of other shards too.
+    notices: Sequence[str] = ()  # The merge rule's, which follow those of the changes.
 
     @cached_property
     def result(self) -> WriteResult:
         changes = self.changes
         whole = Share(len(changes.rows), changes.rejects, changes.nulled_columns, changes.filtered)
-        return replace(self._result(whole, 0), notices=tuple(changes.notices))
+        return replace(self._result(whole, 0), notices=(*changes.notices, *self.notices))
 
     @cached_property
     def by_batch(self) -> list[WriteResult]:

@@ -29,7 +29,7 @@ from headrace.inputs.merging import PERIOD
 from headrace.inputs.roles import check_merged_types, is_among
 from headrace.inputs.values.arrays import Mask, one_chunk
 from headrace.inputs.values.json_values import to_json, to_python
-from headrace.inputs.values.kinds import is_moment
+from headrace.inputs.values.kinds import is_moment, is_number
 from headrace.inputs.values.names import FieldPath
 from headrace.inputs.values.plain_arrays import has_value
 from headrace.storage.storage import Uploads
@@ -42,6 +42,7 @@ from headrace.table.core.state import TableState
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 from headrace.table.journals import copies, tombstones
+from headrace.table.merge.ordering import is_open_text
 from headrace.table.write.preparing import Prepared, Shards, Widening, prepare
 
 Fitted = TypeVar("Fitted")
@@ -93,9 +94,10 @@ def retype(view: TableView, name: str, kind: pa.DataType) -> None:
             definition = view.definition.with_type(old.name, type_to_json(new.type))
         _check_role(view.definition, old, new.type)
         changed = [new] if new != old else []
-        if changed and definition.merging.scd2 and is_among(old.name, definition.sequence):
+        if definition.merging.scd2 and is_among(old.name, definition.sequence):
+            _check_keeps_order(view, old, new.type)
             after = schema.set(schema.get_field_index(old.name), new)
-            changed += period_columns(after, definition.sequence)
+            changed += period_columns(after, definition.sequence) if changed else []
         return _Change(definition, changed)
 
     _Retyping(view, plan).run(may_pause=False)
@@ -168,6 +170,24 @@ def _check_merging(definition: Definition, name: str, kind: pa.DataType | None) 
         raise InvalidUsage(f"{name} has the type of the table's sequence, so change that instead.")
     if kind is not None:
         check_merged_types({name: kind}, definition.merging)
+
+
+def _check_keeps_order(view: TableView, old: pa.Field, new: pa.DataType) -> None:
+    """A history's versions were cut by its sequence's order, so under another they overlap."""
+    definition = view.definition
+    if is_open_text(definition, old.name, old.type):
+        # It is compared by what it spells, which declaring it to be text would end.
+        keeps_order = new != pa.string()
+    else:
+        is_alike = any(test(old.type) and test(new) for test in (is_number, is_moment))
+        keeps_order = is_alike or old.type in (new, pa.null())
+    has_values = view.snapshot.files and (old.name,) not in definition.learned.valueless
+    if has_values and not keeps_order:
+        raise InvalidUsage(
+            f"{old.name!r} is the sequence of a history, and as {type_name(new)} it could put the "
+            "versions in another order; choose a type of numbers for numbers, or of times for "
+            "times, or load a new table."
+        )
 
 
 def _check_role(definition: Definition, old: pa.Field, new: pa.DataType) -> None:

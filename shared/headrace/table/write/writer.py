@@ -248,4 +248,5 @@ def _with_doubts_rejected(
 
 def _report(prepared: Prepared, plan: WritePlan | None, version: int | None) -> Report:
     effects = plan.effects if plan else np.zeros(0, np.int8)
-    return Report(prepared.changes, effects, version, prepared.all_rejects)
+    notices = plan.notices if plan else ()
+    return Report(prepared.changes, effects, version, prepared.all_rejects, notices)

@@ -25,6 +25,12 @@ from headrace.table.merge.ordering import ranks
 from headrace.table.merge.patch import check_constraints
 from headrace.table.merge.protocol import Absorbed, Edits, KeySequences, StoredRows, Wanted
 
+_ERASED = (
+    "A delete had the same sequence as the start of its key's version, so that version is erased "
+    "from the history. To keep such versions, create the table with a sequence that grows with "
+    "deletes too, such as --sequence source.lsn for Debezium's events."
+)
+
 
 class _Versions(NamedTuple):
     """For each version: its first point, its last, and the one that ends it or else -1."""
@@ -72,7 +78,8 @@ class History:
         }
 
         standing = np.flatnonzero(np.diff(points.rank, append=-1))  # A tie goes to the later.
-        versions = _versions(points, standing, cells, [n for n in names if n not in untracked])
+        tracked = [name for name in names if name not in untracked]
+        versions = _versions(points, standing, cells, tracked)
         if not changes.sequence:
             points = _with_rising_times(points, versions)
         is_kept = _are_stored_already(points, versions, len(changes.rows), len(key))
@@ -92,6 +99,7 @@ class History:
             position=np.argsort(order),
             deleted=KeySequences(removed[:0], _places(changes, points, removed[:0])),
             absorbed=_absorbed(changes, points, standing, versions, cells, ignored),
+            notices=[_ERASED] if _erases_a_version(points, standing, cells, tracked) else [],
         )
 
     def _keys_with_late_records(self, changes: KeyedChanges) -> Integers:
@@ -131,6 +139,24 @@ def _versions(
     first, last = (np.flatnonzero(is_row & ~each) for each in (np.roll(goes_on, 1), goes_on))
     end = np.where(has_next[last], np.roll(standing, -1)[last], -1)
     return _Versions(standing[first], standing[last], end)
+
+
+def _erases_a_version(
+    points: Points, standing: Integers, cells: Cells, tracked: Sequence[str]
+) -> bool:
+    """Say whether a delete takes the place of a row that the version before it does not show."""
+    deletes = np.flatnonzero((points.is_delete & points.is_record())[standing])
+    if not len(deletes):
+        return False
+    last_row = np.maximum.accumulate(np.where(points.is_delete, -1, np.arange(len(points))))
+    row = last_row[standing[deletes]]
+    is_tied = (row >= 0) & (points.rank[row] == points.rank[standing[deletes]])
+    deletes, row = deletes[is_tied], row[is_tied]
+    before = standing[deletes - 1]
+    follows_row = (
+        (deletes > 0) & (points.key[before] == points.key[row]) & ~points.is_delete[before]
+    )
+    return bool(len(row)) and not (follows_row.all() and cells.are_same(tracked, before, row).all())
 
 
 def _with_rising_times(points: Points, versions: _Versions) -> Points:

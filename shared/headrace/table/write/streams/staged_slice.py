@@ -41,6 +41,7 @@ class StagedSlice:
     """What a slice adds to the commit. Whatever grows with its rows is in the spool."""
 
     counts: Mapping[str, int]  # Of each effect.
+    notices: Sequence[str]  # The merge rule's.
     actions: Sequence[Action]  # Those that add its data files.
     segments: Mapping[str, Sequence[Segment]]  # By journal.
     added: Mapping[ShardPartition, Counts]
@@ -106,6 +107,7 @@ class SliceStager:
         plan = planned.plan
         return StagedSlice(
             counts=counts,
+            notices=plan.notices,
             actions=StagedFiles(transaction).stage(plan.new_rows, []).actions,
             segments={
                 TOMBSTONES: stage_segments(transaction, TOMBSTONES, plan.tombstones),

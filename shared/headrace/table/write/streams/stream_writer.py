@@ -193,14 +193,16 @@ class StreamWriter:
 
 def _result(work: _Work, rejects: StagedRejects, version: int | None) -> WriteResult:
     counts = Counter(filtered=sum(map(len, work.survey.keyless.values())))
+    notices = dict.fromkeys(work.survey.notices)
     for staged in work.staged.values():
         counts.update(staged.counts)
+        notices |= dict.fromkeys(staged.notices)
     has_written = counts["inserted"] or counts["updated"]
     return WriteResult(
         version=version,
         rejected=len(rejects.arrival),
         rejects=tuple(rejects.reported),
         nulled_columns=tuple(work.survey.nulled_columns) if has_written else (),
-        notices=tuple(work.survey.notices),
+        notices=tuple(notices),
         **counts,  # type: ignore[arg-type]
     )

@@ -51,7 +51,7 @@ class _Report(Report):
 
     @property
     def result(self) -> WriteResult:
-        plain = Report(self.changes, self.effects, self.version, self.all_rejects)
+        plain = Report(self.changes, self.effects, self.version, self.all_rejects, self.notices)
         return replace(plain.result, deleted=self.deleted)
 
     @property
@@ -81,6 +81,7 @@ class Truncator:
     recorded: Callable[[str], Sequence[RecordedWrite]]
     write_records: Callable[[Write], WriteResult]
     _ended: int = field(default=0, init=False)  # The rows of a history that it has ended so far.
+    _notices: dict[str, None] = field(default_factory=dict, init=False)  # From ending them.
 
     def run(self) -> WriteResult:
         try:
@@ -100,7 +101,9 @@ class Truncator:
             reach = Reach.of(still, judged.floor, judged.shards)
             for batch in ending_deletes(reach, self.write.batches[0]):
                 step = Write(batches=[batch], shards=judged.shards, precondition=self._judge)
-                self._ended += self.write_records(step).deleted
+                result = self.write_records(step)
+                self._ended += result.deleted
+                self._notices |= dict.fromkeys(result.notices)
 
         still.at_latest(end_all)
 
@@ -160,13 +163,14 @@ class Truncator:
             if len(statuses := truncated_rejects(reach, self.bookkeeper.statuses)):
                 additions[REPLAY_STATUSES] = statuses
         deleted += self._ended
+        notices = tuple(self._notices)
         if not (actions or additions or write.progress or write.idempotency_key) and (
             state == view.state
         ):
-            return WriteResult(version=view.version, deleted=deleted)
+            return WriteResult(version=view.version, deleted=deleted, notices=notices)
         version = view.snapshot.version + 1 if view.snapshot.schema else None
         report = _Report(
-            prepared.changes, np.zeros(0, np.int8), version, prepared.all_rejects, deleted
+            prepared.changes, np.zeros(0, np.int8), version, prepared.all_rejects, notices, deleted
         )
         if (name := self._verdict_name()) and len(judged.shards) < view.definition.shards:
             error = ("InvalidInput", judged.refusal) if judged.refusal else None
