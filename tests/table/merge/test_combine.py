@@ -190,3 +190,33 @@ def test_a_table_keeps_the_rules_that_it_was_created_with(path, cli):
     assert Table.create(path, "id", aggregate={"V": "SUM"}, exist_ok=True).get({"id": 1})["v"] == 4
     with pytest.raises(TableExists, match="aggregate="):
         Table.create(path, "id", exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("rule", "notice"),
+    [
+        ({"aggregate": {"click": "sum"}}, "'click' to aggregate; did you mean 'clicks'?"),
+        ({"aggregate": {"total": "sum"}}, "'total' to aggregate; check its spelling."),
+        ({"sequence_groups": {"crmat": ["name"]}}, "sequence group; did you mean 'crm_at'?"),
+        ({"sequence_groups": {"crm_at": ["nmae"]}}, "of 'crm_at'; did you mean 'name'?"),
+        ({"scd2": True, "scd2_ignore": ["clikcs"]}, "to ignore; did you mean 'clicks'?"),
+    ],
+)
+def test_a_misspelt_column_of_a_rule_has_a_notice(path, rule, notice):
+    table = Table.create(path, key="id", **rule)
+
+    result = table.upsert([{"id": 1, "clicks": 4, "name": "Ada", "crm_at": 2}])
+
+    assert result.notices[0].endswith(notice)
+
+
+def test_a_groups_values_without_its_sequence_have_a_notice_and_another_feeds_have_none(path):
+    groups = {"crm_at": ["name"], "billed_at": ["plan"]}
+    table = Table.create(path, key="id", sequence_groups=groups)
+    crm, billing = {"id": 1, "CRM_at": 1, "name": "Ada"}, {"id": 1, "billed_at": 1, "plan": "pro"}
+
+    for sound in [crm], [billing], [crm, billing]:
+        assert table.upsert(sound).notices == ()
+    for lacking in [{"id": 1, "name": "Bo"}], [crm, {"id": 2, "name": "Bo"}]:
+        (notice,) = table.upsert(lacking).notices
+        assert "but none for 'crm_at' itself" in notice

@@ -20,6 +20,7 @@ from headrace.inputs.fit.faults import find_faults, refused_rows, rejects_for
 from headrace.inputs.fit.growth import for_each_column, grow_schema
 from headrace.inputs.fit.inference import check_is_plain
 from headrace.inputs.fit.leaves import leaves_of
+from headrace.inputs.fit.merge_notices import merge_notices
 from headrace.inputs.fit.subsets import is_made_of_values, only_rows, rows_alone
 from headrace.inputs.fit.widening import assumes_a_zone, learn_valueless, wider_type
 from headrace.inputs.learned import Learned
@@ -209,6 +210,13 @@ def _fit(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[Changes, dict[i
             given[column.name] = batch.given.get(name, ~deletes) | deletes
     kept_alone = roles.merging.left_alone(columns).union(columns)
     lacking = [name for name in schema.names if name.lower() not in kept_alone]
+    notices = [
+        f"Column {each.column.name!r} has {what}."
+        for each in fitted
+        for what in sorted(each.rounded)
+    ]
+    if roles.merging:
+        notices += merge_notices(table, ~(deletes | bad), batch.rows.column_names, roles)
     changes = Changes(
         rows=table.filter(~bad) if rejects else table,
         deletes=deletes,
@@ -218,11 +226,7 @@ def _fit(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[Changes, dict[i
         times=batch.times,
         given=given,
         rejects=(),
-        notices=[
-            f"Column {each.column.name!r} has {what}."
-            for each in fitted
-            for what in sorted(each.rounded)
-        ],
+        notices=notices,
         nulled_columns=lacking if batch.operation is Operation.UPSERT and not deletes.all() else (),
     )
     return changes.with_marks_of(~bad), rejects
