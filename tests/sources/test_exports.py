@@ -6,6 +6,7 @@ import os
 import sys
 from functools import partial
 
+import pyarrow as pa
 import pytest
 
 from headrace import InvalidInput, InvalidUsage, Table, TableNotFound
@@ -199,3 +200,90 @@ def test_marked_deletes_count_towards_the_half(path, landing):
 def test_what_makes_no_sense_is_refused_with_the_reason(table, landing, keywords, reason):
     with pytest.raises(InvalidUsage, match=reason):
         table.load(landing / "first.csv", **keywords)
+
+
+@pytest.fixture
+def night(landing):
+    drop(landing, "night/part-00001.csv", "id,v\n1,a\n")
+    (landing / "night/_SUCCESS").touch()
+    return landing / "night"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("part-00002.csv", "", "no bytes"),
+        ("part-00002.jsonl", "", "no bytes"),
+        ("part-00000.csv.gz", "", "no bytes"),
+        ("part-00000.json.zst", "", "no bytes"),
+        ("part-00002.csv", "id,v", "only a header"),
+        ("part-00002.csv", "i", "only a header"),
+        ("v=b/part-00002.csv.tmp", "id\n2\n", "named as unfinished"),
+    ],
+)
+def test_a_part_that_is_cut_at_its_start_or_unfinished_is_refused(
+    table, night, name, content, reason
+):
+    drop(night, name, content)
+
+    with pytest.raises(InvalidInput, match=f"{name} .*{reason}"):
+        table.load(night, mode="sync", force=True)
+
+    assert table.version == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("part-00000-c000.csv", ""),
+        ("part-00002.csv", "id,v\n"),
+        ("part-00002.csv.gz", gzip.compress(b"", mtime=0)),
+        (".part-00002.csv.tmp", "id"),
+        ("scratch.tmp/part-00002.csv", "id"),
+    ],
+    ids=range(5),
+)
+def test_a_part_that_is_plainly_empty_or_hidden_is_sound(table, night, name, content):
+    drop(night, name, content)
+
+    assert table.load(night, mode="sync").deleted == 3
+
+
+def test_a_part_that_is_a_dangling_link_is_refused(table, night):
+    (night / "part-00002.csv").symlink_to(night / "gone")
+
+    with pytest.raises(InvalidInput, match=r"night/part-00002\.csv is a link that leads nowhere"):
+        table.load(night, mode="sync")
+
+
+@pytest.mark.parametrize("chunk_bytes", range(20, 42))
+def test_an_array_is_judged_by_its_end_wherever_its_chunks_end(
+    table, landing, monkeypatch, chunk_bytes
+):
+    monkeypatch.setattr(loading, "ReadSettings", partial(ReadSettings, chunk_bytes=chunk_bytes))
+    cut = '[{"id":1,"v":"a"},\n{"id":2,"v":"a"}\n'
+
+    with pytest.raises(InvalidInput, match="array has no end"):
+        table.load(drop(landing, "a.json", cut), mode="sync")
+    assert table.load(drop(landing, "b.json", f"{cut}]\n\n"), mode="sync").unchanged == 2
+
+
+def test_rows_under_a_columns_old_name_are_read_in_its_type_as_an_upsert_reads_them(path):
+    schema = pa.schema({"id": pa.int64(), "v": pa.map_(pa.string(), pa.int64())})
+    table = Table.create(path, key="id", rename={"old": "v"}, schema=schema)
+    table.upsert([{"id": 1, "old": {"a": 1}}, {"id": 2, "old": {"b": None}}])
+
+    result = table.sync([{"id": 1, "old": {"a": 1}}, {"id": 2, "old": {"b": None}}])
+
+    assert result.unchanged == 2
+
+
+def test_a_key_that_returns_with_its_old_sequence_stays_deleted_until_a_truncate(path):
+    table = Table.create(path, key="id", sequence="at")
+    export = [{"id": 1, "at": 1}, {"id": 2, "at": 2}]
+    table.sync(export)
+    table.sync(export[1:])
+
+    assert table.sync(export).stale == 1
+    table.truncate()
+    assert table.sync(export).inserted == 2

@@ -1,6 +1,7 @@
 """Full exports: files or rows in the chunks that are compared, and a source of the differences."""
 
 import os
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -10,14 +11,14 @@ import pyarrow as pa
 
 from headrace.declaration import Rows
 from headrace.errors import InvalidUsage, StorageError, UnreadableFile
-from headrace.inputs.batch import Batch, Notation, Operation, count_from_one
+from headrace.inputs.batch import Batch, Operation, count_from_one
 from headrace.inputs.formats.input_file import InputFile, Offset, ReadSettings
 from headrace.inputs.formats.readers import read_chunks
-from headrace.inputs.formats.text_stream import TextStream
 from headrace.inputs.rows import batch_from_rows
 from headrace.inputs.streams import CHUNK_BYTES, CHUNK_ROWS, is_stream, read_stream
 from headrace.inputs.values.arrays import Integers
 from headrace.sources.files import named_files
+from headrace.sources.landing.exports import find_exports
 from headrace.sources.landing.listing import MARKER, Folder
 from headrace.sources.landing.parts import input_file
 from headrace.storage.storage import Storage, is_within
@@ -30,6 +31,8 @@ from headrace.table.write.source import Piece, Positions, Source
 _WORKING_BYTES_A_ROW = 200  # What a write takes for a row, however narrow it is.
 # A copy of a finished folder need not bring the marker last.
 _MARKER_EARLY_NS_MAX = 60 * 10**9
+_FIRST_SPARK_PART = "part-00000"  # Spark writes this part even if it has no rows for it.
+_COMPRESSED = (".gz", ".zst", ".bz2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,17 +99,17 @@ def named_export(
 def chunks_of_files(files: Iterable[InputFile]) -> Iterator[ExportChunk]:
     """Raise `UnreadableFile` for a file that is cut off, or that changes before all are read."""
     read = []
-    for file in files:
-        start = last_start = Offset()
+    # In this mode the readers refuse the cuts that only they can see.
+    for file in (replace(each, settings=replace(each.settings, mode="sync")) for each in files):
+        start = Offset()
         read.append(file)
         try:
             # Each reader gets a copy, because a file that is read holds on to its first bytes.
             for chunk in read_chunks(replace(file)):
                 _check_unchanged(file)
                 yield ExportChunk(chunk.batch, partial(_read_again, file, start))
-                last_start, start = start, chunk.next or start
-            if chunk.batch.notation is Notation.JSON:
-                _check_array_is_closed(replace(file), last_start)
+                start = chunk.next or start
+            _check_is_not_empty(file)
         except Exception:  # A file that changes under its reader can cause any error.
             _check_unchanged(file)
             raise
@@ -132,20 +135,15 @@ def _check_unchanged(file: InputFile) -> None:
     raise file.unreadable("changed or was removed while it was read; sync it once it is whole.")
 
 
-def _check_array_is_closed(file: InputFile, last_chunk: Offset) -> None:
-    """The reader takes an array's elements as they come, so it misses a cut between two."""
-    text, end = TextStream(file), b""
-
-    def note_end(block: bytes, lines_before: int, is_last: bool) -> tuple[Batch, int]:
-        nonlocal end
-        end = block.rstrip()[-1:] or end
-        return Batch(rows=pa.table({})), len(block)
-
-    if text.head[text.start.at :].lstrip().startswith(b"["):
-        for _ in text.chunks(last_chunk, b"\n", note_end):
-            pass
-        if end != b"]":
-            raise file.unreadable("is cut off, because its JSON array has no end; export it again.")
+def _check_is_not_empty(file: InputFile) -> None:
+    """A copy that failed at its start leaves an empty file, which the text readers accept."""
+    name = posixpath.basename(file.path).lower()
+    may_be_empty = name.startswith(_FIRST_SPARK_PART) and not name.endswith(_COMPRESSED)
+    if not (file.size or may_be_empty):
+        raise file.unreadable(
+            "has no rows and no bytes, so it seems cut off; export it again, or take it out if it "
+            "is meant to be empty."
+        )
 
 
 def _is_folder(path: str) -> bool:
@@ -165,7 +163,11 @@ def _files_in(path: str, settings: ReadSettings) -> list[InputFile]:
             f"{path} has no {MARKER}, so its export may not be whole; add that file once it is, "
             "or name the files."
         ) from None
-    entries = sorted(Folder(storage).list_files(), key=lambda entry: entry.path)
+    exports = find_exports(Folder(storage).list_files(with_markers=True))
+    entries = [entry for export in exports for entry in export.files]
+    for export in exports:
+        if reason := export.why_part_is_missing(storage):
+            raise UnreadableFile(f"{path}/{reason}")
     for entry in entries:
         if entry.modified_ns > marker.modified_ns + _MARKER_EARLY_NS_MAX:
             raise UnreadableFile(

@@ -9,6 +9,8 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from headrace.declaration import Declaration, Rows
 from headrace.errors import HeadraceError, InvalidInput, InvalidUsage
 from headrace.inputs.batch import Reject
@@ -86,8 +88,12 @@ def sync(view: TableView, rows: Rows, terms: Terms) -> WriteResult:
     """Make a table equal some rows."""
     check_syncable(view.definition)
     reads_ahead = not is_stream(rows)  # A stream may belong to its thread, as SQLite's rows do.
+
+    def read_schema() -> pa.Schema:
+        return view.definition.shaping.with_old_names(view.snapshot.schema)
+
     with _minding_memory():
-        chunks = chunks_of_rows(rows, lambda: view.at_latest(lambda: view.snapshot.schema))
+        chunks = chunks_of_rows(rows, partial(view.at_latest, read_schema))
         with Comparison(view, default_cache_dir(), chunks, terms, reads_ahead=reads_ahead) as found:
             start = partial(_Tally, view, lambda totals: None)
             return _write_differences(found, start, IngestPolicy.commit_bytes)[1]

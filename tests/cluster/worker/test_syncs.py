@@ -52,9 +52,12 @@ def test_the_group_that_syncs_keeps_the_index_of_every_shard(rig, path):
 @pytest.mark.parametrize("seed", range(4))
 def test_groups_never_wait_for_each_other_whatever_the_files_times(rig, landing, seed):
     chance = random.Random(seed)
+    rising = sorted(chance.sample(range(99), 8))  # An export older than the last is skipped.
     for number in range(8):
-        name = f"{chance.choice(['exports', 'changes'])}/{number}.jsonl"
-        drop(landing, name, rows(range(number, number + 20)), modified=1e9 + chance.randrange(99))
+        folder = chance.choice(["exports", "changes"])
+        modified = 1e9 + (rising[number] if folder == "exports" else chance.randrange(99))
+        name = f"{folder}/{number}.jsonl"
+        drop(landing, name, rows(range(number, number + 20)), modified=modified)
         rig.groups[0].poll("t")
         if chance.random() < 0.3:
             chance.choice(rig.groups).load("t")

@@ -96,8 +96,8 @@ def test_an_archive_is_one_export(path, landing):
 def test_a_subfolder_waits_for_its_marker_and_holds_up_no_other_file(path, landing):
     table, worker = create(path, [9]), Landing(landing, path, mode="sync", glob="*.csv")
     drop(landing, "night/v=a/part-0.csv", "id\n1\n")
-    drop(landing, "night/v=b/part-0.csv", "id\n2\n")
     drop(landing, "later.csv", csv([8]))
+    drop(landing, "night/v=b/part-0.csv", "id\n2\n")
 
     worker.run()
     waiting = table.files("night")
@@ -285,3 +285,62 @@ def test_a_lost_batch_of_patches_is_logged_again_as_patches(path, landing):
     Landing(landing, path).run()
 
     assert (set(values(path).values()), set(values(path, "w").values())) == ({"a"}, {"x"})
+
+
+def test_an_older_export_that_is_completed_late_is_skipped_until_it_is_reloaded(path, landing):
+    table, worker = create(path), Landing(landing, path, mode="sync")
+    drop(landing, "monday/part-0.csv", csv([1, 2]))
+    drop(landing, "tuesday.csv", csv([1, 3], "b"))
+    worker.run()
+    mark(landing, "monday")
+
+    worker.run()
+    (late,) = table.files("monday")
+    assert (late.status, values(path)) == ("skipped", {1: "b", 3: "b"})
+    assert "older than tuesday.csv" in late.reason
+    table.reload_files("monday")
+    worker.run()
+
+    assert values(path) == {1: "a", 2: "a"}
+
+
+def test_a_newer_export_that_was_refused_holds_back_no_older_one(path, landing):
+    table, worker = create(path, [9]), Landing(landing, path, mode="sync")
+    drop(landing, "monday/part-0.csv", csv([1, 2]))
+    drop(landing, "tuesday.json", '[{"id":1},\n')
+    worker.run()
+    mark(landing, "monday")
+
+    worker.run()
+
+    assert "array has no end" in table.files("tuesday.json")[0].reason
+    assert values(path) == {1: "a", 2: "a"}
+
+
+@pytest.mark.parametrize("name", ["part-1.csv", "part-1.csv.tmp"])
+def test_an_export_waits_for_a_dangling_link_or_an_unfinished_part(path, landing, name):
+    table, worker = create(path, [1, 2]), Landing(landing, path, mode="sync", glob="*.csv")
+    drop(landing, "night/part-0.csv", csv([1], "b"))
+    part = landing / "night" / name
+    part.touch() if name.endswith(".tmp") else part.symlink_to(landing / "gone")
+    mark(landing, "night")
+
+    worker.run()
+    (waiting,) = table.files()
+    assert (waiting.status, values(path)) == ("waiting", {1: "a", 2: "a"})
+    assert waiting.reason.startswith(f"night/{name} is")
+    part.unlink()
+    worker.run()
+
+    assert values(path) == {1: "b"}
+
+
+def test_dropping_a_dated_folders_column_leaves_equal_rows_unchanged(path, landing):
+    Table.create(path, key="id", drop="dt", options=AT_ONCE)
+    for day in "dt=2026-01-01", "dt=2026-01-02":
+        drop(landing, f"{day}/part-0.csv", csv([1, 2]))
+        mark(landing, day)
+
+    (worker := Landing(landing, path, mode="sync")).run()
+
+    assert worker.totals == {"inserted": 2, "unchanged": 2, "files_loaded": 2}

@@ -32,6 +32,12 @@ def read_csv(text: TextStream, start: Offset) -> Iterator[Chunk]:
     header, file = read_header(text), text.file
     dialect, head = header.dialect(file), text.head[header.end.at :]
     is_short = len(text.head) < HEAD_BYTES
+    # It would pass for a part without rows, and a sync would delete the rows that it had.
+    if file.settings.mode == "sync" and is_short and not head and text.head[-1:] not in b"\r\n":
+        raise file.unreadable(
+            "seems cut off, because it has only a header without a line end; export it again, or "
+            "end that line if the file is whole."
+        )
     if b"\\" in head:
         dialect = find_quoting(head, dialect, is_last=is_short).dialect
 

@@ -149,11 +149,31 @@ class LandingFolder:
             unread = [e for e in export.files if listing.too_old.pop(e, None) or e in new]
             if reason := export.why_not_whole(self.storage):
                 listing.held |= dict.fromkeys(unread, reason)
+            elif newer := self._newer_than(export):
+                reason = (
+                    f"Its export is older than {newer.path}, which it would undo; to sync it all "
+                    "the same, run 'headrace files TABLE PATH --reload'."
+                )
+                listing.too_old |= dict.fromkeys(unread, reason)
             else:
                 listing.exports.append(export)
         listing.new = sorted((e for each in listing.exports for e in each.files), key=self.order)
         listing.loaded = [entry for entry in listing.loaded if entry in loaded]
         return listing
+
+    def _newer_than(self, export: Export) -> FileEntry | None:
+        """Return a newer file of another export, unless that was refused or dated in the future."""
+        log, own_ns = self.log, export.newest.modified_ns
+        if (newest_ns := log.newest_ns) is None or newest_ns <= own_ns:
+            return None
+        newer = (
+            entry
+            for entry in reversed(log.latest)
+            if own_ns < entry.modified_ns <= newest_ns
+            and not export.has_place_for(entry.path)
+            and log.latest_fate(entry) in (FileStatus.LOADED, FileStatus.WAITING)
+        )
+        return next(newer, None)
 
     def _check_repointed(self, running: Collection[SourceRecord | None]) -> None:
         """Following a link to another folder must leave no file behind, and load none again."""

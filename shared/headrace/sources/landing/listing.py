@@ -16,7 +16,8 @@ from headrace.storage.storage import Storage
 
 MARKER = "_SUCCESS"  # It says that its folder holds a whole export.
 _IGNORED_PREFIXES = (".", "_", "~$", "lost+found")
-_IGNORED_SUFFIXES = (".tmp", ".part", ".crdownload", "._copying_", "_$folder$")
+_UNFINISHED_SUFFIXES = (".tmp", ".part", ".crdownload", "._copying_")
+_IGNORED_SUFFIXES = (*_UNFINISHED_SUFFIXES, "_$folder$")
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,18 @@ class Folder:
         return self
 
     def list_files(self, *, with_markers: bool = False) -> list[FileEntry]:
+        """The markers say whether an export is whole: `_SUCCESS`, and files such as `a.csv.tmp`."""
+
         def is_skipped(name: str) -> bool:
-            return is_ignored(name) and not (with_markers and name == MARKER)
+            is_marker = with_markers and (name == MARKER or is_unfinished(name))
+            return is_ignored(name) and not is_marker
 
         def is_wanted(path: str) -> bool:
             *folders, name = path.split("/")
-            return MARKER not in folders and (name == MARKER or self.matches(path))
+            if any(map(is_ignored, folders)):
+                return False
+            is_to_match = is_unfinished(name) and self.matches(path.rpartition(".")[0])
+            return name == MARKER or is_to_match or self.matches(path)
 
         try:
             entries = self.storage.walk(skip=is_skipped, follow_links=True)
@@ -92,6 +99,11 @@ def is_ignored(name: str) -> bool:
     if name in (".", ".."):  # In an object's key these hide nothing, so the file gets its reject.
         return False
     return name.startswith(_IGNORED_PREFIXES) or name.lower().endswith(_IGNORED_SUFFIXES)
+
+
+def is_unfinished(name: str) -> bool:
+    """Say whether a file is named as one that is still being written, and is not hidden."""
+    return name.lower().endswith(_UNFINISHED_SUFFIXES) and not name.startswith(_IGNORED_PREFIXES)
 
 
 def arrival_order(entry: FileEntry) -> tuple[int, str]:
