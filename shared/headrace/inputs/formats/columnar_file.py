@@ -14,7 +14,7 @@ from headrace.inputs.values.arrays import Integers
 from headrace.storage.remote_file import fetching_ahead
 
 ARROW_FILE_MAGIC = b"ARROW1"
-_STEP_ROWS_MAX = 4096
+_STEP_ROWS_MAX = 16384
 
 # Given the first row that is wanted: the schema, and the batches from some row that is no later.
 OpenedFile = tuple[pa.Schema, int, Iterator[pa.RecordBatch]]
