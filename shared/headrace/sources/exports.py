@@ -1,7 +1,6 @@
 """Full exports: files or rows in the chunks that are compared, and a source of the differences."""
 
 import os
-import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -31,8 +30,6 @@ from headrace.table.write.source import Piece, Positions, Source
 _WORKING_BYTES_A_ROW = 200  # What a write takes for a row, however narrow it is.
 # A copy of a finished folder need not bring the marker last.
 _MARKER_EARLY_NS_MAX = 60 * 10**9
-_FIRST_SPARK_PART = "part-00000"  # Spark writes this part even if it has no rows for it.
-_COMPRESSED = (".gz", ".zst", ".bz2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +106,7 @@ def chunks_of_files(files: Iterable[InputFile]) -> Iterator[ExportChunk]:
                 _check_unchanged(file)
                 yield ExportChunk(chunk.batch, partial(_read_again, file, start))
                 start = chunk.next or start
-            _check_is_not_empty(file)
+            file.check_is_not_empty()
         except Exception:  # A file that changes under its reader can cause any error.
             _check_unchanged(file)
             raise
@@ -133,17 +130,6 @@ def _check_unchanged(file: InputFile) -> None:
             return
     file.storage.check_reachable()
     raise file.unreadable("changed or was removed while it was read; sync it once it is whole.")
-
-
-def _check_is_not_empty(file: InputFile) -> None:
-    """A copy that failed at its start leaves an empty file, which the text readers accept."""
-    name = posixpath.basename(file.path).lower()
-    may_be_empty = name.startswith(_FIRST_SPARK_PART) and not name.endswith(_COMPRESSED)
-    if not (file.size or may_be_empty):
-        raise file.unreadable(
-            "has no rows and no bytes, so it seems cut off; export it again, or take it out if it "
-            "is meant to be empty."
-        )
 
 
 def _is_folder(path: str) -> bool:

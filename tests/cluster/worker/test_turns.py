@@ -1,6 +1,7 @@
 """A group's jobs: a long one makes way for other tables, and a table has one at a time."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -83,6 +84,26 @@ def test_a_job_that_runs_out_of_time_is_noted_and_reported_and_ends_the_worker(w
 
     failure = names.LOAD, ("large",), "headrace.load ran out of time, so the worker starts afresh."
     wait_until(lambda: worker.failures == [failure, failure, (1,)])
+
+
+def test_a_job_has_more_time_while_its_reader_gets_on(worker, monkeypatch):
+    class Reading:
+        looks = 0
+
+        @property
+        def noted_at(self):
+            self.looks += 1
+            return time.monotonic() + 2 if self.looks == 1 else 0
+
+    monkeypatch.setattr("headrace.cluster.worker.turns.TASK_SECONDS_MAX", 0)
+    monkeypatch.setattr("headrace.cluster.worker.turns.READING", reading := Reading())
+    monkeypatch.setattr("os._exit", worker.report)
+    worker.wakeups.send(names.DRAIN, QUEUE, "small")
+
+    worker.load("large")
+
+    wait_until(lambda: (1,) in worker.failures)
+    assert reading.looks == 2
 
 
 def test_with_two_jobs_in_the_background_a_third_pauses_instead(worker):

@@ -144,7 +144,8 @@ def test_a_landed_archive_counts_the_rejects_of_all_its_members(landing, path):
 
 def test_an_archive_that_is_set_aside_says_which_members_are_loaded(landing, path):
     Table.create(path, key="id", options=AT_ONCE)
-    drop(landing, "a.zip", zipped({"a.csv": CSV, "b.csv": CSV, "c.csv": "no key\n1\n"}))
+    large = numbered(range(100_000)).replace("id", "no key")  # A small one would be tried first.
+    drop(landing, "a.zip", zipped({"a.csv": CSV, "b.csv": CSV, "c.csv": large}))
 
     (worker := Landing(landing, path, commit_bytes=1)).run()
 
@@ -197,7 +198,7 @@ REFUSED = {
         {"a.csv": CSV}, zipfile.ZIP_STORED
     ).replace(b"2,b", b"2,c"),
     "a.zip expands": lambda: zipped({f"{n}.csv": BOMB[: 5 << 20] for n in range(8)}),
-    "a.zip//0.gz expands": lambda: zipped(
+    ".gz expands": lambda: zipped(
         dict.fromkeys([f"{n}.gz" for n in range(8)], gzip.compress(BOMB[: 5 << 20]))
     ),
     "a.zip//large.csv is cut off or damaged": lambda: with_field(
@@ -234,9 +235,24 @@ def test_damage_anywhere_is_refused_or_does_no_harm(tmp_path, content):
                 assert records == [{"id": "1", "v": "a"}, {"id": "2", "v": "b"}]
 
 
-@pytest.mark.parametrize("readme", ["Hello", "Dear all,\nhere it is, at last.\n"])
-def test_a_stray_member_refuses_an_archive_before_any_row_is_read(tmp_path, readme):
-    content = zipped({"data.csv": numbered(range(100)), "readme.txt": readme})
+def test_an_empty_member_refuses_an_export(path, tmp_path):
+    table, file = Table.create(path, key="id"), tmp_path / "a.zip"
+    file.write_bytes(zipped({"a.csv": numbered([1]), "b.csv": numbered([2]), "_SUCCESS": ""}))
+    table.load(file, mode="sync")
+    file.write_bytes(zipped({"a.csv": numbered([1]), "b.csv": ""}))
+
+    with pytest.raises(InvalidInput, match=r"b\.csv has no rows and no bytes"):
+        table.load(file, mode="sync")
+
+    assert len(rows_of(path)) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("readme.md", "Hello"), ("readme.txt", "Dear all,\nat last.\n"), ("readme.json", '{"n": 1}')],
+)
+def test_a_stray_member_refuses_an_archive_before_any_row_is_read(tmp_path, name, text):
+    content = zipped({"data.txt": numbered(range(100)), name: text})
     (file := tmp_path / "a.zip").write_bytes(content)
 
     # Otherwise it would be read, and only the table would find that it lacks the key.

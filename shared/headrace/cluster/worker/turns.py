@@ -19,6 +19,7 @@ from redis import RedisError
 from headrace.cluster.core import names
 from headrace.cluster.core.settings import TASK_SECONDS_MAX
 from headrace.cluster.core.wakeups import Failed, Wakeups
+from headrace.progress import READING
 
 Call = tuple[str, tuple[object, ...]]  # A task and its arguments, of which the table is the first.
 ReportFailure = Callable[[str, tuple[object, ...], str], object]
@@ -134,7 +135,7 @@ class Turns:
         return False
 
     def _leave_in_background(self, turn: Turn) -> None:
-        """Celery's time limit ends with the task, so a timer stands in for it."""
+        """Celery's time limit ends with the task, so a thread stands in for it."""
         task, arguments = turn.call
 
         def give_up() -> None:
@@ -147,12 +148,18 @@ class Turns:
             finally:
                 os._exit(1)
 
+        def watch() -> None:
+            # A workbook is read whole before its first commit, however long that takes.
+            while (
+                left := max(turn.started, READING.noted_at) + TASK_SECONDS_MAX - time.monotonic()
+            ) > 0:
+                if wait([turn.future], left).done:
+                    return
+            give_up()
+
         def ended(future: "Future[str]") -> None:
-            timer.cancel()
             if isinstance(outcome := future.result(), Failed):
                 self._report_failure(task, arguments, outcome)
 
-        timer = threading.Timer(turn.started + TASK_SECONDS_MAX - time.monotonic(), give_up)
-        timer.daemon = True
-        timer.start()
+        threading.Thread(target=watch, name="headrace-watch", daemon=True).start()
         turn.future.add_done_callback(ended)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from headrace.errors import did_you_mean
-from headrace.inputs.roles import Roles
+from headrace.inputs.roles import Roles, is_among
 from headrace.inputs.values.arrays import Mask, to_mask
 
 
@@ -41,7 +41,9 @@ def merge_notices(
         if (has_sequence := has_value(sequence)).any():
             yield from unknown(columns, f"for the sequence group of {sequence!r}")
         lacks = is_row & ~has_sequence
-        if lacks.any() and any((lacks & has_value(name)).any() for name in columns):
+        # An expression may make a value of the other feed's nulls.
+        sent = (name for name in columns if not is_among(name, roles.shaping.derive))
+        if lacks.any() and any((lacks & has_value(name)).any() for name in sent):
             yield from unknown([sequence], "to order its sequence group")
             yield (
                 f"Some records have values for the sequence group of {sequence!r}, but none for "

@@ -1,5 +1,6 @@
 """An input file, and the pieces in which it is read."""
 
+import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,8 @@ HEAD_BYTES = 1 << 20
 DECOMPRESSED_BYTES_MAX = 8 << 30  # A task that resumes must first decompress all that came before.
 _EXPANSION_MAX = 250  # Ordinary text expands 3 to 30 times.
 _EXPANSION_FREE_BYTES = 32 << 20
+_MAY_BE_EMPTY = ("part-00000", "_success")  # Spark writes this part even if it has no rows for it.
+_COMPRESSED = (".gz", ".zst", ".bz2")
 _MEMBER_SPAN = 1 << 36  # More than any member's offsets, even once its text is UTF-8.
 # Parquet's reader passes on the failures of the libraries beneath it only as text.
 _NO_MEMORY = re.compile(r"bad_alloc|alloc of size|(out of|not enough|allocate) memory", re.I)
@@ -112,6 +115,15 @@ class InputFile:
     ) -> None:
         if content_bytes > self.content_bytes_max(compressed_bytes):
             raise self.unreadable(f"expands over {_EXPANSION_MAX} times, or past 8 GiB; {fix}.")
+
+    def check_is_not_empty(self) -> None:
+        """A copy that failed at its start leaves an empty file, which the text readers accept."""
+        name = posixpath.basename(self.path).lower()
+        if not self.size and (name.endswith(_COMPRESSED) or not name.startswith(_MAY_BE_EMPTY)):
+            raise self.unreadable(
+                "has no rows and no bytes, so it seems cut off; export it again, or take it out if "
+                "it is meant to be empty."
+            )
 
     def check_memory(self, error: Exception) -> None:
         """Raise if a reader failed for lack of memory. That is no fault of the file's."""

@@ -27,6 +27,7 @@ _IGNORED = re.compile(
 )
 _DAMAGE = (BadZipFile, zlib.error, struct.error, pa.ArrowException, EOFError, OSError, ValueError)
 _ENCRYPTED = 1
+_SMALL_MEMBERS_MAX = 8
 
 
 def file_of(origin: str) -> str:
@@ -81,12 +82,13 @@ def read_members(
             raise nested_archive(replace(file, origin=_origin(file, member)))
     packed = sum(member.compress_size for member in members)
     first, within = start.split()
-    # A stray file, such as a readme, must refuse the archive before any of its rows is written.
-    usual = _suffix(max(members, key=lambda member: member.file_size))
-    for member in (m for m in members[1:] if start == Offset() and _suffix(m) != usual):
+    for member in members if file.settings.mode == "sync" else ():
+        name, origin = _name(member), _origin(file, member)
+        replace(file, path=name, size=member.file_size, origin=origin).check_is_not_empty()
+    for member in _possible_strays(members) if start == Offset() else ():
         with _unpacked(file, archive, member, packed) as unpacked:
             for batch in (chunk.batch for chunk in islice(read(unpacked, within), 1)):
-                if batch.notation is Notation.CSV and batch.rows.column_names:
+                if batch.rows.column_names and (len(batch.rows) or batch.notation is Notation.CSV):
                     check_names(batch, file.settings.roles)
     for number, member in enumerate(members[first:], first):
         after = Offset().in_member(number + 1) if number + 1 < len(members) else None
@@ -94,6 +96,13 @@ def read_members(
             for chunk in read(unpacked, within):
                 yield Chunk(chunk.batch, chunk.next.in_member(number) if chunk.next else after)
         within = Offset()
+
+
+def _possible_strays(members: list[ZipInfo]) -> list[ZipInfo]:
+    """A file such as a readme must refuse the archive before any of its rows is written."""
+    by_size = sorted(members, key=lambda member: member.file_size)
+    small = [m for m in by_size[:_SMALL_MEMBERS_MAX] if m.file_size <= HEAD_BYTES]
+    return [m for m in members[1:] if m in small or _suffix(m) != _suffix(by_size[-1])]
 
 
 @contextmanager

@@ -103,10 +103,9 @@ def reshaped(
                 f"of {name!r}, in rows or in rejects, and would mix the two kinds; rename the "
                 "input's column to a new one, only drop it, or load a new table."
             )
-    targets = {new.lower() for new in after.rename.values()}
     for old, new in before.rename.items():
         is_exposed = after.renamed(old).lower() not in after.secrets
-        if is_exposed and new.lower() in after.secrets - targets:
+        if is_exposed and new.lower() in after.secrets:
             raise InvalidUsage(
                 f"{old!r} would no longer become {new!r}, and would be stored as it is; rename "
                 f"replaces all renames, so give that one again, or add {old!r} to drop."
@@ -263,7 +262,7 @@ def _fault_of_inputs(definition: Definition, schema: pa.Schema, step: str) -> st
         if name.lower() == FILE:
             kind, is_declared = pa.string(), True
         is_typed &= kind is not None
-        choices.append((possible_types(kind, is_declared=is_declared), kind is None))
+        choices.append((possible_types(kind, is_declared=is_declared), kind is None, False))
     found = mismatch(expression, tuple(choices), "condition" if step == WHERE else "")
     # An input of unknown type may be one that was not tried, such as an object.
     is_sure = is_typed or any(

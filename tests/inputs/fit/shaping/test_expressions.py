@@ -47,6 +47,8 @@ CASES = [
     ("'fixed'", [1], ["fixed"]),
     ("a || '|'", ["2026-03-01 10:00:00"], ["2026-03-01 10:00:00|"]),
     ("a || '|'", ["2026-03-01T10:00:00.000+01:00"], ["2026-03-01T10:00:00.000+01:00|"]),
+    ("CONCAT(a * 100, '')", [10, 1.5], ["1000", "150"]),
+    ("CAST(a * 1.5 AS VARCHAR)", [10, 0.5], ["15", "0.75"]),
     ("RIGHT(a, 4)", ["25.03.2026"], ["2026"]),
     ("LENGTH(a)", ["10.00", "1e3"], [5, 3]),
     ("a = 'TRUE'", ["TRUE"], [True]),
@@ -113,6 +115,16 @@ def test_cells_are_compared_alike_once_their_columns_are_text(path):
         by_file(path, "csv", "id,a,b\n1,y,x\n2,10,9\n3,9,10\n")
 
         assert set(stored(path)) == {1, 2}
+
+
+def test_text_columns_are_equal_only_if_they_are_spelled_alike(path):
+    create(path, where="a <> b", derive={"most": "GREATEST(a, b)"})
+    by_file(path, "csv", "id,a,b\n1,x,y\n")
+
+    by_file(path, "csv", "id,a,b\n2,1.1,1.10\n3,7,7\n4,2026-03-01,5\n")
+
+    assert set(stored(path)) == {1, 2, 4}
+    assert column(path, "most")[4] == "5"
 
 
 def test_a_new_copy_of_a_text_column_is_text(path):

@@ -220,6 +220,21 @@ def test_spaces_around_a_name_do_not_hide_its_column(path, enter):
     assert stored(path) == {1: {"id": 1, "email": digest("a@b")}}
 
 
+def test_records_may_differ_in_the_spaces_around_a_secrets_name(path):
+    rows = [{"id": 1, "email": "a", "ssn": 1}, {"id": 2, "email ": "b", "ssn ": 2}]
+
+    create(path, hash="email", drop="ssn").upsert(rows)
+
+    assert stored(path) == {n: {"id": n, "email": digest(text)} for n, text in enumerate("ab", 1)}
+
+
+def test_a_patch_need_not_have_a_dropped_column(path):
+    table = create(path, drop="password")
+    table.upsert([{"id": 1, "password": "x", "password_at": 1}])
+
+    assert not table.patch([{"id": 1, "password_at": 2, "note": "new"}]).notices
+
+
 def test_a_field_in_a_list_cannot_be_dropped(path):
     with pytest.raises(InvalidInput, match="takes only whole columns"):
         create(path, drop="people.ssn").upsert([{"id": 1, "people": [{"ssn": "123"}]}])
@@ -238,8 +253,9 @@ def test_a_misspelling_in_a_later_step_is_noticed(path):
 def test_a_rename_that_leads_to_a_secret_cannot_just_end(path):
     table = create(path, rename={"Mail": "email"}, hash="email")
 
-    with pytest.raises(InvalidUsage, match="'Mail' would no longer become 'email'"):
-        table.alter(rename={"Nr": "id"})
+    for rename in ({"Nr": "id"}, {"Other": "email"}):
+        with pytest.raises(InvalidUsage, match="'Mail' would no longer become 'email'"):
+            table.alter(rename=rename)
     table.alter(rename={"Nr": "id"}, drop="Mail")
     table.upsert([{"Nr": 1, "Mail": "a@b"}])
 

@@ -363,8 +363,8 @@ def test_only_its_own_group_may_be_derived_from_a_groups_column(tmp_path, shapin
 
     with pytest.raises(InvalidUsage, match="'name' of the sequence group 'crm_at'"):
         create(tmp_path / "a", sequence_groups=groups, **shaping)
-    table = create(tmp_path / "b", sequence_groups=groups, derive={"short": "LEFT(name, 1)"})
+    table = create(tmp_path / "b", sequence_groups=groups, derive={"short": "CONCAT(name, '!')"})
     table.upsert([{"id": 1, "crm_at": 1, "name": "Ann"}])
-    table.upsert([{"id": 1, "billed_at": 1, "plan": "gold"}])
+    result = table.upsert([{"id": 1, "billed_at": 1, "plan": "gold"}])
 
-    assert table.get({"id": 1})["short"] == "A"
+    assert (table.get({"id": 1})["short"], list(result.notices)) == ("Ann!", [])

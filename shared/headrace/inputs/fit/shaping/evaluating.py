@@ -27,7 +27,7 @@ from headrace.inputs.values.plain_arrays import simplify
 
 _READINGS_TRIED_MAX = 1000
 
-Choices = tuple[tuple[tuple[pa.DataType, ...], bool], ...]  # Each input's types, and looseness.
+Choices = tuple[tuple[tuple[pa.DataType, ...], bool, bool], ...]  # As in `Typed`, by input.
 
 
 @dataclass
@@ -52,7 +52,9 @@ def evaluate(
             if misfit := next((each.misfit for each in chosen if each.misfit), None):
                 outcome.failures.append((rows[group], misfit))
                 continue
-            choices = tuple((tuple(r.type for r in c.readings), c.is_loose) for c in chosen)
+            choices = tuple(
+                (tuple(r.type for r in c.readings), c.is_loose, c.is_text) for c in chosen
+            )
             found = _choose(expression, choices, wanted, is_thorough)
             if not isinstance(found, str):
                 program, ranks = found
@@ -90,17 +92,17 @@ def _choose(
     expression: Expression, choices: Choices, wanted: str, is_thorough: bool
 ) -> tuple[Program, tuple[int, ...]] | str:
     """Return the program for the earliest readings that it can take, or else why there is none."""
-    counts, first = [len(kinds) for kinds, _ in choices], ""
+    counts, first = [len(kinds) for kinds, *_ in choices], ""
     in_order = chain.from_iterable(_ranks(counts, total) for total in range(sum(counts) + 1))
     for ranks in islice(in_order, _READINGS_TRIED_MAX if is_thorough else 1):
         types = tuple(
-            Typed(_dtype(kinds[rank]), is_loose)
-            for (kinds, is_loose), rank in zip(choices, ranks, strict=True)
+            Typed(_dtype(kinds[rank]), is_loose, is_text)
+            for (kinds, is_loose, is_text), rank in zip(choices, ranks, strict=True)
         )
         if not isinstance(found := compiled(expression, types, wanted), str):
             return found, ranks
         first = first or found
-    typed = zip(expression.inputs, (kinds[0] for kinds, _ in choices), strict=True)
+    typed = zip(expression.inputs, (kinds[0] for kinds, *_ in choices), strict=True)
     named = ", ".join(f"{n!r} is {type_name(kind)}" for n, kind in typed if kind != pa.null())
     return f"{first} ({named})" if named else first
 

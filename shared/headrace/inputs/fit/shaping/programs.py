@@ -46,6 +46,7 @@ class Typed(NamedTuple):
 
     dtype: pl.DataType
     is_loose: bool = False
+    is_text: bool = False  # Its column is text, so 1.1 and 1.10 are two things.
 
 
 class Mismatch(Exception):
@@ -137,6 +138,17 @@ class _Compiler:
             return self._arithmetic(node, name)
         return self._function(node, name, options)
 
+    def _spelled(self, node: Node) -> _Part:
+        """A result's text must not tell whether its column was integers or doubles by then."""
+        part = self.part(node, as_text=True)
+        if not (
+            part.dtype.is_float()
+            or (part.dtype.is_decimal() and _calculates(node) and "Cast" not in node)
+        ):
+            return part
+        text = part.value.cast(pl.String).str.replace(r"\.0*$|(\.\d*[1-9])0*$", "${1}")
+        return self._made(text, part.fault)
+
     def _dtype(self, value: pl.Expr) -> pl.DataType:
         return self._probe.select(value).dtypes[0]
 
@@ -203,7 +215,9 @@ class _Compiler:
 
     def _comparison(self, node: Node, name: str) -> _Part:
         nodes = children_of(node)
-        parts = [self.part(child) for child in nodes]
+        inputs = [self._types[child["Column"]] for child in nodes if "Column" in child]
+        as_text = name in _EQUALITIES and len(inputs) == 2 and all(i.is_text for i in inputs)
+        parts = [self.part(child, as_text=as_text) for child in nodes]
         for ours, theirs in ((0, 1), (1, 0)):
             own, other = parts[ours], parts[theirs]
             if own.dtype in (pl.String, pl.Null) or other.dtype != pl.String:
@@ -251,7 +265,8 @@ class _Compiler:
     def _cast(self, node: Node) -> _Part:
         lenient = {"Cast": node["Cast"] | {"options": "NonStrict"}}
         target = self._dtype(to_polars(lenient, [pl.lit(None)]))
-        part = self.part(children_of(node)[0], as_text=target == pl.String)
+        (child,) = children_of(node)
+        part = self._spelled(child) if target == pl.String else self.part(child)
         if target.is_temporal():
             value = self._moment(part, target)
         else:
@@ -292,9 +307,12 @@ class _Compiler:
                 return self._is_among_times(node, part)
         is_all_text = name in ("ConcatHorizontal", "StartsWith", "EndsWith", "Contains", "Replace")
         parts = [
-            self.part(child, as_text=takes_text and (is_all_text or not number))
+            self._spelled(child) if takes_text and (is_all_text or not number) else self.part(child)
             for number, child in enumerate(nodes)
         ]
+        sorts = {(p.dtype.is_numeric(), p.dtype.is_temporal()) for p in parts if p.dtype != pl.Null}
+        if name in ("MaxHorizontal", "MinHorizontal") and len(sorts) > 1:
+            raise Mismatch("it compares numbers, times and text with each other")
         values = [part.value for part in parts]
         if takes_text and parts[0].dtype == pl.Null:
             values[0] = values[0].cast(pl.String)

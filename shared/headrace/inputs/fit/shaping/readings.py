@@ -59,6 +59,7 @@ class Cells(NamedTuple):
     readings: list[pa.Array]  # The first that the expression can take counts.
     source: pa.Array  # What to spell, where the expression wants text.
     is_loose: bool = True
+    is_text: bool = False  # Their column is, whatever they look like.
     misfit: str | None = None  # Why they have no reading.
 
 
@@ -160,7 +161,7 @@ def _or_as_text(cells: Cells) -> Cells:
     """A cell of a text column may look like a number, and yet be compared with its like."""
     if cells.misfit or any(reading.type == pa.string() for reading in cells.readings):
         return cells
-    return cells._replace(readings=[*cells.readings, text_of(cells.source)])
+    return cells._replace(readings=[*cells.readings, text_of(cells.source)], is_text=True)
 
 
 def _spelled(part: Part, notation: Notation, locale: Locale | None) -> Iterator[Cells]:

@@ -52,7 +52,7 @@ def renamed(batch: Batch, shaping: Shaping) -> Batch:
 
 def _renamed_table(rows: pa.Table, shaping: Shaping) -> tuple[pa.Table, dict[str, Mask]]:
     """Return the table, and for each column that had several names the rows that used two."""
-    targets = {name.lower(): name for name in shaping.rename.values()}
+    targets = {name.lower(): name for name in (*shaping.hash, *shaping.rename.values())}
     positions: dict[str | int, list[int]] = {}
     for position, name in enumerate(rows.column_names):
         positions.setdefault(targets.get(shaping.renamed(name).lower(), position), []).append(

@@ -217,8 +217,9 @@ def _with_failures(
 def _unmatched_secrets(columns: ShapedColumns, schema: pa.Schema, roles: Roles) -> list[str]:
     """A misspelt name here would store the very column that it was to keep out."""
     shaping, notices, given = roles.shaping, [], columns.batch.rows.column_names
-    others = [name for name in given if name.lower() not in shaping.secrets]
-    has_new = not all(is_among(name, schema.names) for name in others)
+    known = shaping.secrets.union(name.lower() for name in schema.names)
+    others = [name for name in given if name.lower() not in known]
+    has_new = bool(others) and not (schema and columns.batch.operation is Operation.PATCH)
     for step, names in (("hash", shaping.hash), ("drop", shaping.drop)):
         for name in (n for n in names if not columns.has(n) and not is_among(n, shaping.derive)):
             if _is_field(columns, name):
