@@ -8,7 +8,8 @@ import pytest
 
 from headrace.cluster.core import names
 from headrace.cluster.core.wakeups import Failed, Wakeups, publisher
-from headrace.cluster.worker.turns import Turns
+from headrace.cluster.worker.turns import Turn, Turns
+from headrace.progress import READING
 from support.processes import wait_until
 
 QUEUE = names.group_queue(0)
@@ -104,6 +105,15 @@ def test_a_job_has_more_time_while_its_reader_gets_on(worker, monkeypatch):
 
     wait_until(lambda: (1,) in worker.failures)
     assert reading.looks == 2
+
+
+def test_a_job_does_not_pause_straight_after_a_slow_reading(monkeypatch):
+    turn = Turn((names.LOAD, ("large",)), started=time.monotonic() - 100, is_wanted=True)
+    assert turn.should_pause(60)
+
+    monkeypatch.setattr(READING, "noted_at", time.monotonic() - 1)
+
+    assert (turn.should_pause(60), turn.should_pause(0.5)) == (False, True)
 
 
 def test_with_two_jobs_in_the_background_a_third_pauses_instead(worker):

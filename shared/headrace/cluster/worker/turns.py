@@ -44,6 +44,8 @@ class Turn:
     future: "Future[str]" = field(default_factory=Future)
 
     def should_pause(self, seconds_max: float) -> bool:
+        if READING.noted_at > self.started:  # The next turn would have to read it all again.
+            return self.must_stop or time.monotonic() - READING.noted_at > seconds_max
         seconds = time.monotonic() - self.started
         return (
             self.must_stop or seconds > seconds_max or (self.is_wanted and seconds > _SECONDS_MIN)

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,6 +15,7 @@ from headrace.errors import StorageError, UnreadableFile
 from headrace.inputs.batch import Batch
 from headrace.inputs.roles import Roles
 from headrace.options import Options
+from headrace.progress import READING
 from headrace.storage.spool import Spool
 from headrace.storage.storage import Storage
 
@@ -23,6 +25,7 @@ _EXPANSION_MAX = 250  # Ordinary text expands 3 to 30 times.
 _EXPANSION_FREE_BYTES = 32 << 20
 _MAY_BE_EMPTY = ("part-00000", "_success")  # Spark writes this part even if it has no rows for it.
 _COMPRESSED = (".gz", ".zst", ".bz2")
+_SLOW_SECONDS = 10
 _MEMBER_SPAN = 1 << 36  # More than any member's offsets, even once its text is UTF-8.
 # Parquet's reader passes on the failures of the libraries beneath it only as text.
 _NO_MEMORY = re.compile(r"bad_alloc|alloc of size|(out of|not enough|allocate) memory", re.I)
@@ -100,6 +103,15 @@ class InputFile:
         if end <= HEAD_BYTES:  # A small file takes one request, however often it is looked at.
             return self._head[start:end]
         return self.storage.read_bytes(self.path, start, end - start)
+
+    @cached_property
+    def _first_noted_at(self) -> float:
+        return time.monotonic()
+
+    def note_progress(self) -> None:
+        """For a reader that cannot pause. Many quick files must not earn a job more time."""
+        if time.monotonic() - self._first_noted_at > _SLOW_SECONDS:
+            READING.note()
 
     def unreadable(self, cause: str) -> UnreadableFile:
         return UnreadableFile(f"{self.origin} {cause}")

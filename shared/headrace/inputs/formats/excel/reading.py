@@ -20,7 +20,6 @@ from headrace.inputs.formats.input_file import Chunk, InputFile, Offset
 from headrace.inputs.values.arrays import Integers, to_mask
 from headrace.inputs.values.spellings import Locale
 from headrace.inputs.values.text_values import matches
-from headrace.progress import READING
 
 _STEP_CELLS = 200_000
 _MERGED = "Merged cells give their value only to the first of them, and the others are null."
@@ -99,7 +98,7 @@ def _read_cells(file: InputFile, sheet: Sheet) -> _Cells:
     rejects: list[Reject] = []
     sound = sound_rows(file, sheet, names, rejects)
     while step := list(islice(sound, max(1, _STEP_CELLS // width))):
-        READING.note()
+        file.note_progress()
         numbers += [number for number, _ in step]
         for position in used:
             is_inside = position < len(step[0][1])  # `csv_columns` may name more than there are.

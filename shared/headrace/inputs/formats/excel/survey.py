@@ -16,7 +16,6 @@ from zipfile import ZipFile
 from headrace.inputs.formats.input_file import InputFile
 from headrace.inputs.formats.zip_archive import reporting_damage
 from headrace.inputs.roles import check_column_count
-from headrace.progress import READING
 
 WORKBOOK_PART = "xl/workbook.xml"
 _CELLS_MAX = 50_000_000  # Each takes calamine 32 bytes, even if it is empty.
@@ -128,7 +127,7 @@ class WorkbookSurvey:
         with reporting_damage(self._file), self._archive.open(member) as content:
             for _, element in iterparse(content):
                 if element.tag.rpartition("}")[2] in names:
-                    READING.note()
+                    self._file.note_progress()
                     yield element
                     element.clear()
 
