@@ -107,13 +107,16 @@ def test_a_job_has_more_time_while_its_reader_gets_on(worker, monkeypatch):
     assert reading.looks == 2
 
 
-def test_a_job_does_not_pause_straight_after_a_slow_reading(monkeypatch):
+def test_a_job_has_its_turn_renewed_once_after_a_slow_reading(monkeypatch):
     turn = Turn((names.LOAD, ("large",)), started=time.monotonic() - 100, is_wanted=True)
     assert turn.should_pause(60)
 
     monkeypatch.setattr(READING, "noted_at", time.monotonic() - 1)
 
-    assert (turn.should_pause(60), turn.should_pause(0.5)) == (False, True)
+    assert not turn.should_pause(60)
+    turn.renewed -= 61
+    READING.note()
+    assert turn.should_pause(60)
 
 
 def test_with_two_jobs_in_the_background_a_third_pauses_instead(worker):

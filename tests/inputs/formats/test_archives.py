@@ -235,9 +235,19 @@ def test_damage_anywhere_is_refused_or_does_no_harm(tmp_path, content):
                 assert records == [{"id": "1", "v": "a"}, {"id": "2", "v": "b"}]
 
 
+def test_members_may_give_different_parts_of_a_derived_key(path):
+    types = {"a": "long", "b": "long"}
+    content = zipped({"0.jsonl": '{"a": 1}', "1.jsonl": '{"b": 2}'})
+    Table.create(path, key="id", derive={"id": "COALESCE(a, b)"}).alter(types=types)
+
+    upsert(path, "a.zip", content)
+
+    assert [row["id"] for row in rows_of(path)] == [1, 2]
+
+
 def test_an_empty_member_refuses_an_export(path, tmp_path):
     table, file = Table.create(path, key="id"), tmp_path / "a.zip"
-    file.write_bytes(zipped({"a.csv": numbered([1]), "b.csv": numbered([2]), "_SUCCESS": ""}))
+    file.write_bytes(zipped({"a.csv": numbered([1]), "b.csv": numbered([2]), "_started_1": ""}))
     table.load(file, mode="sync")
     file.write_bytes(zipped({"a.csv": numbered([1]), "b.csv": ""}))
 

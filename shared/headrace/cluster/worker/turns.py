@@ -38,14 +38,18 @@ class Turn:
 
     call: Call
     started: float = field(default_factory=time.monotonic)
+    renewed: float | None = None
     is_wanted: bool = False  # Other work waits for it, so it should pause once it has done some.
     must_stop: bool = False  # The worker is stopping.
     deferred: list[Call] = field(default_factory=list)  # The table's tasks that came meanwhile.
     future: "Future[str]" = field(default_factory=Future)
 
     def should_pause(self, seconds_max: float) -> bool:
-        if READING.noted_at > self.started:  # The next turn would have to read it all again.
-            return self.must_stop or time.monotonic() - READING.noted_at > seconds_max
+        # After a slow reading, which the next turn would have to repeat, it has one more full turn.
+        if self.renewed is None and READING.noted_at > self.started:
+            self.renewed = time.monotonic()
+        if self.renewed is not None:
+            return self.must_stop or time.monotonic() - self.renewed > seconds_max
         seconds = time.monotonic() - self.started
         return (
             self.must_stop or seconds > seconds_max or (self.is_wanted and seconds > _SECONDS_MIN)

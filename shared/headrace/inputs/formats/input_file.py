@@ -23,7 +23,7 @@ HEAD_BYTES = 1 << 20
 DECOMPRESSED_BYTES_MAX = 8 << 30  # A task that resumes must first decompress all that came before.
 _EXPANSION_MAX = 250  # Ordinary text expands 3 to 30 times.
 _EXPANSION_FREE_BYTES = 32 << 20
-_MAY_BE_EMPTY = ("part-00000", "_success")  # Spark writes this part even if it has no rows for it.
+_FIRST_SPARK_PART = "part-00000"  # Spark writes this part even if it has no rows for it.
 _COMPRESSED = (".gz", ".zst", ".bz2")
 _SLOW_SECONDS = 10
 _MEMBER_SPAN = 1 << 36  # More than any member's offsets, even once its text is UTF-8.
@@ -131,7 +131,7 @@ class InputFile:
     def check_is_not_empty(self) -> None:
         """A copy that failed at its start leaves an empty file, which the text readers accept."""
         name = posixpath.basename(self.path).lower()
-        if not self.size and (name.endswith(_COMPRESSED) or not name.startswith(_MAY_BE_EMPTY)):
+        if not self.size and (name.endswith(_COMPRESSED) or not name.startswith(_FIRST_SPARK_PART)):
             raise self.unreadable(
                 "has no rows and no bytes, so it seems cut off; export it again, or take it out if "
                 "it is meant to be empty."

@@ -13,10 +13,12 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 import pyarrow as pa
 
-from headrace.inputs.batch import Notation
+from headrace.inputs.batch import Batch, Notation
+from headrace.inputs.fit.shaping.dependencies import key_inputs
 from headrace.inputs.fit.shaping.steps import check_names
 from headrace.inputs.formats.dms_files import is_full_load
 from headrace.inputs.formats.input_file import HEAD_BYTES, Chunk, InputFile, Offset
+from headrace.inputs.roles import Roles, is_among
 from headrace.storage.spool import Spool
 
 # The beginning of a member, or the end of an archive that has none.
@@ -84,12 +86,12 @@ def read_members(
     first, within = start.split()
     for member in members if file.settings.mode == "sync" else ():
         name, origin = _name(member), _origin(file, member)
-        replace(file, path=name, size=member.file_size, origin=origin).check_is_not_empty()
+        if "/_" not in f"/{name}":  # Such as _SUCCESS, which is no part.
+            replace(file, path=name, size=member.file_size, origin=origin).check_is_not_empty()
     for member in _possible_strays(members) if start == Offset() else ():
         with _unpacked(file, archive, member, packed) as unpacked:
-            for batch in (chunk.batch for chunk in islice(read(unpacked, within), 1)):
-                if batch.rows.column_names and (len(batch.rows) or batch.notation is Notation.CSV):
-                    check_names(batch, file.settings.roles)
+            for chunk in islice(read(unpacked, within), 1):
+                _check_has_key(chunk.batch, file.settings.roles)
     for number, member in enumerate(members[first:], first):
         after = Offset().in_member(number + 1) if number + 1 < len(members) else None
         with _unpacked(file, archive, member, packed) as unpacked:
@@ -103,6 +105,15 @@ def _possible_strays(members: list[ZipInfo]) -> list[ZipInfo]:
     by_size = sorted(members, key=lambda member: member.file_size)
     small = [m for m in by_size[:_SMALL_MEMBERS_MAX] if m.file_size <= HEAD_BYTES]
     return [m for m in members[1:] if m in small or _suffix(m) != _suffix(by_size[-1])]
+
+
+def _check_has_key(batch: Batch, roles: Roles) -> None:
+    """Records, unlike a header, may leave out some of what the key is made from."""
+    names = [roles.shaping.renamed(name) for name in batch.rows.column_names]
+    roots = [name.partition(".")[0] for name in key_inputs(roles)]
+    has_some = any(is_among(name, [*roles.key, *roots]) for name in names)
+    if names and (batch.notation is Notation.CSV or (len(batch.rows) and not has_some)):
+        check_names(batch, roles)
 
 
 @contextmanager

@@ -147,6 +147,9 @@ class _Compiler:
         ):
             return part
         text = part.value.cast(pl.String).str.replace(r"\.0*$|(\.\d*[1-9])0*$", "${1}")
+        if part.dtype.is_float():  # Not -0 or 1e+16.
+            whole = pl.when(part.value == part.value.floor()).then(part.value)
+            text = pl.coalesce(whole.cast(pl.Int64, strict=False).cast(pl.String), text)
         return self._made(text, part.fault)
 
     def _dtype(self, value: pl.Expr) -> pl.DataType:

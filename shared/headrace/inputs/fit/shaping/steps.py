@@ -219,7 +219,7 @@ def _unmatched_secrets(columns: ShapedColumns, schema: pa.Schema, roles: Roles) 
     shaping, notices, given = roles.shaping, [], columns.batch.rows.column_names
     known = shaping.secrets.union(name.lower() for name in schema.names)
     others = [name for name in given if name.lower() not in known]
-    has_new = bool(others) and not (schema and columns.batch.operation is Operation.PATCH)
+    is_patch = bool(schema) and columns.batch.operation is Operation.PATCH
     for step, names in (("hash", shaping.hash), ("drop", shaping.drop)):
         for name in (n for n in names if not columns.has(n) and not is_among(n, shaping.derive)):
             if _is_field(columns, name):
@@ -228,7 +228,8 @@ def _unmatched_secrets(columns: ShapedColumns, schema: pa.Schema, roles: Roles) 
                     f"to keep, and drop {name.partition('.')[0]!r}."
                 )
             fix = did_you_mean(name, others)
-            if (fix or has_new) and not is_among(name, schema.names) and not columns.deletes.all():
+            may_leak = fix or (others and not (is_patch and step == "drop"))
+            if may_leak and not is_among(name, schema.names) and not columns.deletes.all():
                 fix = fix or "check its spelling."
                 notices.append(f"The input has no column {name!r} to {step}; {fix}")
     return notices
