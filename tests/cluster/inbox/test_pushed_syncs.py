@@ -120,7 +120,7 @@ def test_a_sync_that_was_refused_can_be_forced_under_the_same_key(rig, path):
 def test_the_producer_refuses_a_sync_that_is_empty_or_too_large(rig):
     rig = rig(options={"push_max_bytes": 2000})
 
-    with pytest.raises(headrace.InvalidInput, match="to empty the table"):
+    with pytest.raises(headrace.InvalidInput, match="use truncate"):
         rig.client.sync("t", [], force=True)
     with pytest.raises(headrace.InvalidInput, match="or a landing folder"):
         rig.client.sync("t", rows(range(1000)))

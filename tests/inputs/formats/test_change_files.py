@@ -32,7 +32,7 @@ def test_debezium_orders_by_the_envelope_and_rejects_what_it_cannot_apply(landin
 
     assert (values(path), values(path, "source.lsn")) == ({1: "a", 3: "moved"}, {1: 6, 3: 8})
     assert [(reject.line, reject.reason[:18]) for reject in worker.rejects] == [
-        (6, "It is a truncate, "),
+        (6, "It is a truncate t"),
         (8, "It has no 'before'"),
     ]
 
