@@ -1,6 +1,6 @@
 """The flags that several commands share. This module is light, so that `--help` is quick."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import wraps
 from typing import Any
@@ -166,6 +166,12 @@ def _taken(kind: type[Any], given: dict[str, Any]) -> Any:
     return kind(**{each.name: given.pop(each.name) for each in fields(kind)})
 
 
+def _decorated(command: Command, flags: Sequence[Callable[[Command], Command]]) -> Command:
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
 def shaping_flags(command: Command) -> Command:
     """Add the flags that shape a table's input, and pass them on as one argument, `shaping`."""
 
@@ -173,10 +179,7 @@ def shaping_flags(command: Command) -> Command:
     def with_flags(**given: Any) -> int:
         return command(shaping=_taken(DeclaredShaping, given), **given)
 
-    decorated: Command = with_flags
-    for flag in reversed(_SHAPING_FLAGS):
-        decorated = flag(decorated)
-    return decorated
+    return _decorated(with_flags, _SHAPING_FLAGS)
 
 
 def table_flags(command: Command) -> Command:
@@ -189,10 +192,7 @@ def table_flags(command: Command) -> Command:
         given["merging"] = _taken(DeclaredMerging, given)
         return command(flags=_taken(Declaration, given), **given)
 
-    decorated: Command = with_flags
-    for flag in reversed(_TABLE_FLAGS):
-        decorated = flag(decorated)
-    return decorated
+    return _decorated(with_flags, _TABLE_FLAGS)
 
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

@@ -24,7 +24,7 @@ class Merging:
     sequence_groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return bool(self.to_json())
+        return bool(self.scd2 or self.scd2_ignore or self.combines)
 
     @property
     def combines(self) -> bool:

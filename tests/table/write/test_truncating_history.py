@@ -7,43 +7,18 @@ import headrace
 from headrace import Table
 from headrace.inputs.batch import Batch
 from headrace.inputs.truncates import truncating_batch
-from headrace.table.admin import truncating
-from headrace.table.core.fence import ShardFence, hand_over
+from headrace.table.core.fence import hand_over
 from headrace.table.core.transaction import AFTER_COMMIT
-from headrace.table.standalone import StandaloneWriter
-from headrace.table.write.ingest import IngestPolicy, ingest
-from headrace.table.write.source import Piece, Source
 from headrace.table.write.truncation import history
 from support.readers import read_deltalake
 from support.tables import before_next_commit, counts, open_view, rows
-
-
-def truncate(path, sequence=None, idempotency_key=None):
-    return truncating.truncate(StandaloneWriter(open_view(path)), sequence, idempotency_key)
+from support.truncating import run_group, truncate
 
 
 def periods(path):
     found = read_deltalake(path).to_pylist()
     ordered = sorted(found, key=lambda row: (row["id"], row["__START_AT"]))
     return [(row["id"], row["__START_AT"], row["__END_AT"]) for row in ordered]
-
-
-class Listed(Source):
-    name = "list"
-
-    def __init__(self, batches):
-        self.batches = batches
-
-    def read(self, at, guard):
-        (start,) = min(at.values()) or (0,)
-        for number in range(start, len(self.batches)):
-            yield Piece(batch=self.batches[number], end=dict.fromkeys(at, (number + 1,)))
-
-
-def run_group(path, batches, group, shards):
-    writer = StandaloneWriter(open_view(path))
-    fence = ShardFence(writer.view, group, lambda: shards)
-    return ingest(Listed(batches), writer, fence, IngestPolicy())
 
 
 def test_a_truncate_ends_the_current_rows_at_its_sequence(path):

@@ -13,22 +13,17 @@ from headrace.inputs import streams
 from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.truncates import truncating_batch
 from headrace.table.admin import truncating
-from headrace.table.core.fence import ShardFence, hand_over
+from headrace.table.core.fence import hand_over
 from headrace.table.core.journal import TOMBSTONES
 from headrace.table.core.transaction import AFTER_COMMIT, STAGING_ROWS
 from headrace.table.standalone import StandaloneWriter
-from headrace.table.write.ingest import IngestPolicy, ingest
-from headrace.table.write.source import Piece, Source
 from headrace.table.write.write import Write
 from support.files import live_files
 from support.readers import READERS, by_key, values
 from support.tables import before_next_commit, counts, open_view, rows
+from support.truncating import run_group, truncate
 
 MANUAL = {"compact_min_files": 1000, "compact_masked_percent": 100}
-
-
-def truncate(path, sequence=None, idempotency_key=None):
-    return truncating.truncate(StandaloneWriter(open_view(path)), sequence, idempotency_key)
 
 
 def truncate_shards(path, shards, sequence=None):
@@ -45,24 +40,6 @@ def keys_of_shard_0(tmp_path, keys, shards):
 
 def upserts(records, operation=Operation.UPSERT):
     return Batch(rows=pa.Table.from_pylist(records), operation=operation)
-
-
-class Listed(Source):
-    name = "list"
-
-    def __init__(self, batches):
-        self.batches = batches
-
-    def read(self, at, guard):
-        (start,) = min(at.values()) or (0,)
-        for number in range(start, len(self.batches)):
-            yield Piece(batch=self.batches[number], end=dict.fromkeys(at, (number + 1,)))
-
-
-def run_group(path, batches, group, shards, should_pause=lambda: False):
-    writer = StandaloneWriter(open_view(path))
-    fence = ShardFence(writer.view, group, lambda: shards)
-    return ingest(Listed(batches), writer, fence, IngestPolicy(), should_pause)
 
 
 @pytest.mark.parametrize("read", READERS)

@@ -77,9 +77,7 @@ class ServedTable:
         wait_seconds: float,
         notation: Notation = Notation.TYPED,
     ) -> "Receipt":
-        if idempotency_key is not None:
-            check_key(idempotency_key)
-        header = PushHeader(uuid.uuid4().hex, idempotency_key, is_strict(on_bad_rows))
+        header = _new_header(idempotency_key)._replace(is_strict=is_strict(on_bad_rows))
         batch = batch_from_rows(rows, operation, lambda: _parse_schema(self._schema))
         if len(batch.rows) == 0:
             version = cast(bytes | None, self._redis.hget(names.status_key(self.name), "version"))
@@ -91,10 +89,7 @@ class ServedTable:
     def truncate(
         self, sequence: object, *, idempotency_key: str | None, wait_seconds: float
     ) -> "Receipt":
-        if idempotency_key is not None:
-            check_key(idempotency_key)
-        header = PushHeader(uuid.uuid4().hex, idempotency_key)
-        return self._send(header, truncating_batch(sequence), wait_seconds)
+        return self._send(_new_header(idempotency_key), truncating_batch(sequence), wait_seconds)
 
     def sync(
         self,
@@ -105,13 +100,8 @@ class ServedTable:
         on_bad_rows: str,
         wait_seconds: float,
     ) -> "Receipt":
-        if idempotency_key is not None:
-            check_key(idempotency_key)
-        header = PushHeader(
-            uuid.uuid4().hex,
-            idempotency_key,
-            is_strict(on_bad_rows),
-            sync="forced" if is_forced else "guarded",
+        header = _new_header(idempotency_key)._replace(
+            is_strict=is_strict(on_bad_rows), sync="forced" if is_forced else "guarded"
         )
         batch = batch_from_rows(rows, Operation.UPSERT, lambda: _parse_schema(self._schema))
         if len(batch.rows) == 0:
@@ -238,3 +228,9 @@ class Receipt:
             question = PushHeader(self._push, asks_after=self._entry)
             self._watched = self._table.reread().append(question, b"")
         return posted is None and self._watched == self._entry
+
+
+def _new_header(idempotency_key: str | None) -> PushHeader:
+    if idempotency_key is not None:
+        check_key(idempotency_key)
+    return PushHeader(uuid.uuid4().hex, idempotency_key)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from headrace.errors import InvalidInput
 from headrace.inputs.batch import Batch
-from headrace.inputs.fit.shaping.dependencies import reads
+from headrace.inputs.fit.shaping.dependencies import all_reads
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.learned import Learned
 from headrace.inputs.roles import is_among
@@ -93,7 +93,7 @@ class Shown:
         kinds = (*zip(schema.names, schema.types, strict=True), *roles.types.items())
         # The type of a derived or hashed column says nothing of the cells that it is made from.
         shaping = roles.shaping
-        read = {name for step in shaping.expressions for name in reads(shaping, step)}
+        read = all_reads(shaping)
         remade = read.intersection([*shaping.expressions, *map(str.lower, shaping.hash)])
         types = {name.lower(): kind for name, kind in kinds if name.lower() not in remade}
         unread = shaping.secrets - read

@@ -55,7 +55,6 @@ class ExportSource(Source[ExportPiece]):
         self._position = self._log.position_of(0)  # As this object last knew it.
         self._next = self._attempted = 0  # Of the differences.
         self._refusal: str | None = None
-        self._is_compared = False
         self._guard = CrashGuard(
             self._view, crash_marker(local_dir, _COMPARING, self._view.definition.id)
         )
@@ -88,7 +87,7 @@ class ExportSource(Source[ExportPiece]):
     def compare(self, should_pause: Callable[[], bool]) -> bool:
         """Go on with the comparison. Return False if it paused first."""
         try:
-            for _ in () if self._is_compared else self._comparison.steps:
+            for _ in self._comparison.steps:
                 if should_pause():
                     return False
         except (InvalidInput, InvalidUsage) as error:
@@ -98,7 +97,6 @@ class ExportSource(Source[ExportPiece]):
                 f"A file of the table went while {self._terms().subject} was compared with it; "
                 "if that happens again, run 'headrace verify'."
             ) from error
-        self._is_compared = True
         self._guarding.close()
         return True
 

@@ -37,7 +37,7 @@ from headrace.table.journals.replayable import (
     whole_keys,
 )
 from headrace.table.sync import sequences, verdict
-from headrace.table.sync.differences import Difference, Reread, put_deletes, put_records
+from headrace.table.sync.differences import Difference, Reread, put_batch, put_records
 from headrace.table.sync.stored_rows import StoredRows
 from headrace.table.sync.unparsed import UnparsedLines
 from headrace.table.write.streams.spool import Spool
@@ -264,7 +264,7 @@ class Comparison:
         self._add(Batch(rows=keys, operation=Operation.DELETE, modified_us=self._modified_us))
 
     def _add(self, batch: Batch) -> None:
-        read = put_deletes(self._spool, replace(batch, is_shaped=True))
+        read = put_batch(self._spool, replace(batch, is_shaped=True))
         self.differences.append(Difference(records=self._count, read=read))
 
 

@@ -29,10 +29,6 @@ class Difference:
     read: Callable[[], Batch]
 
 
-def put_deletes(spool: Spool, deletes: Batch) -> Callable[[], Batch]:
-    return _put(spool, deletes)
-
-
 def put_records(
     spool: Spool,
     chunk: Batch,
@@ -53,7 +49,7 @@ def put_records(
     if first_line is None and len(known):
         lines = dict(zip(known.tolist(), chunk.locate(known), strict=True))
     notes = spool.put_words(rows.astype(np.uint64)), spool.put(_encode(lines))
-    get, may_remake = _put(spool, kept), chunk.remake is not None
+    get, may_remake = put_batch(spool, kept), chunk.remake is not None
     return partial(_get_records, spool, get, notes, first_line, may_remake, learned, reread)
 
 
@@ -65,7 +61,7 @@ def _first_of_numbered(chunk: Batch) -> int | None:
     return first if text is None and last - first == len(chunk.rows) - 1 else None
 
 
-def _put(spool: Spool, batch: Batch) -> Callable[[], Batch]:
+def put_batch(spool: Spool, batch: Batch) -> Callable[[], Batch]:
     """Only what does not grow with the records stays in memory."""
     nothing: dict[str, Any] = dict.fromkeys(batch.marks()) | {"given": {}, "unparsed": ()}
     rest = replace(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from headrace.inputs.fit.shaping.sql import parse
-from headrace.inputs.roles import Roles
+from headrace.inputs.roles import Roles, is_among
 from headrace.inputs.shaping import Shaping, Unfinished
 
 
@@ -11,6 +11,10 @@ def reads(shaping: Shaping, step: str) -> set[str]:
     """Return the columns that a step may read: `a.b` is a column, or else a field of `a`."""
     names = {name.lower() for name in parse(shaping.expressions[step]).columns}
     return names | {name.partition(".")[0] for name in names}
+
+
+def all_reads(shaping: Shaping) -> set[str]:
+    return {name for step in shaping.expressions for name in reads(shaping, step)}
 
 
 def steps_behind(shaping: Shaping, names: Iterable[str]) -> list[str]:
@@ -25,12 +29,16 @@ def steps_behind(shaping: Shaping, names: Iterable[str]) -> list[str]:
 
 def key_inputs(roles: Roles) -> list[str]:
     """Return the columns of a renamed input from which the key is made."""
-    shaping, wanted = roles.shaping, {name.lower() for name in roles.key}
-    for step in reversed(shaping.expressions):
-        if step in wanted:
-            wanted -= {step}
-            wanted |= {name.lower() for name in parse(shaping.expressions[step]).columns}
-    return sorted(wanted)
+    return sorted({each.lower() for name in roles.key for each in inputs_of(roles.shaping, name)})
+
+
+def inputs_of(shaping: Shaping, name: str) -> list[str]:
+    """Return a column itself, or those that it is derived from, in their own letter case."""
+    names = [name]
+    for derived, sql in reversed(list(shaping.derive.items())):
+        if is_among(derived, names):
+            names = [n for n in names if n.lower() != derived.lower()] + parse(sql).columns
+    return list(dict.fromkeys(names))
 
 
 def steps_to_finish(

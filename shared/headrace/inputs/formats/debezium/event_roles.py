@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
-from headrace.inputs.fit.shaping.sql import parse
+from headrace.inputs.fit.shaping.dependencies import inputs_of
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.roles import is_among
 
@@ -22,8 +22,8 @@ class EventRoles:
         self.table = roles = settings.roles
         self._shaping = shaping = roles.shaping
         # For each column of the key and of the sequence: itself, or those that it is derived from.
-        self._key = [inputs for name in roles.key if (inputs := self._inputs_of(name))]
-        self._sequence = [inputs for name in roles.sequence if (inputs := self._inputs_of(name))]
+        self._key = [inputs for name in roles.key if (inputs := inputs_of(shaping, name))]
+        self._sequence = [inputs for name in roles.sequence if (inputs := inputs_of(shaping, name))]
         self.key_size = len({name.lower() for inputs in self._key for name in inputs})
         self.is_sequence_derived = any(is_among(name, shaping.derive) for name in roles.sequence)
         # Where to look for the sequence in an envelope, if the row does not have it.
@@ -66,17 +66,8 @@ class EventRoles:
     def _among(self, columns: Sequence[Sequence[str]], names: Sequence[str]) -> list[list[str]]:
         return [[n for n in names if is_among(self.result(n), inputs)] for inputs in columns]
 
-    def _inputs_of(self, name: str) -> list[str]:
-        names = [name]
-        for derived, expression in reversed(list(self._shaping.derive.items())):
-            if is_among(derived, names):
-                names = [n for n in names if n.lower() != derived.lower()] + parse(
-                    expression
-                ).columns
-        return list(dict.fromkeys(names))
-
     def _path(self, name: str) -> str:
-        olds = [old for old, new in self._shaping.rename.items() if new.lower() == name.lower()]
+        _, *olds = self._shaping.spellings(name)
         return next(filter(_is_in_envelope, olds), olds[0] if olds else name)
 
     def _as_input(self, typed: Iterable[tuple[str, pa.DataType]]) -> list[tuple[str, pa.DataType]]:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from headrace.inputs.batch import Batch
 from headrace.inputs.fit.shaping.columns import Part, joined, parts_of
-from headrace.inputs.fit.shaping.dependencies import reads
+from headrace.inputs.fit.shaping.dependencies import all_reads
 from headrace.inputs.formats.csv_locale import Shown
 from headrace.inputs.learned import Learned
 from headrace.inputs.roles import is_among
@@ -32,7 +32,7 @@ class SheetSpellings:
     def settle(self, batch: Batch, schema: pa.Schema, learned: Learned) -> tuple[Batch, Learned]:
         batch, learned = self.shown.settle(batch, schema, learned)
         rows, shaping = batch.rows, self.shown.settings.roles.shaping
-        read = {name for step in shaping.expressions for name in reads(shaping, step)}
+        read = all_reads(shaping)
         for position, name in enumerate(rows.column_names):
             numbers, cells = self.like_thousands.get(name), rows.column(position)
             if numbers is None:

@@ -24,7 +24,7 @@ from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.keys import Grouped
 from headrace.table.core.state import Floor
 from headrace.table.core.view import TableView
-from headrace.table.merge.effects import EFFECTS
+from headrace.table.merge.effects import STALE
 from headrace.table.merge.ordering import is_open_text, sort_keys
 
 
@@ -146,6 +146,6 @@ class Remainder(NamedTuple):
         )
 
     def all_effects(self, effects: Integers) -> Integers:
-        every = np.full(len(self.is_kept), EFFECTS.index("stale"), effects.dtype)
+        every = np.full(len(self.is_kept), STALE, effects.dtype)
         every[self.is_kept] = effects
         return every
