@@ -4,7 +4,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY shared /src/shared
 COPY workers /src/workers
 COPY scheduler /src/scheduler
-RUN pip install --no-cache-dir -c /src/constraints.txt '/src[excel]' && rm -r /src \
+RUN pip install --no-cache-dir -c /src/constraints.txt '/src[excel,kafka,postgres]' && rm -r /src \
     && useradd --uid 10001 --create-home headrace \
     && install -d -o headrace /srv/headrace /srv/headrace/lake /var/lib/headrace
 

@@ -48,11 +48,11 @@ FORMS = {
 }
 
 
-def events(count):
-    """Yield inserts, updates with the old row, and deletes with their tombstones."""
+def events(count, keys=None, stored=0):
+    """Yield inserts, updates with the old row, and deletes. The first keys may be `stored`."""
     pick, live = random.Random(0), {}
     for number in range(count):
-        key = pick.randrange(count // 2)
+        key = pick.randrange(keys or count // 2)
         before, micros = live.pop(key, None), 1_790_000_000_000_000 + number * 1013
         after = {
             "id": key,
@@ -66,6 +66,7 @@ def events(count):
             "created_at": micros,
             "updated_at": f"2026-09-21T14:{number % 60:02}:20.{number % 10**6:06}Z",
         }
+        before = after | {"status": "open"} if before is None and key < stored else before
         operation = "c" if before is None else pick.choices("ud", [9, 1])[0]
         if operation != "d":
             live[key] = after

@@ -77,6 +77,36 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.table }} has loaded a file that lacks some of its columns."
+      - alert: HeadraceReaderDown
+        expr: headrace_source_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.source }} has no live reader, so its slot retains the server's log."
+      - alert: HeadraceSourceFailing
+        expr: headrace_source_failures > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The reader of {{ $labels.source }} keeps failing. See headrace status.
+      - alert: HeadraceSlotRetainsLog
+        expr: headrace_source_retained_log_bytes > headrace_source_max_retained_log_bytes / 2
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The slot of {{ $labels.source }} retains over half of max_retained_log.
+      - alert: HeadracePartitionLagging
+        expr: headrace_topic_lag_messages > 0 and on (job, instance, table, topic) headrace_topic_lag_seconds > 300
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} is {{ $value }} messages behind {{ $labels.topic }}, partition {{ $labels.partition }}."
+      - alert: HeadraceTombstonesExpiring
+        expr: headrace_topic_lag_seconds > headrace_topic_tombstone_retention_seconds / 2
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.table }} is so far behind {{ $labels.topic }} that it may miss deletes."
       - alert: HeadraceSubscriptionLagging
         expr: headrace_subscription_lag_seconds > 3600
         for: 5m

@@ -17,6 +17,7 @@ from headrace.cluster.core import names
 from headrace.options import Options
 from headrace.service import config
 from support.processes import wait_until
+from support.topics import Topic
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
@@ -74,7 +75,8 @@ class Reader:
             return ""
         words = [found for word in words for found in _expanded(word)]
         given = root_command.commands[words[0]].make_context(words[0], words[1:]).params
-        if given.get("follow") or given.get("watch") or given.get("once") is False:
+        is_service = given.get("once") is False and not given.get("remove")
+        if given.get("follow") or given.get("watch") or is_service:
             return ""  # It would never end, so parsing it is the whole check.
         status = re.search(r"# Exits with (\d)", line)
         return self.cli(*words, status=int(status[1]) if status else 0).stdout
@@ -94,15 +96,22 @@ def _expanded(word):
 
 
 @pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=name_of)
-def test_a_pages_examples_do_what_it_says(page, cli, monkeypatch):
+def test_a_pages_examples_do_what_it_says(page, cli, monkeypatch, request):
+    if any("postgresql://" in code for _, code, _ in examples_of(page)):
+        server = request.getfixturevalue("postgres_servers")(18)
+        monkeypatch.setenv("PATH", str(server.programs), prepend=os.pathsep)
+        for name, value in {"HOST": "127.0.0.1", "PORT": server.port, "USER": "postgres"}.items():
+            monkeypatch.setenv(f"PG{name}", str(value))
     monkeypatch.chdir(cli.folder)
     shutil.copytree(ROOT / "examples", "examples")
     for path in Path("examples").rglob("*"):
         os.utime(path, (1e9, 1e9))  # Files load in order of time, which a checkout does not keep.
-    reader = Reader(cli)
+    reader, address = Reader(cli), "localhost:9092"
+    if any("kafka://" in code for _, code, _ in examples_of(page)):
+        address = Topic(request.getfixturevalue("kafka"), name="orders").kafka.address
 
-    for example in examples_of(page):
-        reader.follow(*example)
+    for language, code, output in examples_of(page):
+        reader.follow(language, code.replace("localhost:9092", address), output)
 
 
 def flags_of(command):
@@ -173,12 +182,13 @@ def test_every_key_of_the_config_file_is_documented_in_its_section():
     top = {key for key, kind in config._TOP.items() if kind is not dict}
     top |= {f"flower.{key}" for key in config._FLOWER}
 
-    assert list(map(first_cells, documented)) == [top, set(config._TABLE), set(config._SINK)]
+    sections = config._TABLE, config._SOURCE, config._TOPIC, config._SINK
+    assert list(map(first_cells, documented)) == [top, *map(set, sections)]
 
 
 def test_every_environment_variable_is_documented():
     between_parts = {"FLOWER_ADDRESS", "HELD_GROUP", "MAINTENANCE_ON_DEMAND", "PART", "SINK"}
-    between_parts |= {"NODE", "REBALANCE_SECONDS"}
+    between_parts |= {"HIDDEN_URL", "MIRROR", "NODE", "REBALANCE_SECONDS"}
     folders = ("shared", "workers", "scheduler")
     source = "".join(file.read_text() for name in folders for file in (ROOT / name).rglob("*.py"))
     read = set(re.findall(r'"HEADRACE_(\w+)"', source)) - between_parts

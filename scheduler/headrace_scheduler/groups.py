@@ -30,10 +30,11 @@ class GroupWaker:
         self._routed: list[tuple[Registration, Routing]] = []
         self._groups: set[int] = set()
         self._polled: dict[int | None, set[str]] = {}  # The tables with folders, by their poller.
+        self._consuming: dict[int, set[str]] = {}  # Those with topics, by each of their groups.
         self._read_at = 0.0
 
     def run(self) -> None:
-        """With many tables, most rounds send only polls, which nobody else would."""
+        """With many tables, most rounds send only the looks for input, which nobody else would."""
         redis = self._redis
         is_whole = time.monotonic() >= self._read_at
         if is_whole := is_whole or redis.scard(names.TABLES) != len(self._routed):
@@ -45,6 +46,7 @@ class GroupWaker:
         everyone, now = {table.name for table, _ in self._routed if is_whole}, redis_time(redis)
         for group, holder in live.items():
             routine = {names.RECONCILE: everyone, names.POLL: self._polled.get(group, set())}
+            routine[names.CONSUME] = self._consuming.get(group, set())
             due = [
                 (task, name)
                 for task, tables in routine.items()
@@ -65,11 +67,16 @@ class GroupWaker:
         self._routed, self._polled = list(zip(tables, routings, strict=True)), defaultdict(set)
         for table, routing in (each for each in self._routed if each[0].landing):
             self._polled[routing.poller].add(table.name)
+        self._consuming = defaultdict(set)
+        for table, routing in (each for each in self._routed if each[0].topics):
+            for group in routing.owners:
+                self._consuming[group].add(table.name)
         self._read_at = time.monotonic() + round_seconds(len(tables))
 
     def _send_owed(self, live: Mapping[int, str]) -> None:
         registry, listed = self._registry, [table.name for table, _ in self._routed]
-        pushed, failing = registry.with_pushes(listed), registry.with_failures(listed)
+        pushed = registry.with_pushes(listed) | registry.with_chunks(listed)
+        failing = registry.with_failures(listed)
         for table, routing in self._routed:
             owed = {(names.DRAIN, group) for group in routing.owners if table.name in pushed}
             if table.name in failing:
@@ -85,6 +92,7 @@ def _retries(
     """Beat cannot see whether files are left, so it sends a failed load again to find out."""
     possible = owed | {(names.RECONCILE, group) for group in live}
     possible |= {(names.LOAD, group) for group in routing.owners}
+    possible |= {(names.CONSUME, group) for group in routing.owners if table.topics}
     if table.landing and routing.poller is not None:
         possible.add((names.POLL, routing.poller))
     failing = registry.withdraw_failures(table.name, names.GROUP_TASKS, _with_queues(possible))

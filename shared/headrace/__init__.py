@@ -1,8 +1,8 @@
 """Headrace keeps Delta Lake tables up to date by primary key.
 
-Start with `Table`, which needs no service; `subscribe` follows a table's changes, and `connect`
-pushes rows to a cluster. The public interface is the names in `__all__`, the type alias `Rows` and
-`__version__`. Every submodule is internal.
+Start with `Table`, which needs no service; `subscribe` follows a table's changes, `mirror` copies a
+database, and `connect` pushes rows to a cluster. The public interface is the names in `__all__`,
+the type alias `Rows` and `__version__`. Every submodule is internal.
 """
 
 from importlib import import_module
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from headrace.feed.subscription import Subscription, subscribe, unsubscribe
     from headrace.inputs.batch import Reject
     from headrace.library import Table
+    from headrace.mirroring import mirror, remove_mirror
     from headrace.sources.landing.reports import LandedFile
     from headrace.table.admin.rejects import StoredReject
     from headrace.table.admin.repair import RepairResult
@@ -97,6 +98,8 @@ __all__ = [
     "VersionNotFound",
     "WriteResult",
     "connect",
+    "mirror",
+    "remove_mirror",
     "subscribe",
     "unsubscribe",
 ]
@@ -122,6 +125,8 @@ _IMPORTED_ON_USE = {
     "Rows": "headrace.declaration",
     "CompactionResult": "headrace.table.maintenance.compaction",
     "Reject": "headrace.inputs.batch",
+    "mirror": "headrace.mirroring",
+    "remove_mirror": "headrace.mirroring",
     "Table": "headrace.library",
     "VacuumResult": "headrace.table.maintenance.vacuum",
     "VerifyResult": "headrace.table.maintenance.verify",

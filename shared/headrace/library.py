@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any, Self
 
@@ -28,6 +28,7 @@ from headrace.inputs.batch import Operation
 from headrace.inputs.rows import OnBadRows, batch_from_rows, is_strict
 from headrace.inputs.streams import is_stream, read_stream
 from headrace.inputs.values.json_values import to_python
+from headrace.mirroring import source_differences
 from headrace.options import parse_options, parse_retention
 from headrace.sources.landing.reports import LandedFile, landed_files, queue_again
 from headrace.sources.loading import load, sync
@@ -287,7 +288,8 @@ class Table:
         several commits, so it is not atomic.
 
         Args:
-            paths: The paths or URLs of the files.
+            paths: The paths or URLs of the files. Or a topic, as `kafka://HOST:9092/TOPIC`, which
+                is read from the table's position to its present end.
             mode: With "upsert", each row replaces whole the one that has its key. With "patch", it
                 changes only the columns that it has. With "sync", the files together, or a folder
                 with `_SUCCESS`, are the whole table.
@@ -305,6 +307,22 @@ class Table:
             return WriteResult(version=version)
         declared = Declaration(format=format, options=remembered_options(format, None), mode=mode)
         return load(self._view.storage, names, declared, force=_flag("force", force)).result
+
+    def seek(self, topic: str, to: str | datetime, *, force: bool = False) -> None:
+        """Move the table's position in a Kafka topic. A running service goes on from there.
+
+        Args:
+            topic: As in `kafka://HOST:9092/TOPIC`.
+            to: "earliest", "latest" or a time. "next" passes over only what the topic no longer
+                has, and begins a topic that was made anew.
+            force: Go back even if messages then count twice in a sum.
+        """
+        from headrace.sources.kafka.opening import seek_topic
+
+        with self._lock:
+            seek_topic(
+                self._view, topic, to, force=_flag("force", force), how_to_force="pass force=True"
+            )
 
     def get(self, key: Mapping[str, object]) -> dict[str, Any] | None:
         """Return the row of a key, given as `{"id": 7}`, or None if it has no row."""
@@ -451,11 +469,16 @@ class Table:
         """
         return vacuum(self._view.reopen(), parse_retention(retention), dry_run=dry_run, force=force)
 
-    def verify(self, *, repair: bool = False) -> VerifyResult:
-        """Check files, vectors, keys, index and fill counts. `repair` rebuilds the last two."""
-        return verify(
+    def verify(self, *, repair: bool = False, source: bool = False) -> VerifyResult:
+        """Check files, vectors, keys, index and fill counts. `repair` rebuilds the last two.
+
+        With `source`, also compare a mirrored table with its source, row by row.
+        """
+        differences = source_differences(self._view.reopen()) if source else ()
+        found = verify(
             self._view.reopen(), [self._standalone.cache_dir], self._standalone.fills, repair=repair
         )
+        return replace(found, problems=(*found.problems, *differences))
 
     def repair(self) -> RepairResult:
         """Take out the duplicate and null keys that another program has written.

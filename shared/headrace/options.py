@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, Self, TypeVar
 
 from headrace.errors import InvalidUsage, did_you_mean
@@ -109,6 +109,28 @@ def _sheet(value: object) -> str:
     return str(value)
 
 
+def moment(value: object) -> str:
+    """Return `earliest`, `latest`, or a time in ISO 8601. One without a zone is in UTC."""
+    if (text := str(value).strip()).lower() in ("earliest", "latest"):
+        return text.lower()
+    try:
+        found = datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError("earliest, latest, or a time such as 2026-03-01T09:00:00Z") from None
+    return found.replace(tzinfo=found.tzinfo or UTC).isoformat()
+
+
+def _registry_url(value: object) -> str:
+    if re.search("[@?]", url := str(value).strip().rstrip("/")):
+        raise InvalidUsage(
+            "The table would keep a password that is in the URL of schema_registry; give it in "
+            "HEADRACE_SCHEMA_REGISTRY_AUTH instead, as USER:PASSWORD."
+        )
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[!-~]*)?", url, re.ASCII):
+        raise ValueError("a URL such as http://HOST:8081")
+    return url
+
+
 def _names(value: object) -> list[str]:
     names = value if isinstance(value, list) else str(value).split(",")
     if not all(isinstance(name, str) and name.strip() for name in names):
@@ -179,6 +201,10 @@ class Options:
     date_order: str | None = _option(None, _optional(_one_of("dmy", "mdy")))
     sheet: str | None = _option(None, _optional(_sheet))
 
+    schema_registry: str | None = _option(None, _optional(_registry_url))
+    start_from: str = _option("earliest", moment)
+    trust_message_keys: bool = _option(False, _flag)
+
     input_retention: float | None = _option(None, _optional(duration))
     max_file_age: float | None = _option(None, _optional(duration))
     log_compact_interval: int = _option(10, _count(1))
@@ -213,6 +239,7 @@ LANDING_OPTIONS = frozenset(
     | {"source_table", "max_poll_interval"}
     | {"format", "delete_when", "encoding", "separator", "csv_columns", "decimal_separator"}
     | {"date_order", "quote", "escape", "sheet"}
+    | {"schema_registry", "start_from", "trust_message_keys"}
 )
 
 

@@ -1,8 +1,32 @@
 """Amounts as people read them, for the command and for the Tables page."""
 
+from collections.abc import Mapping
+from typing import Any
+
+_PARTITIONS_SHOWN = 12
+
+
+def describe_topic(topic: Mapping[str, Any]) -> str:
+    """Say how far a table is behind a topic, as the cluster's status has it."""
+    if (messages := topic["lag_messages"]) is None:
+        return f"The topic {topic['topic']} has not been read yet."
+    partitions = sorted(topic["partitions"], key=lambda each: -each["lag_messages"])
+    behind = [f"{p['partition']}: {p['lag_messages']:,}" for p in partitions if p["lag_messages"]]
+    listed = ", ".join(behind[:_PARTITIONS_SHOWN]) + ", ..." * (len(behind) > _PARTITIONS_SHOWN)
+    waiting = f"The topic {topic['topic']} has {counted(messages, 'message')} waiting"
+    return f"{waiting}, by partition {listed}." if behind else f"{waiting}."
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe_size(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:,.{0 if unit == 'bytes' else 1}f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"
 
 
 def describe_seconds(seconds: float) -> str:

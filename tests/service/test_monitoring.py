@@ -111,6 +111,15 @@ def test_each_way_to_go_stale_shows_in_the_status_the_alerts_the_logs_and_flower
         ([("table_lag_seconds", {}, 301)], ["TableLagging"]),
         ([("table_unlisted_seconds", {}, 1)], ["FoldersUnlisted"]),
         ([("subscription_lag_seconds", {}, 3601)], ["SubscriptionLagging"]),
+        ([("topic_lag_messages", {"partition": "1"}, 5), ("topic_lag_seconds", {}, 9)], []),
+        (
+            [("topic_lag_messages", {"partition": "1"}, 5), ("topic_lag_seconds", {}, 301)],
+            ["PartitionLagging"],
+        ),
+        (
+            [("topic_lag_seconds", {}, 51), ("topic_tombstone_retention_seconds", {}, 100)],
+            ["TombstonesExpiring"],
+        ),
     ],
 )
 def test_a_rule_fires_on_its_metric(tmp_path, samples, alerts):

@@ -1,5 +1,6 @@
 """Watching a cluster as its operators do: in a browser, and with Prometheus's alert rules."""
 
+import base64
 import json
 import re
 import shutil
@@ -35,6 +36,15 @@ class Flower:
             text = self.opener.open(f"{self.site}/metrics").read().decode()
             return [s for family in text_string_to_metric_families(text) for s in family.samples]
         return []
+
+    def rows_of_tables(self):
+        """Return the HTML that the Tables page fetches again and again."""
+        login = base64.b64encode(f"headrace:{self._password}".encode()).decode()
+        headers = {"Authorization": f"Basic {login}"}
+        with suppress(OSError):
+            request = urllib.request.Request(f"{self.site}/tables/rows", headers=headers)
+            return self.opener.open(request).read().decode()
+        return ""
 
     def metrics(self):
         return {(sample.name, *sample.labels.values()): sample.value for sample in self.samples()}

@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import socket
 import subprocess
 import sys
 import time
@@ -21,6 +23,15 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, f"not true within {seconds} s"
         time.sleep(0.02)
     return found
+
+
+def free_port():
+    """The system hands the ports from 32768 to clients, so one of those may be taken meanwhile."""
+    for port in random.sample(range(20_000, 32_768), 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("No port is free.")
 
 
 class Headrace:

@@ -1,4 +1,5 @@
-"""Run a part: `python -m headrace_workers GROUP`, or standby, maintenance, flower or feed."""
+"""Run a part: `python -m headrace_workers ROLE`. That is a group's number,
+standby, maintenance, flower, feed or reader."""
 
 import json
 import logging
@@ -41,6 +42,8 @@ def main(role: str) -> None:
         from headrace.cluster.worker.publishing import run_sink
 
         run_sink(settings.redis_url(), Sink(**json.loads(os.environ[settings.SINK_VARIABLE])))
+    elif role == "reader":
+        _run_reader()
     elif role == "maintenance":
         _yield_to_writers()
         with present(redis, LiveProcess.here(role)):
@@ -50,6 +53,15 @@ def main(role: str) -> None:
         with holding_a_group(redis, settings.state_dir(), wanted, _leave_at_once) as held:
             os.environ[HELD_VARIABLE] = json.dumps([held.group, held.lease.holder, held.has_ousted])
             _run_worker(f"group{held.group}", [names.group_queue(held.group), names.PUSH_QUEUE])
+
+
+def _run_reader() -> None:
+    from headrace.cluster.worker.reading import run_reader
+    from headrace.sources.postgres.settings import Mirror
+
+    with suppress(SystemExit):
+        run_reader(settings.redis_url(), Mirror.from_json(os.environ[settings.MIRROR_VARIABLE]))
+    os._exit(0)  # A copy is safe to cut off, and may be waiting for the server.
 
 
 def _yield_to_writers() -> None:

@@ -100,6 +100,11 @@ def drain(task: Task, table: str) -> str:
     return ending(task, _group().drain(table))
 
 
+@app.task(name=names.CONSUME, **_ROUTINE)
+def consume(task: Task, table: str) -> str:
+    return ending(task, _group().consume(table))
+
+
 @app.task(name=names.POLL, **_ROUTINE)
 def poll(task: Task, table: str) -> str:
     return ending(task, _group().poll(table))

@@ -14,7 +14,7 @@ from headrace.cluster.problems import cluster_problems, table_problems
 from headrace.cluster.rebalance.migration import MigrationProgress
 from headrace.cluster.status import Status, StatusReader, migration_of
 from headrace.errors import ServiceError
-from headrace.wording import describe_seconds
+from headrace.wording import describe_seconds, describe_topic
 
 _PAGES = Path(__file__).with_name("pages")
 
@@ -49,7 +49,9 @@ class _TablesView(BaseHandler):  # type: ignore[misc]
     @authenticated
     async def get(self) -> None:
         page = await asyncio.to_thread(_read, self._reader)
-        self.render(self._template, page=page, seconds=describe_seconds, number=_number)
+        self.render(
+            self._template, page=page, seconds=describe_seconds, number=_number, lag=describe_topic
+        )
 
 
 def add_tables_page(flower: Flower, reader: StatusReader) -> None:

@@ -16,7 +16,7 @@ from headrace.service.stopping import StopRequest
 config_argument = click.argument("config", default="headrace.toml")
 
 
-def _if_given(state_dir: str) -> str | None:
+def if_given(state_dir: str) -> str | None:
     """The flag's default must not hide the file's `state_dir`."""
     source = click.get_current_context().get_parameter_source("state_dir")
     return None if source is click.core.ParameterSource.DEFAULT else state_dir
@@ -28,7 +28,7 @@ def _if_given(state_dir: str) -> str | None:
 @redis_flag
 @state_dir_flag
 def up(config: str, groups: int | None, redis_url: str | None, state_dir: str) -> int:
-    """Serve the tables of CONFIG (headrace.toml), from folders and producers.
+    """Serve the tables of CONFIG (headrace.toml), from folders, producers and databases.
 
     Starts Redis, Celery workers, beat and Flower, and runs until Ctrl-C.
 
@@ -42,7 +42,7 @@ def up(config: str, groups: int | None, redis_url: str | None, state_dir: str) -
     from headrace.cli.commands.reporting import TerminalReporter
     from headrace.service.declared import run_cluster
 
-    given = _if_given(state_dir)
+    given = if_given(state_dir)
     run_cluster(
         config, stop, TerminalReporter(), groups=groups, redis_url=redis_url, state_dir=given
     )
@@ -58,7 +58,7 @@ def check(config: str, redis_url: str | None, state_dir: str, as_json: bool) -> 
     """Say what serving CONFIG (headrace.toml) would change or refuse. It changes nothing."""
     from headrace.cli.commands.check import check
 
-    return check(config, redis_url, _if_given(state_dir), as_json=as_json)
+    return check(config, redis_url, if_given(state_dir), as_json=as_json)
 
 
 @click.command()
@@ -98,7 +98,7 @@ def beat(config: str, groups: int | None, redis_url: str | None, state_dir: str)
     from headrace.cli.commands.reporting import TerminalReporter
     from headrace.service.declared import run_beat
 
-    given = _if_given(state_dir)
+    given = if_given(state_dir)
     run_beat(config, stop, TerminalReporter(), groups=groups, redis_url=redis_url, state_dir=given)
     return DONE
 
@@ -112,7 +112,7 @@ def feed(config: str, redis_url: str | None, state_dir: str) -> int:
     from headrace.cli.commands.reporting import TerminalReporter
     from headrace.service.declared import run_feeds
 
-    run_feeds(config, TerminalReporter(), redis_url=redis_url, state_dir=_if_given(state_dir))
+    run_feeds(config, TerminalReporter(), redis_url=redis_url, state_dir=if_given(state_dir))
     return DONE
 
 
@@ -138,7 +138,9 @@ def flower(address: str | None, port: int | None, redis_url: str | None, state_d
 
 
 @click.command()
-@click.argument("role", type=click.Choice(["worker", "beat", "flower", "feed"]), required=False)
+@click.argument(
+    "role", type=click.Choice(["worker", "beat", "flower", "feed", "reader"]), required=False
+)
 @redis_flag
 @state_dir_flag
 def health(role: str | None, redis_url: str | None, state_dir: str) -> int:

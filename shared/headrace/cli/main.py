@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from headrace.cli import cluster_commands, row_commands, table_commands
+from headrace.cli import cluster_commands, row_commands, source_commands, table_commands
 from headrace.cli.output import FAILED, WRONG_USAGE, note
 from headrace.errors import HeadraceError, InvalidUsage
 from headrace.own_process import tune_process
@@ -27,7 +27,8 @@ def headrace() -> None:
     """
 
 
-for command in (*row_commands.COMMANDS, *table_commands.COMMANDS, *cluster_commands.COMMANDS):
+_MODULES = row_commands, source_commands, table_commands, cluster_commands
+for command in (command for module in _MODULES for command in module.COMMANDS):
     # Click would cut a summary off at the terminal's edge, instead of wrapping it.
     command.short_help = command.get_short_help_str(limit=200)
     headrace.add_command(command)

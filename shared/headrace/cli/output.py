@@ -9,6 +9,7 @@ from itertools import chain, islice
 
 from headrace.wording import counted as counted
 from headrace.wording import describe_seconds as describe_seconds
+from headrace.wording import describe_size as describe_size
 
 DONE, FAILED, WRONG_USAGE, DONE_WITH_REJECTS = 0, 1, 2, 3
 
@@ -44,26 +45,26 @@ def show_status(line: str) -> None:
         sys.stderr.flush()
 
 
-def describe_size(size: float) -> str:
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:,.{0 if unit == 'bytes' else 1}f} {unit}"
-        size /= 1024
-    return f"{size:,.1f} TiB"
-
-
 def describe_load(totals: Mapping[str, int]) -> str:
+    files = f"Loaded {counted(totals.get('files_loaded', 0), 'file')}"
+    for fate in ("skipped", "rejected"):
+        if count := totals.get(f"files_{fate}"):
+            files += f", {fate} {count:,}"
+    if "messages" in totals:
+        has_files = any(count for name, count in totals.items() if name.startswith("files_"))
+        messages = counted(totals["messages"], "message")
+        files = f"{files}, and read {messages}" if has_files else f"Read {messages}"
+    return f"{files}: {describe_counts(totals)}"
+
+
+def describe_counts(totals: Mapping[str, int]) -> str:
     def total(name: str) -> int:
         return totals.get(name, 0)
 
-    files = f"Loaded {counted(total('files_loaded'), 'file')}"
-    for fate in ("skipped", "rejected"):
-        if total(f"files_{fate}"):
-            files += f", {fate} {total(f'files_{fate}'):,}"
     deleted = f"{total('deleted'):,} deleted, " if total("deleted") else ""
     rare = "".join(f"{total(n):,} {n}, " for n in ("unchanged", "filtered") if total(n))
     return (
-        f"{files}: {total('inserted'):,} inserted, {total('updated'):,} updated, {deleted}"
+        f"{total('inserted'):,} inserted, {total('updated'):,} updated, {deleted}"
         f"{total('stale'):,} skipped as stale, {rare}{total('rejected'):,} rejected."
     )
 

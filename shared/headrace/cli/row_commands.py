@@ -19,7 +19,9 @@ from headrace.service.stopping import StopRequest
     metavar="PATTERN",
     help="Load only matching files, such as '*.csv' or '2026/**/*.csv'.",
 )
-@click.option("--once", is_flag=True, help="Load what is in the folder now, then stop.")
+@click.option(
+    "--once", is_flag=True, help="Load what is in the folder or the topic now, then stop."
+)
 @groups_flag
 @redis_flag
 @state_dir_flag
@@ -35,15 +37,16 @@ def run(
     state_dir: str,
     as_json: bool,
 ) -> int:
-    """Keep TABLE up to date from the files dropped in one or more LANDING folders.
+    """Keep TABLE up to date from the files dropped in LANDING folders, or from Kafka topics.
 
     Starts Redis, Celery workers and beat, and loads each CSV, JSON, Parquet or Arrow file exactly
-    once, oldest first. Runs until Ctrl-C. The flags that define the table are needed only the
-    first time.
+    once, oldest first. A topic is kafka://HOST:PORT/TOPIC. Runs until Ctrl-C. The flags that define
+    the table are needed only the first time.
 
     \b
-    Example:
+    Examples:
       headrace run landing lake/orders --key id --sequence updated_at
+      headrace run kafka://localhost:9092/orders lake/orders --key id
     """
     stop = StopRequest()
     from headrace.cli.commands.run import run_service

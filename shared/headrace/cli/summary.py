@@ -55,6 +55,7 @@ def summarise(view: TableView, totals: Mapping[str, int], *, as_json: bool) -> i
     if as_json:
         counts = {name: totals.get(name, 0) for name in (*FILE_COUNTS, *COUNTS)}
         counts |= {name: totals[name] for name in RARE_COUNTS if totals.get(name)}
+        counts |= {"messages": totals["messages"]} if "messages" in totals else {}
         say_json({"table": view.storage.location, "version": view.version, **counts})
     else:
         state = "has no rows yet" if view.version is None else f"is at version {view.version}"

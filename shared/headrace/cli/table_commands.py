@@ -68,17 +68,18 @@ def vacuum(table: str, retention: str | None, dry_run: bool, force: bool, as_jso
 @click.command()
 @click.argument("table")
 @click.option("--repair", is_flag=True, help="Rebuild the key index and the fill counts.")
+@click.option("--source", is_flag=True, help="Also compare a mirrored table with its source.")
 @redis_flag
 @state_dir_flag
 @json_flag
-def verify(table: str, repair: bool, redis_url: str | None, state_dir: str, as_json: bool) -> int:
+def verify(table: str, redis_url: str | None, state_dir: str, **keywords: bool) -> int:
     """Check the files, vectors, keys, index and fill counts of TABLE.
 
     Reads the whole table. Exits with 1 if it finds a problem.
     """
     from headrace.cli.commands.maintain import verify_table
 
-    return verify_table(table, redis_url, state_dir, repair=repair, as_json=as_json)
+    return verify_table(table, redis_url, state_dir, **keywords)
 
 
 @click.command()

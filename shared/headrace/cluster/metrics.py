@@ -1,8 +1,9 @@
 """The cluster's status as Prometheus metrics."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, get_args
 
 from prometheus_client.core import GaugeMetricFamily
@@ -17,9 +18,9 @@ _OF_TABLES = {
     "version": "The table's latest version.",
     "rows": "Its live rows.",
     "commit_age_seconds": "The time since its last commit.",
-    "lag_seconds": "The age of the oldest push or file that it has yet to commit.",
+    "lag_seconds": "The age of the oldest push, file, change or message that it has yet to commit.",
     "unlisted_seconds": "How long a look at its landing folders is overdue.",
-    "records_per_second": "The records that it has lately taken from files and pushes.",
+    "records_per_second": "The records that it has lately taken from its sources.",
     "rejected_files": "The files in its landing folders that were rejected whole.",
     "backlog_pushes": "Pushes that are accepted and not committed.",
     "backlog_bytes": "Their size.",
@@ -27,6 +28,21 @@ _OF_TABLES = {
     "rejects": "The rejects that it keeps.",
     "moves_planned": "Its moves in the running or last migration.",
     "moves_completed": "Those that are done.",
+}
+_OF_SOURCES: dict[str, tuple[str, Callable[[Status], Any]]] = {
+    "up": ("Whether a reader holds its lease.", itemgetter("is_live")),
+    "retained_log_bytes": ("The log that its slot retains.", itemgetter("retained_log_bytes")),
+    "max_retained_log_bytes": ("The bound on that.", itemgetter("max_retained_log_bytes")),
+    "failures": ("Errors that its reader is meeting.", lambda source: len(source["failures"])),
+    "tables_left_out": ("Tables that cannot be mirrored.", lambda source: len(source["left_out"])),
+    "tables_copying": (
+        "Tables that are being copied, or wait for that.",
+        lambda source: sum(table["state"] != "following" for table in source["tables"]),
+    ),
+}
+_OF_TOPICS = {
+    "lag_seconds": "The age of the oldest message that the table may lack.",
+    "tombstone_retention_seconds": "For how long the topic keeps tombstones, if it is compacted.",
 }
 _OF_SUBSCRIPTIONS = {
     "lag_versions": "The table's versions that it has yet to acknowledge.",
@@ -59,6 +75,8 @@ def _gauges(status: Status) -> Iterator[GaugeMetricFamily]:
     for name, meaning in _OF_SUBSCRIPTIONS.items():
         each = [(s["name"], t["name"], s[name]) for t in tables for s in t["subscriptions"]]
         yield _gauge(f"subscription_{name}", meaning, ["subscription", "table"], each)
+    yield from _source_gauges(status["sources"])
+    yield from _topic_gauges(tables)
     failing = [(table["name"], len(table["failures"])) for table in tables]
     yield _gauge("table_failures", "Errors that its tasks are meeting.", ["table"], failing)
     lacked = [(table["name"], len(table["missing_columns"])) for table in tables]
@@ -77,6 +95,25 @@ def _gauges(status: Status) -> Iterator[GaugeMetricFamily]:
     yield _gauge("parts", "Live processes of each role.", ["role"], parts)
     states = [(state, state == status["migration"]["state"]) for state in get_args(MigrationState)]
     yield _gauge("migration", "1 for the state of the running or last one.", ["state"], states)
+
+
+def _source_gauges(sources: list[Status]) -> Iterator[GaugeMetricFamily]:
+    for name, (meaning, read) in _OF_SOURCES.items():
+        yield _gauge(f"source_{name}", meaning, ["source"], [(s["name"], read(s)) for s in sources])
+
+
+def _topic_gauges(tables: list[Status]) -> Iterator[GaugeMetricFamily]:
+    topics = [(table["name"], topic) for table in tables for topic in table["topics"]]
+    for name, meaning in _OF_TOPICS.items():
+        each = [(table, topic["topic"], topic[name]) for table, topic in topics]
+        yield _gauge(f"topic_{name}", meaning, ["table", "topic"], each)
+    lags = [
+        (table, topic["topic"], partition["partition"], partition["lag_messages"])
+        for table, topic in topics
+        for partition in topic["partitions"]
+    ]
+    meaning = "The offsets of a partition that the table has yet to commit."
+    yield _gauge("topic_lag_messages", meaning, ["table", "topic", "partition"], lags)
 
 
 def _gauge(

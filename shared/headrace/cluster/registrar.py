@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -18,6 +18,7 @@ from headrace.cluster.core.settings import lease_seconds, round_seconds
 from headrace.cluster.inbox.inbox import SOURCE, Bookmark
 from headrace.cluster.rebalance.balancing import emptied_groups
 from headrace.errors import HeadraceError, InvalidUsage, TableNotFound
+from headrace.sources.kafka.settings import Topic
 from headrace.sources.landing.listing import Folder
 from headrace.storage.storage import Storage
 from headrace.table.core.view import TableView
@@ -33,6 +34,7 @@ class Declared:
     open: Callable[[], TableView]
     landing: Sequence[Folder]
     format: str
+    topics: Sequence[Topic] = ()
 
 
 class Registrar:
@@ -238,6 +240,7 @@ class Registrar:
             landing={folder.storage.location: folder.glob for folder in declared.landing},
             format=declared.format,
             config=self._config,
+            topics=[asdict(topic) for topic in declared.topics],
         )
 
 

@@ -7,21 +7,27 @@ from typing import Any
 
 from redis import Redis
 
+from headrace.cluster.core import names
 from headrace.cluster.core.connection import connect, is_writable, reporting_outages
 from headrace.cluster.core.leases import LiveProcess, lease_holders, live_parts, redis_time
 from headrace.cluster.core.mirror import stored_status
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import read_routing
 from headrace.cluster.core.settings import STEP_SECONDS
+from headrace.cluster.core.sources import announced_sources, read_report
+from headrace.cluster.core.topics import topic_status
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.problems import cluster_problems, table_problems
 from headrace.cluster.rebalance.migration import MigrationProgress, read_migration
 from headrace.cluster.rebalance.planning import Move
+from headrace.sources.kafka.settings import Topic
+from headrace.sources.postgres.status import MirrorStatus
 
 Status = dict[str, Any]
 
 # A poll may have to wait for one step of its table's load.
 _LISTING_GRACE_SECONDS = STEP_SECONDS + 5
+_SILENCE_SECONDS = 2  # A reader that has read nothing for longer than this is behind by as much.
 
 
 class StatusReader:
@@ -56,11 +62,13 @@ def read_status(redis: Redis, binary_redis: Redis) -> Status:
     ]
     for table in (table for table in tables if table["name"] in unopened):
         table["failures"] = sorted({*table["failures"], unopened[table["name"]]})
+    sources = [_source_status(redis, name, tables, now) for name in announced_sources(redis)]
     groups = {group for table in tables for group in table["routing"]}
     groups |= {part.group for part in parts if part.group is not None}
     live = lease_holders(redis, groups)
     status: Status = {
         "tables": tables,
+        "sources": sources,
         "groups": [
             {
                 "group": group,
@@ -76,6 +84,35 @@ def read_status(redis: Redis, binary_redis: Redis) -> Status:
     }
     problems = chain(cluster_problems(status), *map(table_problems, tables))
     return status | {"problems": list(problems)}
+
+
+def _source_status(redis: Redis, name: str, tables: list[Status], now: float) -> Status:
+    """Describe a mirror, and add what its reader knows to the figures of its tables."""
+    report = read_report(redis, name)
+    status, silence = (report.status, max(0.0, now - report.at)) if report else (MirrorStatus(), 0)
+    served, failures = {table["name"]: table for table in tables}, []
+    mirrored = []
+    for each in status.tables:
+        lag = round(each.lag_seconds + (silence if silence > _SILENCE_SECONDS else 0), 3)
+        figures = {"copied_rows": each.copied_rows, "copied_share": each.copied_share}
+        mirrored.append(
+            {"name": str(each.name), "state": each.state, "lag_seconds": lag, **figures}
+        )
+        if table := served.get(f"{name}.{each.name}"):
+            table["lag_seconds"] = max(table["lag_seconds"], lag)
+            table["failures"] += [each.trouble.message] if each.trouble else []
+        elif each.trouble:
+            failures.append(f"{each.name}: {each.trouble.message}")
+    return {
+        "name": name,
+        "is_live": bool(redis.get(names.source_lease_key(name))),
+        "slot": status.slot,
+        "retained_log_bytes": status.retained_bytes if status.slot else None,
+        "max_retained_log_bytes": status.retained_bytes_max if status.slot else None,
+        "tables": mirrored,
+        "left_out": status.left_out,
+        "failures": [status.trouble.message] if status.trouble else failures,
+    }
 
 
 def _table_status(
@@ -100,6 +137,8 @@ def _table_status(
     def age(seconds: float) -> float:
         return round(max(0.0, now - seconds), 3)
 
+    topics = [topic_status(status, Topic(**each), routing.owners, now) for each in table.topics]
+    waiting_since += [now - topic["lag_seconds"] for topic in topics]
     own = [
         n < progress.completed for n, move in enumerate(progress.moves) if move.table == table.name
     ]
@@ -117,6 +156,7 @@ def _table_status(
         "backlog_pushes": backlog.pushes,
         "backlog_bytes": backlog.size,
         "backlog_files": of_folders.get("files", 0),
+        "topics": topics,
         "rejects": status.get("rejects"),
         "recent_rejects": status.get("recent_rejects", []),
         "rejected_files": of_folders.get("rejected_files", 0),

@@ -15,6 +15,7 @@ from headrace.delta.snapshot import Snapshot
 from headrace.errors import HistoryExpired, StorageError, VersionNotFound
 from headrace.table.core import definition
 from headrace.table.core.subscriptions import FeedPosition, commit_digest
+from headrace.table.core.transaction import KEY_CHANGE
 from headrace.table.core.view import TableView
 from headrace.table.maintenance.vacuum import oldest_kept_version
 
@@ -114,6 +115,12 @@ class CommitReader:
         decoded = [
             decode_stored(storage, commit_path(n), c) for n, (c, _) in enumerate(found, first)
         ]
+        infos = (action.get("commitInfo", {}) for actions in decoded for action in actions)
+        if any(info.get("operation") == KEY_CHANGE for info in infos):
+            raise HistoryExpired(
+                f"{storage.location} has been given another key; start again from a snapshot, "
+                "first dropping the subscription if it has a name."
+            )
         if found:
             self._anchor = found[-1]
             self.last_read = first + len(found) - 1, commit_digest(found[-1][0])

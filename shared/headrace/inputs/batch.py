@@ -34,8 +34,9 @@ class Notation(StrEnum):
 class Reject:
     """A record, or a whole file, that was not applied."""
 
-    origin: str  # A file, or empty for rows that were passed in.
-    line: int | None  # From 1: the line of a text file, otherwise the row. None for a whole file.
+    origin: str  # A file, a topic's partition, or empty for rows that were passed in.
+    # From 1: the line of a text file, otherwise the row. A message's offset. None for a whole file.
+    line: int | None
     reason: str
     record: str  # As a text file has it, otherwise its cells as a JSON object.
     operation: str = Operation.UPSERT
@@ -43,7 +44,8 @@ class Reject:
     def __str__(self) -> str:
         if self.line is None:
             return self.reason
-        where = f"{self.origin}, line {self.line}" if self.origin else f"Row {self.line}"
+        unit = "offset" if self.origin.startswith("kafka://") else "line"
+        where = f"{self.origin}, {unit} {self.line}" if self.origin else f"Row {self.line}"
         return f"{where}: {self.reason}"
 
 
@@ -120,6 +122,9 @@ class Batch(RowMarks):
     origin: str = ""
     # Finding line numbers can be slow, so it is done only for rows that are rejected.
     locate: Callable[[Integers], Located] = count_from_one
+    numbers: Integers | None = None  # For each row its record's, from 0, if the reader gives them.
+    # For records from several origins: it gives each reject its own, with its place there.
+    place: Callable[[Reject], Reject] | None = None
     # For records that are still at hand: the table that some of them would make by themselves.
     remake: Callable[[Integers], pa.Table] | None = None
     text_bytes: int = 0  # What `locate` keeps alive.

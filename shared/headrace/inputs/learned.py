@@ -6,7 +6,12 @@ from typing import Any, Self
 from headrace.stored import Members
 
 _MEMBERS = Members(
-    "decimal_separator", "date_order", "source_tables", "source_columns", "valueless"
+    "decimal_separator",
+    "date_order",
+    "source_tables",
+    "source_columns",
+    "valueless",
+    "has_other_keys",
 )
 
 
@@ -23,6 +28,7 @@ class Learned:
     source_columns: tuple[str, ...] = ()  # Theirs, by which another source table joins them.
     # The paths of the columns, fields and elements that have a type but have had no value.
     valueless: tuple[tuple[str, ...], ...] = ()
+    has_other_keys: bool = False  # A message's plain key has differed from its row's.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], subject: str) -> Self:

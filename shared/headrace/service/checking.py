@@ -12,6 +12,8 @@ from headrace.errors import HeadraceError, InvalidUsage
 from headrace.options import Options, parse_options
 from headrace.service.config import Config, TableConfig, blaming
 from headrace.service.reporter import Reporter
+from headrace.sources.kafka.opening import open_topic
+from headrace.sources.kafka.settings import Topic
 from headrace.sources.landing.folder import (
     LandingFolder,
     attach,
@@ -37,7 +39,8 @@ class CheckedTable:
 
     def declared(self, reporter: Reporter) -> Declared:
         table = self.config
-        return Declared(table.name, partial(self._open, reporter), self.folders, table.flags.format)
+        opener = partial(self._open, reporter)
+        return Declared(table.name, opener, self.folders, table.flags.format, table.topics)
 
     def _open(self, reporter: Reporter) -> TableView:
         table = self.config
@@ -117,8 +120,21 @@ def _check(
         checked.changes.extend(declare.shaping_changes(view, table.flags))
         checked.changes.extend(f"load {f.storage.location}" for f in landing if not f.is_known)
         checked.changes.extend(_mode_changes(landing))
+        unread = (topic for topic in table.topics if not view.state.position(0, topic.source))
+        checked.changes.extend(f"read {topic.origin}" for topic in unread)
         checked.warnings.extend([*_kept_options(view, table, earlier), *_kept_modes(landing)])
     return checked
+
+
+def topic_problems(table: CheckedTable) -> Iterator[tuple[str, str]]:
+    """Ask the brokers, and try the first messages on a table that is new. This can take a while."""
+    config = table.config
+    for topic in config.topics:
+        try:
+            view, _ = declare.open_or_define(config.path, config.flags, sets_any_option=True)
+            open_topic(topic, view, config.flags.format).try_first_piece()
+        except HeadraceError as error:
+            yield topic.url, str(error)
 
 
 def _serving_changes(served: Registration, table: CheckedTable) -> Iterator[str]:
@@ -126,6 +142,10 @@ def _serving_changes(served: Registration, table: CheckedTable) -> Iterator[str]
         yield f"serve {table.location} instead of {served.location}"
     if served.format != (format := table.config.flags.format):
         yield f"change format from {served.format} to {format}"
+    read = {topic.name for topic in table.config.topics}
+    for topic in (Topic(**each) for each in served.topics):
+        if topic.name not in read:
+            yield f"stop reading {topic.origin}"
     globs = {folder.storage.location: folder.glob for folder in table.folders}
     for location, glob in served.landing.items():
         if location not in globs:

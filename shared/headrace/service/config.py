@@ -2,9 +2,10 @@
 
 import re
 import tomllib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
 
@@ -18,25 +19,37 @@ from headrace.declaration import (
     DeclaredShaping,
     remembered_options,
 )
-from headrace.errors import InvalidUsage
+from headrace.errors import InvalidUsage, did_you_mean
 from headrace.options import duration, parse_argument, parse_options, size
 from headrace.service.sections import (
     FlowerSection,
     FolderSection,
     Heading,
+    MirroredSection,
+    SourceSection,
     SubscriptionSection,
     TableSection,
     Texts,
+    TopicSection,
     TopSection,
     suggestion,
 )
-from headrace.storage.storage import resolve
+from headrace.sources.kafka.settings import Topic, declare_topic, is_topic
+from headrace.sources.postgres.settings import Mirror, TableName, check_driver, declare_mirror
+from headrace.storage.storage import is_within, resolve
 from headrace.table.core.subscriptions import check_name
 
 # The keys of each section, which the manual must list.
-_TOP, _FLOWER, _TABLE, _SINK = (
+_TOP, _FLOWER, _TABLE, _SOURCE, _TOPIC, _SINK = (
     {key: get_origin(kind) for key, kind in get_type_hints(section).items()}
-    for section in (TopSection, FlowerSection, TableSection, SubscriptionSection)
+    for section in (
+        TopSection,
+        FlowerSection,
+        TableSection,
+        SourceSection,
+        TopicSection,
+        SubscriptionSection,
+    )
 )
 _KEYS_OF_FLAGS = {"--set": "options", "--type": "types", "--partition-by": "partition_by"}
 _KEYS_OF_FLAGS |= {"--scd2-ignore": "scd2_ignore", "--sequence-group": "sequence_groups"}
@@ -47,7 +60,7 @@ _NAME = re.compile(r"\w[\w.-]{0,99}")
 
 @dataclass(frozen=True, kw_only=True)
 class TableConfig:
-    """A declared table, with the folders that feed it."""
+    """A declared table, with the folders and the topics that feed it."""
 
     name: str
     path: str
@@ -55,6 +68,7 @@ class TableConfig:
     landing: list[str]
     glob: str | None
     modes: dict[str, str]  # Of those landing folders that are given one.
+    topics: tuple[Topic, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +81,10 @@ class Config:
     groups: int | None
     flower: FlowerSection
     tables: list[TableConfig]
+    mirrors: list[Mirror]
     sinks: list[Sink]
     rebalance_seconds: float | None  # The interval of `auto_rebalance`, if that is on.
-    mistakes: dict[str, str]  # Of the tables and subscriptions that are left out, by section.
+    mistakes: dict[str, str]  # Of the sections that are left out.
 
 
 def read_config(name: str) -> Config:
@@ -95,7 +110,7 @@ def read_sections(name: str) -> Config:
         raise InvalidUsage(f"{file} is not valid TOML: {error}.") from None
     at = Heading(file)
     top = at.read(TopSection, values)
-    if not top.tables:
+    if not (top.tables or top.sources):
         raise at.mistake("tables", "is missing; add a section such as [tables.orders].")
     with blaming(file, "rebalance_interval"):
         seconds = parse_argument("It", top.rebalance_interval, duration)
@@ -105,10 +120,19 @@ def read_sections(name: str) -> Config:
     for named in top.tables.items():
         with _noting(mistakes, f"tables.{named[0]}"):
             tables.append(_table(*at.inner("tables").read_named(TableSection, *named)))
+    mirrors: list[Mirror] = []
+    sources = at.inner("sources")
+    for named in top.sources.items():
+        with _noting(mistakes, f"sources.{named[0]}"):
+            if is_topic(sources.url_in(*named)):
+                fed = sources.read_named(TopicSection, *named)
+                tables = _with_topic(*fed, tables, top.tables.keys())
+            else:
+                mirrors.append(_mirror(*sources.read_named(SourceSection, *named), mirrors))
     for named in top.subscriptions.items():
         with _noting(mistakes, f"subscriptions.{named[0]}"):
             section = at.inner("subscriptions").read_named(SubscriptionSection, *named)
-            sinks.append(_sink(*section, tables, top.tables.keys()))
+            sinks.append(_sink(*section, tables, mirrors, top.tables.keys()))
     return Config(
         file=file,
         redis=top.redis,
@@ -116,6 +140,7 @@ def read_sections(name: str) -> Config:
         groups=top.groups,
         flower=at.inner("flower").read(FlowerSection, top.flower),
         tables=tables,
+        mirrors=mirrors,
         sinks=sinks,
         rebalance_seconds=seconds if top.auto_rebalance else None,
         mistakes=mistakes,
@@ -161,26 +186,21 @@ def _table(name: str, at: Heading, section: TableSection) -> TableConfig:
         raise at.mistake("path", f'is missing; add one, such as path = "lake/{name}".')
     if (chosen := section.format or "auto") not in FORMATS:
         raise at.mistake("format", f"is not a format; {suggestion(chosen, FORMATS)}")
-    options = section.options | remembered_options(chosen, section.delete_when or None)
-    for option, value in options.items():
-        with blaming(at.file, f"{at.prefix}options.{option}"):
-            parse_options({option: value})
-    flags = Declaration(
+    flags = replace(
+        _declaration(at, section, remembered_options(chosen, section.delete_when or None)),
         key=_listed(section.key),
         sequence=_listed(section.sequence),
-        partition_by=_listed(section.partition_by),
-        shards=section.shards,
-        types={column: str(kind) for column, kind in section.types.items()},
-        options=options,
         format=chosen,
-        deletion_vectors=section.deletion_vectors,
-        shaping=DeclaredShaping(**_given(section, "rename", "derive", "where", "hash", "drop")),
         merging=DeclaredMerging(
             **_given(section, "scd2", "scd2_ignore", "aggregate", "sequence_groups")
         ),
         mode=section.mode,
     )
     folders = list(_folders(at, section))
+    if any(is_topic(folder.path) for folder in folders):
+        raise at.mistake(
+            "landing", f"cannot have a topic; add a section [sources.{name}] with its url."
+        )
     return TableConfig(
         name=name,
         path=at.located(section.path),
@@ -189,6 +209,82 @@ def _table(name: str, at: Heading, section: TableSection) -> TableConfig:
         glob=section.glob,
         modes={at.located(f.path): mode for f in folders if (mode := f.mode or section.mode)},
     )
+
+
+def _declaration(at: Heading, section: MirroredSection, more: Mapping[str, str]) -> Declaration:
+    for option, value in (options := {**section.options, **more}).items():
+        with blaming(at.file, f"{at.prefix}options.{option}"):
+            parse_options({option: value})
+    return Declaration(
+        partition_by=_listed(section.partition_by),
+        shards=section.shards,
+        types={column: str(kind) for column, kind in section.types.items()},
+        options=options,
+        deletion_vectors=section.deletion_vectors,
+        shaping=DeclaredShaping(**_given(section, "rename", "derive", "where", "hash", "drop")),
+        merging=DeclaredMerging(**_given(section, "scd2", "scd2_ignore")),
+    )
+
+
+def _mirror(name: str, at: Heading, section: SourceSection, others: list[Mirror]) -> Mirror:
+    if not _NAME.fullmatch(name) or "." in name:
+        raise InvalidUsage(
+            f"{at.file}: sources.{name} is not a usable name; use letters, digits and _-."
+        )
+    if not section.url:
+        raise at.mistake("url", 'is missing; add one, such as url = "postgresql://USER@HOST/DB".')
+    if not section.path:
+        raise at.mistake("path", 'is missing; add the lake\'s folder, such as path = "lake".')
+    declarations = {}
+    for named in section.per_table.items():
+        pattern, inner, table = at.inner("per_table").read_named(MirroredSection, *named)
+        declarations[pattern] = _declaration(inner, table, {})
+    with blaming(at.file, f"sources.{name}"):
+        mirror = declare_mirror(
+            section.url,
+            at.located(section.path),
+            name=name,
+            declarations=declarations,
+            **_given(section, "tables", "publication", "max_retained_log"),
+        )
+        check_driver()
+    for other in others:
+        if is_within(other.lake, mirror.lake) or is_within(mirror.lake, other.lake):
+            raise at.mistake("path", f"overlaps that of {other.name}; give each its own folder.")
+    return mirror
+
+
+def _with_topic(
+    name: str, at: Heading, section: TopicSection, tables: list[TableConfig], named: Collection[str]
+) -> list[TableConfig]:
+    """Return the tables, with those that a topic feeds changed."""
+    if not (fed := _listed(section.tables) or [name] * (name in named)):
+        example = min(named, default="NAME")
+        raise at.mistake(
+            "tables", f'is missing; name those that it feeds, as in tables = ["{example}"].'
+        )
+    for table in (table for table in fed if table not in named):
+        fix = did_you_mean(table, named) or f"add a section [tables.{table}]."
+        raise at.mistake("tables", f"cannot have {table!r}; {fix}")
+    _check_mode(at, section.mode)
+    options = _given(section, "schema_registry", "start_from")
+
+    def with_topic(table: TableConfig) -> TableConfig:
+        with blaming(at.file, f"sources.{name}"):
+            topic = declare_topic(section.url, mode=section.mode, format=table.flags.format)
+            parsed, own = parse_options(options), parse_options(table.flags.options)
+            if topic.name in (other.name for other in table.topics):
+                raise InvalidUsage(
+                    f"{table.name} reads a topic {topic.name!r} already; take one out."
+                )
+            for option in (each for each, value in parsed.items() if own.get(each, value) != value):
+                raise InvalidUsage(
+                    f"{table.name} has another {option} already, and can have only one."
+                )
+        flags = replace(table.flags, options=table.flags.options | options)
+        return replace(table, flags=flags, topics=(*table.topics, topic))
+
+    return [with_topic(table) if table.name in fed else table for table in tables]
 
 
 def _folders(at: Heading, section: TableSection) -> Iterator[FolderSection]:
@@ -213,11 +309,17 @@ def _sink(
     at: Heading,
     section: SubscriptionSection,
     tables: list[TableConfig],
+    mirrors: list[Mirror],
     named: Collection[str],
 ) -> Sink:
     paths = {table.name: resolve(table.path) for table in tables}
     if not (followed := _listed(section.tables)):
-        raise at.mistake("tables", f'is missing; add one, such as tables = ["{min(named)}"].')
+        example = min(named, default="SOURCE.SCHEMA.TABLE")
+        raise at.mistake("tables", f'is missing; add one, such as tables = ["{example}"].')
+    for table, mirror in product(followed, mirrors):
+        source, *parts = table.split(".", 2)
+        if source == mirror.name and parts[1:] and mirror.selects(own := TableName(*parts)):
+            paths[table], named = mirror.location_of(own), [*named, table]
     for key, given, known in [
         *(("tables", table, list(named)) for table in followed),
         ("format", section.format or "json", ["json", "debezium"]),
@@ -251,5 +353,5 @@ def _listed(texts: Texts | None) -> list[str] | None:
     return [texts] if isinstance(texts, str) else texts
 
 
-def _given(section: TableSection | SubscriptionSection, *keys: str) -> dict[str, Any]:
+def _given(section: object, *keys: str) -> dict[str, Any]:
     return {key: value for key in keys if (value := getattr(section, key)) is not None}

@@ -1,4 +1,4 @@
-"""Running what a `headrace.toml` declares: the whole cluster, or only its beat or its feeds."""
+"""Running what a `headrace.toml` declares: the whole cluster, or its beat, feeds or readers."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,11 +8,18 @@ from pathlib import Path
 from headrace.cluster.core import settings
 from headrace.cluster.core.connection import check_redis, connect, reporting_outages
 from headrace.cluster.core.registry import Registration, Registry
-from headrace.errors import InvalidUsage
-from headrace.service.checking import check_tables
+from headrace.errors import HeadraceError, InvalidUsage
+from headrace.service.checking import check_tables, topic_problems
 from headrace.service.config import read_config, read_sections
 from headrace.service.live_config import LiveConfig, state_dir_of
-from headrace.service.processes import beat_part, flower_environment, keep_running, sink_part
+from headrace.service.mirror_watch import MirrorWatch
+from headrace.service.processes import (
+    beat_part,
+    flower_environment,
+    keep_running,
+    reader_part,
+    sink_part,
+)
 from headrace.service.reporter import Reporter
 from headrace.service.running import required_url, running_url
 from headrace.service.service import Service, serving, start_registrar
@@ -52,8 +59,9 @@ def run_cluster(
             flower = flower_environment(
                 state, config.flower.address, config.flower.port, reporter.note
             )
+        watch = MirrorWatch(live.mirrors.values(), reporter)
         with serving(
-            live.declared,
+            [*live.declared, *watch.declared],
             redis_url,
             supervisor,
             state,
@@ -67,13 +75,17 @@ def run_cluster(
             def keep_parts() -> None:
                 sinks = (sink_part(sink, service.url, state) for sink in live.sinks.values())
                 service.keep_running("feeds", list(sinks))
+                readers = (reader_part(each, service.url, state) for each in live.mirrors.values())
+                service.keep_running("readers", list(readers))
                 beat = beat_part(service.url, state, live.config.rebalance_seconds)
                 service.keep_running("beat", [beat])
 
             where = "" if redis_url else f" Redis's URL is in {state / settings.URL_FILE}."
             keep_parts()
-            reporter.note(f"Serving {', '.join(live.tables)}.{where} Ctrl-C stops.")
-            _supervise(service, live, groups, keep_parts, stop, reporter)
+            reporter.note(
+                f"Serving {', '.join([*live.tables, *live.mirrors])}.{where} Ctrl-C stops."
+            )
+            _supervise(service, live, watch, groups, keep_parts, stop, reporter)
 
 
 def run_beat(
@@ -87,7 +99,8 @@ def run_beat(
 ) -> None:
     """Keep the file's tables registered and run beat, for workers that were started apart."""
     live = LiveConfig(file, state_dir, reporter)
-    config, tables = live.config, live.declared
+    watch = MirrorWatch(live.mirrors.values(), reporter)
+    config, tables = live.config, [*live.declared, *watch.declared]
     url = required_url(redis_url or config.redis, live.state_dir)
     with Supervisor(None, reporter.note) as supervisor:
         with reporting_outages():
@@ -101,7 +114,7 @@ def run_beat(
             service.keep_running("beat", [beat])
 
         keep_parts()
-        _supervise(service, live, groups, keep_parts, stop, reporter)
+        _supervise(service, live, watch, groups, keep_parts, stop, reporter)
 
 
 def run_feeds(
@@ -118,6 +131,18 @@ def run_feeds(
     keep_running([sink_part(sink, url, state) for sink in config.sinks], reporter.note)
 
 
+def run_readers(
+    file: str, reporter: Reporter, *, redis_url: str | None, state_dir: str | None
+) -> None:
+    """Read the file's sources, or stand by for their readers, until asked to stop."""
+    config = read_config(file)
+    if not config.mirrors:
+        raise InvalidUsage(f"{file} declares no source; add a section such as [sources.shop].")
+    state = state_dir_of(config, state_dir)
+    url = required_url(redis_url or config.redis, state)
+    keep_running([reader_part(mirror, url, state) for mirror in config.mirrors], reporter.note)
+
+
 def check_config(file: str, *, redis_url: str | None, state_dir: str | None) -> ConfigReport:
     """Compare the file with its tables, and with the cluster if that is running."""
     config = read_sections(file)
@@ -128,13 +153,33 @@ def check_config(file: str, *, redis_url: str | None, state_dir: str | None) -> 
             served = _served_from(config.file.resolve(), Registry(connect(url)).tables())
     tables, mistakes = check_tables(config, state, {}, served)
     changes = {name: table.changes for name, table in tables.items() if table.changes}
+    warnings = {name: table.warnings for name, table in tables.items() if table.warnings}
+    for name, checked in tables.items():
+        for url, problem in topic_problems(checked):
+            mistakes[f"{name} {url}"] = f"{config.file}: tables.{name}: {problem}"
+    known = list(tables)
+    for mirror in config.mirrors:
+        from headrace.sources.postgres.preview import preview
+
+        try:
+            found = preview(mirror)
+        except HeadraceError as error:
+            mistakes[f"sources.{mirror.name}"] = f"{config.file}: sources.{mirror.name}: {error}"
+        else:
+            known += found.tables
+            mistakes |= {
+                each: f"{config.file}: sources.{mirror.name}: {each}" for each in found.mistakes
+            }
+            changes |= found.changes
+            warnings |= {mirror.name: found.warnings} if found.warnings else {}
     for table in served:
-        if table.name not in tables and f"tables.{table.name}" not in mistakes:
+        sections = {f"tables.{table.name}", f"sources.{table.name.partition('.')[0]}"}
+        if table.name not in known and sections.isdisjoint(mistakes):
             changes[table.name] = ["stop serving it, and keep its files"]
     return ConfigReport(
         changes=changes,
-        unchanged=[name for name in tables if name not in changes],
-        warnings={name: table.warnings for name, table in tables.items() if table.warnings},
+        unchanged=[name for name in known if name not in changes],
+        warnings=warnings,
         mistakes=list(mistakes.values()),
     )
 
@@ -150,17 +195,20 @@ def _served_from(file: Path, tables: Sequence[Registration]) -> list[Registratio
 def _supervise(
     service: Service,
     live: LiveConfig,
+    watch: MirrorWatch,
     groups: int | None,
     keep_parts: Callable[[], None],
     stop: StopRequest,
     reporter: Reporter,
 ) -> None:
     told: set[str] = set()
-    registrar = service.registrar
+    registrar, redis = service.registrar, connect(service.url)
     registrar.mistakes, registrar.sinks = list(live.mistakes.values()), list(live.sinks)
     while not stop.is_set:
-        if live.follow():
-            registrar.declare(live.declared, groups or live.config.groups or 1)
+        has_changed = live.follow()
+        if watch.follow(redis, live.mirrors.values()) or has_changed:
+            service.declare([*live.declared, *watch.declared], groups or live.config.groups or 1)
+        if has_changed:
             registrar.mistakes, registrar.sinks = list(live.mistakes.values()), list(live.sinks)
             keep_parts()
         failures = ((f"{name}: " if name else "", failure) for name, failure in service.supervise())

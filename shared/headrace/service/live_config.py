@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -14,6 +15,7 @@ from headrace.errors import InvalidUsage
 from headrace.service.checking import CheckedTable, check_tables
 from headrace.service.config import Config, read_sections
 from headrace.service.reporter import Reporter
+from headrace.sources.postgres.settings import Mirror
 
 # An editor may be halfway through the file, which then lacks some tables.
 _SETTLE_SECONDS = 1
@@ -32,11 +34,12 @@ class LiveConfig:
         self.config = read_sections(file)
         self.state_dir = state_dir_of(self.config, state_dir)
         self.sinks: dict[str, Sink] = {}
+        self.mirrors: dict[str, Mirror] = {}
         self.tables: dict[str, Declared] = {}  # Those that are, or were, without a mistake.
         self.mistakes: dict[str, str] = {}
         self._checked: dict[str, CheckedTable] = {}
         self._take_up(self.config)
-        if not self.tables:
+        if not (self.tables or self.mirrors):
             raise InvalidUsage(next(iter(self.mistakes.values())))
         self._report_mistakes({})
 
@@ -60,7 +63,7 @@ class LiveConfig:
         if content == self._applied or time.monotonic() < self._seen_at + _SETTLE_SECONDS:
             return False
         self._applied, before, mistakes = content, self.tables, self.mistakes
-        sinks = self.sinks
+        sinks, mirrors = self.sinks, self.mirrors
         try:
             config = read_sections(str(self._file))
         except InvalidUsage as error:
@@ -77,10 +80,17 @@ class LiveConfig:
                 f"Removing the subscription {name}. Its tables keep its position until "
                 f"'headrace changes TABLE --name {name} --drop'."
             )
+        for name in sorted(mirrors.keys() - self.mirrors.keys()):
+            self._reporter.note(
+                f"Removing the source {name}. Its slot retains the server's log until "
+                "'headrace mirror URL LAKE --remove'."
+            )
         return True
 
     def _take_up(self, config: Config) -> None:
-        checked, self.mistakes = check_tables(config, self.state_dir, self._checked)
+        checked, self.mistakes = check_tables(
+            self._with_last_topics(config), self.state_dir, self._checked
+        )
         self.tables = {
             name: self.tables[name]
             if table is self._checked.get(name)
@@ -89,7 +99,22 @@ class LiveConfig:
         }
         kept = {n: sink for n, sink in self.sinks.items() if f"subscriptions.{n}" in self.mistakes}
         self.sinks = kept | {sink.name: sink for sink in config.sinks}
+        sound = {n: each for n, each in self.mirrors.items() if f"sources.{n}" in self.mistakes}
+        self.mirrors = sound | {mirror.name: mirror for mirror in config.mirrors}
         self.config, self._checked = config, checked
+
+    def _with_last_topics(self, config: Config) -> Config:
+        """While a source's section has a mistake, no running table loses a topic."""
+        if not any(section.startswith("sources.") for section in config.mistakes):
+            return config
+        running = {name: table.config for name, table in self._checked.items()}
+        tables = [
+            last
+            if len((last := running.get(table.name, table)).topics) > len(table.topics)
+            else table
+            for table in config.tables
+        ]
+        return replace(config, tables=tables)
 
     def _report_mistakes(self, earlier: Mapping[str, str]) -> None:
         for section, message in self.mistakes.items():

@@ -1,9 +1,9 @@
-"""Running the service for one table's landing folders, until it is done or asked to stop."""
+"""Running the service for one table's folders and topics, until it is done or asked to stop."""
 
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from headrace.cluster.core import names
@@ -11,7 +11,7 @@ from headrace.cluster.core.connection import check_redis
 from headrace.cluster.core.registry import Failure
 from headrace.cluster.registrar import Declared
 from headrace.declaration import Declaration
-from headrace.errors import HeadraceError, InvalidInput, ServiceError, StorageError
+from headrace.errors import HeadraceError, InvalidInput, InvalidUsage, ServiceError, StorageError
 from headrace.inputs.fit.conform import check_batches
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.formats.readers import read_chunks
@@ -20,6 +20,8 @@ from headrace.service.service import Service, serving
 from headrace.service.stopping import StopRequest
 from headrace.service.supervisor import Supervisor
 from headrace.service.watch import Watch
+from headrace.sources.kafka.opening import open_topic
+from headrace.sources.kafka.settings import Topic, declare_topic, is_topic
 from headrace.sources.landing.folder import (
     LandingFolder,
     Listing,
@@ -64,7 +66,12 @@ def load_folders(
 
     A mistake in the arguments is raised before anything is created or started.
     """
-    given = [Folder.from_argument(name, glob, flags.mode) for name in landing]
+    given = [Folder.from_argument(name, glob, flags.mode) for name in landing if not is_topic(name)]
+    topics = [
+        declare_topic(u, mode=flags.mode, format=flags.format) for u in landing if is_topic(u)
+    ]
+    if len({topic.name for topic in topics}) < len(topics):
+        raise InvalidUsage("A table can read only one topic of a name; give each once.")
     state = state_dir.absolute()
     view, is_new = declare.open_or_define(table, flags)
     check_apart([folder.storage for folder in given], view.storage, Storage(state))
@@ -75,6 +82,7 @@ def load_folders(
         _check_some_file_fits(
             folders, listings, view.read_settings(ReadSettings(format=flags.format))
         )
+    topics = [_checked(topic, view, flags.format, once=once, is_new=is_new) for topic in topics]
     confirms_cleaning = "clean_source" in flags.options
     check_cleaning(folders, confirms_cleaning=confirms_cleaning)
     if redis_url is not None:
@@ -85,11 +93,11 @@ def load_folders(
         folders = LandingFolder.of(view, given)
         reporter.attaching(folders)
         attach(folders, confirms_cleaning=confirms_cleaning)
-        watch = Watch(folders, listings, reporter)
+        watch = Watch(folders, listings, reporter, view, topics)
         watch.report_too_old()
         watch.report_held()
         name = view.storage.location.rpartition("/")[2]
-        declared = Declared(name, view.reopen, given, flags.format)
+        declared = Declared(name, view.reopen, given, flags.format, topics)
         with serving(
             [declared],
             redis_url,
@@ -100,13 +108,26 @@ def load_folders(
             maintains_on_demand=once,
         ) as service:
             if not once:
-                reporter.note(
-                    f"Watching {', '.join(landing)} for files to load into {table}. Ctrl-C stops."
+                watched = ", ".join(
+                    [*(n for n in landing if not is_topic(n)), *(t.origin for t in topics)]
                 )
+                kinds = " and ".join(["files"] * bool(given) + ["messages"] * bool(topics))
+                reporter.note(f"Watching {watched} for {kinds} to load into {table}. Ctrl-C stops.")
             is_done = _supervise(service, watch, stop, reporter, once=once)
             reporter.stopping()
     watch.report()
     return LoadOutcome(view=view, totals=watch.totals, is_done=is_done)
+
+
+def _checked(topic: Topic, view: TableView, format: str, *, once: bool, is_new: bool) -> Topic:
+    """A service waits for the broker of a table that it has had before."""
+    topic.client_settings()
+    if not (once or is_new):
+        return topic
+    source = open_topic(topic, view, format)
+    ends = source.look().ends
+    source.try_first_piece()
+    return replace(topic, until=list(ends)) if once else topic
 
 
 def _first_listing(folder: LandingFolder, *, may_wait: bool) -> Listing:
@@ -131,7 +152,8 @@ def _supervise(
             if not watch.is_due():
                 time.sleep(_TICK_SECONDS)
                 continue
-            left = watch.files_left()
+            files, messages = watch.files_left(), watch.messages_left()
+            left = files + (messages or 0)
             watch.report()
             if service.lacks_maintenance and watch.is_maintenance_due():
                 service.start_maintenance()
@@ -148,7 +170,7 @@ def _supervise(
             own_failures = 0
             if is_done:
                 return True
-            reporter.waiting(left, once=once)
+            reporter.waiting(files, once=once) if messages is None else reporter.consuming(messages)
         for failure in failures:
             is_final = not failure.is_transient or failure.times >= _FAILURES_MAX
             if once and is_final and not (left and failure.task in names.MAINTENANCE_TASKS):

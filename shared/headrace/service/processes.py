@@ -19,6 +19,7 @@ from headrace.service.embedded_redis import is_free, write_private
 from headrace.service.running import required_url
 from headrace.service.stopping import StopRequest
 from headrace.service.supervisor import ChildProcess, Supervisor
+from headrace.sources.postgres.settings import Mirror
 
 _FLOWER_PORT = 5555
 
@@ -26,7 +27,7 @@ _FLOWER_PORT = 5555
 def part_for(
     role: str, url: str, state_dir: Path, more: Mapping[str, str] | None = None
 ) -> ChildProcess:
-    """The role is a group's number, standby, maintenance, beat, flower or feed."""
+    """The role is a group's number, standby, maintenance, beat, flower, feed or reader."""
     settings.lease_seconds()  # A mistake in it is better reported here than in a log.
     environment = {settings.REDIS_VARIABLE: url, settings.STATE_DIR_VARIABLE: str(state_dir)}
     module = ["headrace_scheduler"] if role == "beat" else ["headrace_workers", role]
@@ -48,6 +49,11 @@ def beat_part(
 def sink_part(sink: Sink, url: str, state_dir: Path) -> ChildProcess:
     part = part_for("feed", url, state_dir, {settings.SINK_VARIABLE: json.dumps(vars(sink))})
     return replace(part, name=f"feed-{sink.name}")
+
+
+def reader_part(mirror: Mirror, url: str, state_dir: Path) -> ChildProcess:
+    part = part_for("reader", url, state_dir, {settings.MIRROR_VARIABLE: mirror.to_json()})
+    return replace(part, name=f"reader-{mirror.name}")
 
 
 def flower_environment(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from headrace.inputs.batch import Reject
     from headrace.sources.landing.folder import LandingFolder
+    from headrace.sources.postgres.status import MirroredStatus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,12 @@ class Reporter:
 
     def waiting(self, files_left: int, *, once: bool) -> None:
         """The load goes on. With no files left, `once` waits only for pushes and maintenance."""
+
+    def consuming(self, messages_left: int) -> None:
+        """A topic is being read. Only with `once` is it known how much is left."""
+
+    def copying(self, tables: Sequence["MirroredStatus"]) -> None:
+        """These tables of a mirror are being copied, or wait for that. There may be none."""
 
     def stopping(self) -> None:
         """The load has ended, and its processes are about to be stopped."""

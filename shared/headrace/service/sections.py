@@ -28,7 +28,7 @@ _WORDS: dict[type, str] = {
 
 
 class TopSection(Struct, frozen=True):
-    """The keys before any header. Its three tables are sections, which are checked in turn."""
+    """The keys before any header. Its four tables are sections, which are checked in turn."""
 
     redis: str | None = None
     state_dir: str | None = None
@@ -37,6 +37,7 @@ class TopSection(Struct, frozen=True):
     rebalance_interval: str = "2m"
     flower: dict[str, Any] = {}
     tables: dict[str, Any] = {}
+    sources: dict[str, Any] = {}
     subscriptions: dict[str, Any] = {}
 
 
@@ -48,22 +49,14 @@ class FlowerSection(Struct, frozen=True):
     port: Annotated[int, Meta(ge=1, le=65_535)] | None = None
 
 
-class TableSection(Struct, frozen=True):
-    """The keys of `[tables.NAME]`."""
+class MirroredSection(Struct, frozen=True):
+    """The keys of `[sources.NAME.per_table.PATTERN]`, which any table may have."""
 
-    path: str = ""
-    key: Texts | None = None
-    sequence: Texts | None = None
     partition_by: Texts | None = None
     shards: int | None = None
     deletion_vectors: bool | None = None
     types: dict[str, Any] = {}
     options: dict[str, Any] = {}
-    landing: str | list[str | dict[str, Any]] | None = None
-    glob: str | None = None
-    format: str = ""
-    delete_when: str = ""
-    mode: str | None = None
     rename: dict[str, Any] | None = None
     derive: dict[str, Any] | None = None
     where: str | None = None
@@ -71,8 +64,42 @@ class TableSection(Struct, frozen=True):
     drop: Texts | None = None
     scd2: bool | None = None
     scd2_ignore: Texts | None = None
+
+
+class TableSection(MirroredSection, frozen=True):
+    """The keys of `[tables.NAME]`."""
+
+    path: str = ""
+    key: Texts | None = None
+    sequence: Texts | None = None
+    landing: str | list[str | dict[str, Any]] | None = None
+    glob: str | None = None
+    format: str = ""
+    delete_when: str = ""
+    mode: str | None = None
     aggregate: dict[str, Any] | None = None
     sequence_groups: dict[str, Any] | None = None
+
+
+class SourceSection(Struct, frozen=True):
+    """The keys of a `[sources.NAME]` whose URL is a database's."""
+
+    url: str = ""
+    path: str = ""
+    tables: Texts | None = None
+    publication: str | None = None
+    max_retained_log: str | None = None
+    per_table: dict[str, Any] = {}
+
+
+class TopicSection(Struct, frozen=True):
+    """The keys of a `[sources.NAME]` whose URL is a topic's. The last two are options."""
+
+    url: str = ""
+    tables: Texts | None = None
+    mode: str | None = None
+    schema_registry: str | None = None
+    start_from: str | None = None
 
 
 class FolderSection(Struct, frozen=True):
@@ -120,7 +147,7 @@ class Heading:
         for key, value in values.items():
             if key not in types:
                 fix = suggestion(key, types)
-                if section is TableSection and key in vars(Options()):
+                if issubclass(section, MirroredSection) and key in vars(Options()):
                     fix = did_you_mean(key, types) or f"it is an option, so write options.{key}."
                 raise self.mistake(key, f"is not a setting; {fix}")
             self._check(key, value, types[key])
@@ -136,6 +163,10 @@ class Heading:
         """Read a section that the user has named, such as a table's."""
         self._check(name, values, dict)
         return name, self.inner(name), self.inner(name).read(section, values)
+
+    def url_in(self, name: str, values: Any) -> object:
+        """Return a section's `url`, which says what kind of section it is."""
+        return self.inner(name)._fill("url", values.get("url")) if type(values) is dict else None
 
     def _check(self, key: str, value: object, annotation: Any) -> None:
         try:

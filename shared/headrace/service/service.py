@@ -83,6 +83,11 @@ class Service:
         self._outages = 0
         return list(failures)
 
+    def declare(self, tables: Sequence[Declared], groups: int) -> None:
+        """Serve these tables, from the next call of `supervise`."""
+        self.registrar.declare(tables, groups)
+        self._renewed = 0
+
     def keep_running(self, kind: str, wanted: Sequence[ChildProcess]) -> None:
         """Make these the parts of a kind. Those that already run as they should are left alone."""
         running = self.parts.get(kind, [])

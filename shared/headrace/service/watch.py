@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from headrace.cluster.core.settings import REMOTE_REST_SECONDS
 from headrace.inputs.batch import Reject
 from headrace.service.reporter import LoadNews, Reporter
+from headrace.sources.kafka.settings import Topic
 from headrace.sources.landing.folder import PURGED, LandingFolder, Listing
 from headrace.sources.landing.outcomes import FileStatus
 from headrace.sources.landing.seen_log import due_seen_logs
 from headrace.storage.backend import FileEntry
 from headrace.table.core.journal import REJECTS
 from headrace.table.core.result import NOTICE, NULLED
+from headrace.table.core.view import TableView
 from headrace.table.journals import rejects
 from headrace.table.maintenance.upkeep import Upkeep
 
@@ -27,9 +29,11 @@ class Watch:
         folders: Sequence[LandingFolder],
         listings: Sequence[Listing],
         reporter: Reporter | None = None,
+        view: TableView | None = None,
+        topics: Sequence[Topic] = (),
     ) -> None:
         self._reporter = reporter or Reporter()
-        self._folders, self._view = folders, folders[0].view
+        self._folders, self._topics, self._view = folders, topics, view or folders[0].view
         self._upkeep = Upkeep(self._view)
         self._before = self._stored_totals()
         self._reported: Counter[str] = Counter()
@@ -47,7 +51,9 @@ class Watch:
 
     @property
     def totals(self) -> Counter[str]:
-        return self._reported + Counter(files_skipped=len(self._too_old))
+        totals = self._reported + Counter(files_skipped=len(self._too_old))
+        totals.update({"messages": 0} if self._topics else {})
+        return totals
 
     def is_due(self) -> bool:
         """Say whether to look at the table again."""
@@ -109,6 +115,14 @@ class Watch:
             left += sum(path in awaited for path in unlogged)
         return left
 
+    def messages_left(self) -> int | None:
+        """Count the offsets before the topics' `until`. Return None if there is no topic."""
+        if not self._topics:
+            return None
+        from headrace.sources.kafka.position import messages_left
+
+        return self._view.at_latest(lambda: sum(messages_left(self._view, t) for t in self._topics))
+
     def is_maintenance_due(self) -> bool:
         """Say whether the maintenance worker has work."""
         return bool(self._upkeep.owed() or due_seen_logs(self._view))
@@ -146,4 +160,8 @@ class Watch:
 
     def _stored_totals(self) -> Counter[str]:
         totals = self._view.at_latest(lambda: self._view.state.totals)
-        return sum((Counter(totals.get(f.log.source, {})) for f in self._folders), Counter())
+        sources = [
+            *(f.log.source for f in self._folders),
+            *(topic.source for topic in self._topics),
+        ]
+        return sum((Counter(totals.get(source, {})) for source in sources), Counter())

@@ -47,7 +47,7 @@ class Differences(Source[DifferencePiece]):
 
     name = None
 
-    def __init__(self, differences: Sequence[Difference]) -> None:
+    def __init__(self, differences: Iterable[Difference]) -> None:
         self._unread = iter(differences)
 
     def read(self, at: Positions, guard: CrashGuard) -> Iterable[DifferencePiece]:

@@ -17,6 +17,7 @@ from headrace.inputs.batch import Reject
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.streams import is_stream
 from headrace.sources.exports import Differences, chunks_of_files, chunks_of_rows, named_export
+from headrace.sources.kafka.settings import declare_topic, is_topic
 from headrace.storage.storage import Storage
 from headrace.table.admin import declare
 from headrace.table.core.result import WriteResult, counts_of
@@ -33,6 +34,7 @@ from headrace.table.write.write import Write
 # locations, the table's view and the read settings. Any other scheme is taken for a file's.
 SOURCES = {
     "file": "headrace.sources.files:NamedFiles",
+    "kafka": "headrace.sources.kafka.opening:open_once",
 }
 REJECTS_RETURNED_MAX = 100
 
@@ -45,6 +47,7 @@ class Loaded(NamedTuple):
     view: TableView
     result: WriteResult
     files: int
+    messages: int | None = None  # Those of a topic.
 
 
 def load(
@@ -73,9 +76,15 @@ def load(
 
         if mode != "sync":
             source = _open_source(locations, view, settings)
-            result = (tally := start()).load(source, settings.commit_bytes)
+            if locations and is_topic(locations[0]):
+                return _load_topic(source, start())
+            result = (tally := start()).load(
+                source, IngestPolicy(commit_bytes=settings.commit_bytes, refuses_pieces=False)
+            )
             return Loaded(tally.view, result, len(locations))
         check_syncable(view.definition, settings.format)
+        for url in filter(is_topic, locations):
+            declare_topic(url, mode=mode)
         with named_export(locations, view, settings) as files:
             subject = files[0].origin if len(files) == 1 else Terms.subject
             terms = Terms(subject=subject, is_forced=force, how_to_force=how_to_force)
@@ -99,13 +108,24 @@ def sync(view: TableView, rows: Rows, terms: Terms) -> WriteResult:
             return _write_differences(found, start, IngestPolicy.commit_bytes)[1]
 
 
+def _load_topic(source: Source[Any], tally: "_Tally") -> Loaded:
+    def total() -> int:
+        totals = tally.view.at_latest(lambda: tally.view.state.totals)
+        return totals.get(source.name or "", {}).get("messages", 0)
+
+    before = total()
+    result = tally.load(source, IngestPolicy(keeps_read_ahead=True))
+    return Loaded(tally.view, result, 0, total() - before)
+
+
 def _write_differences(
     comparison: Comparison, start: Callable[[], "_Tally"], commit_bytes: int
 ) -> tuple["_Tally", WriteResult]:
     """An export that is refused must not even create its table, or set its options."""
     for _ in comparison.steps:
         pass
-    result = (tally := start()).load(Differences(comparison.differences), commit_bytes)
+    policy = IngestPolicy(commit_bytes=commit_bytes, refuses_pieces=False)
+    result = (tally := start()).load(Differences(comparison.differences), policy)
     return tally, replace(result, unchanged=sum(d.unchanged for d in comparison.differences))
 
 
@@ -121,6 +141,8 @@ def _minding_memory() -> Iterator[None]:
 
 def _open_source(locations: Sequence[str], view: TableView, settings: ReadSettings) -> Source[Any]:
     scheme, is_url, _ = locations[0].partition("://") if locations else ("", "", "")
+    if locations[1:] and any(map(is_topic, locations)):
+        raise InvalidUsage("Give a topic by itself, and load the others with another command.")
     name = SOURCES[scheme if is_url and scheme in SOURCES else "file"]
     source: Source[Any] = resolve_name(name)(locations, view, settings)
     return source
@@ -137,11 +159,9 @@ class _Tally:
         self._notices: dict[str, None] = {}
         self._nulled: dict[str, None] = {}
 
-    def load(self, source: Source[Any], commit_bytes: int) -> WriteResult:
+    def load(self, source: Source[Any], policy: IngestPolicy) -> WriteResult:
         try:
-            ingest(
-                source, self, None, IngestPolicy(commit_bytes=commit_bytes, refuses_pieces=False)
-            )
+            ingest(source, self, None, policy)
         except InvalidInput as error:
             if not (loaded := self._totals.total()):
                 raise

@@ -133,7 +133,12 @@ def find_rows(view: TableView, index: KeyIndex, keys: Batch, columns: pa.Schema)
     """
     if not view.snapshot.schema or not len(keys.rows):
         return columns.empty_table()
-    grouped = Grouped.by_key(hash_keys(_as_stored(view, keys), view.definition.hash_types))
+    return rows_of_keys(view, index, _as_stored(view, keys), columns)
+
+
+def rows_of_keys(view: TableView, index: KeyIndex, keys: pa.Table, columns: pa.Schema) -> pa.Table:
+    """As `find_rows`, for keys as the table stores them."""
+    grouped = Grouped.by_key(hash_keys(keys, view.definition.hash_types))
     found = index.find(grouped.keys)
     groups = [
         (file, probes[np.argsort(found.row[probes])])

@@ -9,11 +9,13 @@ from decimal import Decimal
 
 import pytest
 
+from support.avro import avro_schema, avro_value, encoder
 from support.engines import on_the_java_worker
 from support.landing import load
 from support.processes import wait_until
 from support.readers import by_key, read_deltalake
 from support.servers.postgres import capturing, postgres_programs, running_postgres
+from support.topics import Topic
 
 pytestmark = on_the_java_worker
 
@@ -194,6 +196,40 @@ def test_truncates_apply_in_order_and_only_once_however_often_they_come(
 
     assert (rows, summary["deleted"]) == (expected_rows(captured, "stock"), 50 + 21)
     assert loaded(cli, path, [again], "stock", "source.lsn")[1] == rows
+
+
+def as_avro(lines, registry):
+    encoders = {}
+    for line in lines:
+        if (wrapped := json.loads(line)) is None:
+            yield None
+            continue
+        if (text := json.dumps(connect := wrapped["schema"])) not in encoders:
+            encoders[text] = encoder(schema := avro_schema(connect), registry.register(schema))
+        yield encoders[text](avro_value(connect, wrapped["payload"]))
+
+
+@pytest.mark.parametrize("form", ["typed", "flat", "avro"])
+def test_events_that_come_through_a_topic_give_the_rows_of_the_database(
+    cli, captured, kafka, registry, form
+):
+    values, keys = (
+        [None if line == b"null" else line for line in (captured / name).read_bytes().splitlines()]
+        for name in ("flat.jsonl" if form == "flat" else "typed.jsonl", "keys.jsonl")
+    )
+    if form == "avro":
+        values, keys = (
+            list(as_avro((c or "null" for c in each), registry)) for each in (values, keys)
+        )
+    topic, sequence = Topic(kafka), "__lsn" if form == "flat" else "source.lsn"
+    topic.send(*values if form == "flat" else zip(keys, values, strict=False))
+
+    for table in ["orders", "people"] + ["stock"] * (form != "flat"):
+        given = [topic.url, "--set", f"schema_registry={registry.url}"]
+        summary, rows = loaded(cli, cli.folder / table, given, table, sequence)
+
+        assert rows == expected_rows(captured, table)
+        assert summary["rejected"] == 0
 
 
 def test_events_without_schemas_give_the_values_that_json_can_spell(cli, path, captured):

@@ -8,12 +8,13 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.Map;
 import java.util.Properties;
+import org.apache.kafka.connect.data.Schema;
 import org.apache.kafka.connect.json.JsonConverter;
 import org.apache.kafka.connect.source.SourceRecord;
 
 /**
  * Runs the connector that FOLDER/connector.properties describes until its input closes, and writes
- * each event to a file of FOLDER in each of three forms.
+ * each event to a file of FOLDER in each of three forms, and its key to a fourth.
  */
 public class Capture {
     record Form(FileOutputStream file, JsonConverter converter) {
@@ -24,8 +25,11 @@ public class Capture {
         }
 
         void write(SourceRecord event) {
-            if (event == null) return;
-            byte[] line = converter.fromConnectData(event.topic(), event.valueSchema(), event.value());
+            if (event != null) write(event.valueSchema(), event.value());
+        }
+
+        void write(Schema schema, Object value) {
+            byte[] line = converter.fromConnectData("", schema, value);
             try {
                 file.write(line == null ? "null".getBytes() : line);
                 file.write('\n');
@@ -47,6 +51,7 @@ public class Capture {
         var flat = Form.of(folder.resolve("flat.jsonl"), true);
         var typed = Form.of(folder.resolve("typed.jsonl"), true);
         var bare = Form.of(folder.resolve("bare.jsonl"), false);
+        var keys = Form.of(folder.resolve("keys.jsonl"), true);
         var engine = DebeziumEngine.create(Connect.class)
                 .using(settings)
                 .using((succeeded, message, error) -> {
@@ -57,6 +62,7 @@ public class Capture {
                 .notifying((events, committer) -> {
                     for (var event : events) {
                         flat.write(flatten.apply(event.value()));
+                        keys.write(event.value().keySchema(), event.value().key());
                         typed.write(event.value());
                         bare.write(event.value());
                         committer.markProcessed(event);

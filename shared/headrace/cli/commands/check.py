@@ -12,7 +12,8 @@ def check(file: str, redis_url: str | None, state_dir: str | None, *, as_json: b
         for name, changes in found.changes.items():
             say(f"{name}: would {'; '.join(changes)}.")
         for name, warnings in found.warnings.items():
-            say(f"{name}: {' '.join(warnings)}")
+            for warning in warnings:
+                say(f"{name}: {warning}")
         say(f"{counted(len(found.unchanged), 'table')} would stay as before.")
         for mistake in found.mistakes:
             note(f"headrace: {mistake}")

@@ -11,6 +11,7 @@ from headrace.cli.commands.subscriptions import print_subscriptions
 from headrace.cli.output import (
     DONE,
     FAILED,
+    counted,
     describe_seconds,
     describe_size,
     note,
@@ -24,6 +25,7 @@ from headrace.cluster.status import fetch_status as fetch_status
 from headrace.errors import ServiceError
 from headrace.service.running import required_url
 from headrace.service.stopping import StopRequest
+from headrace.wording import describe_topic
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
@@ -37,13 +39,17 @@ def print_cluster(redis_url: str | None, state_dir: str, *, as_json: bool, check
     print_tables(status["tables"])
     print_subscriptions({table["name"]: table["subscriptions"] for table in status["tables"]})
     say("")
+    for source in status["sources"]:
+        _print_source(source)
     groups = (
         f"group {g['group']} is {'live' if g['is_live'] else 'DOWN'}" for g in status["groups"]
     )
     roles = Counter(part["role"] for part in status["parts"])
     others = (f"{roles[role] or 'NO'} {role}" for role in ("maintenance", "beat"))
     say(f"Writers: {', '.join(groups) or 'none'}.")
-    more = "".join(f", {roles[role]} {role}" for role in ("flower", "feed") if roles[role])
+    more = "".join(
+        f", {roles[role]} {role}" for role in ("flower", "feed", "reader") if roles[role]
+    )
     say(f"Other parts: {', '.join(others)}, {roles['standby']} standby{more}.")
     if (migration := migration_of(status)).state != "idle":
         say(describe_migration(migration))
@@ -56,8 +62,22 @@ def print_tables(tables: list[Status]) -> None:
     header = ["table", "version", "rows", "last commit", "lag", "pushes", "files", "rejects"]
     print_columns([*header, "shards by group", "moves"], map(_cells, tables))
     for table in tables:
+        for topic in table["topics"]:
+            say(f"{table['name']}: {describe_topic(topic)}")
         for problem in table_problems(table):
             say(problem)
+
+
+def _print_source(source: Status) -> None:
+    name, retained = source["name"], source["retained_log_bytes"]
+    if retained is not None:
+        say(f"Source {name}: the slot {source['slot']} retains {describe_size(retained)} of log.")
+    for table in (table for table in source["tables"] if table["state"] == "copying"):
+        say(f"Copying {name}.{table['name']}: {table['copied_share']:.0%}.")
+    if waiting := sum(table["state"] == "waiting" for table in source["tables"]):
+        say(f"Waiting for a copy: {counted(waiting, 'table')} of {name}.")
+    for table, reason in source["left_out"].items():
+        say(f"{name}.{table} is left out. {reason}")
 
 
 def keep_showing(show: Callable[[], int], *, as_json: bool) -> int:

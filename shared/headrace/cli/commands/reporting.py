@@ -1,17 +1,25 @@
 """Showing the service's events on the terminal."""
 
+import sys
+import time
 from collections.abc import Sequence
 
 from headrace.cli.output import counted, describe_load, note, show_status
 from headrace.cli.summary import REJECTS_SHOWN, note_moves, note_nulled, note_rejects
 from headrace.service.reporter import LoadNews, Reporter
 from headrace.sources.landing.folder import LandingFolder
+from headrace.sources.postgres.status import MirroredStatus
+
+_PROGRESS_SECONDS = 5  # Between two lines, where one cannot replace the other.
 
 
 class TerminalReporter(Reporter):
     """The reporter that writes to standard error."""
 
     rejects_wanted = REJECTS_SHOWN
+
+    def __init__(self) -> None:
+        self._copies_told = time.monotonic()
 
     def note(self, message: str) -> None:
         note(message)
@@ -33,6 +41,23 @@ class TerminalReporter(Reporter):
     def waiting(self, files_left: int, *, once: bool) -> None:
         idle = "Finishing maintenance..." if once else "Waiting for files..."
         show_status(f"{counted(files_left, 'file')} to load..." if files_left else idle)
+
+    def consuming(self, messages_left: int) -> None:
+        left = f"{counted(messages_left, 'message')} to read..."
+        show_status(left if messages_left else "Waiting for messages...")
+
+    def copying(self, tables: Sequence[MirroredStatus]) -> None:
+        running = [table for table in tables if table.state == "copying"]
+        if not running:
+            self._copies_told = time.monotonic()
+            return show_status("")
+        each = (f"{t.name} {t.copied_share:.0%} ({counted(t.copied_rows, 'row')})" for t in running)
+        waiting = f", then {len(tables) - len(running):,} more" * (len(tables) > len(running))
+        line = f"Copying {', '.join(each)}{waiting}..."
+        if not sys.stderr.isatty() and time.monotonic() > self._copies_told + _PROGRESS_SECONDS:
+            self._copies_told = time.monotonic()
+            note(line)
+        return show_status(line)
 
     def stopping(self) -> None:
         show_status("Stopping...")

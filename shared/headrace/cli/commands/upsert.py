@@ -12,14 +12,15 @@ from headrace.table.core.result import counts_of
 def upsert_files(
     table: str, paths: Sequence[str], flags: Declaration, *, force: bool, as_json: bool
 ) -> int:
-    view, result, files = load(
+    view, result, files, messages = load(
         table, paths, flags, _show_progress, force=force, how_to_force="add --force"
     )
     show_status("")
     note_rejects(result.rejects, result.rejected)
     note_nulled(result.nulled_columns)
     note_unused_flags(view, flags.types)
-    return summarise(view, {**counts_of(result), "files_loaded": files}, as_json=as_json)
+    read = {"files_loaded": files} if messages is None else {"messages": messages}
+    return summarise(view, {**counts_of(result), **read}, as_json=as_json)
 
 
 def _show_progress(totals: Mapping[str, int]) -> None:

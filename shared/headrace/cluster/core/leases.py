@@ -14,7 +14,7 @@ from redis import Redis
 from headrace.cluster.core import names
 from headrace.cluster.core.connection import load_script
 
-ROLES = ("group", "standby", "maintenance", "beat", "flower", "feed")
+ROLES = ("group", "standby", "maintenance", "beat", "flower", "feed", "reader")
 
 
 class Lease:

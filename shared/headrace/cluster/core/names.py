@@ -8,6 +8,7 @@ DELETE = "headrace.delete"
 POLL = "headrace.poll"
 LOAD = "headrace.load"
 DRAIN = "headrace.drain"
+CONSUME = "headrace.consume"
 RECONCILE = "headrace.tend"
 MOVE = "headrace.move"
 REFRESH = "headrace.refresh"
@@ -17,7 +18,7 @@ VACUUM = "headrace.vacuum"
 COMPACT_SEEN_LOG = "headrace.compact_seen_log"
 FEED = "headrace.feed"  # Not a task, but its failures are kept as theirs are.
 SURVEY = "headrace.survey"  # Beat does it itself, to find what maintenance is due.
-GROUP_TASKS = (POLL, LOAD, DRAIN, RECONCILE)
+GROUP_TASKS = (POLL, LOAD, DRAIN, CONSUME, RECONCILE)
 MAINTENANCE_TASKS = (REFRESH, COMPACT, CHECKPOINT, VACUUM, COMPACT_SEEN_LOG)
 URGENT_TASKS = (DRAIN, MOVE)  # A table's load makes way for these.
 
@@ -32,6 +33,7 @@ UNOPENED = "headrace:unopened"
 MISTAKES = "headrace:mistakes"
 EMPTIED = "headrace:emptied"
 ALIVE = "headrace:alive"
+SOURCES = "headrace:sources"
 MIGRATION = "headrace:migration"
 MIGRATION_LOCK = "headrace:migration:lock"
 
@@ -50,6 +52,18 @@ def lease_key(group: int) -> str:
 
 def sink_lease_key(name: str) -> str:
     return f"headrace:sink:{name}"
+
+
+def source_lease_key(name: str) -> str:
+    return f"headrace:source-lease:{name}"
+
+
+def source_status_key(name: str) -> str:
+    return f"headrace:source:{name}"
+
+
+def chunks_key(table: str) -> str:
+    return f"headrace:chunks:{table}"
 
 
 def agenda_key(task: str, holder: str) -> str:

@@ -32,6 +32,7 @@ _REGISTRATION = Members(
     "format",
     "options",
     "config",
+    "topics",
 )
 _FAILURE = Members("message", "is_transient", "times", "task")
 
@@ -51,6 +52,7 @@ class Registration:
     options: dict[str, Any] = field(default_factory=dict, compare=False)
     # The file that declares it. Such a table stays, and takes pushes, while its cluster is down.
     config: str | None = None
+    topics: list[dict[str, Any]] = field(default_factory=list)  # The fields of each `Topic`.
 
     @property
     def order(self) -> tuple[int, str]:
@@ -66,7 +68,10 @@ class Registration:
         return cls(**decode_record(_REGISTRATION, stored, "a table's registration"))
 
     def to_json(self) -> str:
-        return encode_record(_REGISTRATION.dump(self))
+        stored = _REGISTRATION.dump(self)
+        if not self.topics:  # A release that knows none refuses only a table that has some.
+            del stored["topics"]
+        return encode_record(stored)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,6 +195,9 @@ class Registry:
 
     def with_pushes(self, tables: Sequence[str]) -> set[str]:
         return self._filled(tables, [names.inbox_keys(name)[0] for name in tables])
+
+    def with_chunks(self, tables: Sequence[str]) -> set[str]:
+        return self._filled(tables, list(map(names.chunks_key, tables)))
 
     def with_failures(self, tables: Sequence[str]) -> set[str]:
         return self._filled(tables, list(map(names.failures_key, tables)))

@@ -15,6 +15,7 @@ LEASE_SECONDS_VARIABLE = "HEADRACE_LEASE_SECONDS"
 FLOWER_PASSWORD_VARIABLE = "HEADRACE_FLOWER_PASSWORD"
 FLOWER_ADDRESS_VARIABLE = "HEADRACE_FLOWER_ADDRESS"
 SINK_VARIABLE = "HEADRACE_SINK"
+MIRROR_VARIABLE = "HEADRACE_MIRROR"
 # How a worker's parent process tells its child what it is.
 PART_VARIABLE = "HEADRACE_PART"
 HELD_VARIABLE = "HEADRACE_HELD_GROUP"
@@ -53,6 +54,10 @@ def state_dir() -> Path:
 
 def group_cache_dir(state_dir: Path, group: int) -> Path:
     return state_dir / f"group{group}"
+
+
+def reader_dir(state_dir: Path, source: str) -> Path:
+    return state_dir / "readers" / source
 
 
 def group_cache_dirs(state_dir: Path) -> list[Path]:

@@ -20,14 +20,16 @@ from headrace.cluster.core.load import note_load
 from headrace.cluster.core.mirror import send_status, stored_status
 from headrace.cluster.core.registry import Registration
 from headrace.cluster.core.routing import Routing, read_routing
-from headrace.cluster.core.settings import STEP_SECONDS, group_cache_dir
+from headrace.cluster.core.settings import REMOTE_REST_SECONDS, STEP_SECONDS, group_cache_dir
 from headrace.cluster.core.wakeups import Failed, publisher
+from headrace.cluster.inbox.chunks import RedisChunkQueue
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.inbox.producing import ServedTable
 from headrace.cluster.inbox.source import COMMIT_BYTES, InboxSource
 from headrace.cluster.inbox.syncing import SYNCING, Syncer, SyncOutcome
 from headrace.cluster.rebalance.migration import read_migration
 from headrace.cluster.rebalance.mover import Mover
+from headrace.cluster.worker.consuming import Consumers
 from headrace.cluster.worker.exchange import Member, RedisExchange
 from headrace.cluster.worker.jobs import Jobs
 from headrace.cluster.worker.turns import ReportFailure, Turn, Turns
@@ -40,6 +42,7 @@ from headrace.sources.landing.loader import Loader
 from headrace.sources.landing.polling.health import FolderHealth
 from headrace.sources.landing.polling.poller import Poller
 from headrace.sources.landing.polling.watcher import FolderWatcher
+from headrace.sources.postgres.chunks import POLICY, ChunkSource
 from headrace.storage.storage import Storage
 from headrace.table.buckets.fill_counts import FillCounts
 from headrace.table.core.fence import ShardFence
@@ -52,6 +55,7 @@ from headrace.table.write.ingest import IngestPolicy, ingest
 from headrace.table.write.writer import Writer
 
 DRAIN_SECONDS = 0.25  # Then the group's other tables have a turn.
+_CONSUME_RESEND_SECONDS = 2  # If a turn at a topic dies, beat sends another after this long.
 _CRASH_MARKERS = {names.LOAD: [LOADING], names.DRAIN: [DRAINING, SYNCING]}
 # A Redis that was rolled back may have forgotten a move, and says nothing. That leaves only debris,
 # so with many tables each is looked at less often.
@@ -71,6 +75,7 @@ class _Served:
     loader: Loader
     inbox: InboxSource
     syncer: Syncer
+    consumers: Consumers
 
 
 class Group:
@@ -139,14 +144,28 @@ class Group:
             )
             should_pause = partial(turn.should_pause, DRAIN_SECONDS)
             exchange = self._exchange(names.DRAIN, name, table, table.inbox.name)
+            has_chunks_left = self._apply_chunks(name, table, turn)
             done = ingest(table.inbox, table.writer, table.fence, policy, should_pause, exchange)
-            if done.has_paused:
+            if done.has_paused or has_chunks_left:
                 self._wakeups.send(names.DRAIN, self._queue, name)
             elif self._sync(name, table, turn) is SyncOutcome.DONE:
                 done.pieces += 1
             return f"{done.pieces} pushes"
 
         return self._run(names.DRAIN, name, work)
+
+    def consume(self, name: str) -> str:
+        def work(table: _Served, turn: Turn) -> str:
+            agenda = Agenda(self._redis, names.CONSUME, self._holder)
+            agenda.postpone(name, _CONSUME_RESEND_SECONDS)
+            done = table.consumers.consume(partial(turn.should_pause, STEP_SECONDS))
+            # A rest makes for fewer and larger commits, but a backlog has no need of one.
+            if done.has_paused or done.pieces > 1:
+                self._wakeups.send(names.CONSUME, self._queue, name)
+            agenda.postpone(name, 0 if table.writer.view.storage.is_local else REMOTE_REST_SECONDS)
+            return f"{done.commits} commits"
+
+        return self._run(names.CONSUME, name, work)
 
     def move(self, name: str, shard: int, source: int, target: int, step: str) -> str:
         arguments = name, shard, source, target, step
@@ -215,7 +234,7 @@ class Group:
     def _run(self, task: str, name: str, work: Callable[[_Served, Turn], str]) -> str:
         def job(turn: Turn) -> str:
             outcome = self._jobs.run(task, name, lambda table: work(table, turn))
-            if task in (names.LOAD, names.DRAIN) and not isinstance(outcome, Failed):
+            if task in (names.LOAD, names.DRAIN, names.CONSUME) and not isinstance(outcome, Failed):
                 with suppress(RedisError):
                     note_load(self._redis, name, time.monotonic() - turn.started)
             return outcome
@@ -233,6 +252,22 @@ class Group:
             return False
 
         return self._turns.run((task, (name,)), job, has_crashed)
+
+    def _apply_chunks(self, name: str, table: _Served, turn: Turn) -> bool:
+        """Commit what a mirror's reader has queued. Return whether it paused first."""
+        queue, writer = RedisChunkQueue(self._binary_redis, self._wakeups, name), table.writer
+        if not queue.spans():
+            return False
+        # The reader has written the copy, so the first change may find no index at all.
+        for shard in writer.view.at_latest(table.fence.shards):
+            warm = partial(writer.index.warm, shard, partial(turn.should_pause, STEP_SECONDS))
+            if not writer.view.at_latest(warm):
+                return True
+        source, should_pause = (
+            ChunkSource(queue, writer.view),
+            partial(turn.should_pause, DRAIN_SECONDS),
+        )
+        return ingest(source, writer, table.fence, POLICY, should_pause).has_paused
 
     def _sync(self, name: str, table: _Served, turn: Turn) -> SyncOutcome:
         """Take a turn at a pushed sync, and wake the groups that can go on after it."""
@@ -319,4 +354,5 @@ class Group:
         inbox = InboxSource(Inbox(self._binary_redis, name), writer)
         poller = Poller(folders, partial(self._watcher.subscribe, wake=ask_for_poll))
         syncer = Syncer(inbox, writer, fence, local_dir)
-        return _Served(writer, fence, folders, poller, loader, inbox, syncer)
+        consumers = Consumers(self._redis, registration, self._number, writer, fence)
+        return _Served(writer, fence, folders, poller, loader, inbox, syncer, consumers)

@@ -212,6 +212,8 @@ def _fit_one(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
             f"{subject} has a column that cannot be converted ({cause}); cast it."
         ) from error
     part = _with_unparsed(part, batch.unparsed)
+    if batch.place:
+        part = replace(part, rejects=list(map(batch.place, part.rejects)))
     rejects = part.rejects
     total = len(rejects) + len(part.rows)
     if batch.starts_file and total >= _MOSTLY_BAD_ROWS_MIN and 2 * len(rejects) > total:

@@ -27,6 +27,7 @@ def only_rows(batch: Batch, rows: Integers) -> Batch:
         batch.with_marks_of(rows),
         rows=_table(list(zip(batch.rows.schema, columns, strict=True))),
         locate=lambda positions: batch.locate(rows[positions]),
+        numbers=None if batch.numbers is None else batch.numbers[rows],
         remake=remake and (lambda positions: remake(rows[positions])),
     )
 

@@ -64,6 +64,7 @@ class ReadSettings:
 
     format: str = "auto"
     mode: str = "upsert"  # With "patch", a record changes only the columns that it has.
+    has_plain_rows: bool = False  # A record that has a schema is a row, even without its key.
     chunk_bytes: int = 16 << 20
     commit_bytes: int = 96 << 20  # Chunks are gathered into one commit until they pass this.
     options: Options = field(default_factory=Options)

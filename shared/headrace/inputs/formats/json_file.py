@@ -53,6 +53,15 @@ def _parse(
     return replace(batch, remake=partial(_parse_again, text.file, batch.locate)), used
 
 
+def batch_of_objects(file: InputFile, block: bytes, lines_before: int) -> Batch:
+    """Read whole lines, none of them empty, and number each row by its line among them."""
+    batch, _ = _parse_block(file, False, block, lines_before, True)
+    lines = np.arange(len(batch.rows) + len(batch.unparsed))
+    bad = [(reject.line or 0) - lines_before - 1 for reject in batch.unparsed]
+    remake = partial(_parse_again, file, batch.locate)
+    return replace(batch, numbers=np.delete(lines, np.array(bad, np.int64)), remake=remake)
+
+
 def _parse_again(
     file: InputFile, locate: Callable[[Integers], Located], rows: Integers
 ) -> pa.Table:
@@ -85,7 +94,7 @@ def _parse_block(
         values = list(json_records.parse_lines(block, lines_before, digits_max))
         if values and lines_before == 0 and all(value.fault for value in values):
             raise file.unreadable(f"holds no JSON object on any line. {values[0].fault}")
-    return _batch_of_objects(file, values), used
+    return _batch_of_values(file, values), used
 
 
 def _locate_lines(block: bytes, lines_before: int, rows: Integers) -> Located:
@@ -96,7 +105,7 @@ def _locate_lines(block: bytes, lines_before: int, rows: Integers) -> Located:
     ]
 
 
-def _batch_of_objects(file: InputFile, values: Sequence[ParsedJson]) -> Batch:
+def _batch_of_values(file: InputFile, values: Sequence[ParsedJson]) -> Batch:
     records: list[tuple[ParsedJson, dict[str, Any]]] = []
     unparsed: list[Reject] = []
     spellings: dict[str, str] = {}

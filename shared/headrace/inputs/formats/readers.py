@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import PurePosixPath
 
 from headrace.errors import InvalidUsage
-from headrace.inputs.batch import Operation
+from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.formats.columnar_file import ARROW_FILE_MAGIC, read_arrow, read_parquet
 from headrace.inputs.formats.csv_file import read_csv
 from headrace.inputs.formats.delete_markers import with_dms_operations, with_marked_deletes
@@ -83,20 +83,24 @@ def _read_file(file: InputFile, start: Offset, *, is_member: bool = False) -> It
 def _finished(file: InputFile, start: Offset, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
     starts_file = start == _BEGINNING
     for chunk in chunks:
-        batch = with_constants(
-            replace(chunk.batch, starts_file=starts_file, modified_us=file.modified_us), file
-        )
-        if file.settings.mode == "patch":
-            unparsed = [replace(reject, operation=Operation.PATCH) for reject in batch.unparsed]
-            batch = replace(batch, operation=Operation.PATCH, unparsed=unparsed)
-        if file.settings.format == "dms":
-            batch = with_dms_operations(batch, file)
-        if condition := file.settings.options.delete_when:
-            batch = with_marked_deletes(batch, condition)
-        elif file.settings.format != "debezium" and "__deleted" in batch.rows.column_names:
-            batch = replace(batch, notices=[*batch.notices, _UNAPPLIED_DELETES])
-        yield Chunk(batch, chunk.next)
+        batch = replace(chunk.batch, starts_file=starts_file, modified_us=file.modified_us)
+        yield Chunk(with_reading_options(batch, file), chunk.next)
         starts_file = False
+
+
+def with_reading_options(batch: Batch, file: InputFile) -> Batch:
+    """Add the folders' columns, and say which records patch and which delete."""
+    batch = with_constants(batch, file)
+    if file.settings.mode == "patch":
+        unparsed = [replace(reject, operation=Operation.PATCH) for reject in batch.unparsed]
+        batch = replace(batch, operation=Operation.PATCH, unparsed=unparsed)
+    if file.settings.format == "dms":
+        batch = with_dms_operations(batch, file)
+    if condition := file.settings.options.delete_when:
+        return with_marked_deletes(batch, condition)
+    if file.settings.format != "debezium" and "__deleted" in batch.rows.column_names:
+        return replace(batch, notices=[*batch.notices, _UNAPPLIED_DELETES])
+    return batch
 
 
 def _choose_reader(file: InputFile) -> str:

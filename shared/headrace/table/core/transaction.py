@@ -39,6 +39,7 @@ Result = TypeVar("Result")
 UNCOMMITTED_SECONDS_MAX = 1800
 _CONTENTION_SECONDS_MAX = 600
 _LOSSES_MIN = 10
+KEY_CHANGE = "CHANGE KEY"  # The operation that takes out every row, and gives a table another key.
 _AFTER_LOST_RACE = Backoff(first_seconds=0.001, seconds_max=0.05, jitter=1)
 
 # Before a data file is written. It passes the rows, or their first piece.

@@ -184,7 +184,7 @@ def _attempt_commit(
     actions: list[Action] = []
     result = CompactionResult()
     # An output has every column, also one that its inputs lack and that has been retyped since.
-    if changed_columns(schema, view.snapshot.schema):
+    if changed_columns(schema, now := view.snapshot.schema) or {*schema.names} - {*now.names}:
         return result
     for done in rewrites:
         is_held = all(transaction.holds(output.path) for output in done.outputs)

@@ -19,6 +19,7 @@ class Terms:
     subject: str = "The export"
     is_forced: bool = False
     is_strict: bool = False  # One bad row refuses it.
+    takes_any_rejects: bool = False  # Otherwise it is refused if most of its rows are bad.
     how_to_force: str = "pass force=True"
 
 
@@ -56,7 +57,7 @@ def check_records(
             f"{terms.subject} has no rows, so it would delete the table's "
             f"{counted(stored, 'row')}. Export it again; to empty the table, call Table.truncate."
         )
-    if first is not None and 2 * rejected > records:
+    if first is not None and 2 * rejected > records and not terms.takes_any_rejects:
         raise InvalidInput(
             f"{terms.subject} is refused, because {rejected:,} of its {counted(records, 'record')} "
             f"are bad. Correct it, or the table's types. {first}"

@@ -71,6 +71,9 @@ class _Change:
     columns: Sequence[pa.Field]  # As they are to be. They may be new.
     # Places that change because they have had no value, unless another program has written one.
     empty: frozenset[FieldPath] = frozenset()
+    dropped: Sequence[str] = ()
+    nulls_misfits: bool = False
+    spells_misfits: bool = False  # A column that becomes text takes any value, in JSON.
 
 
 def retype(view: TableView, name: str, kind: pa.DataType) -> None:
@@ -99,6 +102,29 @@ def retype(view: TableView, name: str, kind: pa.DataType) -> None:
             after = schema.set(schema.get_field_index(old.name), new)
             changed += period_columns(after, definition.sequence) if changed else []
         return _Change(definition, changed)
+
+    _Retyping(view, plan).run(may_pause=False)
+
+
+def change_columns(
+    view: TableView,
+    columns: Sequence[pa.Field],
+    dropped: Sequence[str] = (),
+    *,
+    nulls_misfits: bool = False,
+    spells_misfits: bool = False,
+) -> None:
+    """Add, retype and drop columns in one commit, as a source has. No type is declared by it."""
+
+    def plan() -> _Change:
+        stored, definition = {c.name: c for c in view.snapshot.schema}, view.definition
+        changed = [c for c in columns if c.name not in stored or stored[c.name].type != c.type]
+        for column in (column for column in changed if column.name in stored):
+            _check_role(definition, stored[column.name], column.type)
+        gone = [name for name in dropped if name in stored]
+        valueless = tuple(path for path in definition.learned.valueless if path[0] not in gone)
+        definition = replace(definition, learned=replace(definition.learned, valueless=valueless))
+        return _Change(definition, changed, frozenset(), gone, nulls_misfits, spells_misfits)
 
     _Retyping(view, plan).run(may_pause=False)
 
@@ -218,7 +244,7 @@ class _Retyping:
         self._view, self._plan = view, plan
         self._target, self._schema = "", view.snapshot.schema
         self._made: dict[str, DataFile] = {}  # The copies that no commit knows, by their original.
-        self._empty: frozenset[FieldPath] = frozenset()
+        self._change = _Change(view.definition, [])
         self._deadline = 0.0
 
     def run(self, *, may_pause: bool) -> None:
@@ -239,14 +265,14 @@ class _Retyping:
         # These describe the old type.
         columns = [without_metadata(c, {"delta.typeChanges", TEXT_TYPE}) for c in change.columns]
         retyped = [column for column in columns if column.name in typed]
-        if not columns and change.definition == view.definition:
+        if not (columns or change.dropped) and change.definition == view.definition:
             return True
-        files = list(view.snapshot.files.values()) if retyped else []
+        files = list(view.snapshot.files.values()) if retyped or change.dropped else []
         if not view.may_mask and any(file.vector for file in files):
             raise InvalidUsage(
                 "The table takes no new deletion vectors; first run 'headrace compact --full'."
             )
-        self._empty = change.empty
+        self._change = change
         known = self._copy(transaction, files, retyped)
         uploads, state = transaction.uploads, view.state
         if any(file.path not in known for file in files):
@@ -258,17 +284,18 @@ class _Retyping:
         swapped = [file for file in files if known[file.path].path != file.path]
         actions = [replace(known[file.path], vector=file.vector).add() for file in swapped]
         actions += [file.remove(view.now_ms()) for file in swapped]
-        if retyped:
+        if retyped or change.dropped:
             state = copies.without_copies(self._with_tombstones(state, retyped, uploads))
         definition = change.definition
         for column in (column for column in retyped if is_among(column.name, definition.key)):
             if (old := hash_type(schema.field(column.name).type)) != hash_type(column.type):
                 definition = definition.with_hash_type(column.name, type_to_json(old))
         is_new = [column.name not in schema.names for column in columns]
+        kept = (column for column in schema if column.name not in change.dropped)
         transaction.commit(
-            "ADD COLUMNS" if any(is_new) else "CHANGE COLUMN",
+            "ADD COLUMNS" if any(is_new) else "CHANGE COLUMN" if columns else "DROP COLUMNS",
             actions,
-            schema=pa.schema({column.name: column for column in (*schema, *columns)}.values()),
+            schema=pa.schema({column.name: column for column in (*kept, *columns)}.values()),
             state=state,
             definition=definition,
         )
@@ -279,7 +306,8 @@ class _Retyping:
     ) -> dict[str, DataFile]:
         """Copy files until the step's time is up. Return every copy that there is of them."""
         view = self._view
-        target = json.dumps([[column.name, type_to_json(column.type)] for column in columns])
+        types = [[column.name, type_to_json(column.type)] for column in columns]
+        target = json.dumps([*types, *self._change.dropped])
         # A copy has every column, also one that its original lacks and that has been retyped since.
         before, self._schema = self._schema, view.snapshot.schema
         if target != self._target or changed_columns(before, self._schema):
@@ -301,18 +329,20 @@ class _Retyping:
     def _copy_of(
         self, transaction: Transaction, file: DataFile, columns: Sequence[pa.Field]
     ) -> DataFile:
-        view, definition = self._view, self._view.definition
-        names = [column.name for column in columns]
+        view, definition, change = self._view, self._view.definition, self._change
+        names = [*(column.name for column in columns), *change.dropped]
         # The index knows a file by its path, and holds its keys and sequences in their types.
         is_indexed = any(is_among(name, [*definition.key, *definition.sequence]) for name in names)
         is_partition = any(is_among(name, definition.partition_by) for name in names)
         if not (is_indexed or is_partition or has_columns(view.storage, file, names)):
             return file
-        rows = read_data_file(view.storage, file, view.snapshot.schema)
-        live = unmasked(view.mask(file), len(rows))
+        # A column of the same name that is added later must not find the old values.
+        rows = read_data_file(view.storage, file, view.snapshot.schema).drop_columns(change.dropped)
+        live = False if change.nulls_misfits else unmasked(view.mask(file), len(rows))
         for column in columns:
-            _check_is_empty(rows.schema.field(column.name), rows[column.name], self._empty)
-            values = _converted(rows[column.name], column, live)
+            _check_is_empty(rows.schema.field(column.name), rows[column.name], change.empty)
+            old = rows[column.name]
+            values = _spelled(old) if change.spells_misfits else _converted(old, column, live)
             rows = rows.set_column(rows.schema.get_field_index(column.name), column, values)
         buckets = view.layout.ranges_for_copy(file)
         return transaction.stage_rows(buckets, rows, file.partition_values, waits=True)
@@ -343,6 +373,13 @@ def _check_is_empty(column: pa.Field, cells: pa.ChunkedArray, paths: frozenset[F
     for leaf in leaves_of(column, one_chunk(cells)) if paths else ():
         if leaf.path in paths and any(map(has_value, leaf.values)):
             raise WouldLoseValues(f"Column {column.name!r} has values already.", column.name)
+
+
+def _spelled(old: pa.ChunkedArray) -> pa.Array:
+    values, misfits = cast_column(old, pa.string(), Notation.TYPED, declared=True)
+    if misfits is None:
+        return values
+    return pa.array([None if v is None else to_json(v) for v in to_python(old)], pa.string())
 
 
 def _converted(old: pa.ChunkedArray, column: pa.Field, live: Mask | bool) -> pa.Array:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from headrace.forking import POLARS
 from headrace.inputs.batch import Operation
+from headrace.inputs.fit.inference import storable_type
 from headrace.inputs.fit.shaping.columns import joined, parts_of
 from headrace.inputs.fit.shaping.dependencies import steps_behind
 from headrace.inputs.fit.shaping.shaped_columns import ShapedColumns, table_type
@@ -19,6 +20,17 @@ from headrace.inputs.values.plain_arrays import are_given
 
 if TYPE_CHECKING:
     from headrace.inputs.fit.shaping.evaluating import Outcome
+
+
+def derived_type(sql: str, columns: pa.Schema) -> pa.DataType:
+    """Return the type of an expression's results, for a table that needs it before any row."""
+    POLARS.check()
+    from headrace.inputs.fit.shaping.evaluating import result_type
+
+    expression, roles = parse(sql), Roles(key=())
+    kinds = [table_type(name, columns, roles)[0] or pa.string() for name in expression.inputs]
+    kind = result_type(expression, kinds)
+    return pa.string() if kind == pa.null() else storable_type(sql, kind)
 
 
 class Deriver:

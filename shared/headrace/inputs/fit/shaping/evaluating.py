@@ -20,7 +20,7 @@ from headrace.inputs.fit.shaping.programs import (
     compiled,
     spelling_of,
 )
-from headrace.inputs.fit.shaping.readings import Cells, Input, spelling
+from headrace.inputs.fit.shaping.readings import Cells, Input, possible_types, spelling
 from headrace.inputs.fit.shaping.sql import Expression
 from headrace.inputs.values.arrays import Integers, groups_of
 from headrace.inputs.values.plain_arrays import simplify
@@ -72,6 +72,23 @@ def evaluate(
 def mismatch(expression: Expression, choices: Choices, wanted: str) -> str | None:
     """Say why an expression can take none of some types."""
     return found if isinstance(found := _choose(expression, choices, wanted, True), str) else None
+
+
+def result_type(expression: Expression, kinds: Sequence[pa.DataType]) -> pa.DataType:
+    """Return the type of the results for inputs of these types, or null if it takes none such."""
+    choices = tuple(
+        (possible_types(kind, is_declared=False), False, kind == pa.string()) for kind in kinds
+    )
+    wanted = "text" if set(kinds) == {pa.string()} else ""
+    if isinstance(found := _choose(expression, choices, wanted, True), str):
+        return pa.null()
+    (program, ranks), row = found, np.arange(1)
+    cells = [
+        Cells(row, [pa.nulls(1, kind) for kind in readings], pa.nulls(1, readings[0]))
+        for readings, *_ in choices
+    ]
+    values = program.run(_frame(expression, program, ranks, cells, row)).to_series()
+    return simplify(values.to_arrow()).type
 
 
 def _groups(cells: Sequence[Sequence[Cells]], count: int) -> Iterator[tuple[Integers, list[Cells]]]:

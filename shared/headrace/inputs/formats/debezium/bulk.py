@@ -14,10 +14,11 @@ import pyarrow.json as arrow_json
 from headrace.delta.schema import nested_types
 from headrace.inputs.formats.debezium import events
 from headrace.inputs.formats.debezium.connect_types import ConnectType
+from headrace.inputs.formats.debezium.envelopes import images_in, sources_of, values_at
 from headrace.inputs.formats.debezium.event_roles import EventRoles
 from headrace.inputs.formats.debezium.events import Events, NotApplied, Stream
 from headrace.inputs.formats.debezium.lines import Lines
-from headrace.inputs.formats.debezium.mixed import are_present, assemble, is_one_of, where
+from headrace.inputs.formats.debezium.mixed import are_present, is_one_of, where
 from headrace.inputs.formats.debezium.source_tables import Selection
 from headrace.inputs.formats.json_records import (
     DIGITS_KEPT,
@@ -89,11 +90,11 @@ def _by_source(
     is_flat, source = streams[0].is_flat, streams[0].source
     if all(each.source == source for each in streams) and not selection.leaves_out(source, 0):
         runs = _read(lines)
-        if all(_sources(run.table, is_flat)[0] == [source] for run in runs):
+        if all(sources_of(run.table, is_flat)[0] == [source] for run in runs):
             yield source, np.arange(len(lines)), runs
             return
     for run in _read(lines, pa.schema(_FLAT_SOURCE if is_flat else {"source": _SOURCE})):
-        names, labels = _sources(run.table, is_flat)
+        names, labels = sources_of(run.table, is_flat)
         for label, rows in groups_of(labels):
             yield names[label], run.rows[rows], None
 
@@ -101,22 +102,6 @@ def _by_source(
 def _parsed(lines: Lines, rows: Integers) -> list[Any]:
     bodies = b"".join(lines.bodies.take(rows).to_pylist())
     return [parsed.value for parsed in parse_lines(bodies, 0, DIGITS_KEPT)]
-
-
-def _sources(table: pa.Table, is_flat: bool) -> tuple[list[str], Integers]:
-    """Return the names of the source tables, and for each row the position of its own."""
-
-    def text(*paths: str) -> pa.Array:
-        found = [values for path in paths if (values := _at(table, path)).type == pa.string()]
-        return pc.coalesce(*found, "") if found else pa.repeat("", len(table))
-
-    paths = events.FLAT_SOURCE_PARTS if is_flat else [(f"source.{p}",) for p in events.SOURCE_PARTS]
-    parts = [text(*each) for each in paths]
-    if all(part[1:].equals(part[:-1]) for part in parts):
-        return [events.source_name(part[0].as_py() for part in parts)], np.zeros(len(table), int)
-    labels = pc.binary_join_element_wise(*parts, "\0").dictionary_encode()
-    names = [events.source_name(name.split("\0")) for name in labels.dictionary.to_pylist()]
-    return names, labels.indices.to_numpy()
 
 
 def _read(lines: Lines, only: pa.Schema | None = None) -> list[_Run]:
@@ -210,22 +195,18 @@ def _events_of(lines: Lines, run: _Run, roles: EventRoles) -> tuple[Events, bool
     after: Integers
     if is_flat:
         images = dict(zip(table.column_names, map(one_chunk, table.columns), strict=True))
-        is_usual = _are_rows(images, roles)
+        is_usual = _are_rows(images, lines.schema, roles)
         after, before = np.arange(count), np.full(count, -1)
     else:
-        images, after, before = _images(_at(table, "after"), _at(table, "before"))
-        operations = _at(table, "op")
-        deletes = is_one_of(operations, "d")
-        is_usual = is_one_of(operations, events.OPERATIONS) & (
-            np.where(deletes, before, after) >= 0
-        )
-        after[deletes] = -1
+        images, after, before, is_usual = images_in(table)
+        if not images:
+            raise NotApplied
     if not is_usual.any() or len({name.strip().lower() for name in images}) < len(images):
         raise NotApplied
     first = np.flatnonzero(is_usual)[[(after[is_usual] >= 0).argmax()]]
     stream, names = _stream_and_names(lines, run.rows[first], roles)
     fields = events.fields_of(lines.schema, stream)
-    sources, labels = _sources(table, is_flat)
+    sources, labels = sources_of(table, is_flat)
     is_usual &= np.array([name == stream.source for name in sources])[labels]
     given = [kind.arrow for kind in fields.values() if kind.arrow is not None]
     stored = [column.type for column in roles.schema if column.name in images]
@@ -234,7 +215,7 @@ def _events_of(lines: Lines, run: _Run, roles: EventRoles) -> tuple[Events, bool
         raise NotApplied
     is_odd = np.append(np.logical_or.reduce([*map(_may_be_placeholder, images.values())]), False)
     is_usual &= ~is_odd[after] & ~is_odd[before]
-    envelope = {} if is_flat else {path: _at(table, path) for path in ("op", *roles.paths)}
+    envelope = {} if is_flat else {path: values_at(table, path) for path in ("op", *roles.paths)}
     if pattern := _long_numbers({**envelope, **images}, fields, roles):
         is_usual &= ~to_mask(pc.match_substring_regex(lines.bodies, pattern))[run.rows]
     if len(usual := np.flatnonzero(is_usual)) == 0:
@@ -256,51 +237,23 @@ def _stream_and_names(lines: Lines, row: Integers, roles: EventRoles) -> tuple[S
     if events.schema_and_event(event, roles)[1] is not event:
         raise NotApplied
     stream = events.stream_of(event)
-    after, before = events.images_of(event, stream, roles)
+    after, before = events.images_of(event, lines.schema, stream, roles)
     return stream, [name.strip() for name in (before if after is None else after)]
 
 
-def _are_rows(columns: Mapping[str, pa.Array], roles: EventRoles) -> Mask:
+def _are_rows(columns: Mapping[str, pa.Array], schema: object, roles: EventRoles) -> Mask:
     """Say which flat records are surely rows: by an added field, or else by a key and more."""
     valued = {name.strip().lower(): are_present(values) for name, values in columns.items()}
     if added := [has for name, has in valued.items() if events.is_added(name)]:
         return np.asarray(np.logical_or.reduce(added))
+    if valued and roles.has_plain_rows and events.is_schema_of_rows(schema):
+        return np.asarray(np.logical_or.reduce([*valued.values()]))
     valued = {name: has for name, has in valued.items() if not name.startswith(events.ADDED)}
     has_key = roles.has_key(valued)
     keys = [valued.pop(name) for name in list(valued) if roles.is_key(name)]
     if not valued or "event_count" in valued or not has_key:
         raise NotApplied
     return np.asarray(np.logical_and.reduce([*keys, np.logical_or.reduce([*valued.values()])]))
-
-
-def _images(after: pa.Array, before: pa.Array) -> tuple[dict[str, pa.Array], Integers, Integers]:
-    """Return the columns of both kinds of row together, and where each event has its own."""
-    pieces: dict[str, list[tuple[Integers, pa.Array]]] = {}
-    places, count = [], 0
-    for image in (after, before):
-        place = np.full(len(image), -1)
-        if pa.types.is_struct(image.type):
-            rows, count = np.arange(count, count + len(image)), count + len(image)
-            place = np.where(to_mask(image.is_valid()), rows, -1)
-            for name, values in zip(image.type.names, image.flatten(), strict=True):
-                pieces.setdefault(name, []).append((rows, values))
-        places.append(place)
-    if not pieces:
-        raise NotApplied
-    return {name: assemble(own, count) for name, own in pieces.items()}, places[0], places[1]
-
-
-def _at(table: pa.Table, path: str) -> pa.Array:
-    first, *steps = path.split(".")
-    found = table[first] if first in table.column_names else pa.nulls(len(table))
-    for step in steps:
-        has_it = pa.types.is_struct(found.type) and step in found.type.names
-        found = (
-            pc.struct_field(found, [found.type.names.index(step)])
-            if has_it
-            else pa.nulls(len(table))
-        )
-    return one_chunk(found)
 
 
 def _holds(test: Callable[[pa.DataType], bool], kinds: Sequence[pa.DataType]) -> bool:

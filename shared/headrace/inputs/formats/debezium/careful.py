@@ -87,7 +87,7 @@ def gather_events(
                 continue
             if selection.leaves_out((stream := stream_of(event)).source, 1):
                 continue
-            images = images_of(event, stream, roles)
+            images = images_of(event, schema, stream, roles)
             alike = streams.setdefault(stream, [])
             if (found := next((g for g in reversed(alike) if g.schema == schema), None)) is None:
                 alike.append(found := _Gathered(stream, schema, fields_of(schema, stream)))

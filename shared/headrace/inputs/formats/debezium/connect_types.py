@@ -85,7 +85,7 @@ def field_types(struct: Mapping[str, Any]) -> dict[str, ConnectType]:
 
 def _connect_type(schema: Mapping[str, Any]) -> ConnectType:
     kind, name = schema["type"], schema.get("name") or ""
-    is_logical = name.startswith(("io.debezium.", "org.apache.kafka.connect.data."))
+    is_logical = name.startswith(("io.debezium.", "org.apache.kafka.connect.data.", "avro."))
     if is_logical and (logical := _logical_type(name.rpartition(".")[2], schema)):
         return logical
     if kind == "bytes":
@@ -130,6 +130,8 @@ def _logical_type(name: str, schema: Mapping[str, Any]) -> ConnectType | None:
     for prefix, unit in _NANOSECONDS.items():
         if name == f"{prefix}Timestamp":
             return ConnectType(TIMESTAMP_NTZ, partial(times.from_epoch, unit))
+        if name == f"{prefix}Instant":
+            return ConnectType(TIMESTAMP, partial(times.from_epoch_in_utc, unit))
         if name == f"{prefix}Time":
             return ConnectType(pa.string(), partial(times.from_midnight, unit))
     return None
@@ -150,12 +152,13 @@ def _decimals(
     if pa.types.is_struct(values.type) and scale is None:
         parts = dict(zip(values.type.names, children_of(values), strict=True))
         nothing = pa.nulls(len(values))
-        text = as_text(parts.get("value", nothing))
+        text = parts.get("value", nothing)
+        text = text if text.type == pa.binary() else as_text(text)
         scales = cast_each(as_text(parts.get("scale", nothing)), pa.int32())
         lacking = to_mask(pc.and_(values.is_valid(), pc.or_(text.is_null(), scales.is_null())))
         found = decimals.from_unscaled(text, scales.fill_null(0).to_numpy().astype(np.int64), kind)
         return Converted(found.values, found.losses | Loss.MALFORMED.at(lacking))
-    if values.type == pa.string() and scale is not None:
+    if values.type in (pa.string(), pa.binary()) and scale is not None:
         found = decimals.from_unscaled(values, np.full(len(values), scale), kind)
     elif pa.types.is_nested(values.type) or values.type in (pa.string(), pa.bool_()):
         return malformed(values)

@@ -23,6 +23,8 @@ _EXACT = decimal.Context(
 
 
 def from_base64(text: pa.Array) -> Converted:
+    if text.type == pa.binary():  # Avro has bytes as they are.
+        return unharmed(text)
     if text.type != pa.string():
         return malformed(text)
     import polars  # It is slow to import, and most commands have no need of it.

@@ -20,6 +20,7 @@ class EventRoles:
 
     def __init__(self, settings: ReadSettings) -> None:
         self.table = roles = settings.roles
+        self.has_plain_rows = settings.has_plain_rows
         self._shaping = shaping = roles.shaping
         # For each column of the key and of the sequence: itself, or those that it is derived from.
         self._key = [inputs for name in roles.key if (inputs := inputs_of(shaping, name))]

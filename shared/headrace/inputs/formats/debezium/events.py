@@ -89,10 +89,19 @@ def source_name(parts: Iterable[object]) -> str:
     return ".".join(part for part in parts if part and isinstance(part, str))
 
 
-def images_of(event: dict[str, Any], stream: Stream, roles: EventRoles) -> tuple[Any, Any]:
+def is_schema_of_rows(schema: Any) -> bool:
+    """Debezium's heartbeats, transactions' boundaries and keys show in their schemas' names."""
+    name = str(schema.get("name")) if isinstance(schema, dict) else None
+    return not (name is None or name.startswith("io.debezium.connector.") or name.endswith(".Key"))
+
+
+def images_of(
+    event: dict[str, Any], schema: Any, stream: Stream, roles: EventRoles
+) -> tuple[Any, Any]:
     """Return the row after the event and the row before it, each if there is one."""
     # A heartbeat, a schema change, a transaction's boundary or a message's key is no row.
-    if stream.is_bare and not (
+    is_doubted = stream.is_bare and not (roles.has_plain_rows and is_schema_of_rows(schema))
+    if is_doubted and not (
         roles.has_key(event)
         and sum(not name.startswith(ADDED) for name in event) > roles.key_size
         and "event_count" not in event

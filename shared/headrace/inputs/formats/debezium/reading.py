@@ -68,7 +68,9 @@ def batch_of_lines(
     is_bad = odd and not found and not selection.filtered and all(p.fault for _, p in odd)
     if is_bad and lines_before == 0 and not has_more and b"null" not in block[:used].split():
         raise file.unreadable(f"holds no JSON object on any line. {odd[0][1].fault}")
-    batch = _batch(file, found, odd, selection, partial(_locate, groups, lines_before))
+    gathered, reasons = gather_events(odd, roles, selection)
+    locate = partial(_locate, groups, lines_before)
+    batch = batch_of_events(file, [*found, *gathered], reasons, selection, locate)
     is_unmarked = any(e.stream.is_flat and FLAT_DELETED not in e.images for e in found)
     if (
         is_unmarked
@@ -83,8 +85,10 @@ def batch_of_lines(
 def batch_of_values(file: InputFile, values: Sequence[ParsedJson]) -> Batch:
     texts = [(parsed.line, parsed.text) for parsed in values]
     selection = Selection(file.settings.options.source_table)
-    records = list(enumerate(values))
-    batch = _batch(file, [], records, selection, lambda some: [texts[n] for n in some.tolist()])
+    found, reasons = gather_events(enumerate(values), EventRoles(file.settings), selection)
+    batch = batch_of_events(
+        file, found, reasons, selection, lambda some: [texts[n] for n in some.tolist()]
+    )
     return replace(batch, text_bytes=sum(len(text) for _, text in texts))
 
 
@@ -104,16 +108,16 @@ def _locate(groups: Sequence[Lines], lines_before: int, numbers: Integers) -> Lo
     ]
 
 
-def _batch(
+def batch_of_events(
     file: InputFile,
-    found: list[Events],
-    records: Sequence[tuple[int, ParsedJson]],
+    found: Sequence[Events],
+    reasons: dict[int, str],
     selection: Selection,
     locate: Locate,
 ) -> Batch:
+    """`reasons` are for the records that are no events, by their numbers."""
     roles = EventRoles(file.settings)
-    gathered, reasons = gather_events(records, roles, selection)
-    parts = [changes_of(events, roles) for events in (*found, *gathered)]
+    parts = [changes_of(events, roles) for events in found]
     for part in parts:
         reasons |= part.reasons
     rejected = np.array(sorted(reasons), np.int64)
@@ -157,6 +161,7 @@ def _batch(
         snapshots=snapshots if snapshots.any() else None,
         if_stale=if_stale,
         given=given,
+        numbers=numbers,
         locate=lambda some: locate(numbers[some]),
         remake=partial(_remake, file, locate, numbers, deletes, rows),
         unparsed=rejects,
@@ -203,10 +208,10 @@ def _columns(
 
 def _names_of(text: str, roles: EventRoles) -> list[str]:
     (parsed,) = parse_lines(text.replace("\n", " ").encode(), 0, DIGITS_KEPT)
-    event = schema_and_event(parsed.value, roles)[1]
+    schema, event = schema_and_event(parsed.value, roles)
     if not isinstance(event, dict):
         return []
-    after, before = images_of(event, stream_of(event), roles)
+    after, before = images_of(event, schema, stream_of(event), roles)
     return list(before if after is None else after)
 
 

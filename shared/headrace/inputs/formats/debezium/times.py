@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from headrace.delta.schema import TIMESTAMP_NTZ
 from headrace.inputs.formats.debezium.losses import Converted, Loss, Losses, malformed, unharmed
-from headrace.inputs.formats.debezium.mixed import assemble
+from headrace.inputs.formats.debezium.mixed import assemble, members_of
 from headrace.inputs.values.arrays import Integers, Mask, to_mask
 
 INFINITIES = ("infinity", "-infinity")
@@ -54,6 +54,22 @@ def from_epoch(nanoseconds_each: int, given: pa.Array, target: pa.DataType | Non
         return Converted(assemble(pieces, len(given)), losses)
     text = assemble([(rows, _spelled(times)) for rows, times in pieces], len(given))
     return _with_named_infinities(text, losses, is_past, is_future)
+
+
+def from_epoch_in_utc(
+    nanoseconds_each: int, given: pa.Array, target: pa.DataType | None
+) -> Converted:
+    values, losses = from_epoch(nanoseconds_each, given, target)
+    zoned = [
+        (
+            rows,
+            each.cast(pa.timestamp(each.type.unit, "UTC"))
+            if pa.types.is_timestamp(each.type)
+            else each,
+        )
+        for rows, each in members_of(values)
+    ]
+    return Converted(assemble(zoned, len(values)), losses)
 
 
 def from_iso(text: pa.Array, target: pa.DataType | None) -> Converted:

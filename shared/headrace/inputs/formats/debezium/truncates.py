@@ -41,7 +41,7 @@ def parse_events(
         for count, parsed in enumerate(values if may_truncate else ()):
             text = parsed.text.encode(errors="surrogateescape")
             start, end = end, block.index(text, end) + len(text)
-            if batch := _as_truncate(file, parsed):
+            if batch := as_truncate(file, parsed):
                 return (
                     (reading.batch_of_values(file, values[:count]), start)
                     if count
@@ -53,7 +53,7 @@ def parse_events(
         start = block.rfind(b"\n", 0, found.start()) + 1
         end = block.find(b"\n", found.start()) + 1 or used
         for parsed in parse_lines(block[start:end], lines_before, DIGITS_KEPT):
-            if (batch := _as_truncate(file, parsed)) and start:
+            if (batch := as_truncate(file, parsed)) and start:
                 return reading.batch_of_lines(
                     file, block, start, lines_before, has_more=True
                 ), start
@@ -62,7 +62,7 @@ def parse_events(
     return reading.batch_of_lines(file, block, used, lines_before), used
 
 
-def _as_truncate(file: InputFile, parsed: ParsedJson) -> Batch | None:
+def as_truncate(file: InputFile, parsed: ParsedJson) -> Batch | None:
     """Return None for any other record, and for a truncate that `source_table` filters."""
     if parsed.fault or not re.search(_MAY_TRUNCATE, parsed.text):
         return None

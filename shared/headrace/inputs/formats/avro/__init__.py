@@ -1,0 +1,1 @@
+"""Avro records without a container, as messages hold them."""

@@ -1,0 +1,1 @@
+"""Kafka as a source. A table keeps its own offsets, and no consumer group has any."""

@@ -1,0 +1,1 @@
+"""PostgreSQL as a source: a copy of each table, and then its changes by logical replication."""

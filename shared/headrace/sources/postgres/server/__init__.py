@@ -1,0 +1,1 @@
+"""All that is said to PostgreSQL. Only this folder imports its driver."""
