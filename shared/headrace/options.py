@@ -183,6 +183,7 @@ class Options:
 
     subscription_retention: float = _option(14 * DAY, duration)
     change_data_feed: bool = _option(False, _flag)
+    column_mapping: bool = _option(False, _flag)
     receipt_retention: float = _option(HOUR, duration)
     inbox_max_bytes: int = _option(256 * MIB, size)
     push_max_bytes: int = _option(32 * MIB, size)
