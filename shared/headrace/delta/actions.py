@@ -1,10 +1,13 @@
 """The actions that make up a Delta commit, and their JSON."""
 
+import getpass
 import json
 import posixpath
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -96,20 +99,37 @@ class DataFile:
         return fields
 
 
-def commit_info(operation: str, now_ms: int, in_commit_ms: int | None = None) -> Action:
-    """Start a commit. Its id makes its bytes unlike any other commit's."""
+def commit_info(
+    operation: str,
+    now_ms: int,
+    in_commit_ms: int | None = None,
+    details: Mapping[str, Any] | None = None,
+) -> Action:
+    """Start a commit. Its id makes its bytes unlike any other commit's.
+
+    The details come last, because the engine and the checksum are looked for in the first bytes.
+    """
     return {
         "commitInfo": {
             "timestamp": now_ms,
             "operation": operation,
-            "operationParameters": {},
             "isBlindAppend": False,
             "engineInfo": ENGINE,
             "txnId": str(uuid.uuid4()),
             COMMIT_KEY: BLANK,
             **({} if in_commit_ms is None else {"inCommitTimestamp": in_commit_ms}),
+            "operationParameters": {},
+            **_user_name(),
+            **(details or {}),
         }
     }
+
+
+@cache
+def _user_name() -> dict[str, str]:
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        return {"userName": getpass.getuser().encode(errors="backslashreplace").decode()}
+    return {}
 
 
 def transaction(application: str, version: int, now_ms: int) -> Action:

@@ -21,6 +21,7 @@ from headrace.sources.landing.exports import find_exports
 from headrace.sources.landing.listing import MARKER, Folder
 from headrace.sources.landing.parts import input_file
 from headrace.storage.storage import Storage, is_within
+from headrace.table.core.provenance import Provenance
 from headrace.table.core.view import TableView
 from headrace.table.sync.comparison import ExportChunk
 from headrace.table.sync.differences import Difference
@@ -47,11 +48,14 @@ class Differences(Source[DifferencePiece]):
 
     name = None
 
-    def __init__(self, differences: Iterable[Difference]) -> None:
-        self._unread = iter(differences)
+    def __init__(self, differences: Iterable[Difference], provenance: Provenance) -> None:
+        self._unread, self._provenance = iter(differences), provenance
 
     def read(self, at: Positions, guard: CrashGuard) -> Iterable[DifferencePiece]:
         return (DifferencePiece(batch=each.read(), end=at) for each in self._unread)
+
+    def provenance(self, pieces: Sequence[DifferencePiece]) -> Provenance:
+        return self._provenance
 
 
 def chunks_of_rows(rows: Rows, read_schema: Callable[[], pa.Schema]) -> Iterator[ExportChunk]:

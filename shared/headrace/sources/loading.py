@@ -20,6 +20,7 @@ from headrace.sources.exports import Differences, chunks_of_files, chunks_of_row
 from headrace.sources.kafka.settings import declare_topic, is_topic
 from headrace.storage.storage import Storage
 from headrace.table.admin import declare
+from headrace.table.core.provenance import Provenance
 from headrace.table.core.result import WriteResult, counts_of
 from headrace.table.core.view import TableView
 from headrace.table.index.index_folder import default_cache_dir
@@ -89,7 +90,10 @@ def load(
             subject = files[0].origin if len(files) == 1 else Terms.subject
             terms = Terms(subject=subject, is_forced=force, how_to_force=how_to_force)
             with Comparison(view, default_cache_dir(), chunks_of_files(files), terms) as comparison:
-                tally, result = _write_differences(comparison, start, settings.commit_bytes)
+                origins = Provenance.of("files", (file.origin for file in files))
+                tally, result = _write_differences(
+                    comparison, start, settings.commit_bytes, origins
+                )
         return Loaded(tally.view, result, len(files))
 
 
@@ -105,7 +109,7 @@ def sync(view: TableView, rows: Rows, terms: Terms) -> WriteResult:
         chunks = chunks_of_rows(rows, partial(view.at_latest, read_schema))
         with Comparison(view, default_cache_dir(), chunks, terms, reads_ahead=reads_ahead) as found:
             start = partial(_Tally, view, lambda totals: None)
-            return _write_differences(found, start, IngestPolicy.commit_bytes)[1]
+            return _write_differences(found, start, IngestPolicy.commit_bytes, Provenance())[1]
 
 
 def _load_topic(source: Source[Any], tally: "_Tally") -> Loaded:
@@ -119,13 +123,13 @@ def _load_topic(source: Source[Any], tally: "_Tally") -> Loaded:
 
 
 def _write_differences(
-    comparison: Comparison, start: Callable[[], "_Tally"], commit_bytes: int
+    comparison: Comparison, start: Callable[[], "_Tally"], commit_bytes: int, provenance: Provenance
 ) -> tuple["_Tally", WriteResult]:
     """An export that is refused must not even create its table, or set its options."""
     for _ in comparison.steps:
         pass
     policy = IngestPolicy(commit_bytes=commit_bytes, refuses_pieces=False)
-    result = (tally := start()).load(Differences(comparison.differences), policy)
+    result = (tally := start()).load(Differences(comparison.differences, provenance), policy)
     return tally, replace(result, unchanged=sum(d.unchanged for d in comparison.differences))
 
 

@@ -16,6 +16,7 @@ from headrace.inputs.truncates import with_truncation
 from headrace.parallel import gather
 from headrace.table.core.fence import PositionMoved
 from headrace.table.core.journal import IDEMPOTENCY, RECEIPTS
+from headrace.table.core.provenance import Provenance
 from headrace.table.core.state import Position
 from headrace.table.journals.idempotency import RecordedWrite, WriteJournal, not_done, write_records
 from headrace.table.write.crash_guard import STRIKES_MAX, CrashGuard
@@ -128,6 +129,9 @@ class InboxSource(Source[PushPiece]):
                 IDEMPOTENCY: write_records(keys, now_ms),
             }
         )
+
+    def provenance(self, pieces: Sequence[PushPiece]) -> Provenance:
+        return Provenance.of("pushes", (piece.push.id for piece in pieces))
 
     def acknowledge(self, at: Positions) -> None:
         """Whichever group commits a push last sees that all have, and posts its outcome."""

@@ -17,6 +17,7 @@ from headrace.inputs.batch import Batch
 from headrace.sources.exports import DifferencePiece
 from headrace.table.core.fence import PositionMoved, ShardFence
 from headrace.table.core.journal import IDEMPOTENCY, RECEIPTS
+from headrace.table.core.provenance import Provenance
 from headrace.table.core.result import combined
 from headrace.table.journals.idempotency import RecordedWrite, write_records
 from headrace.table.sync.comparison import Comparison, ExportChunk
@@ -215,6 +216,9 @@ class _SyncSource(Source[_SyncPiece]):
             },
             counts={"unchanged": piece.unchanged} if piece.unchanged else {},
         )
+
+    def provenance(self, pieces: Sequence[_SyncPiece]) -> Provenance:
+        return Provenance("pushes", (self._push.id,))
 
     def acknowledge(self, at: Positions) -> None:
         if self._attempted is not None:

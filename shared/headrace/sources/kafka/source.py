@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from headrace.sources.kafka.position import (
 )
 from headrace.sources.kafka.settings import Topic, declare_topic
 from headrace.sources.kafka.status import TopicLag
+from headrace.table.core.provenance import Provenance
 from headrace.table.core.view import TableView
 from headrace.table.write.crash_guard import CrashGuard
 from headrace.table.write.report import Report
@@ -145,6 +147,12 @@ class TopicSource(Source[TopicPiece]):
     def records(self, pieces: Sequence[TopicPiece], report: Report) -> SourceRecords:
         is_first = 0 in pieces[0].end  # So that they count once, however many groups there are.
         return SourceRecords(counts={MESSAGES: is_first * sum(piece.messages for piece in pieces)})
+
+    def provenance(self, pieces: Sequence[TopicPiece]) -> Provenance:
+        end = TopicPosition.of(next(iter(pieces[-1].end.values())))
+        spans = enumerate(zip_longest(pieces[0].start.offsets, end.offsets, fillvalue=0))
+        read = (f"partition {n}, offsets {a} to {b - 1}" for n, (a, b) in spans if b > a)
+        return Provenance.of(self.topic.origin, read)
 
     def _check(self, at: TopicPosition) -> None:
         """Another writer may have read on since the last look."""

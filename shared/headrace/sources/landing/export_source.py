@@ -23,6 +23,7 @@ from headrace.sources.landing.outcomes import FileStatus, Logged, to_records
 from headrace.sources.landing.parts import input_file, what_changed
 from headrace.sources.landing.seen_log import FilePosition
 from headrace.table.core.fence import PositionMoved
+from headrace.table.core.provenance import Provenance
 from headrace.table.sync.comparison import Comparison, ExportChunk
 from headrace.table.sync.verdict import Terms, check_syncable
 from headrace.table.write.crash_guard import STRIKES_MAX, CrashGuard, crash_marker
@@ -124,6 +125,10 @@ class ExportSource(Source[ExportPiece]):
             expired={self._log.journal: self._log.compacted.through - 1},
             counts=counts + Counter(unchanged=sum(piece.unchanged for piece in pieces)),
         )
+
+    def provenance(self, pieces: Sequence[ExportPiece]) -> Provenance:
+        paths = (file.entry.path for file in self._files)
+        return Provenance.of(self.folder.storage.location, paths)
 
     def acknowledge(self, at: Positions) -> None:
         """Deletes move no position, so the piece to go on with is known only here."""

@@ -18,6 +18,7 @@ from headrace.sources.landing.outcomes import FileStatus, Logged, to_records
 from headrace.sources.landing.parts import FilePart, read_parts
 from headrace.sources.landing.seen_log import FilePosition, SeenLog
 from headrace.table.core.fence import PositionMoved
+from headrace.table.core.provenance import Provenance
 from headrace.table.write.crash_guard import STRIKES_MAX, CrashGuard
 from headrace.table.write.report import Report
 from headrace.table.write.source import Piece, Positions, Source, SourceRecords
@@ -101,6 +102,10 @@ class FolderSource(Source[FilePiece]):
             expired={log.journal: log.compacted.through - 1},
             counts=Counter(f"files_{part.fate}" for part in counted if part.next is None),
         )
+
+    def provenance(self, pieces: Sequence[FilePiece]) -> Provenance:
+        paths = (piece.part.file.path for piece in pieces)
+        return Provenance.of(self._folder.storage.location, paths)
 
     def outline(self, pieces: Sequence[FilePiece]) -> Any:
         is_outdated = self._view.options != self._settings.options

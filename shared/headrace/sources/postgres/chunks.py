@@ -18,6 +18,7 @@ from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.batch_bytes import decode_batch, encode_batch
 from headrace.inputs.truncates import with_truncation
 from headrace.inputs.values.arrays import Integers
+from headrace.table.core.provenance import Provenance
 from headrace.table.core.view import TableView
 from headrace.table.write.crash_guard import CrashGuard
 from headrace.table.write.ingest import IngestPolicy
@@ -116,7 +117,14 @@ class ChunkQueue(Protocol):
     def remove(self, spans: Collection[Span]) -> None: ...
 
 
-class ChunkSource(Source[Piece]):
+@dataclass(frozen=True, kw_only=True)
+class ChunkPiece(Piece):
+    """What a table lacks of a chunk."""
+
+    lsns: tuple[int, int]  # Of the positions that it lies between.
+
+
+class ChunkSource(Source[ChunkPiece]):
     """The chunks in a queue. It removes those that it cannot use, and the reader then rewinds."""
 
     name = SOURCE
@@ -124,7 +132,7 @@ class ChunkSource(Source[Piece]):
     def __init__(self, queue: ChunkQueue, view: TableView) -> None:
         self._queue, self._view = queue, view
 
-    def read(self, at: Positions, guard: CrashGuard) -> Iterable[Piece]:
+    def read(self, at: Positions, guard: CrashGuard) -> Iterable[ChunkPiece]:
         spans, (first, *later) = sorted(self._queue.spans()), sorted(set(at.values()))
         start, chain = LogPosition(*first or (0, 0, 0)), []
         unusable = [span for span in spans if not span.end.is_comparable(start)]
@@ -141,6 +149,10 @@ class ChunkSource(Source[Piece]):
         shards = [shard for shard, position in at.items() if position == first]
         return self._pieces(chain, start, shards) if chain else ()
 
+    def provenance(self, pieces: Sequence[ChunkPiece]) -> Provenance:
+        span = f"LSN {format_lsn(pieces[0].lsns[0])} to {format_lsn(pieces[-1].lsns[1])}"
+        return Provenance(SOURCE, (span,))
+
     def acknowledge(self, at: Positions) -> None:
         if reached := slowest_position(self._view):
             spans = self._queue.spans()
@@ -148,14 +160,17 @@ class ChunkSource(Source[Piece]):
                 [s for s in spans if s.end.is_comparable(reached) and s.end <= reached]
             )
 
-    def _pieces(self, chain: list[Span], at: LogPosition, shards: list[int]) -> Iterator[Piece]:
+    def _pieces(
+        self, chain: list[Span], at: LogPosition, shards: list[int]
+    ) -> Iterator[ChunkPiece]:
         has_times = self._view.definition.merging.scd2
         for span in chain:
             if (chunk := Chunk.decode(self._queue.get(span) or b"")) is None:
                 self._queue.remove([span])
                 return
-            batch, at = chunk.batch_from(at, has_times=has_times), span.end
-            yield Piece(batch=batch, end=dict.fromkeys(shards, tuple(at)))
+            batch, lsns = chunk.batch_from(at, has_times=has_times), (at.lsn, span.end.lsn)
+            at = span.end
+            yield ChunkPiece(batch=batch, end=dict.fromkeys(shards, tuple(at)), lsns=lsns)
 
 
 def positions_of(view: TableView) -> list[LogPosition]:

@@ -20,7 +20,7 @@ from headrace.failpoints import Failpoint
 from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.truncates import truncating_batch
 from headrace.sources.exports import Differences
-from headrace.sources.postgres.chunks import LogPosition, positions_of
+from headrace.sources.postgres.chunks import SOURCE, LogPosition, positions_of
 from headrace.sources.postgres.decoding.batches import Converter
 from headrace.sources.postgres.destination.columns import follow_columns
 from headrace.sources.postgres.destination.records import SourceRecord
@@ -31,6 +31,7 @@ from headrace.sources.postgres.server.snapshot import Snapshots, TableScan
 from headrace.sources.postgres.session import Note, Session
 from headrace.sources.postgres.settings import TableName, without_secrets
 from headrace.table.buckets.fill_counts import FillCounts, LocalFillStore
+from headrace.table.core.provenance import Provenance
 from headrace.table.core.result import WriteResult, counts_of
 from headrace.table.core.view import TableView
 from headrace.table.sync.comparison import Comparison, ExportChunk
@@ -176,4 +177,4 @@ class _CopyWriter:
                 self.counts["unchanged"] += sum(each.unchanged for each in comparison.differences)
 
     def _ingest(self, differences: Iterable[Difference]) -> None:
-        ingest(Differences(differences), self, None, _POLICY)
+        ingest(Differences(differences, Provenance(SOURCE, ("copy",))), self, None, _POLICY)

@@ -16,6 +16,7 @@ from headrace.inputs.values.spellings import Locale
 from headrace.table.core import journal
 from headrace.table.core.fence import Preempted
 from headrace.table.core.journal import REPLAYABLE
+from headrace.table.core.provenance import Provenance
 from headrace.table.core.result import counts_of
 from headrace.table.core.view import TableView
 from headrace.table.journals import replayable
@@ -51,7 +52,9 @@ def replay_rejects(standalone: StandaloneWriter) -> tuple[Counter[str], dict[int
                 ):
                     replay = Replay(np.concatenate([numbers for numbers, _ in due]), status)
                     write = Write(
-                        batches=[replace(b, is_strict=True) for _, b in due], replay=replay
+                        batches=[replace(b, is_strict=True) for _, b in due],
+                        replay=replay,
+                        provenance=Provenance("rejects"),
                     )
                     totals.update(counts_of(standalone.write(write)))
             if not view.at_latest(

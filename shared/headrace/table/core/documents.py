@@ -162,3 +162,11 @@ class Pointer:
 
 STATE = Pointer("headrace.state", "state")
 DEFINITION = Pointer("headrace.definition", "definitions")
+
+# A `txn` action whose version is that of an erase's latest commit.
+ERASURE = "headrace.erasure"
+
+
+def last_erasure(snapshot: Snapshot) -> int | None:
+    version: int | None = snapshot.transactions.get(ERASURE, {}).get("version")
+    return version

@@ -4,13 +4,14 @@ A commit for version N+1 is computed from version N, and created with put-if-abs
 loses that race is run again on the latest version, and may use the files that it has staged.
 """
 
+import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
@@ -27,7 +28,7 @@ from headrace.failpoints import Failpoint
 from headrace.inputs.values.arrays import one_chunk
 from headrace.storage.storage import Uploads
 from headrace.table.core.definition import PATH, Definition, stored_names
-from headrace.table.core.documents import DEFINITION, STATE, Pointer, encode_document
+from headrace.table.core.documents import DEFINITION, STATE, Pointer, encode_document, last_erasure
 from headrace.table.core.layout import BucketRanges
 from headrace.table.core.metadata import metadata_actions
 from headrace.table.core.state import TableState
@@ -74,6 +75,7 @@ class Transaction:
         self._vectors: set[str] = set()  # Of the attempt in hand.
         self._documents: set[str] = set()
         self._referenced: set[str] = set()  # By a commit that has landed, or may have.
+        self._erasure = last_erasure(view.snapshot)
 
     def __enter__(self) -> Self:
         return self
@@ -163,15 +165,17 @@ class Transaction:
         state: TableState | None = None,
         definition: Definition | None = None,
         keeps: Collection[str] = (),
+        details: Mapping[str, Any] | None = None,
     ) -> None:
         """Commit the next version. If another writer was first, the attempt ends here.
 
-        `keeps` names staged data files that the commit refers to without adding them. After any
-        error but `CommitUnknown`, nothing was committed.
+        `keeps` names staged data files that the commit refers to without adding them, and
+        `details` has more members of `commitInfo`. After any error but `CommitUnknown`, nothing was
+        committed.
         """
         view, now_ms = self.view, self.view.now_ms()
         view.check_writable()
-        header = [commit_info(operation, now_ms, view.log.next_in_commit_ms(now_ms))]
+        header = [commit_info(operation, now_ms, view.log.next_in_commit_ms(now_ms), details)]
         definition, state, snapshot = (
             definition or view.definition,
             state or view.state,
@@ -209,6 +213,9 @@ class Transaction:
 
     def _attempt(self, attempt: Callable[["Transaction"], Result]) -> Result:
         self._staged_at = dict.fromkeys(self.uploads.paths, self._started) | self._staged_at
+        if (erasure := last_erasure(self.view.snapshot)) != self._erasure:
+            # They may hold what has been erased, and the erase may have deleted them for that.
+            self._erasure, self._staged_at = erasure, dict.fromkeys(self._staged_at, -math.inf)
         self._started, self._vectors = self.view.clock(), set()
         return attempt(self)
 

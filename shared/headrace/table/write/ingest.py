@@ -237,6 +237,7 @@ class _Ingest(Generic[OwnPiece]):
             batches=batches,
             shards=shards,
             progress=progress,
+            provenance=source.provenance(pieces),
             prepared=prepared,
             is_handed_over=is_handed_over,
             commit_lock=self._relay.exchange.committing if self._relay else None,

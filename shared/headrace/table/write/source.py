@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from headrace.errors import InvalidInput
 from headrace.inputs.batch import Batch, Reject
+from headrace.table.core.provenance import Provenance
 from headrace.table.core.state import Position
 from headrace.table.write.crash_guard import CrashGuard
 from headrace.table.write.report import Report
@@ -92,6 +93,11 @@ class Source(Protocol[OwnPiece]):
     def records(self, pieces: Sequence[OwnPiece], report: Report) -> SourceRecords:
         """Return what is to commit with them. It is asked again after a lost race."""
         return SourceRecords()
+
+    def provenance(self, pieces: Sequence[OwnPiece]) -> Provenance:
+        """Say where the pieces of a commit came from, for the table's history."""
+        origins = (piece.batch.origin for piece in pieces if piece.batch)
+        return Provenance.of(self.name or "files", origins)
 
     def acknowledge(self, at: Positions) -> None:
         """Let go of what is before these positions, which are durable. It may be told twice."""

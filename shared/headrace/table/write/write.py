@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from headrace.inputs.batch import Batch, Truncation
 from headrace.inputs.roles import Roles
 from headrace.table.core.fence import Claim, PositionMoved
+from headrace.table.core.provenance import Provenance
 from headrace.table.core.state import TableState
 from headrace.table.core.view import TableView
 from headrace.table.journals.fingerprint import KeptFingerprint, fingerprint
@@ -53,6 +54,7 @@ class Write:
     shards: frozenset[int] | None = None  # Only their keys are written.
     idempotency_key: str | None = None
     progress: Progress | None = None
+    provenance: Provenance = field(default_factory=Provenance)
     replay: Replay | None = None
     prepared: Prepared | None = None  # Of these batches and shards. It is used unless outdated.
     is_handed_over: bool = False  # The batches are stand-ins, so it cannot be prepared again.

@@ -197,7 +197,12 @@ class Writer:
         if schema and changes.learned != definition.learned:
             definition = replace(definition, learned=changes.learned)
         transaction.commit(
-            "MERGE", written.actions, schema=schema, state=state, definition=definition
+            "MERGE",
+            written.actions,
+            schema=schema,
+            state=state,
+            definition=definition,
+            details=write.provenance.details(report.result),
         )
         if plan is not None and report.result.version == view.version:
             self._learn(plan, written)

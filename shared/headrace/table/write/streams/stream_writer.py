@@ -14,6 +14,7 @@ from headrace.errors import StorageError
 from headrace.table.buckets.fill_counts import FillCounts
 from headrace.table.core.journal import TOMBSTONES, Segment
 from headrace.table.core.layout import ShardPartition
+from headrace.table.core.provenance import Provenance
 from headrace.table.core.result import WriteResult
 from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView
@@ -181,7 +182,12 @@ class StreamWriter:
         if schema and types.roles.learned != definition.learned:
             definition = replace(definition, learned=types.roles.learned)
         transaction.commit(
-            "MERGE", [*written.actions, *actions], schema=schema, state=state, definition=definition
+            "MERGE",
+            [*written.actions, *actions],
+            schema=schema,
+            state=state,
+            definition=definition,
+            details=Provenance().details(result),
         )
         if slices and result.version == view.version:
             for file, mask in written.masks:

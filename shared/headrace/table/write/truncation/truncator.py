@@ -100,7 +100,12 @@ class Truncator:
         def end_all() -> None:
             reach = Reach.of(still, judged.floor, judged.shards)
             for batch in ending_deletes(reach, self.write.batches[0]):
-                step = Write(batches=[batch], shards=judged.shards, precondition=self._judge)
+                step = Write(
+                    batches=[batch],
+                    shards=judged.shards,
+                    precondition=self._judge,
+                    provenance=self.write.provenance,
+                )
                 result = self.write_records(step)
                 self._ended += result.deleted
                 self._notices |= dict.fromkeys(result.notices)
@@ -183,7 +188,10 @@ class Truncator:
             state, write, prepared, additions, report, transaction.uploads
         )
         emptied = {view.layout.ranges_of(file).shard_partition for file in files}
-        transaction.commit("TRUNCATE" if reach.shards else "MERGE", actions, state=state)
+        details = write.provenance.details(replace(report.result, deleted=deleted - self._ended))
+        transaction.commit(
+            "TRUNCATE" if reach.shards else "MERGE", actions, state=state, details=details
+        )
         self.fill_counts.recount([each for each in emptied if each.shard in reach.shards])
         results = [report.result, *(done.result for done in judged.earlier)]
         return combined(results) if judged.earlier else report.result
