@@ -2,23 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from headrace.inputs.column_change import ColumnChange
 from headrace.stored import Members
 
 STEPS = ("rename", "derive", "where", "hash", "drop")
 FILE = "_file"  # In an expression, the path of the record's file.
 WHERE = ""  # The name of `where` among those of the derived columns, none of which is empty.
-_MEMBERS = Members(*STEPS, "hash_key_check")
+_MEMBERS = Members(*STEPS, "hash_key_check", "former", "column_changes")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shaping:
-    """The steps, in the order in which they are applied."""
+    """The steps, in the order in which they are applied, and the names that columns once had."""
 
     rename: Mapping[str, str] = field(default_factory=dict)
     derive: Mapping[str, str] = field(default_factory=dict)  # Each may read those before it.
@@ -26,9 +28,30 @@ class Shaping:
     hash: Sequence[str] = field(default_factory=list)
     drop: Sequence[str] = field(default_factory=list)
     hash_key_check: str | None = None  # It tells one key from another, and does not give it away.
+    # Names that input may still have: each with its column's name today, or None if that is gone.
+    # They are apart from `rename` and `drop`, because a declaration replaces those whole.
+    former: Mapping[str, str | None] = field(default_factory=dict)
+    column_changes: Sequence[ColumnChange] = ()  # Oldest first.
 
     def __bool__(self) -> bool:
-        return bool(self.rename or self.derive or self.where or self.hash or self.drop)
+        return any(getattr(self, step) for step in STEPS) or bool(self.column_changes)
+
+    @cached_property
+    def renames(self) -> Mapping[str, str]:
+        """`rename`, and then the former names that it leaves alone."""
+        taken = {old.lower() for old in self.rename}
+        former = {old: new for old, new in self.former.items() if new and old.lower() not in taken}
+        return {**self.rename, **former}
+
+    @cached_property
+    def unstored(self) -> Sequence[str]:
+        """`drop`, and the columns that the table has dropped."""
+        return [*self.drop, *(name for name, new in self.former.items() if new is None)]
+
+    @property
+    def named_us(self) -> int:
+        """Since when the columns have had their names, or 0 if they always have."""
+        return self.column_changes[-1].at_us if self.column_changes else 0
 
     @property
     def secrets(self) -> frozenset[str]:
@@ -45,25 +68,34 @@ class Shaping:
         """Return what the table calls a column of its input. Spaces must not hide a secret."""
         bare = name.strip()
         own = bare if bare != name and bare.lower() in self.secrets else name
-        return next((new for old, new in self.rename.items() if old.lower() == bare.lower()), own)
+        return next((new for old, new in self.renames.items() if old.lower() == bare.lower()), own)
 
     def spellings(self, name: str) -> list[str]:
         """Return all that an input may call a column of the table."""
-        return [name, *(old for old, new in self.rename.items() if new.lower() == name.lower())]
+        return [name, *(old for old, new in self.renames.items() if new.lower() == name.lower())]
+
+    def aliases(self, name: str) -> list[str]:
+        """Return a name of the input, and all others that its column has had in the table."""
+        today = {old.lower(): new for old, new in self.former.items()}.get(name.lower()) or name
+        olds = [old for old, new in self.former.items() if new and new.lower() == today.lower()]
+        return list(dict.fromkeys([name, today, *olds]))
 
     def with_old_names(self, schema: pa.Schema) -> pa.Schema:
         """Return a table's columns under every name that an input may give them."""
-        if not self.rename:
+        if not self.renames:
             return schema
         return pa.schema(c.with_name(name) for c in schema for name in self.spellings(c.name))
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], subject: str) -> Self:
-        return cls(**_MEMBERS.load(stored | {"derive": dict(stored.get("derive", ()))}, subject))
+        changes = (ColumnChange.from_json(c, subject) for c in stored.get("column_changes", ()))
+        nested = {"derive": dict(stored.get("derive", ())), "column_changes": tuple(changes)}
+        return cls(**_MEMBERS.load(stored | nested, subject))
 
     def to_json(self) -> dict[str, Any]:
         # JSON's objects have no order.
         stored = _MEMBERS.dump(self) | {"derive": [list(pair) for pair in self.derive.items()]}
+        stored["column_changes"] = [change.to_json() for change in self.column_changes]
         return {name: value for name, value in stored.items() if value}
 
 

@@ -27,12 +27,14 @@ from headrace.errors import (
     CorruptTable,
     UnsupportedTable,
 )
+from headrace.inputs.column_change import ColumnChange
 from headrace.inputs.formats.input_file import ReadSettings
-from headrace.inputs.roles import Roles
+from headrace.inputs.roles import Roles, is_among
 from headrace.storage.storage import Storage
+from headrace.table.core.columns.other_programs import followed, unrecorded_change
 from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.documents import DEFINITION, STATE, Pointer
-from headrace.table.core.journal import RETENTION_OPTIONS
+from headrace.table.core.journal import REPLAYABLE, RETENTION_OPTIONS
 from headrace.table.core.layout import Layout
 from headrace.table.core.state import TableState
 from headrace.table.core.trusted_time import TrustedTime
@@ -68,14 +70,16 @@ class TableView:
         return cls(storage, Definition.read(storage))
 
     def reopen(self) -> "TableView":
-        view = TableView(self.storage, self.definition, self.clock)
+        view = TableView(self.storage, self._committed, self.clock)
+        view.definition = self.definition
         view.definition_number, view.is_format_1 = self.definition_number, self.is_format_1
         return view
 
     def propose_options(self, options: Mapping[str, Any]) -> None:
         """Work as if these were set, for a command that checks its input before it sets them."""
         self._proposed_options = options
-        self.remember_definition(self.definition, self.definition_number)
+        self.remember_definition(self._committed, self.definition_number)
+        self._follow_columns()
 
     @property
     def snapshot(self) -> Snapshot:
@@ -173,6 +177,7 @@ class TableView:
                 self.log.catch_up()  # Vacuum takes a definition only once there is a later one.
                 if self.snapshot.version == version:
                     raise self.lost_file(error) from error
+        self._follow_columns()
         self._follow_snapshot()
         uncounted = []
         while self._changed:
@@ -194,9 +199,15 @@ class TableView:
         check_writable(self.snapshot, self.storage.location)
         if metadata is None or metadata is self._checked_metadata:
             return
-        columns = {column.name.lower(): column for column in self.snapshot.schema}
+        columns, change = {c.name.lower(): c for c in self.snapshot.schema}, self._unrecorded
+        if change.reused and self.state.segments(REPLAYABLE):
+            raise UnsupportedTable(
+                f"Another program has given the name {change.reused[0]!r} to another column of "
+                f"{self.storage.location}, whose rejects still use it; undo that, and rename the "
+                "columns with 'headrace alter'."
+            )
         for name in (*definition.key, *definition.sequence):
-            column = columns.get(name.lower())
+            column = None if is_among(name, change.dropped) else columns.get(name.lower())
             if column is None or "delta.typeChanges" in delta_metadata(column):
                 raise UnsupportedTable(
                     f"Another program has dropped or retyped {name!r}, a key or sequence column of "
@@ -240,6 +251,15 @@ class TableView:
             definition.with_options(proposed) if proposed else definition
         ).parsed_options
         self.definition, self.definition_number = definition, number
+        self._committed, self._unrecorded = definition, ColumnChange()
+        self._followed_schema: pa.Schema | None = None
+
+    def _follow_columns(self) -> None:
+        """Work by the names that the columns have, whoever gave them those."""
+        if (schema := self.snapshot.schema) is not self._followed_schema:
+            self._unrecorded = unrecorded_change(self._committed, schema)
+            self.definition = followed(self._committed, self._unrecorded, schema)
+            self._followed_schema = schema
 
     def _follow_definition(self) -> None:
         number = self.number_of(DEFINITION)

@@ -7,7 +7,7 @@ while it parses, so the text is checked first.
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -53,6 +53,7 @@ _NOT_ELEMENTWISE = (
     "window, COLUMNS or UNNEST."
 )
 _DEPTH_MAX = 150
+_STAND_IN = "\x01column"
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +86,40 @@ def parse(sql: str) -> Expression:
         )
     found = (node["Column"] for node in _checked_nodes(tree, 0) if "Column" in node)
     return Expression(tree, tuple(dict.fromkeys(found)))
+
+
+def with_names(sql: str, new_name: Callable[[str], str]) -> str:
+    """Return an expression that reads its inputs by other names. The rest keeps its spelling."""
+    tree = json.dumps(parse(sql).tree)
+
+    def rewritten(token: re.Match[str]) -> str:
+        if not token["name"] or (new := new_name(name := _unquoted(token[0]))) == name:
+            return token[0]
+        # A type, a function or a part of a date may be spelled as a column is.
+        with suppress(InvalidUsage):
+            tried = parse(f'{sql[: token.start()]}"{_STAND_IN}"{sql[token.end() :]}')
+            undone = json.dumps(tried.tree).replace(json.dumps(_STAND_IN), json.dumps(name))
+            if _STAND_IN in tried.inputs and undone == tree:
+                return _as_written(new)
+        return token[0]
+
+    return _TOKEN.sub(rewritten, sql)
+
+
+def _as_written(name: str) -> str:
+    with suppress(InvalidUsage):
+        if re.fullmatch(r"\w+(\.\w+)*", name) and parse(f"({name}) > 0").inputs == (name,):
+            return name
+    return _quoted(name)
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _unquoted(text: str) -> str:
+    names = re.findall(_NAME, text)
+    return ".".join(n[1:-1].replace('""', '"') if n.startswith('"') else n for n in names)
 
 
 def first_line(error: BaseException) -> str:
@@ -151,8 +186,8 @@ def _rewritten(token: re.Match[str]) -> str:
         return f"-> '{TIME_ZONE}{token['place']}'"
     if token["trunc"]:
         return f"concat_ws('{DATE_TRUNC}', "
-    if token["name"] and len(names := re.findall(_NAME, token[0])) > 1:
-        return '"' + ".".join(n[1:-1] if n.startswith('"') else n for n in names) + '"'
+    if token["name"] and len(re.findall(_NAME, token[0])) > 1:
+        return _quoted(_unquoted(token[0]))
     return token[0]
 
 

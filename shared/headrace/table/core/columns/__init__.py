@@ -1,0 +1,1 @@
+"""What follows a column when it is renamed or dropped. Nothing here commits."""
