@@ -90,7 +90,7 @@ def _retries(
     registry: Registry, table: Registration, routing: Routing, live: Mapping[int, str], owed: _Owed
 ) -> _Owed:
     """Beat cannot see whether files are left, so it sends a failed load again to find out."""
-    possible = owed | {(names.RECONCILE, group) for group in live}
+    possible = owed | {(task, n) for task in (names.RECONCILE, names.RESHARD) for n in live}
     possible |= {(names.LOAD, group) for group in routing.owners}
     possible |= {(names.CONSUME, group) for group in routing.owners if table.topics}
     if table.landing and routing.poller is not None:

@@ -12,12 +12,15 @@ from redis import Redis
 from headrace.cluster.core import names
 from headrace.cluster.core.mirror import RedisMirror
 from headrace.cluster.core.registry import REGISTRATION_SECONDS, Registration
+from headrace.cluster.core.routing import read_routing
 from headrace.cluster.core.settings import REMOTE_REST_SECONDS
 from headrace.cluster.core.wakeups import Publish
+from headrace.cluster.rebalance.balancing import open_groups
 from headrace.cluster.worker.jobs import Jobs
 from headrace.cluster.worker.maintenance import Maintained
 from headrace.errors import HeadraceError
 from headrace.sources.landing.seen_log import due_seen_logs
+from headrace.table.admin.resharding.rebucketing import unbucketed_files
 from headrace.table.core.subscriptions import has_subscriptions
 from headrace.table.core.view import TableView
 
@@ -39,6 +42,7 @@ class _Rest:
     view: TableView | None = None  # None until a survey has succeeded.
     checked: float = 0
     surveyed: float = 0
+    unbucketed: int = 0  # Of a table that has been resharded, the files that are in no bucket.
 
 
 class Survey:
@@ -104,14 +108,25 @@ class Survey:
             send(names.VACUUM)
         for (shard, partition), bucket in owed.compactions[:_TASKS_PER_KIND_MAX]:
             send(names.COMPACT, shard, dict(partition), bucket)
+        is_resharding = self._wake_resharders(name, rest, view)
         if self._jobs.registry.failures(name):
             if table.refresher.is_backing_off():
                 due.add((names.REFRESH, names.MAINTENANCE_QUEUE))
             self._jobs.registry.withdraw_failures(name, names.MAINTENANCE_TASKS, due)
-        if due or not before == mirrored == view.snapshot.version:
+        if due or is_resharding or not before == mirrored == view.snapshot.version:
             rest.quiet_since = time.monotonic()
         rest.view = view
         return "surveyed"
+
+    def _wake_resharders(self, name: str, rest: _Rest, view: TableView) -> bool:
+        """Groups index ahead of a reshard, and after it as rows move into the new buckets."""
+        before = rest.unbucketed
+        rest.unbucketed = len(unbucketed_files(view)) if view.definition.reshards else 0
+        if is_due := bool(view.state.reshard) or rest.unbucketed < before:
+            owners = read_routing(self._redis, name).owners
+            for group in open_groups(self._redis, owners):
+                self._jobs.wakeups.send(names.RESHARD, names.group_queue(group), name)
+        return is_due
 
 
 def _is_due(rest: _Rest, *, is_failing: bool) -> bool:

@@ -126,6 +126,11 @@ def move(task: Task, table: str, shard: int, source: int, target: int, step: str
     return ending(task, run(table, shard, source, target, step))
 
 
+@app.task(name=names.RESHARD, **_ROUTINE)
+def reshard(task: Task, table: str) -> str:
+    return ending(task, _group().reshard(table))
+
+
 @app.task(name=names.REFRESH, **_WAKE_UP)
 def refresh(task: Task, table: str, shard: int, partition: dict[str, str | None]) -> str:
     return ending(task, _maintenance().refresh(table, shard, partition))

@@ -238,4 +238,27 @@ def rebalance(
     return rebalance(action, groups, empty, strategy, redis_url, state_dir, as_json=as_json)
 
 
-COMMANDS = [up, check, worker, beat, flower, feed, health, status, rebalance]
+@click.command()
+@click.argument("table")
+@click.option("--shards", type=int, required=True, metavar="N", help="From 1 to 1,024.")
+@click.option(
+    "--rewrite/--no-rewrite",
+    default=True,
+    help="Afterwards move the rows into the new shards' buckets, or leave that to compaction.",
+)
+@json_flag
+def reshard(table: str, shards: int, rewrite: bool, as_json: bool) -> int:
+    """Change the number of TABLE's shards, while writes go on. Returns when it is done.
+
+    A running cluster spreads the new shards over its groups. If it is cut off, run it again.
+
+    \b
+    Example:
+      headrace reshard lake/orders --shards 8
+    """
+    from headrace.cli.commands.reshard import reshard_table
+
+    return reshard_table(table, shards, rewrite=rewrite, as_json=as_json)
+
+
+COMMANDS = [up, check, worker, beat, flower, feed, health, status, rebalance, reshard]

@@ -11,7 +11,7 @@ from redis import Redis
 
 from headrace.cluster.core import names
 from headrace.cluster.core.agenda import make_due
-from headrace.cluster.core.mirror import RedisMirror, stored_routing
+from headrace.cluster.core.mirror import RedisMirror, is_placed, stored_routing
 from headrace.cluster.core.registry import Failure, Registration, Registry
 from headrace.cluster.core.routing import read_routing
 from headrace.cluster.core.settings import lease_seconds, round_seconds
@@ -103,6 +103,10 @@ class Registrar:
         for name, (table, view) in changed.items():
             self._registered.pop(name, None)
             try:
+                self._follow_definition(name, view)
+                if not is_placed(table, view):
+                    table = self._placed(table, view, self._registry.tables())
+                    self._open[name] = table, view
                 self._claim_name(table, view)
                 # First, so that no producer or worker finds a table without its routing.
                 is_new = self._registry.find(name) != table
@@ -112,7 +116,6 @@ class Registrar:
                 self._unopened[name] = _failure(error)
             else:
                 self._unopened.pop(name, None)
-                self._follow_definition(name, view)
                 self._registry.register(table := replace(table, options=view.definition.options))
                 if table.lease_seconds is None:
                     self._registered[name] = table.to_json()
@@ -203,7 +206,7 @@ class Registrar:
     def _has_read_inbox(self, table: Registration, view: TableView) -> bool:
         """An era's number is random, so a table that has a position in it took those pushes."""
         era = self._redis.hget(names.inbox_keys(table.name)[2], "era")
-        positions = (view.state.position(n, SOURCE) for n in range(view.definition.shards))
+        positions = (view.state.position(n, SOURCE) for n in range(view.definition.stripes))
         return any(int(era or 0) in Bookmark.from_position(at).last for at in positions)
 
     def _open_the_rest(self) -> None:
@@ -220,15 +223,22 @@ class Registrar:
         others = [table for table in registered if table.name not in fresh]
         everyone = [*others, *(table for table, _ in fresh.values())]
         earlier = {table.name: table for table in registered if table.config == self._config}
-        groups = sorted(set(range(self.groups)) - emptied_groups(self._redis)) or [0]
         for name, (table, view) in fresh.items():
-            first = sum(len(other.first_owners) for other in everyone if other.order < table.order)
-            owners = [groups[(first + n) % len(groups)] for n in range(view.definition.shards)]
             if self._has_started and name in earlier and earlier[name].table_id == table.table_id:
-                owners = earlier[name].first_owners
-            self._open[name] = replace(table, first_owners=owners), view
+                self._open[name] = replace(table, first_owners=earlier[name].first_owners), view
+            else:
+                self._open[name] = self._placed(table, view, everyone), view
             self._first_groups.update(stored_routing(*self._open[name]).owners)
         self._reopen_at = time.monotonic() + _REOPEN_SECONDS
+
+    def _placed(
+        self, table: Registration, view: TableView, everyone: Sequence[Registration]
+    ) -> Registration:
+        """Deal a table's shards to the groups, going on from where the older tables' ended."""
+        groups = sorted(set(range(self.groups)) - emptied_groups(self._redis)) or [0]
+        first = sum(len(other.first_owners) for other in everyone if other.order < table.order)
+        owners = [groups[(first + n) % len(groups)] for n in range(view.definition.shards)]
+        return replace(table, first_owners=owners)
 
     def _registration(self, declared: Declared, view: TableView) -> Registration:
         return Registration(

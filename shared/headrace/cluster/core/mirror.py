@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any, cast
 
 from redis import Redis
@@ -17,6 +17,7 @@ from headrace.cluster.core.leases import redis_time
 from headrace.cluster.core.registry import REGISTRATION_SECONDS, Registration
 from headrace.cluster.core.routing import Routing, follow_routing, read_routing
 from headrace.delta.log_listing import commit_path
+from headrace.table.core.fence import standing_of
 from headrace.table.core.journal import REJECTS
 from headrace.table.core.layout import FOREIGN
 from headrace.table.core.subscriptions import subscription_status
@@ -30,12 +31,19 @@ _RATE_SECONDS = 30
 
 
 def stored_routing(table: Registration, view: TableView) -> Routing:
-    shards = [view.state.shard(number) for number in range(len(table.first_owners))]
-    owners = zip(shards, table.first_owners, strict=True)
+    shards = [standing_of(view, number) for number in range(view.definition.shards)]
+    owners = zip(shards, cycle(table.first_owners))
     return Routing(
         [first if shard.owner is None else shard.owner for shard, first in owners],
         [shard.epoch for shard in shards],
     )
+
+
+def is_placed(table: Registration, view: TableView) -> bool:
+    """A reshard that no group has prepared leaves its shards for the registrar to place."""
+    shards = range(view.definition.shards)
+    is_registered = len(table.first_owners) == len(shards)
+    return is_registered or all(standing_of(view, shard).owner is not None for shard in shards)
 
 
 class RedisMirror:
@@ -55,11 +63,20 @@ class RedisMirror:
         counted = max((fill.version for fill in self._fills.read_all().values()), default=-1)
         self._view.at_latest(partial(self._send, routing, counted))
 
+    def send_routing(self) -> None:
+        routing = read_routing(self._redis, self._table.name)
+        self._view.at_latest(partial(self._send_routing, routing))
+
+    def _send_routing(self, seen: Routing) -> None:
+        table, view = self._table, self._view
+        if is_placed(table, view) or not seen.owners:
+            follow_routing(self._redis, table, stored_routing(table, view), seen)
+
     def _send(self, routing: Routing, counted_version: int) -> None:
         table, view = self._table, self._view
         if counted_version > view.snapshot.version:
             self._fills.clear()
-        follow_routing(self._redis, table, stored_routing(table, view), routing)
+        self._send_routing(routing)
         status: dict[str, object] = {
             "definition": view.definition_number,
             "subscriptions": subscription_status(view),

@@ -48,7 +48,7 @@ class Routing:
     def merged_with(self, other: "Routing") -> "Routing":
         """Take the other's owners, except where this one's epoch is later."""
         if len(self.owners) != len(other.owners):
-            return other
+            return self if self.is_ahead_of(other) else other  # A reshard lies between them.
         later = [ours > theirs for ours, theirs in zip(self.epochs, other.epochs, strict=True)]
         return Routing(
             [(self if is_later else other).owners[n] for n, is_later in enumerate(later)],

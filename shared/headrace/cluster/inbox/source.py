@@ -58,7 +58,7 @@ class InboxSource(Source[PushPiece]):
 
     def __init__(self, inbox: Inbox, writer: Writer) -> None:
         self._inbox, self._writer, self._view = inbox, writer, writer.view
-        self._receipts = WriteJournal(self._view.storage)
+        self._receipts = WriteJournal(self._view)
         self.is_at_sync = False  # The last read stopped at one, which is a `Syncer`'s to write.
 
     def read(self, at: Positions, guard: CrashGuard) -> Iterable[PushPiece]:
@@ -71,7 +71,7 @@ class InboxSource(Source[PushPiece]):
 
     def due_sync(self) -> tuple[Positions, InboxEntry] | None:
         """Return the sync that every shard of the table has come to, with their positions."""
-        state, shards = self._view.state, range(self._view.definition.shards)
+        state, shards = self._view.state, range(self._view.definition.stripes)
         positions = {shard: state.position(shard, SOURCE) for shard in shards}
         behind, entries = self._next_entries(positions)
         if not (entries and entries[0].header.sync):
@@ -104,7 +104,7 @@ class InboxSource(Source[PushPiece]):
         pushes = [piece.push for piece in pieces]
         keyed = _keyed(pushes)
         earlier = self._writer.recorded_writes(list(keyed))
-        is_shared = len(pieces[0].end) < self._view.definition.shards
+        is_shared = len(pieces[0].end) < self._view.definition.stripes
         answered = self.answered([push.entry for push in pushes]) if is_shared else {}
         if any(
             not_done(push.shards_to_write, earlier[key]) != push.shards_to_write
@@ -113,7 +113,7 @@ class InboxSource(Source[PushPiece]):
             raise PositionMoved("Another writer has dealt with a push meanwhile.")
 
     def records(self, pieces: Sequence[PushPiece], report: Report) -> SourceRecords:
-        pushes, now_ms = [piece.push for piece in pieces], self._view.stamp_ms()
+        pushes = [piece.push for piece in pieces]
         writing = (push.id for push in pushes if push.batch is not None)
         results = dict(zip(writing, report.by_batch, strict=True))
         answers = {push.id: push.answer(results.get(push.id)) for push in pushes if push.owed}
@@ -125,8 +125,8 @@ class InboxSource(Source[PushPiece]):
         }
         return SourceRecords(
             journals={
-                RECEIPTS: write_records(answers, now_ms),
-                IDEMPOTENCY: write_records(keys, now_ms),
+                RECEIPTS: write_records(self._view, answers),
+                IDEMPOTENCY: write_records(self._view, keys),
             }
         )
 
@@ -135,7 +135,7 @@ class InboxSource(Source[PushPiece]):
 
     def acknowledge(self, at: Positions) -> None:
         """Whichever group commits a push last sees that all have, and posts its outcome."""
-        state, count = self._view.state, self._view.definition.shards
+        state, count = self._view.state, self._view.definition.stripes
         positions = {state.position(shard, SOURCE) for shard in range(count)}
         bookmarks = list(map(Bookmark.from_position, positions))
         while entries := self._inbox.passed_by_all(bookmarks):

@@ -66,6 +66,7 @@ class Syncer:
         view = self._writer.view
         if (due := view.at_latest(self._inbox.due_sync)) is None:
             return SyncOutcome.NOT_DUE
+        sharding = view.definition.sharding
         if 0 not in view.at_latest(self._fence.shards):
             return SyncOutcome.NOT_OURS
         (start, entry), self.has_synced = due, True
@@ -75,7 +76,7 @@ class Syncer:
         with guard.loading():
             if self._sync is None:
                 piece = view.at_latest(lambda: self._inbox.read_sync(start, entry, guard))
-                if piece is None:
+                if piece is None or view.definition.sharding != sharding:
                     return SyncOutcome.NOT_DUE
                 self._sync = _SyncSource(self._inbox, self._writer, start, piece, self._local_dir)
             if not self._sync.compare(should_pause):
@@ -116,7 +117,7 @@ class _SyncSource(Source[_SyncPiece]):
         self._inbox, self._writer, self._view = inbox, writer, writer.view
         self._start, self._end, self._push = start, read.end, read.push
         self.entry: InboxEntry = read.push.entry
-        self.is_done = False
+        self.is_done, self._sharding = False, self._view.definition.sharding
         self._receipts = list(read.push.verdicts)
         self._next = 0  # Of the differences.
         self._attempted: tuple[_SyncPiece, RecordedWrite] | None = None
@@ -144,6 +145,8 @@ class _SyncSource(Source[_SyncPiece]):
     def is_next(self) -> bool:
         """It is not once it is done, or if another writer has gone on with it or used its key."""
         state, push, key = self._view.state, self._push, self.entry.header.key
+        if self._view.definition.sharding != self._sharding:
+            return False
         if any(state.position(shard, SOURCE) != at for shard, at in self._start.items()):
             return False
         if key and push.content and self._writer.recorded_writes([key])[key] != list(push.earlier):
@@ -200,7 +203,7 @@ class _SyncSource(Source[_SyncPiece]):
             raise PositionMoved("Another writer has dealt with a push meanwhile.")
 
     def records(self, pieces: Sequence[_SyncPiece], report: Report) -> SourceRecords:
-        piece, push, now_ms = pieces[0], pieces[0].push, self._view.stamp_ms()
+        piece, push = pieces[0], pieces[0].push
         result = replace(report.result, unchanged=piece.unchanged)
         receipt = push.answer(None if push.batch is None else result)
         if not piece.is_last:
@@ -211,8 +214,8 @@ class _SyncSource(Source[_SyncPiece]):
             keys[key] = RecordedWrite(shards=push.owed, result=whole, content=push.content)
         return SourceRecords(
             journals={
-                RECEIPTS: write_records({push.id: receipt} if push.owed else {}, now_ms),
-                IDEMPOTENCY: write_records(keys, now_ms),
+                RECEIPTS: write_records(self._view, {push.id: receipt} if push.owed else {}),
+                IDEMPOTENCY: write_records(self._view, keys),
             },
             counts={"unchanged": piece.unchanged} if piece.unchanged else {},
         )
@@ -236,7 +239,7 @@ class _SyncSource(Source[_SyncPiece]):
             check_syncable(self._view.definition)
         except InvalidUsage as error:  # A receipt knows only the errors of input.
             raise InvalidInput(str(error)) from error
-        if len(self._push.shards_to_write) < self._view.definition.shards:
+        if len(self._push.shards_to_write) < self._sharding.stripes:
             raise InvalidInput(
                 "Some shards are past the sync, as Redis had lost it; send it again."
             )

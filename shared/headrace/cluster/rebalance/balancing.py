@@ -1,6 +1,7 @@
 """Plans for the cluster as Redis has it now: by load, to empty a group, and by itself."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import cast
 
 from redis import Redis
@@ -10,7 +11,7 @@ from headrace.cluster.core.leases import lease_holders, live_parts
 from headrace.cluster.core.load import read_loads
 from headrace.cluster.rebalance.evening import busiest, evened, rehoused
 from headrace.cluster.rebalance.migration import cluster_routing, last_stopped
-from headrace.cluster.rebalance.planning import Plan, calculate_plan, plan_for, shard_loads
+from headrace.cluster.rebalance.planning import Plan, calculate_plan, plan_for, shard_loads, spread
 from headrace.errors import InvalidUsage, MigrationRefused
 
 _MEASURED_SECONDS = 300
@@ -32,7 +33,7 @@ def plan_to_empty(redis: Redis, group: int) -> Plan:
         raise InvalidUsage(f"group must be a whole number from 0, not {group!r}.")
     routing = cluster_routing(redis)
     owners = [owner for *_, owner in routing]
-    if not (others := _open_groups(redis, owners) - {group}):
+    if not (others := open_groups(redis, owners) - {group}):
         raise MigrationRefused(
             f"No other group could take the shards of group {group}; start one with 'headrace "
             "worker --group N'."
@@ -52,7 +53,7 @@ def plan_automatically(redis: Redis, interval: float) -> Plan | None:
     routing = cluster_routing(redis)
     owners = [owner for *_, owner in routing]
     # A group that is down, or half emptied, is an operator's matter.
-    if not owners or not (groups := _open_groups(redis, owners)).issuperset(owners):
+    if not owners or not (groups := open_groups(redis, owners)).issuperset(owners):
         return None
     moved = {(move.table, move.shard) for move in migration.moves if is_recent}
     pinned = {n for n, (table, shard, _) in enumerate(routing) if (table, shard) in moved}
@@ -67,11 +68,19 @@ def plan_automatically(redis: Redis, interval: float) -> Plan | None:
     return plan_for(routing, len(groups), len(groups), targets)
 
 
+def plan_new_shards(redis: Redis, table: str, heirs: Sequence[int]) -> list[int]:
+    """Return a group for each shard that a reshard makes. `heirs` have most of their keys now."""
+    routing = cluster_routing(redis)
+    busy = Counter(group for name, _, group in routing if name != table)
+    groups = open_groups(redis, [group for *_, group in routing]) or set(heirs)
+    return spread(heirs, sorted(groups, key=lambda group: (busy[group], group)))
+
+
 def emptied_groups(redis: Redis) -> set[int]:
     return set(map(int, cast(set[str], redis.smembers(names.EMPTIED))))
 
 
-def _open_groups(redis: Redis, owners: Collection[int]) -> set[int]:
+def open_groups(redis: Redis, owners: Collection[int]) -> set[int]:
     """Return the groups that are alive, and have not been emptied."""
     known = {part.group for part in live_parts(redis) if part.group is not None}.union(owners)
     return lease_holders(redis, known).keys() - emptied_groups(redis)

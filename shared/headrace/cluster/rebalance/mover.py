@@ -13,13 +13,13 @@ from headrace.cluster.core.connection import describe_outage
 from headrace.cluster.core.leases import lease_holders
 from headrace.cluster.core.mirror import stored_routing
 from headrace.cluster.core.registry import Registration, Registry
-from headrace.cluster.core.routing import read_routing
+from headrace.cluster.core.routing import Routing, read_routing
 from headrace.cluster.core.wakeups import Failed, Wakeups
 from headrace.cluster.rebalance.migration import Migration, Migrations, Step
 from headrace.cluster.rebalance.planning import Move
 from headrace.errors import HeadraceError, MigrationFailed, TableNotFound
 from headrace.failpoints import Failpoint
-from headrace.table.core.fence import Fenced, hand_over, keep_with
+from headrace.table.core.fence import Fenced, hand_over, keep_with, standing_of
 from headrace.table.core.view import TableView
 from headrace.table.index import index_copy
 from headrace.table.index.key_index import KeyIndex
@@ -119,6 +119,8 @@ class Mover:
         if step in (Step.IMPORT, Step.FENCE) and self._group != migration.move.target:
             raise MigrationFailed(f"group {migration.move.target} has no live worker; start one.")
         task = _Task(migration, table, *self._open(table), lambda: time.monotonic() > deadline)
+        if task.view.at_latest(lambda: _is_outdated(migration.move, task.view)):
+            return self._abandon(task)
         return {
             Step.EXPORT: self._copy_out,
             Step.IMPORT: self._copy_in,
@@ -213,6 +215,15 @@ class Mover:
         self._end(task.migration, is_done=False)
         return "undone"
 
+    def _abandon(self, task: _Task) -> str:
+        migration = task.migration
+        error = f"{migration.move.table} has been resharded since the plan; plan a new migration."
+        self.let_go()
+        index_copy.clear(task.view.storage)
+        self._migrations.change(migration, lambda found: found, _not_sweeping)
+        self._end(migration, is_done=False, error=error)
+        return Failed(error)
+
     def _give_up(self, migration: Migration, cause: str) -> str:
         error = f"Moving {migration.move} failed in its {migration.step}: {cause}"
         if migration.step in (Step.CLEANUP, Step.ROLLBACK):
@@ -226,9 +237,7 @@ class Mover:
     ) -> str:
         if step is Step.ROLLBACK:
             self.let_go()
-        reroute = (
-            (lambda routing: replace(routing, sweeping=None)) if step is Step.CLEANUP else None
-        )
+        reroute = _not_sweeping if step is Step.CLEANUP else None
         self._migrations.change(migration, lambda found: found.at(step, error), reroute)
         return outcome
 
@@ -248,3 +257,15 @@ class Mover:
         if self._export is not None:
             self._export.close()
             self._export = None
+
+
+def _is_outdated(move: Move, view: TableView) -> bool:
+    """After a reshard, a move stands only if its number is still that of one of its source's."""
+    if not view.definition.reshards:
+        return False
+    is_gone = move.shard >= view.definition.shards
+    return is_gone or standing_of(view, move.shard).owner not in (None, move.source, move.target)
+
+
+def _not_sweeping(routing: Routing) -> Routing:
+    return replace(routing, sweeping=None)

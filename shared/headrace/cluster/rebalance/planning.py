@@ -91,6 +91,12 @@ def shard_loads(routing: Sequence[tuple[str, int, int]], loads: Mapping[str, flo
     return [loads.get(table, 0) / shards[table] for table, *_ in routing]
 
 
+def spread(owners: Sequence[int], groups: Sequence[int]) -> list[int]:
+    """Even out some shards with the fewest moves. The first of the groups take any odd ones."""
+    places = [groups.index(owner) if owner in groups else len(groups) for owner in owners]
+    return [groups[place] for place in _with_fewest_moves(places, len(groups))]
+
+
 def _with_fewest_moves(owners: Sequence[int], groups: int) -> list[int]:
     """Where the shards do not divide evenly, the groups that have most keep the odd ones."""
     held = Counter(owners)

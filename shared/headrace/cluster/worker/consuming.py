@@ -61,6 +61,6 @@ class Consumers:
                 self._send_lag(source)
 
     def _send_lag(self, source: "TopicSource") -> None:
-        lag = self._writer.view.at_latest(lambda: source.lag(self._fence.shards()))
+        lag = self._writer.view.at_latest(lambda: source.lag(self._fence.stripes()))
         if lag is not None:
             send_lag(self._redis, self._table.name, source.topic, self._group, lag)

@@ -57,9 +57,9 @@ class RedisExchange:
         self._reader = Lease(redis, names.reader_key(self._subject), holder, _LEASE_SECONDS)
         self._committer = Lease(redis, names.committer_key(table_id), holder, _LEASE_SECONDS)
         self._is_reading = False
-        shards = defaultdict(list)
+        shards = defaultdict[int, list[int]](list)
         for shard, owner in enumerate(routing.owners):
-            shards[owner].append(shard)
+            shards[owner].extend(view.definition.sharding.stripes_in(shard))
         self._groups = {frozenset(own): owner for owner, own in shards.items() if owner != group}
         self.others = list(self._groups)
 

@@ -32,6 +32,7 @@ from headrace.cluster.rebalance.mover import Mover
 from headrace.cluster.worker.consuming import Consumers
 from headrace.cluster.worker.exchange import Member, RedisExchange
 from headrace.cluster.worker.jobs import Jobs
+from headrace.cluster.worker.resharding import Resharder
 from headrace.cluster.worker.turns import ReportFailure, Turn, Turns
 from headrace.errors import InvalidInput, InvalidUsage, TableNotFound
 from headrace.inputs.batch import Notation, Operation
@@ -76,6 +77,7 @@ class _Served:
     inbox: InboxSource
     syncer: Syncer
     consumers: Consumers
+    resharder: Resharder
 
 
 class Group:
@@ -171,6 +173,9 @@ class Group:
         arguments = name, shard, source, target, step
         return self._turns.run((names.MOVE, arguments), lambda turn: self._mover.run(*arguments))
 
+    def reshard(self, name: str) -> str:
+        return self._run(names.RESHARD, name, lambda table, turn: table.resharder.take_turn())
+
     def accept(
         self,
         operation: str,
@@ -221,6 +226,9 @@ class Group:
             syncs = table.loader.is_syncing or any(f.mode == "sync" for f in table.folders)
             # It compares and writes every shard's part of an export, or of a pushed sync.
             if (syncs or table.syncer.has_synced) and 0 in ours:
+                others = set()
+            # Around a reshard, the routing does not say which keys it is about to have.
+            if view.state.reshard or len(routing.owners) != view.definition.shards:
                 others = set()
             table.writer.index.drop(others - ({migration.move.shard} if is_moving else set()))
             if migration.state != "running":
@@ -288,7 +296,7 @@ class Group:
             self._wakeups.send(task, names.group_queue(group), name)
 
         routing, view = read_routing(self._redis, name), table.writer.view
-        if len(set(routing.owners)) < 2:
+        if len(set(routing.owners)) < 2 or len(routing.owners) != view.definition.shards:
             return None
         member = Member(self._number, self._holder, routing)
         return RedisExchange(self._redis, view, source, member, wake)
@@ -355,4 +363,5 @@ class Group:
         poller = Poller(folders, partial(self._watcher.subscribe, wake=ask_for_poll))
         syncer = Syncer(inbox, writer, fence, local_dir)
         consumers = Consumers(self._redis, registration, self._number, writer, fence)
-        return _Served(writer, fence, folders, poller, loader, inbox, syncer, consumers)
+        resharder = Resharder(self._redis, self._wakeups, registration, self._number, writer, fence)
+        return _Served(writer, fence, folders, poller, loader, inbox, syncer, consumers, resharder)

@@ -37,7 +37,7 @@ class TopicPosition(NamedTuple):
 
 def positions_of(view: TableView, topic: Topic, partitions: int = 0) -> dict[int, TopicPosition]:
     """Return each shard's. There are none if the table has never begun the topic."""
-    stored = {n: view.state.position(n, topic.source) for n in range(view.definition.shards)}
+    stored = {n: view.state.position(n, topic.source) for n in range(view.definition.stripes)}
     return {shard: TopicPosition.of(at, partitions) for shard, at in stored.items() if at}
 
 
@@ -101,7 +101,7 @@ def begin(view: TableView, topic: Topic, state: TopicState) -> None:
             return found
         offsets = offsets_from(topic, state, view.options.start_from)
         at = TopicPosition(state.identity, topic.mode == "patch", offsets)
-        return dict.fromkeys(range(view.definition.shards), at)
+        return dict.fromkeys(range(view.definition.stripes), at)
 
     _move(view, topic, len(state.ends), first)
 
@@ -125,7 +125,7 @@ def seek(view: TableView, topic: Topic, to: object, *, force: bool, how_to_force
     def moved(found: dict[int, TopicPosition]) -> dict[int, TopicPosition]:
         nonlocal sought
         first = TopicPosition(state.identity, False, state.starts)
-        found = found or dict.fromkeys(range(view.definition.shards), first)
+        found = found or dict.fromkeys(range(view.definition.stripes), first)
         is_new_topic = any(at.identity != state.identity for at in found.values())
         spellings = (view.definition.shaping.spellings(n) for n in view.definition.sequence[:1])
         if is_new_topic and not force and any("_offset" in names for names in spellings):

@@ -105,7 +105,7 @@ class TopicSource(Source[TopicPiece]):
         state = self._state or self.look()
         if () in at.values():
             begin(self._view, self.topic, state)
-            first = positions_of(self._view, self.topic)[min(at)]
+            first = positions_of(self._view, self.topic)[0]
             # It is refused for the position that has moved, and all is read again.
             return [TopicPiece(batch=None, end=at, start=first, messages=0)]
         count = max(len(state.ends), *(len(TopicPosition.of(each).offsets) for each in at.values()))

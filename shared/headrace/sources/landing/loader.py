@@ -71,11 +71,12 @@ class Loader:
         """Return the shards, of any group, that have files to load."""
         for folder in self._folders:
             folder.log.catch_up()
+        sharding = self._writer.view.definition.sharding
         return {
-            shard
+            sharding.shard_of(stripe)
             for log in (folder.log for folder in self._folders if folder.log.waiting)
-            for shard in range(self._writer.view.definition.shards)
-            if log.position_of(shard).batch < log.end
+            for stripe in range(sharding.stripes)
+            if log.position_of(stripe).batch < log.end
         }
 
     def load(
@@ -149,8 +150,8 @@ class Loader:
         """
         for folder in self._folders:
             folder.log.catch_up()
-        everyone = range(self._writer.view.definition.shards)
-        shards = self._fence.shards() if self._fence else everyone
+        everyone = range(self._writer.view.definition.stripes)
+        shards = self._fence.stripes() if self._fence else everyone
         ours = self._next_files(shards, unreachable)
         if (export := self._export) and export.is_next and 0 in shards and export.folder in ours:
             return _Turn(export.folder, ours[export.folder].batch)

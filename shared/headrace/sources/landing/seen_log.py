@@ -233,7 +233,7 @@ class SeenLog:
     def _log_lost_batches(self) -> None:
         """Log again, from their outcomes, the batches that the table is past and the log lacks."""
         view = self._view
-        furthest = max(map(self.position_of, range(view.definition.shards)))
+        furthest = max(map(self.position_of, range(view.definition.stripes)))
         if furthest <= FilePosition(self.end):
             return
         segments = view.state.segments(self.journal)
@@ -310,7 +310,7 @@ class SeenLog:
             files[outcome.number] = outcome
 
     def _stored_position(self) -> FilePosition:
-        state, shards = self._view.state, range(self._view.definition.shards)
+        state, shards = self._view.state, range(self._view.definition.stripes)
         return FilePosition(*min(state.position(shard, self.source) for shard in shards))
 
     def _list(self) -> tuple[int, set[int]]:

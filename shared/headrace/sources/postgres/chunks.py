@@ -175,7 +175,7 @@ class ChunkSource(Source[ChunkPiece]):
 
 def positions_of(view: TableView) -> list[LogPosition]:
     """Return those of a table's shards, lowest first; none if it has never been mirrored."""
-    found = {view.state.position(shard, SOURCE) for shard in range(view.definition.shards)}
+    found = {view.state.position(shard, SOURCE) for shard in range(view.definition.stripes)}
     return [] if () in found else sorted(LogPosition(*each) for each in found)
 
 

@@ -115,6 +115,7 @@ def status_report(view: TableView, fills: FillStore | None) -> dict[str, Any]:
         "version": view.version,
         "key": view.definition.key,
         **_describe_size(view),
+        "shards": view.definition.shards,
         "target_row_num": view.options.target_row_num,
         "is_served": fills is not None,
         "due": {
@@ -134,6 +135,8 @@ def _describe_size(view: TableView) -> Mapping[str, int]:
 
 def _describe_buckets(view: TableView, fills: FillStore | None) -> list[dict[str, Any]]:
     counted = {} if fills is None else fills.read_all()
+    since = view.definition.sharding.after_version
+    counted = {each: fill for each, fill in counted.items() if fill.version > since}
     described = []
     for each in dict.fromkeys(bucket.shard_partition for bucket in view.layout.buckets()):
         parts = sorted(view.layout.parts(each)) if each.shard != FOREIGN else []

@@ -42,6 +42,10 @@ class Fill:
         if self.first_counted_at is None:
             self.first_counted_at = now
 
+    def start_from(self, exact: Counts, version: int) -> None:
+        self.counts, self.version = dict(exact), version
+        self.refresh, self.added_since = None, []  # One in flight may have older counts.
+
     def add(self, added: Counts, version: int, now: float) -> None:
         """Count a commit's new keys, unless a refresh or a repeat has counted them already."""
         self._give_up_if_late(now)

@@ -76,6 +76,8 @@ class FillCounts:
         exact = {each: view.layout.count_rows(each) for each in shard_partitions}
 
         def raised(shard_partition: ShardPartition, fill: Fill) -> Counts:
+            if view.definition.reshards and fill.version <= view.definition.sharding.after_version:
+                fill.start_from(exact[shard_partition], view.snapshot.version)  # It was another's.
             fill.raise_to(exact[shard_partition], view.snapshot.version, view.clock())
             return dict(fill.counts)
 
@@ -108,8 +110,7 @@ class FillCounts:
 
         def recounted(shard_partition: ShardPartition, fill: Fill) -> None:
             if fill.version <= view.snapshot.version:
-                fill.counts, fill.version = dict(exact[shard_partition]), view.snapshot.version
-                fill.refresh, fill.added_since = None, []  # One in flight may have older counts.
+                fill.start_from(exact[shard_partition], view.snapshot.version)
 
         with suppress(ServiceError):
             self.fills.update(shard_partitions, recounted)

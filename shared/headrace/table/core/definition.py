@@ -26,9 +26,9 @@ from headrace.storage.storage import Storage
 from headrace.stored import Members, refuse_unknown
 from headrace.table.core.documents import STATE_ROOT, document, encode_document
 from headrace.table.core.layout import has_bucket_name
+from headrace.table.core.sharding import Reshard, Sharding, check_shards
 
 PATH = f"{STATE_ROOT}/table.json"
-SHARDS_MAX = 1024
 MARK_LENGTH = 8
 
 # Every table that this release writes needs these. A table of format 1 has none.
@@ -36,7 +36,7 @@ FEATURES = ("checksums", "committed_definition", "trusted_time")
 _MEMBERS = Members(
     *("key", "sequence", "partition_by", "shards", "deletion_vectors", "is_adopted", "types"),
     *("options", "id", "created_ns", "features", "mark", "void_pointers", "learned"),
-    *("hashed_as", "shaping", "merging"),
+    *("hashed_as", "shaping", "merging", "reshards"),
 )
 
 
@@ -64,12 +64,12 @@ class Definition:
     learned: Learned = field(default_factory=Learned)
     shaping: Shaping = field(default_factory=Shaping)
     merging: Merging = field(default_factory=Merging)
+    reshards: tuple[Reshard, ...] = ()  # Oldest first. Each has changed `shards` and `mark`.
 
     def __post_init__(self) -> None:
         if not self.key:
             raise InvalidUsage("A table needs a key: name one or more columns.")
-        if type(self.shards) is not int or not 1 <= self.shards <= SHARDS_MAX:
-            raise InvalidUsage(f"shards must be from 1 to {SHARDS_MAX:,}, not {self.shards!r}.")
+        check_shards(self.shards)
         keys = {name.lower() for name in self.key}
         if both := [name for name in self.sequence if name.lower() in keys]:
             raise InvalidUsage(f"Column {both[0]!r} cannot be in both the key and the sequence.")
@@ -94,12 +94,33 @@ class Definition:
         return [kind and type_from_json(kind) for kind in stored]
 
     @cached_property
+    def shardings(self) -> list[Sharding]:
+        """The table's first division of its keys, and the one after each reshard."""
+        named = [(each.shards_before, each.mark_before) for each in self.reshards]
+        first, *later = [*named, (self.shards, self.mark)]
+        return [Sharding(*first)] + [
+            Sharding(shards, mark, number, made.after_version, made.seams)
+            for number, ((shards, mark), made) in enumerate(
+                zip(later, self.reshards, strict=True), 1
+            )
+        ]
+
+    @property
+    def sharding(self) -> Sharding:
+        return self.shardings[-1]
+
+    @property
+    def stripes(self) -> int:
+        """The number of the ranges of keys that have positions of their own. See `Sharding`."""
+        return self.sharding.stripes
+
+    @cached_property
     def parsed_options(self) -> Options:
         return Options.parse(self.options)
 
     @classmethod
     def read(cls, storage: Storage) -> Self:
-        """Return what `table.json` has. Only the types, options and features can be out of date."""
+        """Return what `table.json` has. All that a commit can change may be out of date."""
         try:
             return cls.read_from(storage, PATH)
         except FileNotFoundError:
@@ -123,6 +144,8 @@ class Definition:
             stored["learned"] = Learned.from_json(stored.get("learned", {}), subject)
             stored["shaping"] = Shaping.from_json(stored.get("shaping", {}), subject)
             stored["merging"] = Merging.from_json(stored.get("merging", {}), subject)
+            reshards = stored.get("reshards", ())
+            stored["reshards"] = tuple(Reshard.from_json(each, subject) for each in reshards)
             try:
                 found = cls(**_MEMBERS.load(stored, subject))
                 Options.parse(found.options)
@@ -137,6 +160,7 @@ class Definition:
         stored: dict[str, Any] = _MEMBERS.dump(self) | {"learned": self.learned.to_json()}
         # Only a table that uses these has them, and a release that lacks them refuses only that.
         rules = {name: stored.pop(name).to_json() for name in ("shaping", "merging")}
+        rules["reshards"] = [each.to_json() for each in stored.pop("reshards")]
         return stored | {name: value for name, value in rules.items() if value}
 
     def with_options(self, options: Mapping[str, Any]) -> Self:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from headrace.errors import HeadraceError
-from headrace.table.core.state import TableState
+from headrace.table.core.state import ShardState, TableState
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 
@@ -25,9 +25,13 @@ class PositionMoved(Preempted):
     """What was read from a source is no longer what the table needs next."""
 
 
+class Resharded(Preempted):
+    """The keys are divided differently than when the write chose its shards."""
+
+
 @dataclass(frozen=True)
 class Claim:
-    """The shards that a group's process found to be its own, each with its epoch at the time."""
+    """The stripes that a group's process found to be its own, each with its epoch at the time."""
 
     group: int
     epochs: Mapping[int, int]
@@ -54,14 +58,19 @@ class ShardFence:
 
     def claim(self) -> Claim:
         # The table before the lease: if the lease is lost after this, the epoch rises after it too.
-        state = self._view.state
-        ours = (n for n in self._routed() if state.shard(n).owner in (None, self._group))
+        state, sharding = self._view.state, self._view.definition.sharding
+        # Just after a reshard, the routing may still be of the old shards.
+        routed = (n for s in self._routed() if s < sharding.shards for n in sharding.stripes_in(s))
+        ours = (n for n in routed if state.shard(n).owner in (None, self._group))
         epochs = {shard: state.shard(shard).epoch for shard in sorted(ours)}
         begun = frozenset(n for n, epoch in epochs.items() if self._begun.get(n) == epoch)
         return Claim(self._group, epochs, begun)
 
-    def shards(self) -> list[int]:
+    def stripes(self) -> list[int]:
         return list(self.claim().epochs)
+
+    def shards(self) -> list[int]:
+        return sorted(set(map(self._view.definition.sharding.shard_of, self.stripes())))
 
     def note_committed(self, claim: Claim, shards: Collection[int]) -> Claim:
         """Remember the epochs that a commit under this claim began. Return the claim after it."""
@@ -76,29 +85,43 @@ class ShardFence:
             claim, before = self.claim(), self._view.state
             if (state := claim.applied_to(before, claim.epochs)) != before:
                 transaction.commit("TAKE OVER", state=state)
-            return list(self.note_committed(claim, claim.epochs).epochs)
+            self.note_committed(claim, claim.epochs)
+            return sorted(set(map(self._view.definition.sharding.shard_of, claim.epochs)))
 
         return transact(self._view, attempt)
+
+
+def standing_of(view: TableView, shard: int) -> ShardState:
+    """Return a shard's first stripe, whose owner and epoch the others share."""
+    return view.state.shard(_stripes_in(view, shard)[0])
+
+
+def _stripes_in(view: TableView, shard: int) -> range:
+    if shard >= view.definition.shards:
+        raise Resharded(f"the table has been resharded, and has no shard {shard} now.")
+    return view.definition.sharding.stripes_in(shard)
 
 
 def hand_over(view: TableView, shard: int, target: int, check: Callable[[], None]) -> int:
     """Fence a shard's consumer, and give the shard to a group. Return the new epoch."""
 
     def attempt(transaction: Transaction) -> None:
-        if view.state.shard(shard).owner != target:
+        if standing_of(view, shard).owner != target:
             check()
-            transaction.commit("MOVE SHARD", state=view.state.handed_to(target, [shard]))
+            state = view.state.handed_to(target, _stripes_in(view, shard))
+            transaction.commit("MOVE SHARD", state=state)
 
     transact(view, attempt)
-    return view.state.shard(shard).epoch
+    return standing_of(view, shard).epoch
 
 
 def keep_with(view: TableView, shard: int, source: int) -> bool:
     """Make a `hand_over` that has stalled lose its race. Return False if it has landed instead."""
 
     def attempt(transaction: Transaction) -> bool:
-        if is_kept := view.state.shard(shard).owner in (None, source):
-            transaction.commit("KEEP SHARD", state=view.state.handed_to(source, [shard]))
+        if is_kept := standing_of(view, shard).owner in (None, source):
+            state = view.state.handed_to(source, _stripes_in(view, shard))
+            transaction.commit("KEEP SHARD", state=state)
         return is_kept
 
     return transact(view, attempt)

@@ -50,7 +50,8 @@ class BucketId(NamedTuple):
     number: int
 
 
-# Other programs' files are in no bucket. For compaction, they count as this shard's.
+# Other programs' files are in no bucket, and nor are those from before a reshard. For compaction,
+# they count as this shard's.
 FOREIGN = -1
 # For compaction, the files that buckets share count as the bucket of this number.
 SHARED = -1
@@ -114,6 +115,18 @@ def has_bucket_name(path: str) -> bool:
     return _NAME.search(path) is not None
 
 
+def sharding_and_shard(path: str, marks: Sequence[str]) -> tuple[int, int | None]:
+    """Return the sharding that a file is named for, by its place in `marks`, and its shard there.
+
+    Another program's file has no shard, and counts as the first sharding's.
+    """
+    if name := _NAME.search(path):
+        for number in reversed(range(len(marks))):
+            if name[3].startswith(marks[number]):
+                return number, int(name[1])
+    return 0, None
+
+
 def partition_of(values: Mapping[str, str | None]) -> Partition:
     return tuple((name, values[name] or None) for name in sorted(values))
 
@@ -122,7 +135,8 @@ class Layout:
     """The files of each bucket, kept in step with a snapshot.
 
     A name counts only if its id begins with the table's `mark`. A table that is adopted may hold
-    files that another Headrace table named, by another key or number of shards.
+    files that another Headrace table named, by another key or number of shards. A reshard changes
+    the mark for the same reason.
     """
 
     def __init__(self, snapshot: Snapshot, mark: str, mask: Callable[[DataFile], BitMap]) -> None:

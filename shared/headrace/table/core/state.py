@@ -11,7 +11,8 @@ from headrace.table.core.documents import STATE, document
 from headrace.table.core.journal import Segment
 from headrace.table.core.trusted_time import TrustedTime
 
-_MEMBERS = Members("shards", "journals", "totals", "misfits", "time")
+_MEMBERS = Members("shards", "journals", "totals", "misfits", "time", "reshard")
+_RESHARD_MEMBERS = Members("shards", "owners", "ready", "steps")
 _SHARD_MEMBERS = Members("epoch", "owner", "positions", "floor")
 _SEGMENT_MEMBERS = Members("path", "rows", "size", "oldest", "newest")
 _TIME_MEMBERS = Members("at_ms", "leap_ms")
@@ -36,14 +37,25 @@ _UNWRITTEN = ShardState()
 
 
 @dataclass(frozen=True, kw_only=True)
+class PendingReshard:
+    """A reshard that is asked for, and how far a cluster's groups are with their key indexes."""
+
+    shards: int
+    owners: list[int] = field(default_factory=list)  # By new shard, once a group has planned them.
+    ready: list[int] = field(default_factory=list)  # Groups.
+    steps: int = 0  # A group that is at work raises it every few seconds.
+
+
+@dataclass(frozen=True, kw_only=True)
 class TableState:
     """The shards' positions and the journals' segments at one version."""
 
-    shards: Mapping[int, ShardState] = field(default_factory=dict)
+    shards: Mapping[int, ShardState] = field(default_factory=dict)  # By stripe. See `Sharding`.
     journals: Mapping[str, list[Segment]] = field(default_factory=dict)
     totals: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # By source.
     misfits: int = 0  # The number that the next rejected row takes.
     time: TrustedTime | None = None
+    reshard: PendingReshard | None = None
 
     def shard(self, number: int) -> ShardState:
         return self.shards.get(number, _UNWRITTEN)
@@ -53,6 +65,11 @@ class TableState:
 
     def position(self, shard: int, source: str) -> Position:
         return self.shard(shard).positions.get(source, ())
+
+    @property
+    def last_epoch(self) -> int:
+        """It is 0 if no cluster has ever written the table."""
+        return max((shard.epoch for shard in self.shards.values()), default=0)
 
     @property
     def floors(self) -> dict[int, Floor]:
@@ -104,6 +121,8 @@ class TableState:
             }
             if time := stored.get("time"):
                 found["time"] = TrustedTime(**_TIME_MEMBERS.load(time, subject))
+            if pending := stored.get("reshard"):
+                found["reshard"] = PendingReshard(**_RESHARD_MEMBERS.load(pending, subject))
             return cls(**found)
 
     def to_json(self) -> dict[str, Any]:
@@ -114,7 +133,10 @@ class TableState:
             stored["numbers"].append(shard)
             if not found.floor:  # A release that knows no floors refuses only a table with one.
                 stored.pop("floor", None)
-        return _MEMBERS.dump(self) | {
+        whole = _MEMBERS.dump(self)
+        if pending := whole.pop("reshard"):
+            whole["reshard"] = _RESHARD_MEMBERS.dump(pending)
+        return whole | {
             "shards": list(alike.values()),
             "journals": {
                 name: list(map(_SEGMENT_MEMBERS.dump, segments))

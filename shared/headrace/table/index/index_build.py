@@ -17,6 +17,7 @@ from headrace.parallel import map_in_threads
 from headrace.table.core.identity import identity_columns, row_hashes
 from headrace.table.core.view import TableView
 from headrace.table.index.index_run import Covered, Entries, SortedEntries
+from headrace.table.index.scope import Scope, is_foreign
 
 # Passes a data file, before its keys are read to index them.
 BEFORE_INDEXING = Failpoint("before a file is indexed")
@@ -41,18 +42,18 @@ def file_entries(view: TableView, rows: pa.Table, left_out: BitMap, number: int 
 
 
 def read_entries(
-    view: TableView, shard: int, wanted: Sequence[tuple[DataFile, BitMap]]
+    view: TableView, scope: Scope, wanted: Sequence[tuple[DataFile, BitMap]]
 ) -> SortedEntries:
     """Read a shard's keys among these rows of these files."""
-    definition, schema = view.definition, _indexed_columns(view)
+    shards, schema = view.definition.shardings[scope.sharding].shards, _indexed_columns(view)
 
     def read(number: int) -> Entries:
         file, positions = wanted[number]
         BEFORE_INDEXING(file)
         rows = read_data_file(view.storage, file, schema)
         entries = file_entries(view, rows, positions.flip(0, len(rows)), number)
-        if view.layout.shard_of(file.path) is None:
-            return entries.where(entries.keys.shards(definition.shards) == shard)
+        if is_foreign(view, file.path):
+            return entries.where(entries.keys.shards(shards) == scope.shard)
         return entries
 
     entries = Entries.concatenate(map_in_threads(read, range(len(wanted)))).sorted()

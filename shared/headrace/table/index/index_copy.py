@@ -13,6 +13,7 @@ from pathlib import Path
 from headrace.errors import CorruptTable
 from headrace.storage.storage import Storage
 from headrace.table.core.documents import STATE_ROOT, document, encode_document
+from headrace.table.index.scope import FOLDER_NAME
 
 FOLDER = f"{STATE_ROOT}/moves"
 PART_BYTES = 8 << 20
@@ -30,6 +31,7 @@ class Export:
             self._unsent = [files.enter_context(run.open("rb")) for run in runs]
             self.close = files.pop_all().close
         self._checksums: dict[str, list[int]] = {run.name: [] for run in runs}
+        self._folders = {run.name: run.parent.name for run in runs}
         self.sent_bytes = 0
 
     def send(self, should_pause: Callable[[], bool]) -> bool:
@@ -45,22 +47,33 @@ class Export:
             self.sent_bytes += len(content)
             if should_pause():
                 return False
-        self._storage.replace(_manifest(self.move), encode_document({"runs": self._checksums}))
+        manifest = {"runs": self._checksums, "folders": self._folders}
+        self._storage.replace(_manifest(self.move), encode_document(manifest))
         return True
 
 
 def receive(
     storage: Storage, move: str, folder: Path, should_pause: Callable[[], bool]
 ) -> int | None:
-    """Return the bytes of the runs that are now in the folder, or None if it paused first."""
+    """Return the bytes of the runs that have arrived, or None if it paused first.
+
+    `folder` is the shard's. The runs of a shard from before a reshard go to that one's, beside it.
+    """
     try:
         with document(storage, _manifest(move)) as manifest:
             runs = manifest["runs"]
+            named = manifest.get("folders", {})
     except (FileNotFoundError, CorruptTable):
         return 0
+    paths = {
+        name: folder.with_name(own) / Path(name).name
+        for name in runs
+        if FOLDER_NAME.fullmatch(own := named.get(name, folder.name))
+    }
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    for name, checksums in runs.items():
-        run = folder / Path(name).name
+    for name, run in paths.items():
+        checksums = runs[name]
+        run.parent.mkdir(0o700, exist_ok=True)
         unfinished, damaged = run.with_suffix(".tmp"), run.with_suffix(".damaged")
         if run.exists() or damaged.exists():
             continue
@@ -79,9 +92,9 @@ def receive(
                 if number + 1 < len(checksums) and should_pause():
                     return None
         unfinished.rename(run)
-    for damaged in folder.glob("*.damaged"):
+    for damaged in folder.parent.glob("shard*/*.damaged"):
         damaged.unlink()
-    return sum(run.stat().st_size for name in runs if (run := folder / Path(name).name).exists())
+    return sum(run.stat().st_size for run in paths.values() if run.exists())
 
 
 def clear(storage: Storage) -> None:

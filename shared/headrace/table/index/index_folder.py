@@ -30,6 +30,7 @@ from headrace.table.core.view import TableView
 from headrace.table.index import index_file
 from headrace.table.index.forwarding import Forwarding
 from headrace.table.index.index_run import Draft, Run
+from headrace.table.index.scope import FOLDER_NAME, Scope
 
 Stored = Run | Forwarding
 
@@ -70,7 +71,8 @@ def offer_forwarding(
     cache_dirs: Sequence[Path], view: TableView, shard: int, make: Callable[[], Forwarding]
 ) -> None:
     """Leave a compaction's map for the writers that have stored an index of the shard."""
-    folders = [IndexFolder(_folder_path(cache_dir, view), shard) for cache_dir in cache_dirs]
+    name = Scope.current(view.definition, shard).folder_name(view.definition)
+    folders = [IndexFolder(_folder_path(cache_dir, view) / name) for cache_dir in cache_dirs]
     if folders := [folder for folder in folders if folder.path.is_dir()]:
         forwarding = make()
         for folder in folders:
@@ -96,8 +98,17 @@ def to_the_end(steps: Generator[None, None, Run]) -> Run:
             return run
 
 
-def drop_shard(cache_dir: Path, view: TableView, shard: int) -> None:
-    shutil.rmtree(IndexFolder(_folder_path(cache_dir, view), shard).path, ignore_errors=True)
+def drop_shard(cache_dir: Path, view: TableView, scope: Scope) -> None:
+    folder = _folder_path(cache_dir, view) / scope.folder_name(view.definition)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def drop_sharding(cache_dir: Path, view: TableView, number: int) -> None:
+    mark = view.definition.shardings[number].mark if number else None
+    with suppress(OSError):
+        for folder in _folder_path(cache_dir, view).iterdir():
+            if (name := FOLDER_NAME.fullmatch(folder.name)) and name["mark"] == mark:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def discard_index(cache_dir: Path, view: TableView) -> None:
@@ -122,7 +133,7 @@ def discarded_at(cache_dir: Path, view: TableView) -> int | None:
 
 
 def _folder_path(cache_dir: Path, view: TableView) -> Path:
-    identity = f"{view.definition.id}{view.definition.mark} {view.storage.location}"
+    identity = f"{view.definition.id}{view.definition.shardings[0].mark} {view.storage.location}"
     return cache_dir / "index" / hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
@@ -138,8 +149,8 @@ def _remove_forgotten(indexes: Path) -> None:
 class IndexFolder:
     """The folder of one shard's stored runs and forwardings."""
 
-    def __init__(self, of_table: Path, shard: int) -> None:
-        self.path = of_table / f"shard{shard}"
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._known: dict[Path, Stamp | None] = {}  # As each was when it was checked.
         self._writing: set[Path] = set()
 

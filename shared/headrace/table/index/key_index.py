@@ -1,7 +1,7 @@
 """The key index: from a key's hash to its live row and that row's sequence."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,14 +11,21 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.snapshot import NO_VERSION
+from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.inputs.values.arrays import Integers, groups_of
 from headrace.table.core.keys import Hashes
-from headrace.table.core.layout import Layout
+from headrace.table.core.sharding import Sharding
 from headrace.table.core.view import TableView
 from headrace.table.index.index_build import duplicate_keys
-from headrace.table.index.index_folder import IndexFolder, discarded_at, drop_shard, table_folder
+from headrace.table.index.index_folder import (
+    IndexFolder,
+    discarded_at,
+    drop_shard,
+    drop_sharding,
+    table_folder,
+)
 from headrace.table.index.index_run import Covered, Entries, SortedEntries
+from headrace.table.index.scope import Scope
 from headrace.table.index.shard_index import Matches, ShardIndex
 
 
@@ -46,10 +53,12 @@ class KeyIndex:
 
     def __init__(self, view: TableView, cache_dir: Path) -> None:
         self._view, self._cache_dir = view, cache_dir
-        self._followed: Layout | None = None
+        self._followed: tuple[Snapshot, str] | None = None
         self._discarded: int | None = None
         self._changed: set[str] = set()
-        self._shards: dict[int, ShardIndex] = {}
+        self._shards: dict[Scope, ShardIndex] = {}
+        self._files: dict[Scope, set[str]] = {}  # The live ones, but for those in `_changed`.
+        self._retired: set[int] = set()  # The earlier shardings that have no files.
         self._probed: list[ShardIndex] = []  # By the last `find`, so they have caught up.
         self._probed_version = NO_VERSION
 
@@ -60,14 +69,14 @@ class KeyIndex:
         with self._starting_afresh_on_failure():
             self._follow()
             self._probed, self._probed_version = [], self._view.snapshot.version
-            for shard, span in self._by_shard(keys):
-                self._probed.append(index := self._shard(shard))
+            for scope, span in self._by_scope(keys):
+                self._probed.append(index := self._shard(scope))
                 index.catch_up()
                 if (matches := index.find(keys[span])) is None:
                     continue
-                probes = matches.probes + span.start
+                probes, before = matches.probes + span.start, np.count_nonzero(file[span] >= 0)
                 file[probes], row[probes] = _add_files(found, numbers, matches), matches.row
-                if np.count_nonzero(file[span] >= 0) < len(probes):
+                if np.count_nonzero(file[span] >= 0) < before + len(probes):
                     raise duplicate_keys(self._view)
                 found.sequences.append((probes, matches.sequence))
         return found
@@ -80,8 +89,8 @@ class KeyIndex:
         numbers = {file.path: number for number, file in enumerate(found.files)}
         file, row, key, probes = [found.file], [found.row], [wanted[:0]], keys[wanted]
         with self._starting_afresh_on_failure():
-            for shard, span in self._by_shard(probes):
-                if matches := self._shard(shard).find(probes[span], ended=True):
+            for scope, span in self._by_scope(probes):
+                if matches := self._shard(scope).find(probes[span], ended=True):
                     file.append(_add_files(found, numbers, matches))
                     row.append(matches.row.astype(np.uint32))
                     key.append(wanted[matches.probes + span.start])
@@ -90,12 +99,12 @@ class KeyIndex:
 
     def add_written(self, files: Sequence[DataFile], entries: Entries) -> None:
         """Index files that were just committed, from their sorted entries."""
-        if self._followed is not self._view.layout:
+        if self._followed != self._identity():
             self._start_afresh()
         with self._starting_afresh_on_failure():
-            for shard, span in self._by_shard(entries.keys):
+            for scope, span in _by_shard(entries.keys, self._view.definition.sharding):
                 shard_of = self._view.layout.shard_of
-                own = [n for n, file in enumerate(files) if shard_of(file.path) == shard]
+                own = [n for n, file in enumerate(files) if shard_of(file.path) == scope.shard]
                 covered = [Covered(files[n].path, BitMap(range(files[n].live_rows))) for n in own]
                 part = entries[span]
                 if len(own) < len(files):
@@ -103,7 +112,7 @@ class KeyIndex:
                     numbers[own] = np.arange(len(own))
                     part = part.renumbered(numbers)
                 version = self._view.snapshot.version
-                self._shard(shard).add_written(SortedEntries(part, covered, version))
+                self._shard(scope).add_written(SortedEntries(part, covered, version))
 
     def merge_some(self) -> None:
         """Go on with the merges of runs. A writer calls this while it waits for its files."""
@@ -116,54 +125,101 @@ class KeyIndex:
 
     def warm(self, shard: int, should_pause: Callable[[], bool]) -> bool:
         """Bring a shard up to the view's version. Return False if it paused first."""
+        return self.warm_for(self._view.definition.sharding, shard, should_pause)
+
+    def warm_for(self, sharding: Sharding, shard: int, should_pause: Callable[[], bool]) -> bool:
+        """As `warm`, for the keys of a shard that a reshard has yet to make."""
         with self._starting_afresh_on_failure():
             self._follow()
-            return self._shard(shard).catch_up(should_pause)
+            scopes = self._scopes_meeting(sharding, shard)
+            return all(self._shard(scope).catch_up(should_pause) for scope in scopes)
 
     def run_files(self, shard: int) -> list[Path]:
-        return self._shard(shard).run_files()
+        """Return the files of all that has the keys of a shard, which must be warm."""
+        scopes = self._scopes_meeting(self._view.definition.sharding, shard)
+        return [path for scope in scopes for path in self._shard(scope).run_files()]
 
     def folder(self, shard: int) -> IndexFolder:
-        return IndexFolder(table_folder(self._cache_dir, self._view), shard)
+        name = Scope.current(self._view.definition, shard).folder_name(self._view.definition)
+        return IndexFolder(table_folder(self._cache_dir, self._view) / name)
 
     def forget(self, shard: int) -> None:
         """Let go of a shard's runs, so that the next use looks in its folder afresh."""
-        self._shards.pop(shard, None)
+        self._shards.pop(Scope.current(self._view.definition, shard), None)
 
-    def drop(self, shards: Iterable[int]) -> None:
-        for shard in shards:
-            self.forget(shard)
-            drop_shard(self._cache_dir, self._view, shard)
+    def drop(self, shards: Collection[int]) -> None:
+        """Delete the indexes of some shards, and those of earlier shards that no other needs."""
+        current = self._view.definition.sharding
+        for sharding in self._view.definition.shardings if shards else ():
+            for shard in range(sharding.shards):
+                if all(each in shards for each in current.shards_meeting(sharding, shard)):
+                    self._shards.pop(scope := Scope(sharding.number, shard), None)
+                    drop_shard(self._cache_dir, self._view, scope)
 
-    def _by_shard(self, keys: Hashes) -> Iterator[tuple[int, slice]]:
-        count = self._view.definition.shards
-        cuts = [0, len(keys)] if count == 1 else keys.shards(count).searchsorted(range(count + 1))
-        for shard in np.flatnonzero(np.diff(cuts)).tolist():
-            yield shard, slice(int(cuts[shard]), int(cuts[shard + 1]))
+    def _in_use(self) -> list[Sharding]:
+        """Return the table's sharding, and then the earlier ones that still have files."""
+        shardings = reversed(self._view.definition.shardings)
+        return [each for each in shardings if each.number not in self._retired]
 
-    def _shard(self, shard: int) -> ShardIndex:
-        if shard not in self._shards:
+    def _scopes_meeting(self, sharding: Sharding, shard: int) -> list[Scope]:
+        return [
+            Scope(each.number, met)
+            for each in self._in_use()
+            for met in each.shards_meeting(sharding, shard)
+        ]
+
+    def _by_scope(self, keys: Hashes) -> Iterator[tuple[Scope, slice]]:
+        for sharding in self._in_use():
+            yield from _by_shard(keys, sharding)
+
+    def _is_any_elsewhere(self, keys: Hashes) -> bool:
+        """Only the shards that are loaded are asked. A look-up finds any other key's second row."""
+        for scope, span in self._by_scope(keys):
+            if scope.sharding and (index := self._shards.get(scope)):
+                index.catch_up()
+                if index.find(keys[span]) is not None:
+                    return True
+        return False
+
+    def _shard(self, scope: Scope) -> ShardIndex:
+        if scope not in self._shards:
             if not self._shards:
                 self._folder = table_folder(self._cache_dir, self._view)
-            index = ShardIndex(self._view, shard, IndexFolder(self._folder, shard))
-            files, shard_of = self._view.snapshot.files, self._view.layout.shard_of
-            index.note_changes(path for path in files if shard_of(path) in (shard, None))
-            self._shards[shard] = index
-        return self._shards[shard]
+            folder = IndexFolder(self._folder / scope.folder_name(self._view.definition))
+            index = ShardIndex(self._view, scope, folder, self._is_any_elsewhere)
+            index.note_changes(_held_by(scope, self._files))
+            self._shards[scope] = index
+        return self._shards[scope]
 
     def _follow(self) -> None:
         discarded, self._discarded = self._discarded, discarded_at(self._cache_dir, self._view)
-        if self._followed is not self._view.layout or discarded != self._discarded:
+        if self._followed != self._identity() or discarded != self._discarded:
             self._start_afresh()
-        changed: dict[int | None, list[str]] = defaultdict(list)
+        changed: dict[Scope, list[str]] = defaultdict(list)
         while self._changed:
             path = self._changed.pop()
-            changed[self._view.layout.shard_of(path)].append(path)
-        for shard, index in self._shards.items():
-            index.note_changes(changed[shard] + changed[None])
+            changed[scope := Scope.of(self._view, path)].append(path)
+            own = self._files.setdefault(scope, set())
+            own.add(path) if path in self._view.snapshot.files else own.discard(path)
+        for scope, index in self._shards.items():
+            index.note_changes(_held_by(scope, changed))
+        self._retire()
+
+    def _retire(self) -> None:
+        """Delete the index of each earlier sharding that has lost its last file."""
+        earlier = set(range(self._view.definition.sharding.number))
+        if earlier:
+            earlier -= {scope.sharding for scope, paths in self._files.items() if paths}
+        for number in earlier - self._retired:
+            self._shards = {s: index for s, index in self._shards.items() if s.sharding != number}
+            drop_sharding(self._cache_dir, self._view, number)
+        self._retired = earlier
+
+    def _identity(self) -> tuple[Snapshot, str]:
+        return self._view.snapshot, self._view.definition.shardings[0].mark
 
     def _start_afresh(self) -> None:
-        self._followed, self._shards = self._view.layout, {}
+        self._followed, self._shards, self._files = self._identity(), {}, {}
         self._view.snapshot.unwatch(self._changed)
         self._changed = self._view.snapshot.watch()
 
@@ -175,6 +231,17 @@ class KeyIndex:
         except BaseException:
             self._followed = None
             raise
+
+
+def _by_shard(keys: Hashes, sharding: Sharding) -> Iterator[tuple[Scope, slice]]:
+    count = sharding.shards
+    cuts = [0, len(keys)] if count == 1 else keys.shards(count).searchsorted(range(count + 1))
+    for shard in np.flatnonzero(np.diff(cuts)).tolist():
+        yield Scope(sharding.number, shard), slice(int(cuts[shard]), int(cuts[shard + 1]))
+
+
+def _held_by(scope: Scope, paths: Mapping[Scope, Iterable[str]]) -> list[str]:
+    return [*paths.get(scope, ()), *paths.get(scope._replace(shard=None), ())]
 
 
 def _add_files(found: Found, numbers: dict[str, int], matches: Matches) -> Integers:

@@ -21,6 +21,7 @@ from headrace.table.index.index_run import (
     pair,
 )
 from headrace.table.index.locating import Located, numbers_and_rows
+from headrace.table.index.scope import is_foreign
 
 Locate = Callable[[Sequence[tuple[Run, Words]]], list[Located]]
 
@@ -49,7 +50,7 @@ class RunMerge:
         # Another program's file also has rows of other shards, which are covered without entries.
         foreign: dict[str, BitMap] = {}
         for path, rows in (covered for run in self.runs for covered in run.files):
-            if self._view.layout.shard_of(path) is None:
+            if is_foreign(self._view, path):
                 foreign[path] = foreign.get(path, BitMap()) | rows
         self._rows, position = {}, 0
         for span in self.directory.spans(self.entries_max):

@@ -23,6 +23,7 @@ from headrace.table.index.index_folder import IndexFolder, Stored, in_memory, to
 from headrace.table.index.index_run import Covered, Run, SortedEntries, join_sequences
 from headrace.table.index.locating import Located, locate, numbers_and_rows
 from headrace.table.index.run_merge import RunMerge
+from headrace.table.index.scope import Scope, is_foreign
 
 # A smaller run stays in memory: a restart reads its files again in milliseconds.
 UNSTORED_ENTRIES_MAX = 65_536
@@ -60,8 +61,16 @@ class _Merging:
 class ShardIndex:
     """The runs and forwardings of one shard, kept in step with the view's live files."""
 
-    def __init__(self, view: TableView, shard: int, folder: IndexFolder) -> None:
-        self._view, self._shard, self._folder = view, shard, folder
+    def __init__(
+        self,
+        view: TableView,
+        scope: Scope,
+        folder: IndexFolder,
+        is_any_elsewhere: Callable[[Hashes], bool],
+    ) -> None:
+        """`is_any_elsewhere` says whether a later sharding has a row for one of some keys."""
+        self._view, self._scope, self._folder = view, scope, folder
+        self._is_any_elsewhere = is_any_elsewhere
         self._runs: list[Run] = []
         self._forwardings: list[Forwarding] = []  # By version, so each follows those it continues.
         self._unused: list[Forwarding] = []
@@ -142,7 +151,7 @@ class ShardIndex:
 
     def _follow_changes(self) -> None:
         """Leave in `_changed` only the files that must be read."""
-        files, shard_of = self._view.snapshot.files, self._view.layout.shard_of
+        files = self._view.snapshot.files
         has_lost_files = any(path not in files for path in self._changed)
         self._changed = set(filter(self._lacks_rows, self._changed))
         is_looking = bool(self._changed) or self._is_new
@@ -154,7 +163,7 @@ class ShardIndex:
             self._covered = {
                 path: rows
                 for path, rows in self._covered.items()
-                if path in files and shard_of(path) in (self._shard, None)
+                if path in files and self._scope.holds(self._view, path)
             }
             self._prune()
             self._may_merge = True
@@ -238,14 +247,16 @@ class ShardIndex:
             wanted.append((file, known.flip(0, count_rows(view.storage, file))))
             if (rows := rows + len(wanted[-1][1])) >= 2 * index_run.STEP_ENTRIES:
                 break
-        draft = read_entries(view, self._shard, wanted)
-        if any(view.layout.shard_of(file.path) is None for file, _ in wanted):
+        draft = read_entries(view, self._scope, wanted)
+        if any(is_foreign(view, file.path) for file, _ in wanted):
             self._check_are_new(draft)
         self.add_written(draft)
         self._changed.difference_update(path for path, _ in draft.files)
 
     def _check_are_new(self, draft: SortedEntries) -> None:
         """Raise if another program's file has a key that some other row has too."""
+        if self._is_any_elsewhere(draft.entries.keys):
+            raise duplicate_keys(self._view)
         if (matches := self.find(draft.entries.keys)) is not None:
             numbers = {path: number for number, (path, _) in enumerate(draft.files)}
             file = np.array([numbers.get(each.file.path, -1) for each in matches.files])

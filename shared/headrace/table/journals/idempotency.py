@@ -1,6 +1,7 @@
 """Journals of what each named write did: by idempotency key, and by a push's id.
 
-Where a table spans groups, each adds a record for the shards that it wrote.
+Where a table spans groups, each adds a record for the shards that it wrote. A record
+counts in the stripes of its own time, and is read as those that have its keys now.
 """
 
 import hashlib
@@ -12,11 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import IdempotencyConflict, InvalidUsage
-from headrace.storage.storage import Storage
 from headrace.stored import Members
+from headrace.table.core.definition import Definition
 from headrace.table.core.journal import TIME, Segment, SegmentCache
 from headrace.table.core.keys import Words
 from headrace.table.core.result import WriteResult, result_from_json, result_to_json
+from headrace.table.core.view import TableView
 
 KEY_LENGTH_MAX = 1024
 
@@ -53,11 +55,13 @@ def not_done(shards: Collection[int], earlier: Sequence[RecordedWrite]) -> froze
     return frozenset(shards).difference(*(done.shards for done in earlier))
 
 
-def write_records(by_name: Mapping[str, RecordedWrite], now_ms: int) -> pa.Table:
+def write_records(view: TableView, by_name: Mapping[str, RecordedWrite]) -> pa.Table:
+    number, now_ms = view.definition.sharding.number, view.stamp_ms()
+
     def encode(done: RecordedWrite) -> str:
         shards = f"{sum(1 << shard for shard in done.shards):x}"
-        result = result_to_json(done.result)
-        return json.dumps(_RECORDED.dump(done) | {"shards": shards, "result": result})
+        fields = _RECORDED.dump(done) | {"shards": shards, "result": result_to_json(done.result)}
+        return json.dumps(fields | ({"sharding": number} if number else {}))
 
     high, low = _hashes(list(by_name))
     columns = [np.full(len(by_name), now_ms), high, low, list(map(encode, by_name.values()))]
@@ -67,8 +71,8 @@ def write_records(by_name: Mapping[str, RecordedWrite], now_ms: int) -> pa.Table
 class WriteJournal:
     """Looks up recorded writes by their names."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._cache = SegmentCache(storage, _by_hash)
+    def __init__(self, view: TableView) -> None:
+        self._view, self._cache = view, SegmentCache(view.storage, _by_hash)
 
     def find(
         self, segments: Sequence[Segment], names: Sequence[str], expired_ms: int
@@ -80,7 +84,7 @@ class WriteJournal:
             for at in np.flatnonzero(stops > starts).tolist():
                 for record in records[starts[at] : stops[at]].to_pylist():
                     if record["hash_low"] == low[at] and record[TIME] > expired_ms:
-                        found[names[at]].append(_decode(record["done"]))
+                        found[names[at]].append(_decode(record["done"], self._view.definition))
         return found
 
 
@@ -89,11 +93,14 @@ def _by_hash(records: pa.Table) -> tuple[Words, pa.Table]:
     return ordered["hash_high"].to_numpy(), ordered
 
 
-def _decode(text: str) -> RecordedWrite:
+def _decode(text: str, definition: Definition) -> RecordedWrite:
     fields = json.loads(text)
     bits = int(fields["shards"], 16)
+    stripes = frozenset(stripe for stripe in range(bits.bit_length()) if bits >> stripe & 1)
+    if (then := definition.shardings[fields.pop("sharding", 0)]) is not definition.sharding:
+        stripes = definition.sharding.stripes_meeting(then, stripes)
     fields |= {
-        "shards": frozenset(shard for shard in range(bits.bit_length()) if bits >> shard & 1),
+        "shards": stripes,
         "result": result_from_json(fields["result"]),
         "error": fields["error"] and tuple(fields["error"]),
     }

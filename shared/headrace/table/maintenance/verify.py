@@ -32,6 +32,7 @@ from headrace.table.index.index_build import file_entries
 from headrace.table.index.index_folder import damaged_runs, discard_index, has_index
 from headrace.table.index.index_run import Entries
 from headrace.table.index.key_index import KeyIndex
+from headrace.table.index.scope import Scope
 from headrace.table.maintenance.vacuum import MARKER
 from headrace.table.maintenance.verify_history import history_problems
 
@@ -135,8 +136,9 @@ def _read_checked(view: TableView, file: DataFile) -> Entries:
     entries = file_entries(view, rows, mask).sorted()
     if len(entries) < len(rows) - len(mask):
         raise CorruptTable(f"{file.path} has rows with a null key; run 'headrace repair'.")
-    shard = view.layout.shard_of(file.path)
-    if shard is not None and (entries.keys.shards(view.definition.shards) != shard).any():
+    number, shard = Scope.of(view, file.path)
+    shards = view.definition.shardings[number].shards
+    if shard is not None and (entries.keys.shards(shards) != shard).any():
         raise wrong("holds keys of another shard")
     return entries
 

@@ -92,9 +92,9 @@ class Bookkeeper:
         self, key: str, result: WriteResult, fingerprint: str, shards: Shards = None
     ) -> dict[str, pa.Table]:
         """Return the record by which a repeat of a write is known."""
-        shards = shards or frozenset(range(self._view.definition.shards))
+        shards = shards or frozenset(range(self._view.definition.stripes))
         done = RecordedWrite(shards=shards, result=result, content=fingerprint)
-        return {IDEMPOTENCY: write_records({key: done}, self._view.stamp_ms())}
+        return {IDEMPOTENCY: write_records(self._view, {key: done})}
 
     def with_records(
         self,

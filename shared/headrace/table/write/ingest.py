@@ -97,6 +97,7 @@ class _Ingest(Generic[OwnPiece]):
         self._at: dict[int, Position] = {}
         self._acknowledged: dict[int, Position] | None = None
         self._claim: Claim | None = None
+        self._sharding = self._view.definition.sharding  # Whose stripes these count.
         self._done = Ingested()
         self._has_read_for_all = False
 
@@ -137,8 +138,13 @@ class _Ingest(Generic[OwnPiece]):
 
     def _read(self) -> tuple[Iterable[OwnPiece], Prepared | None]:
         view, name = self._view, self._source.name
+        if self._sharding != view.definition.sharding:
+            self._sharding, self._done.is_waiting = view.definition.sharding, False
+            if self._relay:  # It knows the other groups by their old shards.
+                self._relay.exchange.end_reading()
+                self._relay = None
         self._claim = self._fence.claim() if self._fence else None
-        shards = self._claim.epochs if self._claim else range(view.definition.shards)
+        shards = self._claim.epochs if self._claim else range(view.definition.stripes)
         state = view.state
         self._at = {shard: state.position(shard, name) if name else () for shard in shards}
         if self._relay and self._at:
@@ -164,7 +170,7 @@ class _Ingest(Generic[OwnPiece]):
                 if self._relay and self._relay.others:
                     if not group[0].is_truncate:  # Each group reads that for itself.
                         prepared = self._relay.hand_out(
-                            self._at, group, _records_of(self._source.combine(group)), prepared
+                            self._at, group, self._records_of(group), prepared
                         )
                     self._has_read_for_all = True
                 try:
@@ -198,7 +204,7 @@ class _Ingest(Generic[OwnPiece]):
         for _, alike in groupby(pieces, _likeness):
             for group in gather(alike, lambda p: p.size, self._policy.commit_bytes, ends_commit):
                 is_last, others = rejoins(group[-1]), relay.others if relay else ()
-                records, is_event = _records_of(self._source.combine(group)), group[0].is_truncate
+                records, is_event = self._records_of(group), group[0].is_truncate
                 yield group, None if is_event else prepare_ahead(self._view, *records, others)
                 del records  # Or they would stay in memory beside the next.
                 if is_last or self._should_pause():
@@ -232,10 +238,11 @@ class _Ingest(Generic[OwnPiece]):
             progress = Progress(
                 source=source, name=name, pieces=pieces, start=start, end=end, claim=self._claim
             )
-        batches, shards = _records_of(pieces)
+        batches, shards = self._records_of(read)
         write = Write(
             batches=batches,
             shards=shards,
+            sharding=self._sharding if progress else None,
             progress=progress,
             provenance=source.provenance(pieces),
             prepared=prepared,
@@ -249,14 +256,15 @@ class _Ingest(Generic[OwnPiece]):
         self._done.pieces += len(read)
         self._acknowledged = self._at = {**self._at, **end}
 
+    def _records_of(self, read: Sequence[OwnPiece]) -> tuple[list[Batch], Shards]:
+        """A source without a name cannot be read again, so it is for all keys, however divided."""
+        pieces = self._source.combine(read)
+        batches = [piece.batch for piece in pieces if piece.batch is not None]
+        if not batches or self._source.name is None:
+            return batches, None
+        return batches, frozenset(pieces[0].end) if pieces[0].shards is None else pieces[0].shards
+
 
 def _likeness(piece: Piece) -> object:
     """Only pieces that are alike share a commit."""
     return piece.end.keys(), piece.shards, piece.is_truncate
-
-
-def _records_of(pieces: Sequence[Piece]) -> tuple[list[Batch], Shards]:
-    batches = [piece.batch for piece in pieces if piece.batch is not None]
-    if not batches:
-        return [], None
-    return batches, frozenset(pieces[0].end) if pieces[0].shards is None else pieces[0].shards

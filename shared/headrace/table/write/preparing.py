@@ -73,7 +73,7 @@ def prepare(
     hashes, all_rejects = hash_keys(keys, definition.hash_types), changes.rejects
     split = partial(only_shards, batches, changes, hashes, keys.schema, definition)
     theirs = {each: split(each)[0] for each in others}
-    if shards is not None and len(shards) < definition.shards:
+    if shards is not None and len(shards) < definition.stripes:
         changes, hashes = split(shards)
     grouped = Grouped.by_key(hashes) if len(hashes) else None
     return Prepared(schema, definition, shards, changes, grouped, all_rejects, theirs)

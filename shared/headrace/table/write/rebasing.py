@@ -55,7 +55,9 @@ class Planned:
 def _are_shards_unchanged(view: TableView, version: int, shards: Shards) -> bool:
     if (paths := view.snapshot.data_changes_since(version)) is None:
         return False
-    ours = {None, *(range(view.definition.shards) if shards is None else shards)}
+    if shards is None:
+        return not paths
+    ours = {None, *map(view.definition.sharding.shard_of, shards)}
     return ours.isdisjoint(map(view.layout.shard_of, paths))
 
 

@@ -39,7 +39,7 @@ def _with_refusals(
     batches, roles = shaped(batches, schema, view.roles)
     changes = conform(batches, schema, roles)
     if shards is not None:
-        shard = row_hashes(definition, changes.rows)[1].shards(definition.shards)
+        shard = definition.sharding.stripes_of(row_hashes(definition, changes.rows)[1])
         records = np.flatnonzero(np.isin(shard, list(shards)))[records]
     good_before = np.concatenate([records[:0], *(bad.good_before for bad in changes.replayable)])
     reasons = np.full(sum(len(batch.rows) for batch in batches), None)

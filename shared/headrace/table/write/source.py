@@ -13,7 +13,7 @@ from headrace.table.core.state import Position
 from headrace.table.write.crash_guard import CrashGuard
 from headrace.table.write.report import Report
 
-Positions = Mapping[int, Position]  # By shard.
+Positions = Mapping[int, Position]  # By stripe, which is a shard or a part of one.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,9 @@ from typing import Any
 
 from headrace.inputs.batch import Batch, Truncation
 from headrace.inputs.roles import Roles
-from headrace.table.core.fence import Claim, PositionMoved
+from headrace.table.core.fence import Claim, PositionMoved, Resharded
 from headrace.table.core.provenance import Provenance
+from headrace.table.core.sharding import Sharding
 from headrace.table.core.state import TableState
 from headrace.table.core.view import TableView
 from headrace.table.journals.fingerprint import KeptFingerprint, fingerprint
@@ -52,6 +53,7 @@ class Write:
     batches: Sequence[Batch]
     stream: SpooledRows | None = None  # In their place. Only an idempotency key goes with it.
     shards: frozenset[int] | None = None  # Only their keys are written.
+    sharding: Sharding | None = None  # Whose stripes those and the progress count, if it matters.
     idempotency_key: str | None = None
     progress: Progress | None = None
     provenance: Provenance = field(default_factory=Provenance)
@@ -66,6 +68,17 @@ class Write:
         if len(self.batches) > 1 and any(batch.truncation for batch in self.batches):
             raise ValueError("A truncate must be written by itself.")
         return self.batches[0].truncation if self.batches else None
+
+    def claimed(self, view: TableView) -> TableState:
+        """Return the state to commit on, or raise `Preempted`."""
+        self.check_sharding(view)
+        state = self.progress.claimed(view) if self.progress else view.state
+        self.check_sharding(view)  # The source may have caught up further.
+        return state
+
+    def check_sharding(self, view: TableView) -> None:
+        if self.sharding not in (None, view.definition.sharding):
+            raise Resharded("The table has been resharded since the records were read.")
 
     def fingerprint(self, roles: Roles) -> str:
         if self.stream:

@@ -18,6 +18,7 @@ from headrace.table.core.fence import PositionMoved, Preempted
 from headrace.table.core.journal import IDEMPOTENCY
 from headrace.table.core.keys import Grouped
 from headrace.table.core.result import WriteResult, combined
+from headrace.table.core.sharding import Sharding
 from headrace.table.core.state import TableState
 from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView
@@ -61,6 +62,7 @@ class _Work:
     files: StagedFiles
     prepared: Prepared | None
     locks: ExitStack
+    sharding: Sharding  # That which the files are named for.
     planned: Planned | None = None
     is_locked: bool = False
 
@@ -72,7 +74,7 @@ class Writer:
         self.view = view
         self._lookup = Lookup(view, cache_dir)
         self.index, self.fill_counts = self._lookup.index, fill_counts
-        self._idempotency_keys = WriteJournal(view.storage)
+        self._idempotency_keys = WriteJournal(view)
         self._bookkeeper = Bookkeeper(view)
         self._said: set[str] = set()
 
@@ -121,7 +123,7 @@ class Writer:
             return result
         earlier = view.at_latest(earlier_writes)
         idempotency.check_content(earlier, write.fingerprint(view.roles))
-        if not idempotency.not_done(range(view.definition.shards), earlier):
+        if not idempotency.not_done(range(view.definition.stripes), earlier):
             return replace(combined([done.result for done in earlier]), repeated=True)
         # Some groups have written a push of these rows, and a push is held in memory anyway.
         return self._write_batches(replace(write, batches=[stream.whole()], stream=None))
@@ -131,7 +133,8 @@ class Writer:
         while result is None:
             try:
                 with Transaction(self.view) as transaction, ExitStack() as locks:
-                    work = _Work(StagedFiles(transaction), prepared, locks)
+                    sharding = self.view.definition.sharding
+                    work = _Work(StagedFiles(transaction), prepared, locks, sharding)
                     result = transaction.run(partial(self._attempt, write, work))
             except _Unprepared as stopped:
                 shards = stopped.shards
@@ -150,10 +153,12 @@ class Writer:
         view, shards, progress = self.view, write.shards, write.progress
         state = self._checked_state(write)
         view.check_writable()
+        if work.sharding != view.definition.sharding:
+            work.files, work.sharding = StagedFiles(transaction), view.definition.sharding
         earlier = []
         if (key := write.idempotency_key) and (earlier := self.recorded_writes([key])[key]):
             idempotency.check_content(earlier, write.fingerprint(view.roles))
-            if not (shards := idempotency.not_done(range(view.definition.shards), earlier)):
+            if not (shards := idempotency.not_done(range(view.definition.stripes), earlier)):
                 return replace(combined([done.result for done in earlier]), repeated=True)
         if not (work.prepared and work.prepared.is_for(view, shards)):
             if write.is_handed_over:
@@ -184,7 +189,7 @@ class Writer:
             return _report(prepared, plan, view.version).result
 
         # The columns that other groups' rows bring must be settled before any later record's.
-        is_shared = shards is not None and len(shards) < view.definition.shards
+        is_shared = shards is not None and len(shards) < view.definition.stripes
         schema = changes.rows.schema if changes_rows or is_shared else view.snapshot.schema
         report = _report(prepared, plan, view.snapshot.version + 1 if schema else None)
         written = Written([], [])
@@ -214,7 +219,7 @@ class Writer:
         state, replay = self.view.state, write.replay
         if replay and (self._bookkeeper.statuses.of(state, replay.numbers) != replay.status).any():
             raise Preempted("A rejected row has been overtaken or replayed meanwhile.")
-        return write.progress.claimed(self.view) if write.progress else state
+        return write.claimed(self.view)
 
     def _plan(self, write: Write, work: _Work, prepared: Prepared) -> WritePlan | None:
         if prepared.grouped is None:

@@ -72,7 +72,7 @@ class Relay(Generic[OwnPiece]):
         view, source, shards = self._view, self._source, frozenset(at)
         start, *later = sorted({source.rank(position) for position in at.values()})
         positions = (
-            view.state.position(n, source.name or "") for n in range(view.definition.shards)
+            view.state.position(n, source.name or "") for n in range(view.definition.stripes)
         )
         ahead = {rank for rank in map(source.rank, positions) if rank > start}
         waiting = self.exchange.ranks(shards, start)

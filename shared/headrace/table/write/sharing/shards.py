@@ -28,9 +28,8 @@ def only_shards(
 
     A reject goes with its key's shard, and one that has no key with shard 0.
     """
-    is_ours = np.zeros(definition.shards, np.bool_)
-    is_ours[list(shards)] = True
-    kept = is_ours[hashes.shards(definition.shards)]
+    is_ours = np.isin(np.arange(definition.stripes), list(shards))
+    kept = is_ours[definition.sharding.stripes_of(hashes)]
     kept_before = np.concatenate([[0], np.cumsum(kept)])
     reject_counts = [len(share.rejects) for share in changes.shares]
     keeps = np.repeat([0 in shards or batch.is_ours_alone for batch in batches], reject_counts)
@@ -74,5 +73,5 @@ def shards_of(batch: Batch, key_schema: pa.Schema, definition: Definition) -> In
     shard = np.zeros(len(batch.rows), np.int64)
     if key_schema:
         is_whole, keys = whole_keys(batch, key_schema, definition.roles)
-        shard[is_whole] = hash_keys(keys, definition.hash_types).shards(definition.shards)
+        shard[is_whole] = definition.sharding.stripes_of(hash_keys(keys, definition.hash_types))
     return shard

@@ -120,7 +120,7 @@ def are_below_floors(view: TableView, changes: Changes, grouped: Grouped) -> Mas
         return None
     names = stored_names(definition.sequence, changes.rows.column_names)
     shard = np.empty(len(grouped.record), np.int64)
-    shard[grouped.record] = grouped.keys.shards(definition.shards)[grouped.key]
+    shard[grouped.record] = definition.sharding.stripes_of(grouped.keys)[grouped.key]
     is_below = np.zeros(len(shard), np.bool_)
     for floor, shards in shards_by_floor(view, floors).items():
         if (is_theirs := np.isin(shard, shards)).any():

@@ -35,11 +35,11 @@ def with_floors(state: TableState, reach: Reach, uploads: Uploads) -> TableState
 def _others_tombstones(
     reach: Reach, segments: list[Segment], uploads: Uploads
 ) -> Iterator[Segment]:
-    storage, count = reach.view.storage, reach.view.definition.shards
+    storage, sharding = reach.view.storage, reach.view.definition.sharding
     for segment in segments:
         for records in journal.read_in_slices(storage, segment):
             keys = Hashes(records["hash_high"].to_numpy(), records["hash_low"].to_numpy())
-            kept = records.filter(~reach.takes(keys.shards(count), None))
+            kept = records.filter(~reach.takes(sharding.stripes_of(keys), None))
             if len(kept) == segment.rows:
                 yield segment
             else:

@@ -41,19 +41,18 @@ class Reach:
 
     @property
     def is_everything(self) -> bool:
-        return not self.floor and len(self.shards) == self.view.definition.shards
+        return not self.floor and len(self.shards) == self.view.definition.stripes
 
     def files(self) -> list[DataFile]:
         """Return the files that may hold rows of its shards."""
         files, shard_of = self.view.snapshot.files, self.view.layout.shard_of
-        ours = {None, *self.shards} if self.shards else set()
+        shards = map(self.view.definition.sharding.shard_of, self.shards)
+        ours = {None, *shards} if self.shards else set()
         return [file for path, file in files.items() if shard_of(path) in ours]
 
     def takes_whole(self, file: DataFile) -> bool:
         """Say so if that is plain without reading the file."""
-        view = self.view
-        shard = view.layout.shard_of(file.path)
-        shards = frozenset(range(view.definition.shards) if shard is None else [shard])
+        shards = frozenset(self._stripes_in(file))
         if not (shards <= self.shards and shards.isdisjoint(self.repeats)):
             return False
         return not self.floor or self._is_all_before(file)
@@ -79,14 +78,16 @@ class Reach:
     def shards_in(self, file: DataFile) -> Integers:
         """Return each row's shard. Another program's row that has no key counts as shard 0's."""
         view, definition = self.view, self.view.definition
-        shard = view.layout.shard_of(file.path)
-        if shard is not None or definition.shards == 1:
-            return np.full(file.rows or 0, shard or 0)
+        if len(stripes := self._stripes_in(file)) == 1:
+            return np.full(file.rows or 0, stripes[0])
         keys = read_data_file(view.storage, file, view.columns(definition.key))
         has_key, hashes = hashes_of(keys, definition.hash_types)
         shards = np.zeros(len(keys), np.int64)
-        shards[has_key] = hashes.shards(definition.shards)
+        shards[has_key] = definition.sharding.stripes_of(hashes)
         return shards
+
+    def _stripes_in(self, file: DataFile) -> range:
+        return self.view.definition.sharding.stripes_in(self.view.layout.shard_of(file.path))
 
     def _is_all_before(self, file: DataFile) -> bool:
         """Only the statistics of integers are exact."""

@@ -1,6 +1,7 @@
 """Committing a truncate: once, with its source's position, and for the write's shards alone."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -13,7 +14,9 @@ from headrace.inputs.batch import Batch, Truncation
 from headrace.inputs.fit.conform import conform
 from headrace.parallel import map_in_threads
 from headrace.table.buckets.fill_counts import FillCounts
+from headrace.table.core.fence import Resharded
 from headrace.table.core.journal import IDEMPOTENCY, REPLAY_STATUSES
+from headrace.table.core.layout import FOREIGN
 from headrace.table.core.result import WriteResult, combined
 from headrace.table.core.state import Floor
 from headrace.table.core.transaction import Transaction, transact
@@ -85,8 +88,11 @@ class Truncator:
 
     def run(self) -> WriteResult:
         try:
-            if self.view.definition.merging.scd2:
-                self._end_current_rows()
+            while self.view.definition.merging.scd2:
+                with suppress(Resharded):
+                    self._end_current_rows()
+                    break
+                self.view.at_latest(partial(self.write.check_sharding, self.view))
             return transact(self.view, self._attempt)
         except _Repeated as repeat:
             return repeat.result
@@ -95,18 +101,20 @@ class Truncator:
         """These commits move no position. After a crash, it ends the rows that are left."""
         if (judged := self.view.at_latest(self._judge)).refusal:
             return
-        still = self.view.reopen()
+        still, sharding = self.view.reopen(), self.view.definition.sharding
+        step = Write(
+            batches=[],
+            shards=judged.shards,
+            sharding=sharding,
+            precondition=self._judge,
+            provenance=self.write.provenance,
+        )
 
         def end_all() -> None:
+            step.check_sharding(still)
             reach = Reach.of(still, judged.floor, judged.shards)
             for batch in ending_deletes(reach, self.write.batches[0]):
-                step = Write(
-                    batches=[batch],
-                    shards=judged.shards,
-                    precondition=self._judge,
-                    provenance=self.write.provenance,
-                )
-                result = self.write_records(step)
+                result = self.write_records(replace(step, batches=[batch]))
                 self._ended += result.deleted
                 self._notices |= dict.fromkeys(result.notices)
 
@@ -115,10 +123,9 @@ class Truncator:
     def _judge(self) -> _Judged:
         """Raise if the truncate is not the table's next, or is refused and is no event."""
         view, write = self.view, self.write
-        if write.progress:
-            write.progress.claimed(view)
+        write.claimed(view)
         view.check_writable()
-        shards = write.shards or frozenset(range(view.definition.shards))
+        shards = write.shards or frozenset(range(view.definition.stripes))
         earlier = self.recorded(key) if (key := write.idempotency_key) else []
         if earlier:
             idempotency.check_content(earlier, write.fingerprint(self.view.roles))
@@ -158,7 +165,7 @@ class Truncator:
 
     def _attempt(self, transaction: Transaction) -> WriteResult:
         view, write, judged = self.view, self.write, self._judge()
-        state = write.progress.claimed(view) if write.progress else view.state
+        state = write.claimed(view)
         reach = Reach.of(view, judged.floor, frozenset() if judged.refusal else judged.shards)
         actions, files, deleted = self._take_rows(reach, transaction)
         prepared = self._prepared(judged)
@@ -177,12 +184,12 @@ class Truncator:
         report = _Report(
             prepared.changes, np.zeros(0, np.int8), version, prepared.all_rejects, notices, deleted
         )
-        if (name := self._verdict_name()) and len(judged.shards) < view.definition.shards:
+        if (name := self._verdict_name()) and len(judged.shards) < view.definition.stripes:
             error = ("InvalidInput", judged.refusal) if judged.refusal else None
             verdict = RecordedWrite(
                 shards=judged.shards, result=WriteResult(version=version), error=error
             )
-            records = {IDEMPOTENCY: write_records({name: verdict}, view.stamp_ms())}
+            records = {IDEMPOTENCY: write_records(view, {name: verdict})}
             state = self.bookkeeper.with_records(state, records, transaction.uploads)
         state = self.bookkeeper.next_state(
             state, write, prepared, additions, report, transaction.uploads
@@ -192,7 +199,7 @@ class Truncator:
         transaction.commit(
             "TRUNCATE" if reach.shards else "MERGE", actions, state=state, details=details
         )
-        self.fill_counts.recount([each for each in emptied if each.shard in reach.shards])
+        self.fill_counts.recount([each for each in emptied if each.shard != FOREIGN])
         results = [report.result, *(done.result for done in judged.earlier)]
         return combined(results) if judged.earlier else report.result
 

@@ -1,0 +1,1 @@
+"""Changing the number of a table's shards, while writes go on."""
