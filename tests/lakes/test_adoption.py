@@ -56,12 +56,9 @@ def test_an_outside_table_is_adopted_and_written_to_or_refused_untouched(tmp_pat
     with tarfile.open(OUTSIDE / entry["file"]) as archive:
         archive.extractall(tmp_path, filter="data")
     path, before = next(tmp_path.rglob("_delta_log")).parent, contents(tmp_path)
-    if entry["key"] is None or "columnMapping" in entry["reader_features"]:
-        error = headrace.UnsupportedTable if entry["key"] else headrace.DuplicateKeys
-        with pytest.raises(
-            error, match="columnMapping" if entry["key"] else "repeat another's key"
-        ):
-            Table.adopt(path, key=entry["key"] or entry["duplicates_on"], deletion_vectors=vectors)
+    if entry["key"] is None:
+        with pytest.raises(headrace.DuplicateKeys, match="repeat another's key"):
+            Table.adopt(path, key=entry["duplicates_on"], deletion_vectors=vectors)
         assert contents(tmp_path) == before
         return
     (key,), protocol = entry["key"], repr(DeltaTable(path).protocol())
@@ -146,7 +143,7 @@ def writer_feature(name):
 
 
 OBSTACLES = {
-    "rowTracking": lambda path: writer_feature("rowTracking"),
+    "icebergCompatV2": lambda path: writer_feature("icebergCompatV2"),
     "delta.appendOnly": lambda path: changed_metadata(path, {"delta.appendOnly": "true"}),
     "delta.constraints.positive": lambda path: changed_metadata(
         path, {"delta.constraints.positive": "id > 0"}

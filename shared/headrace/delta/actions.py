@@ -6,12 +6,13 @@ import posixpath
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Self
 from urllib.parse import unquote
 
 from headrace.delta import statistics
+from headrace.delta.column_mapping import ColumnMapping
 from headrace.delta.vectors import Vector
 from headrace.errors import UnsupportedTable
 from headrace.storage.checksums import BLANK, COMMIT_KEY, COMMIT_SEAL
@@ -28,7 +29,7 @@ class DataFile:
     """A Parquet file of the table, with the vector that masks some of its rows."""
 
     path: str  # As in the log, so percent-encoded.
-    partition_values: Mapping[str, str | None]
+    partition_values: Mapping[str, str | None]  # By the names that `mapping` has.
     size: int
     modified_ms: int
     stats: str | None
@@ -36,6 +37,9 @@ class DataFile:
     vector: Vector | None = None
     tags: Mapping[str, str] | None = None
     clustered_by: str | None = None  # The program that clustered it.
+    base_row_id: int | None = None
+    row_commit_version: int | None = None
+    mapping: ColumnMapping | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def from_json(cls, add: Mapping[str, Any]) -> Self:
@@ -50,6 +54,8 @@ class DataFile:
             Vector.from_json(vector) if vector else None,
             add.get("tags"),
             add.get("clusteringProvider"),
+            add.get("baseRowId"),
+            add.get("defaultRowCommitVersion"),
         )
 
     @classmethod
@@ -66,6 +72,25 @@ class DataFile:
         if ":/" in self.path or path.startswith("/") or ".." in path.split("/"):
             raise UnsupportedTable(f"Data file {self.path!r} is outside the table; copy it in.")
         return posixpath.normpath(path) if "./" in path or "//" in path else path
+
+    @property
+    def stored_partition_values(self) -> Mapping[str, str | None]:
+        """As the log has them, so by their physical names."""
+        values = self.partition_values
+        return self.mapping.to_physical(values) if self.mapping else values
+
+    def mapped_by(self, mapping: ColumnMapping | None) -> Self:
+        """Return the file as a version with this mapping has it."""
+        if mapping is self.mapping:
+            return self
+        values = self.stored_partition_values
+        logical = mapping.to_logical(values) if mapping else values
+        return replace(self, partition_values=logical, mapping=mapping)
+
+    def row_tracking(self) -> dict[str, int]:
+        """Return the members of its actions that number its rows."""
+        both = {"baseRowId": self.base_row_id, "defaultRowCommitVersion": self.row_commit_version}
+        return {name: number for name, number in both.items() if number is not None}
 
     @property
     def masked_rows(self) -> int:
@@ -91,12 +116,13 @@ class DataFile:
         return {"remove": self._identity() | removal | {"extendedFileMetadata": True}}
 
     def _identity(self) -> dict[str, Any]:
-        fields = {"path": self.path, "partitionValues": self.partition_values, "size": self.size}
+        partition = self.stored_partition_values
+        fields = {"path": self.path, "partitionValues": partition, "size": self.size}
         if self.vector:
             fields["deletionVector"] = self.vector.to_json()
         if self.tags:
             fields["tags"] = self.tags
-        return fields
+        return fields | self.row_tracking()
 
 
 def commit_info(

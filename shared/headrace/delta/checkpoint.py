@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from headrace.delta.actions import Action, decode_commit
 from headrace.delta.arrow_reading import open_parquet, read_columns
+from headrace.delta.column_mapping import physical_name
 from headrace.delta.log_listing import LOG, checkpoint_path
 from headrace.delta.partitions import value_from_text
 from headrace.delta.protocol import is_on
@@ -28,6 +29,7 @@ _VECTOR = {"storageType": _TEXT, "pathOrInlineDv": _TEXT, "offset": _INTEGER}
 _VECTOR |= {"sizeInBytes": _INTEGER, "cardinality": _LONG}
 _FILE = {"path": _TEXT, "partitionValues": _TEXT_MAP, "size": _LONG, "dataChange": _FLAG}
 _FILE |= {"deletionVector": pa.struct(_VECTOR)}
+_FILE |= {"baseRowId": _LONG, "defaultRowCommitVersion": _LONG}
 _ACTIONS = {
     "protocol": {
         "minReaderVersion": _INTEGER,
@@ -146,8 +148,9 @@ def _as_the_table_asks(snapshot: Snapshot, adds: Sequence[Action]) -> pa.DataTyp
     """Return the type of the adds, having given them any typed statistics that it has."""
     fields, settings = dict(_ACTIONS["add"]), snapshot.configuration
     if is_on(settings, "delta.checkpoint.writeStatsAsStruct"):
-        partitioned = (snapshot.metadata or {})["partitionColumns"]
-        schema = untyped_as_text(snapshot.schema)
+        typed = [column for column in untyped_as_text(snapshot.schema) if column.type != pa.null()]
+        partitioned = [physical_name(c) for c in typed if c.name in snapshot.partition_columns]
+        schema = [pa.field(physical_name(column), column.type) for column in typed]
         partitions = [column for column in schema if column.name in partitioned]
         fields["stats_parsed"] = kind = stats_type([c for c in schema if c.name not in partitioned])
         fields |= {"partitionValues_parsed": pa.struct(partitions)} if partitions else {}

@@ -44,17 +44,22 @@ def rows_per_group(row_bytes: float) -> int:
 
 
 def encode(
-    pieces: Iterable[pa.Table], left_out: Collection[str], key: Collection[str] = ()
+    pieces: Iterable[pa.Table],
+    left_out: Collection[str],
+    key: Collection[str] = (),
+    hidden: Collection[str] = (),
 ) -> Encoded:
     """Encode one or more pieces of rows, without the partition columns that are `left_out`.
 
     Each piece begins a row group. A text column may be given as a dictionary, in every piece.
+    The `hidden` columns get no statistics.
     """
     groups = chain.from_iterable(map(_row_groups, pieces))
     ahead = list(islice(groups, 2))
     typed = [field.name for field in ahead[0][0].schema if not pa.types.is_null(field.type)]
-    described = [name for name in typed if name not in left_out]
-    stored = described or typed  # Parquet cannot count rows without a column.
+    described = [name for name in typed if name not in left_out and name not in hidden]
+    # Parquet cannot count rows without a column.
+    stored = [name for name in typed if name not in left_out] or typed
     choices = _choose(ahead[0][0].select(stored), key, has_groups=len(ahead) > 1)
     collector = statistics.Collector(choices.free_text)
     options = _writer_options(ahead[0][0].select(stored).schema, choices, key, len(ahead) > 1)

@@ -8,8 +8,8 @@ has the same form, and its last entry is version 0 itself, which whoever finds c
 import json
 import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 from headrace.delta.actions import ENGINE, Action, decode_commit, encode_commit
@@ -67,7 +67,8 @@ class Log:
         # Without an anchor the snapshot is reloaded, so an interruption cannot leave it half moved.
         anchor, self._anchor = self._anchor, None
         if anchor is not None:
-            newest = _read_commits(self.storage, self.snapshot, self._commit_bytes) or anchor
+            with self._noticing_renames():
+                newest = _read_commits(self.storage, self.snapshot, self._commit_bytes) or anchor
             if self._stands(anchor):
                 self._anchor = newest
                 return
@@ -100,7 +101,8 @@ class Log:
         self._anchor = None
         with suppress(StorageError):
             if BEFORE_ANCHOR_CHECK() or self._stands(anchor):
-                self.snapshot.apply(actions, version)
+                with self._noticing_renames():
+                    self.snapshot.apply(actions, version)
                 self._commit_bytes.append(len(content))
                 self._anchor = path, etag
                 return True
@@ -159,6 +161,14 @@ class Log:
             return None
         info = read_commit(self.storage, self.snapshot.version)[0].get("commitInfo", {})
         return max(now_ms, int(info.get("inCommitTimestamp", 0)) + 1)
+
+    @contextmanager
+    def _noticing_renames(self) -> Iterator[None]:
+        """Whatever follows a snapshot knows a file's partition by its columns' names."""
+        before = self.snapshot.partition_columns
+        yield
+        if self.snapshot.partition_columns != before:
+            self.snapshot = self.snapshot.afresh()
 
     def _has_later_versions(self) -> bool:
         """A lost commit leaves a free name behind the latest version, which must not be filled.

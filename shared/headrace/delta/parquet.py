@@ -14,7 +14,8 @@ from headrace.delta import decoded_size
 from headrace.delta.actions import DataFile
 from headrace.delta.arrow_reading import open_parquet, read_columns
 from headrace.delta.encoding import ROW_GROUP_ROWS, encode
-from headrace.delta.partitions import folder_of, value_from_text
+from headrace.delta.partitions import folder_of
+from headrace.delta.projection import Projection
 from headrace.delta.schema import nested_types
 from headrace.delta.vectors import unmasked
 from headrace.forking import POLARS
@@ -40,9 +41,10 @@ def write_data_file(
     now_ms: int,
     uploads: Uploads | None = None,
     key: Collection[str] = (),
+    hidden: Collection[str] = (),
 ) -> DataFile:
     """Write one or more pieces of rows. The columns of the `key` always get statistics."""
-    encoded = encode(pieces, partition_values, key)
+    encoded = encode(pieces, partition_values, key, hidden)
     checksums = add_block_checksums(encoded.content)
     content = encoded.content.getbuffer()
     path = folder_of(partition_values) + name
@@ -55,8 +57,8 @@ def write_data_file(
 def read_data_file(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Table:
     """Return all of a file's rows, masked ones too, with these columns."""
     with _open(storage, file) as opened:
-        parquet = opened.parquet
-        columns = _stored_columns(parquet, file, schema)
+        parquet, projection = opened.parquet, opened.projection(schema)
+        columns = projection.columns
         if storage.is_local or not (columns and parquet.num_row_groups):
             opened.check(range(parquet.num_row_groups), columns)
             rows = read_columns(parquet, columns)
@@ -65,7 +67,7 @@ def read_data_file(storage: Storage, file: DataFile, schema: pa.Schema) -> pa.Ta
             rows = pa.concat_tables(
                 parquet.read_row_group(n, columns, use_threads=False) for n in groups
             )
-        return _align(rows, parquet.metadata.num_rows, file, schema)
+        return projection.align(rows, range(parquet.metadata.num_rows))
 
 
 def read_rows(
@@ -73,8 +75,8 @@ def read_rows(
 ) -> pa.Table:
     """Return the rows at these ascending positions, decoding only the row groups that hold them."""
     with _open(storage, file) as opened:
-        parquet = opened.parquet
-        columns = _stored_columns(parquet, file, schema)
+        parquet, projection = opened.parquet, opened.projection(schema)
+        columns = projection.columns
         sizes = [parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)]
         starts = np.cumsum([0, *sizes])
         cuts = np.searchsorted(positions, starts)
@@ -86,17 +88,19 @@ def read_rows(
             path = f"{storage.location}/{file.storage_path}"
             opened.check(range(groups[0], groups[-1] + 1), columns)
             if (rows := _pick_with_polars(path, columns, span, positions)) is not None:
-                return _align(rows, len(positions), file, schema)
+                return projection.align(rows, positions)
         # deltalake stores text as views, which `take` does not know.
         has_views = any(kind in _VIEWS for kind in nested_types(pa.struct(parquet.schema_arrow)))
         for group in opened.ready(groups, columns):
-            wanted = positions[cuts[group] : cuts[group + 1]] - starts[group]
+            own = positions[cuts[group] : cuts[group + 1]]
             rows = parquet.read_row_group(group, columns, use_threads=False)
-            if columns and len(wanted) < len(rows):
-                if has_views:
-                    rows = _align(rows, len(rows), file, schema)
-                rows = rows.take(wanted)
-            pieces.append(_align(rows, len(wanted), file, schema))
+            if not columns or len(own) == len(rows):
+                pieces.append(projection.align(rows, own))
+            elif has_views:
+                whole = projection.align(rows, range(starts[group], starts[group + 1]))
+                pieces.append(whole.take(own - starts[group]))
+            else:
+                pieces.append(projection.align(rows.take(own - starts[group]), own))
         return pa.concat_tables(pieces or [schema.empty_table()])
 
 
@@ -108,18 +112,19 @@ def stream_rows(
     The schema may ask for text as dictionaries.
     """
     with _open(storage, file, buffer_size=_READ_BYTES) as opened:
-        metadata = opened.parquet.metadata
-        columns = _stored_columns(opened.parquet, file, schema)
+        metadata, projection = opened.parquet.metadata, opened.projection(schema)
+        columns = projection.columns
+        coded = projection.stored_names([f.name for f in schema if pa.types.is_dictionary(f.type)])
         sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
         starts = np.cumsum([0, *sizes]).tolist()
         groups = [n for n in range(len(sizes)) if wanted.range_cardinality(*starts[n : n + 2])]
         for group in opened.ready(groups, columns):
             start, held, held_bytes = starts[group], [], 0
             positions = BitMap()
-            for batch in opened.batches(group, columns, schema):
+            for batch in opened.batches(group, columns, schema, coded):
                 own = wanted & BitMap(range(start, start + len(batch)))
                 if own:
-                    rows = _align(batch, len(batch), file, schema)
+                    rows = projection.align(batch, range(start, start + len(batch)))
                     if len(own) < len(rows):
                         rows = rows.filter(~unmasked(own.shift(-start), len(rows)))
                     held.append(rows)
@@ -141,7 +146,8 @@ def dictionary_columns(storage: Storage, file: DataFile) -> set[str]:
     if decoded_bytes(file) is None:
         return set()
     with _open(storage, file) as opened:
-        return opened.small_dictionaries(0) if opened.parquet.num_row_groups else set()
+        names = opened.small_dictionaries(0) if opened.parquet.num_row_groups else set()
+        return opened.projection(file.mapping.schema).names_of(names) if file.mapping else names
 
 
 def decoded_bytes(file: DataFile) -> int | None:
@@ -173,6 +179,8 @@ def check_data_file(storage: Storage, file: DataFile) -> None:
 def has_columns(storage: Storage, file: DataFile, names: Sequence[str]) -> bool:
     """Say whether a file holds any of some columns. It may be older than they are."""
     with _open(storage, file) as opened:
+        if file.mapping:
+            return bool(opened.projection(file.mapping.schema).stored_names(names))
         return not set(names).isdisjoint(opened.parquet.schema_arrow.names)
 
 
@@ -199,6 +207,9 @@ class _OpenFile:
         self.parquet = open_parquet(source, **self._options)
         self._with_dictionaries: dict[tuple[int, ...] | None, pq.ParquetFile] = {}
 
+    def projection(self, schema: pa.Schema) -> Projection:
+        return Projection(self._file, self.parquet.schema_arrow, schema)
+
     def ready(self, groups: Sequence[int], columns: Sequence[str]) -> Iterator[int]:
         """Yield row groups whose columns are fetched and checked."""
         widen = self._checker.whole_blocks if self._checker else lambda span: span
@@ -211,16 +222,20 @@ class _OpenFile:
             metadata = map(self.parquet.metadata.row_group, groups)
             self._checker.check(span for group in metadata for span in column_spans(group, columns))
 
-    def batches(self, group: int, columns: Sequence[str], schema: pa.Schema) -> Iterator[pa.Table]:
-        """Decode a row group in batches that stay small when they are given this schema."""
+    def batches(
+        self, group: int, columns: Sequence[str], schema: pa.Schema, coded: set[str]
+    ) -> Iterator[pa.Table]:
+        """Decode a row group in batches that stay small when they are given this schema.
+
+        The columns that are `coded` are wanted as dictionaries.
+        """
         file, bytes_max = self._file, decoded_size.BATCH_BYTES_MAX
         size: float = decoded_size.null_row_bytes(schema) + 1
         size += sum(len(text or "") for text in file.partition_values.values())
         if (decoded := decoded_bytes(file)) is None or decoded > bytes_max:
             size += decoded_size.row_bytes_max(self.parquet, self._as_dictionaries, group, columns)
         rows = max(1, min(ROW_GROUP_ROWS, int(bytes_max / size)))
-        kept = {field.name for field in schema if pa.types.is_dictionary(field.type)}
-        if kept := kept and kept & self.small_dictionaries(group):
+        if kept := coded and coded & self.small_dictionaries(group):
             paths = enumerate(self.parquet.reader.column_paths)
             parquet = self._as_dictionaries(tuple(n for n, path in paths if path[0] in kept))
         else:
@@ -288,26 +303,3 @@ def _pick_with_polars(
         if picked.shape == (len(positions), len(columns)):
             return picked.to_arrow()
     return None
-
-
-def _stored_columns(parquet: pq.ParquetFile, file: DataFile, schema: pa.Schema) -> Sequence[str]:
-    stored = set(parquet.schema_arrow.names) - file.partition_values.keys()
-    return [name for name in schema.names if name in stored]
-
-
-def _align(rows: pa.Table, count: int, file: DataFile, schema: pa.Schema) -> pa.Table:
-    """Add the partition columns, and the columns and struct fields that came after this file."""
-    stored = set(rows.column_names)
-    columns = []
-    for field in schema:
-        if field.name in file.partition_values:
-            value = value_from_text(file.partition_values[field.name], field.type)
-            columns.append(pa.repeat(value, count))
-        elif field.name in stored and rows[field.name].null_count < count:
-            column = rows[field.name]
-            if pa.types.is_dictionary(field.type) and not pa.types.is_dictionary(column.type):
-                column = column.cast(field.type.value_type).dictionary_encode()
-            columns.append(column if column.type == field.type else column.cast(field.type))
-        else:
-            columns.append(pa.nulls(count, field.type))
-    return pa.Table.from_arrays(columns, schema=schema)

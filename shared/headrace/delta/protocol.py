@@ -8,8 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from headrace.delta.column_mapping import BY_ID, BY_NAME, MODE, mode_of
 from headrace.delta.constraints import TEXT_TYPE, VARCHAR
-from headrace.delta.schema import TIMESTAMP_NTZ, nested_fields, nested_types
+from headrace.delta.schema import TIMESTAMP_NTZ, VOID, nested_fields, nested_types, type_from_json
 from headrace.delta.snapshot import Snapshot
 from headrace.errors import InvalidInput, UnsupportedTable
 
@@ -35,7 +36,7 @@ _READABLE |= {
 }
 _WRITABLE = _READABLE | {"appendOnly", "invariants", "checkConstraints", "generatedColumns"}
 _WRITABLE |= {"identityColumns", "allowColumnDefaults", "changeDataFeed", "domainMetadata"}
-_WRITABLE |= {"inCommitTimestamp", "clustering", "checkpointProtection"}
+_WRITABLE |= {"inCommitTimestamp", "clustering", "checkpointProtection", "rowTracking"}
 _REFUSED_WHEN_ON = ["delta.appendOnly", "delta.compatibility.symlinkFormatManifest.enabled"]
 _REFUSED_SETTINGS = (
     "delta.constraints.",
@@ -68,6 +69,8 @@ def protocol_for(
     for_readers = {"deletionVectors"} if is_on(settings, DELETION_VECTORS) else set()
     if TIMESTAMP_NTZ in nested_types(pa.struct(list(schema))):
         for_readers.add("timestampNtz")
+    if mode_of(settings):
+        for_readers.add("columnMapping")
     for_writers = for_readers | ({"changeDataFeed"} if is_on(settings, CHANGE_DATA_FEED) else set())
     base = current or _LEAST
     readers, writers = _reader_features(base), _writer_features(base)
@@ -75,6 +78,8 @@ def protocol_for(
         return base
     if not for_readers and base["minWriterVersion"] < 7:
         return base | {"minWriterVersion": 4}
+    if for_readers == {"columnMapping"} and base["minWriterVersion"] < 7:
+        return {"minReaderVersion": 2, "minWriterVersion": max(5, base["minWriterVersion"])}
     raised = base | {
         "minWriterVersion": 7,
         "writerFeatures": sorted(for_writers | (writers if current else set())),
@@ -93,9 +98,11 @@ def is_on(configuration: Mapping[str, str], setting: str) -> bool:
 
 def is_active(snapshot: Snapshot, feature: str, setting: str) -> bool:
     """A setting counts only in a table whose protocol has its feature."""
-    return is_on(snapshot.configuration, setting) and feature in _writer_features(
-        snapshot.protocol or _LEAST
-    )
+    return is_on(snapshot.configuration, setting) and supports(snapshot, feature)
+
+
+def supports(snapshot: Snapshot, feature: str) -> bool:
+    return feature in _writer_features(snapshot.protocol or _LEAST)
 
 
 def interval_seconds(configuration: Mapping[str, str], setting: str) -> float:
@@ -110,13 +117,19 @@ def check_change_columns(schema: pa.Schema) -> None:
 
 
 def check_readable(snapshot: Snapshot, location: str) -> None:
-    unknown = _reader_features(snapshot.protocol or _LEAST) - _READABLE
-    if snapshot.configuration.get("delta.columnMapping.mode", "none").lower() != "none":
-        unknown.add("columnMapping")
-    if unknown:
+    features, mapping = _reader_features(snapshot.protocol or _LEAST), snapshot.mapping
+    if unknown := features - _READABLE:
         raise UnsupportedTable(
             f"Table {location} uses the Delta feature {min(unknown)!r}, which Headrace cannot "
             "read; copy its rows into a table without it."
+        )
+    # Readers disagree on what such a table holds.
+    if mapping and not (
+        mapping.mode in (BY_NAME, BY_ID) and mapping.is_complete and "columnMapping" in features
+    ):
+        raise UnsupportedTable(
+            f"Table {location} sets {MODE} to {mapping.mode!r}, but lacks the protocol or the "
+            "columns' ids of the Delta feature 'columnMapping'; copy its rows into a new table."
         )
 
 
@@ -151,7 +164,18 @@ def _rules_of_columns(schema: str) -> list[str]:
             field in top["fields"] and VARCHAR.fullmatch(text)
         ):
             rules.append(f"the type {text} in column {name!r}")
+        if _cannot_be_stored(field["type"]):
+            rules.append(f"the type void in column {name!r}, where no data file can leave it out")
     return rules
+
+
+def _cannot_be_stored(kind: Any) -> bool:
+    """Spark writes no void in a list or a map, and no struct that has nothing else."""
+    if isinstance(kind, str):
+        return False
+    if kind["type"] == "struct":
+        return {json.dumps(field["type"]) for field in kind["fields"]} == {json.dumps(VOID)}
+    return pa.null() in nested_types(type_from_json(kind))
 
 
 def _reader_features(protocol: dict[str, Any]) -> set[str]:

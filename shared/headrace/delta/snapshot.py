@@ -1,5 +1,6 @@
 """What a Delta table holds at one version."""
 
+import copy
 import re
 from collections import deque
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.delta.actions import Action, DataFile
+from headrace.delta.column_mapping import ColumnMapping, without_identities
 from headrace.delta.constraints import Constraints, constraints_of
-from headrace.delta.schema import schema_from_json, untyped_as_text
+from headrace.delta.schema import is_untyped, schema_from_json, untyped_as_text
 from headrace.delta.vectors import Vector
 
 NO_VERSION = -1
@@ -29,6 +31,7 @@ class Snapshot:
         self.protocol: dict[str, Any] | None = None
         self.metadata: dict[str, Any] | None = None
         self.schema = pa.schema([])
+        self.mapping: ColumnMapping | None = None
         self.files: dict[str, DataFile] = {}
         self.transactions: dict[str, dict[str, Any]] = {}
         self.domains: dict[str, dict[str, Any]] = {}
@@ -44,6 +47,16 @@ class Snapshot:
     @property
     def configuration(self) -> dict[str, str]:
         return (self.metadata or {}).get("configuration") or {}
+
+    @property
+    def partition_columns(self) -> list[str]:
+        return list((self.metadata or {}).get("partitionColumns") or ())
+
+    def afresh(self) -> "Snapshot":
+        """Return it as another object, so that whatever follows it starts again."""
+        other = copy.copy(self)
+        other.files, other._watchers = dict(self.files), []
+        return other
 
     def watch(self) -> set[str]:
         """Return a set of all files' paths, to which the path of each later change is added."""
@@ -70,27 +83,39 @@ class Snapshot:
                 file = self.files.get(remove["path"])
                 if file and file.vector == (Vector.from_json(vector) if vector else None):
                     self._set_file(file.path, None)
+        for metadata in filter(None, (action.get("metaData") for action in actions)):
+            self._set_metadata(metadata)
         for action in actions:
             if add := action.get("add"):
-                self._set_file(add["path"], DataFile.from_json(add))
+                self._set_file(add["path"], DataFile.from_json(add).mapped_by(self.mapping))
             elif txn := action.get("txn"):
                 self.transactions[txn["appId"]] = txn
-            elif metadata := action.get("metaData"):
-                self.metadata, self.schema = metadata, schema_from_json(metadata["schemaString"])
-                self.constraints = constraints_of(metadata["schemaString"])
-                self.has_stale_marks = False
             elif protocol := action.get("protocol"):
                 self.protocol = protocol
             elif domain := action.get("domainMetadata"):
                 self.domains[domain["domain"]] = domain
         # To another program an untyped column is text, so its files settle that.
-        if self._foreign_files and pa.null() in self.schema.types:
+        if (
+            self._foreign_files
+            and pa.null() in self.schema.types
+            and any(map(is_untyped, self.schema))
+        ):
             self.schema, self.has_stale_marks = untyped_as_text(self.schema), True
         self.version = version
 
     def amend(self, file: DataFile) -> None:
         """Note more about a live file than the log says."""
         self._set_file(file.path, file)
+
+    def _set_metadata(self, metadata: dict[str, Any]) -> None:
+        schema, mapping = schema_from_json(metadata["schemaString"]), ColumnMapping.of(metadata)
+        self.metadata, self.schema = metadata, schema if mapping else without_identities(schema)
+        self.constraints = constraints_of(metadata["schemaString"])
+        self.has_stale_marks = False
+        if mapping != self.mapping:
+            self.mapping = mapping
+            for file in list(self.files.values()):
+                self._set_file(file.path, file.mapped_by(mapping))
 
     def _set_file(self, path: str, file: DataFile | None) -> None:
         old = self.files.get(path)

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from headrace.delta.actions import DataFile
 from headrace.delta.parquet import read_data_file, read_rows
+from headrace.delta.row_tracking import schema_for_copies
 from headrace.delta.vectors import to_bitmap, unmasked
 from headrace.inputs.batch import Reject
 from headrace.inputs.values.arrays import Integers, Mask, groups_of, one_chunk
@@ -89,7 +90,8 @@ def repair(view: TableView) -> RepairResult:
         view.check_writable()
         if view.version is None or not len((faults := find_faults(view)).key):
             return RepairResult()
-        rows = faults.read(view, view.snapshot.schema)
+        copies = faults.read(view, schema_for_copies(view.snapshot))
+        rows = copies.select(range(len(view.snapshot.schema)))
         kept = _winners(view, faults, rows)
         replaced = [
             (faults.files[n], to_bitmap(faults.row[own])) for n, own in groups_of(faults.file)
@@ -99,7 +101,7 @@ def repair(view: TableView) -> RepairResult:
         for number, members in groups_of(faults.file[kept]):
             partition = faults.files[number].partition_values
             written.actions.append(
-                transaction.stage_rows(None, rows.take(kept[members]), partition).add()
+                transaction.stage_rows(None, copies.take(kept[members]), partition).add()
             )
         lost = np.delete(np.arange(len(rows)), kept)
         records = rejects.reject_records(list(_as_rejects(faults, rows, lost)), {}, view.stamp_ms())

@@ -11,26 +11,27 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from threading import Lock
 from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
 from headrace.backoff import Backoff
+from headrace.delta import row_tracking
 from headrace.delta.actions import Action, DataFile, commit_info, transaction
-from headrace.delta.constraints import as_declared
 from headrace.delta.parquet import write_data_file
+from headrace.delta.stored_form import StoredForm
 from headrace.delta.vectors import VectorPack
 from headrace.errors import (
     CommitUnknown,
     StorageError,
 )
 from headrace.failpoints import Failpoint
-from headrace.inputs.values.arrays import one_chunk
 from headrace.storage.storage import Uploads
 from headrace.table.core.definition import PATH, Definition, stored_names
 from headrace.table.core.documents import DEFINITION, STATE, Pointer, encode_document, last_erasure
 from headrace.table.core.layout import BucketRanges
-from headrace.table.core.metadata import metadata_actions
+from headrace.table.core.metadata import changes_columns, metadata_actions, stored_form
 from headrace.table.core.state import TableState
 from headrace.table.core.view import TableView
 
@@ -75,6 +76,10 @@ class Transaction:
         self._vectors: set[str] = set()  # Of the attempt in hand.
         self._documents: set[str] = set()
         self._referenced: set[str] = set()  # By a commit that has landed, or may have.
+        self._form: StoredForm | None = None
+        self._forms: dict[str, StoredForm] = {}  # Those that the data files were written in.
+        self._without_row_ids: set[str] = set()  # Data files whose rows all count as new.
+        self._lock = Lock()
         self._erasure = last_erasure(view.snapshot)
 
     def __enter__(self) -> Self:
@@ -105,7 +110,9 @@ class Transaction:
             raise _LostRace
 
     def holds(self, path: str) -> bool:
-        """Say whether a file was staged here, and is young enough to be committed."""
+        """Say whether a file was staged here, is young enough, and still fits the table."""
+        if path in self._forms and self._forms[path] is not self._stored_form():
+            return False
         age = self.view.clock() - self._staged_at.get(path, self._started)
         return path in self.uploads.paths and age < UNCOMMITTED_SECONDS_MAX
 
@@ -119,27 +126,36 @@ class Transaction:
     ) -> DataFile:
         """Write rows, or their pieces. The file is durable by the commit, or with `waits` now.
 
-        Several threads may call this at once.
+        Rows that were read with `schema_for_copies` keep their row ids. Several threads may
+        call this at once.
         """
         view, pieces = self.view, iter([rows]) if isinstance(rows, pa.Table) else rows
         started = view.clock()
         STAGING_ROWS(first := next(pieces))
-        declared = map(self._as_declared, chain([first], pieces))
+        form = self._stored_form()
+        stored = (form.stored(each, view.snapshot.constraints) for each in chain([first], pieces))
+        physical = form.physical_names(first.schema)
         names = stored_names(view.definition.partition_by, list(partition))
-        in_order = {name: partition[name] for name in names}
-        key = stored_names(view.definition.key, first.column_names)
+        in_order = {physical.get(name, name): partition[name] for name in names}
+        key = [physical.get(n, n) for n in stored_names(view.definition.key, first.column_names)]
         name, uploads = view.layout.file_name(buckets), None if waits else self.uploads
-        file = write_data_file(view.storage, name, declared, in_order, view.now_ms(), uploads, key)
-        self._staged_at[file.path] = started
+        file = write_data_file(
+            view.storage, name, stored, in_order, view.now_ms(), uploads, key, form.hidden
+        )
+        self._staged_at[file.path], self._forms[file.path] = started, form
+        if form.hidden and form.hidden[0] not in first.column_names:
+            self._without_row_ids.add(file.path)
         self.uploads.paths.add(file.path)
+        file = file.mapped_by(view.snapshot.mapping)
         return buckets.noted_in(file) if buckets else file
 
-    def _as_declared(self, rows: pa.Table) -> pa.Table:
-        for name, rules in self.view.snapshot.constraints.items():
-            if name in rows.column_names and pa.types.is_nested(rows[name].type):
-                values = as_declared(one_chunk(rows[name]), rules["type"])
-                rows = rows.set_column(rows.schema.get_field_index(name), name, values)
-        return rows
+    def _stored_form(self) -> StoredForm:
+        """It stays the same object while the table's form does, and so keeps what it has drawn."""
+        now = stored_form(self.view.snapshot, self.view.definition)
+        with self._lock:
+            if self._form is None or not self._form.is_like(now):
+                self._form = now
+            return self._form
 
     def new_vectors(self) -> VectorPack:
         """Return an empty pack, to be filled and then given to `stage_vectors`."""
@@ -181,10 +197,15 @@ class Transaction:
             state or view.state,
             view.snapshot,
         )
-        if settings or snapshot.has_stale_marks or (schema and schema != snapshot.schema):
+        form = self._stored_form()
+        if settings or snapshot.has_stale_marks or (schema and changes_columns(snapshot, schema)):
             header += metadata_actions(
-                snapshot, definition, schema or snapshot.schema, settings or {}, now_ms
+                snapshot, definition, schema or snapshot.schema, settings or {}, now_ms, form
             )
+        actions = row_tracking.with_row_ids(snapshot, actions)
+        if form.hidden:
+            tag = {row_tracking.PRESERVED: str(self._preserves_row_ids(actions)).lower()}
+            header[0]["commitInfo"].setdefault("tags", {}).update(tag)
         leave_format_1(view)
         pointers = self._stage_documents(definition, state)
         header += [transaction(each.application, n, now_ms) for each, n in pointers.items()]
@@ -210,6 +231,11 @@ class Transaction:
         if DEFINITION in pointers:
             view.remember_definition(definition, pointers[DEFINITION])
         AFTER_COMMIT(operation)
+
+    def _preserves_row_ids(self, actions: Sequence[Action]) -> bool:
+        added = (action["add"]["path"] for action in actions if "add" in action)
+        takes_rows_out = any("remove" in action for action in actions)
+        return not takes_rows_out or self._without_row_ids.isdisjoint(added)
 
     def _attempt(self, attempt: Callable[["Transaction"], Result]) -> Result:
         self._staged_at = dict.fromkeys(self.uploads.paths, self._started) | self._staged_at

@@ -16,6 +16,7 @@ from pyroaring import BitMap
 from headrace.delta import decoded_size, encoding
 from headrace.delta.actions import DataFile
 from headrace.delta.parquet import decoded_bytes, dictionary_columns, stream_rows
+from headrace.delta.row_tracking import schema_for_copies
 from headrace.delta.vectors import ascending_bitmap, to_rows
 from headrace.inputs.values.arrays import Integers, one_chunk
 from headrace.parallel import CORES, map_in_threads
@@ -188,7 +189,7 @@ class KeyMerge:
             field.with_type(as_dictionary)
             if field.name in names and field.type == pa.string()
             else field
-            for field in self._view.snapshot.schema
+            for field in schema_for_copies(self._view.snapshot)
         )
 
 

@@ -57,6 +57,8 @@ class Lookup:
     def _cells(self, found: Found, rows: Integers, schema: pa.Schema, wanted: Wanted) -> StoredRows:
         groups = [(file, own[np.argsort(found.row[own])]) for file, own in found.rows_by_file(rows)]
         places = [(file, found.row[own]) for file, own in groups]
+        if mapping := self.view.snapshot.mapping:  # A column may have been replaced by its like.
+            schema = mapping.identified(schema)
         pieces = self._cache.read(schema, wanted.columns, places)
         position = np.full(len(found.file), -1)
         position[np.concatenate([rows[:0], *(own for _, own in groups)])] = np.arange(len(rows))

@@ -10,6 +10,7 @@ from pyroaring import BitMap
 
 from headrace.delta.actions import Action, DataFile
 from headrace.delta.parquet import count_rows, read_data_file
+from headrace.delta.row_tracking import schema_for_copies
 from headrace.delta.vectors import unmasked
 from headrace.parallel import CORES, THREADS_MAX, meanwhile
 from headrace.table.core.layout import BucketRanges
@@ -86,7 +87,7 @@ class StagedFiles:
         if bucket and len(bucket.numbers) > 1:
             spans = pairwise(bucket.starts)
             bucket = bucket.with_counts([b - a - mask.range_cardinality(a, b) for a, b in spans])
-        rows = read_data_file(self._view.storage, file, self._view.snapshot.schema)
+        rows = read_data_file(self._view.storage, file, schema_for_copies(self._view.snapshot))
         return self._transaction.stage_rows(
             bucket, rows.filter(unmasked(mask, len(rows))), dict(file.partition_values)
         )
