@@ -184,3 +184,15 @@ def test_the_mode_cannot_change_under_the_files(path, mode):
 
     with pytest.raises(headrace.InvalidUsage, match=f"cannot go from 'name' to '{mode}'"):
         transact(open_view(path), lambda t: t.commit("SET", settings={MODE: mode}))
+
+
+def test_a_table_that_asks_for_it_is_mapped_from_its_first_write(path):
+    table = Table.create(path, key="id", partition_by="p", options={"column_mapping": True})
+
+    table.upsert(rows([1], p="x", s={"x": 1}, untyped=None))
+    table.upsert(rows([2], p="y", s=None, untyped=1.5))
+
+    assert list(map(column_id, open_view(path).snapshot.schema)) == [1, 2, 3, 5]
+    assert everywhere(path) == by_key(
+        rows([1], p="x", s={"x": 1}, untyped=None) + rows([2], p="y", s=None, untyped=1.5)
+    )

@@ -18,13 +18,16 @@ _PATH = re.compile(rf"({_NAME})((?:\.(?:{_NAME}))*)")
 
 
 def following_renames(
-    snapshot: Snapshot, schema: pa.Schema, settings: Mapping[str, str]
+    snapshot: Snapshot, schema: pa.Schema, settings: Mapping[str, str], renamed: Mapping[str, str]
 ) -> dict[str, Any]:
     """Return the members of `metaData` that name columns, as they must be with a new schema."""
     now = {physical_name(column): column.name for column in schema}
+    if snapshot.mapping is None:
+        now = {name: name for name in schema.names if name not in renamed.values()} | {**renamed}
     names = {column.name.lower(): now.get(physical_name(column)) for column in snapshot.schema}
-    for column in snapshot.schema:
-        if physical_name(column) not in now and physical_name(column) in _clustered_by(snapshot):
+    for column in (c for c in snapshot.schema if physical_name(c) in _clustered_by(snapshot)):
+        new = names[column.name.lower()]
+        if new is None or (new != column.name and snapshot.mapping is None):
             raise InvalidUsage(
                 f"The table is clustered by {column.name!r}; first change that with Spark's "
                 "ALTER TABLE ... CLUSTER BY."

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -42,10 +42,16 @@ PHYSICAL_NAME = "delta.columnMapping.physicalName"
 ChangeFields = Callable[[Sequence[pa.Field], Sequence[pa.Field]], Sequence[pa.Field]]
 
 
-def schema_to_json(schema: pa.Schema, earlier: str | None = None) -> str:
-    """What the earlier schema declared NOT NULL stays so."""
-    found = type_to_json(pa.struct(list(schema)))
-    _keep_not_null(found, json.loads(earlier or "null"))
+def schema_to_json(
+    schema: pa.Schema, earlier: str | None = None, renamed: Mapping[str, str] | None = None
+) -> str:
+    """What the earlier schema declared NOT NULL stays so, also under a column's new name."""
+    found, before = type_to_json(pa.struct(list(schema))), json.loads(earlier or "null")
+    if before and renamed:
+        # A column whose name another takes is dropped, so the one that is renamed must come last.
+        columns = sorted(before["fields"], key=lambda column: column["name"] in renamed)
+        before["fields"] = [c | {"name": renamed.get(c["name"], c["name"])} for c in columns]
+    _keep_not_null(found, before)
     return json.dumps(found, separators=(",", ":"))
 
 

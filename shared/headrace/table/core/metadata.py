@@ -40,9 +40,10 @@ from headrace.table.core.definition import Definition, stored_names
 
 def stored_form(snapshot: Snapshot, definition: Definition) -> StoredForm:
     """Return the form of the next commit's data files."""
-    is_mapped_first = snapshot.metadata is None and _asks_for_mapping(definition)
-    mapping = ColumnMapping() if is_mapped_first else snapshot.mapping
-    return StoredForm(mapping, hidden_columns(snapshot))
+    if snapshot.metadata is None and definition.parsed_options.column_mapping:
+        # DuckDB reads most partition columns as null if their physical names were made up.
+        return StoredForm(ColumnMapping(), (), keeps_names=True)
+    return StoredForm(snapshot.mapping, hidden_columns(snapshot))
 
 
 def changes_columns(snapshot: Snapshot, schema: pa.Schema) -> bool:
@@ -62,10 +63,11 @@ def metadata_actions(
     settings: Mapping[str, str],
     now_ms: int,
     form: StoredForm,
+    renamed: Mapping[str, str],
 ) -> list[Action]:
     """Return the actions that give a table this schema and these Delta settings.
 
-    The form is that of the commit's data files.
+    The form is that of the commit's data files. Only `renamed` shows an unmapped table's renames.
     """
     current = snapshot.protocol
     metadata = snapshot.metadata or _first_metadata(definition, schema, form, now_ms)
@@ -87,12 +89,10 @@ def metadata_actions(
         configuration[MAX_ID] = str(form.max_id)
     changed: dict[str, Any] = {
         "configuration": configuration,
-        "schemaString": schema_to_json(schema, metadata.get("schemaString")),
+        "schemaString": schema_to_json(schema, metadata.get("schemaString"), renamed),
     }
     if snapshot.metadata:
-        changed |= following_renames(snapshot, schema, configuration)
-        if snapshot.mapping is None:  # A rewrite may have renamed one.
-            changed["partitionColumns"] = stored_names(definition.partition_by, schema.names)
+        changed |= following_renames(snapshot, schema, configuration, renamed)
     return [
         *([] if protocol == current else [{"protocol": protocol}]),
         {"metaData": metadata | changed},
@@ -107,7 +107,7 @@ def _first_metadata(
         CHANGE_DATA_FEED: definition.parsed_options.change_data_feed,
     }
     settings = {setting: "true" for setting, is_wanted in wanted.items() if is_wanted}
-    is_mapped = form.mapping or _asks_for_mapping(definition)
+    is_mapped = form.mapping or definition.parsed_options.column_mapping
     return {
         "id": definition.id,
         "format": {"provider": "parquet", "options": {}},
@@ -115,10 +115,6 @@ def _first_metadata(
         "configuration": settings | ({MODE: BY_NAME} if is_mapped else {}),
         "createdTime": now_ms,
     }
-
-
-def _asks_for_mapping(definition: Definition) -> bool:
-    return bool(getattr(definition.parsed_options, "column_mapping", False))
 
 
 def _check_mode(snapshot: Snapshot, mode: str | None) -> None:

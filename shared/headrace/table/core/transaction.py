@@ -20,6 +20,7 @@ from headrace.backoff import Backoff
 from headrace.delta import row_tracking
 from headrace.delta.actions import Action, DataFile, commit_info, transaction
 from headrace.delta.parquet import write_data_file
+from headrace.delta.schema import schema_from_json
 from headrace.delta.stored_form import StoredForm
 from headrace.delta.vectors import VectorPack
 from headrace.errors import (
@@ -28,6 +29,7 @@ from headrace.errors import (
 )
 from headrace.failpoints import Failpoint
 from headrace.storage.storage import Uploads
+from headrace.table.core.columns.other_programs import with_column_ids
 from headrace.table.core.definition import PATH, Definition, stored_names
 from headrace.table.core.documents import DEFINITION, STATE, Pointer, encode_document, last_erasure
 from headrace.table.core.layout import BucketRanges
@@ -123,11 +125,12 @@ class Transaction:
         partition: Mapping[str, str | None],
         *,
         waits: bool = False,
+        renamed: Mapping[str, str] | None = None,
     ) -> DataFile:
         """Write rows, or their pieces. The file is durable by the commit, or with `waits` now.
 
         Rows that were read with `schema_for_copies` keep their row ids. Several threads may
-        call this at once.
+        call this at once. The file is for a table whose columns are `renamed`.
         """
         view, pieces = self.view, iter([rows]) if isinstance(rows, pa.Table) else rows
         started = view.clock()
@@ -135,6 +138,11 @@ class Transaction:
         form = self._stored_form()
         stored = (form.stored(each, view.snapshot.constraints) for each in chain([first], pieces))
         physical = form.physical_names(first.schema)
+        if renamed and form.mapping is None:
+            physical = renamed
+            stored = (
+                p.rename_columns([physical.get(n, n) for n in p.column_names]) for p in stored
+            )
         names = stored_names(view.definition.partition_by, list(partition))
         in_order = {physical.get(name, name): partition[name] for name in names}
         key = [physical.get(n, n) for n in stored_names(view.definition.key, first.column_names)]
@@ -181,13 +189,14 @@ class Transaction:
         state: TableState | None = None,
         definition: Definition | None = None,
         keeps: Collection[str] = (),
+        renamed: Mapping[str, str] | None = None,
         details: Mapping[str, Any] | None = None,
     ) -> None:
         """Commit the next version. If another writer was first, the attempt ends here.
 
         `keeps` names staged data files that the commit refers to without adding them, and
         `details` has more members of `commitInfo`. After any error but `CommitUnknown`, nothing was
-        committed.
+        committed. `renamed` has the schema's new names by the old.
         """
         view, now_ms = self.view, self.view.now_ms()
         view.check_writable()
@@ -197,11 +206,14 @@ class Transaction:
             state or view.state,
             view.snapshot,
         )
-        form = self._stored_form()
-        if settings or snapshot.has_stale_marks or (schema and changes_columns(snapshot, schema)):
+        form, columns = self._stored_form(), snapshot.schema
+        is_changed = renamed or (schema and changes_columns(snapshot, schema))
+        if settings or is_changed or snapshot.has_stale_marks:
             header += metadata_actions(
-                snapshot, definition, schema or snapshot.schema, settings or {}, now_ms, form
+                snapshot, definition, schema or columns, settings or {}, now_ms, form, renamed or {}
             )
+            columns = schema_from_json(header[-1]["metaData"]["schemaString"])
+        definition = with_column_ids(definition, columns)
         actions = row_tracking.with_row_ids(snapshot, actions)
         if form.hidden:
             tag = {row_tracking.PRESERVED: str(self._preserves_row_ids(actions)).lower()}
