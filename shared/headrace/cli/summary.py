@@ -41,7 +41,8 @@ def note_unused_flags(view: TableView, declared: Collection[str]) -> None:
         note(f"--type names a column that no file has had yet: {', '.join(unused)}.")
     marker = (view.options.delete_when or "").partition("=")[0].strip()
     shaping = view.definition.shaping
-    if present and marker and shaping.renamed(marker).lower() not in present | shaping.secrets:
+    known = present | shaping.secrets | {name.lower() for name in shaping.unstored}
+    if present and marker and shaping.renamed(marker).lower() not in known:
         note(f"--delete-when names a column that the table's rows do not have: {marker}.")
 
 

@@ -116,6 +116,8 @@ class Batch(RowMarks):
     modified_us: int | None = None  # Its file's time.
     unterminated_line: int | None = None  # Its file's last line, if that has no line end.
     is_shaped: bool = False  # The table's shaping has been applied, and must not be again.
+    # When its columns were named, if the table's may have been renamed since. See `ColumnChange`.
+    named_us: int | None = None
     is_strict: bool = False  # One bad row fails the write, instead of being rejected.
     # Columns that come from the file's path. Their cells are text whatever the notation.
     from_path: frozenset[str] = frozenset()

@@ -17,7 +17,7 @@ _NOTES = b"headrace.batch"
 _NOTE_NAMES = ("columns", "given", "operation", "notation", "locale", "types", "from_path")
 # These are written only where they are set, as earlier releases refuse what they do not know.
 _MASKS = ("snapshots", "left_out")
-_RARE_NAMES = (*_MASKS, "is_shaped", "refusals", "times")
+_RARE_NAMES = (*_MASKS, "is_shaped", "refusals", "times", "named_us")
 
 
 def encode_batch(batch: Batch, *, compresses: bool = False) -> bytes:
@@ -69,6 +69,7 @@ def decode_batch(content: bytes) -> Batch:
         deletes=masks[-1] if len(masks) > len(notes["given"]) else None,
         snapshots=marks.get("snapshots"),
         left_out=marks.get("left_out"),
+        named_us=notes.get("named_us"),
         is_shaped=notes.get("is_shaped", False),
         refusals=_refusals(notes["refusals"], len(rows)) if "refusals" in notes else None,
         times=np.array(notes["times"], np.int64) if "times" in notes else None,
@@ -82,6 +83,8 @@ def decode_batch(content: bytes) -> Batch:
 
 def _rare_notes(batch: Batch) -> dict[str, Any]:
     notes: dict[str, Any] = {"is_shaped": True} if batch.is_shaped else {}
+    if batch.named_us:
+        notes["named_us"] = batch.named_us
     if batch.snapshots is not None:
         notes["snapshots"] = np.flatnonzero(batch.snapshots).tolist()
     if batch.left_out is not None and batch.left_out.any():

@@ -171,7 +171,10 @@ def read_push(
         push = replace(
             push,
             batch=replace(
-                batch, origin=f"push {header.push}", is_strict=header.is_strict and not verdicts
+                batch,
+                origin=f"push {header.push}",
+                is_strict=header.is_strict and not verdicts,
+                named_us=entry.id.microseconds,
             ),
         )
         if header.key is not None:

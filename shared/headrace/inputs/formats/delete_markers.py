@@ -13,6 +13,7 @@ from headrace.inputs.fit.markers import marker_text, position_of
 from headrace.inputs.fit.subsets import rows_alone
 from headrace.inputs.formats.dms_files import is_full_load
 from headrace.inputs.formats.input_file import InputFile
+from headrace.inputs.shaping import Shaping
 from headrace.inputs.values.arrays import Mask, to_mask
 from headrace.inputs.values.spellings import TRUTHS
 from headrace.inputs.values.text_values import matches
@@ -66,10 +67,12 @@ def _position_of_operations(batch: Batch, file: InputFile) -> int | None:
     return 0 if is_inserts or file.settings.options.csv_columns else None
 
 
-def with_marked_deletes(batch: Batch, condition: str) -> Batch:
+def with_marked_deletes(batch: Batch, condition: str, shaping: Shaping) -> Batch:
     column, _, value = condition.partition("=")
-    if (position := position_of(column.strip(), batch)) is None:
-        return batch
-    spellings = _BOOLEANS.get(value := value.strip().lower(), [value])
-    marked = to_mask(pc.is_in(marker_text(batch.rows.column(position)), pa.array(spellings)))
-    return replace(batch, deletes=marked if batch.deletes is None else marked | batch.deletes)
+    spellings = pa.array(_BOOLEANS.get(value := value.strip().lower(), [value]))
+    for name in shaping.aliases(column.strip()):
+        if (position := position_of(name, batch)) is not None:
+            marked = to_mask(pc.is_in(marker_text(batch.rows.column(position)), spellings))
+            deletes = marked if batch.deletes is None else marked | batch.deletes
+            batch = replace(batch, deletes=deletes)
+    return batch

@@ -97,7 +97,7 @@ def with_reading_options(batch: Batch, file: InputFile) -> Batch:
     if file.settings.format == "dms":
         batch = with_dms_operations(batch, file)
     if condition := file.settings.options.delete_when:
-        return with_marked_deletes(batch, condition)
+        return with_marked_deletes(batch, condition, file.settings.roles.shaping)
     if file.settings.format != "debezium" and "__deleted" in batch.rows.column_names:
         return replace(batch, notices=[*batch.notices, _UNAPPLIED_DELETES])
     return batch

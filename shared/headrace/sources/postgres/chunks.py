@@ -99,6 +99,7 @@ class Chunk:
         return replace(
             batch.with_marks_of(slice(first, None)),
             rows=batch.rows.slice(first),
+            named_us=batch.named_us or 0,
             times=self.times[first:] if has_times else None,
             unparsed=[reject for row, reject in self.losses if row >= first],
             origin=f"The changes from {format_lsn(int(lsns[0]))}" if len(ordinals) else "",

@@ -5,7 +5,7 @@ that the row is overtaken, so that a replay cannot put it over that record's eff
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
@@ -49,13 +49,13 @@ def replayable_records(
 ) -> pa.Table:
     """Return a record for each batch of rejects, numbering their rows from `first`."""
     counts = [len(found) for found in replayable]
+    # A rename rewrites the journal, so its batches always have today's names.
+    batches = (replace(found.batch, named_us=None) for found in replayable)
     return pa.table(
         {
             TIME: np.full(len(replayable), now_ms),
             "first": first + np.cumsum([0, *counts[:-1]], dtype=np.int64),
-            "batch": pa.array(
-                [encode_batch(found.batch) for found in replayable], pa.large_binary()
-            ),
+            "batch": pa.array(list(map(encode_batch, batches)), pa.large_binary()),
         }
     )
 
@@ -172,7 +172,9 @@ def whole_keys(batch: Batch, key_schema: pa.Schema, roles: Roles) -> tuple[Mask,
     spellings = {name.lower(): name for name in batch.rows.column_names}
     columns = []
     for column in key_schema:
-        name = spellings[column.name.lower()]
+        # Another program may have renamed the column since.
+        aliases = (alias.lower() for alias in roles.shaping.aliases(column.name))
+        name = next(spellings[alias] for alias in aliases if alias in spellings)
         try:
             values, _ = cast_cells(batch, name, batch.rows[name], column.type, roles)
         except (InvalidInput, pa.ArrowException):  # Then no replay can read these keys either.

@@ -139,7 +139,7 @@ class Writer:
             except _Unprepared as stopped:
                 shards = stopped.shards
             if result is None:
-                widen = partial(widen_and_prepare, self.view, write.batches, shards)
+                widen = partial(widen_and_prepare, self.view, write.batches_for(self.view), shards)
                 prepared = self.view.at_latest(partial(widen, may_pause=write.progress is not None))
         return result
 
@@ -155,7 +155,7 @@ class Writer:
         view.check_writable()
         if work.sharding != view.definition.sharding:
             work.files, work.sharding = StagedFiles(transaction), view.definition.sharding
-        earlier = []
+        batches, earlier = write.batches_for(view), []
         if (key := write.idempotency_key) and (earlier := self.recorded_writes([key])[key]):
             idempotency.check_content(earlier, write.fingerprint(view.roles))
             if not (shards := idempotency.not_done(range(view.definition.stripes), earlier)):
@@ -163,7 +163,7 @@ class Writer:
         if not (work.prepared and work.prepared.is_for(view, shards)):
             if write.is_handed_over:
                 raise PositionMoved("The table has changed since another group fitted the records.")
-            if not isinstance(found := prepare(view, write.batches, shards), Prepared):
+            if not isinstance(found := prepare(view, batches, shards), Prepared):
                 raise _Unprepared(shards)
             work.prepared = found
 
@@ -173,7 +173,7 @@ class Writer:
         if write.is_handed_over:  # If a rule refuses some, the group reads the records for itself.
             prepared, plan = work.prepared, planning(work.prepared)
         else:
-            prepared, plan = plan_without_refused(view, write.batches, work.prepared, planning)
+            prepared, plan = plan_without_refused(view, batches, work.prepared, planning)
         changes = prepared.changes
         if write.commit_lock and view.may_mask and not work.is_locked:
             # The slow work comes first, so that the other groups wait only for the rest.

@@ -47,7 +47,7 @@ class EventRoles:
 
     def is_computed(self, result: str) -> bool:
         """Say whether a column is in the table alone, or in the events alone."""
-        return is_among(result, [*self._shaping.derive, *self._shaping.drop])
+        return is_among(result, [*self._shaping.derive, *self._shaping.unstored])
 
     def has_key(self, names: Iterable[object]) -> bool:
         found = {self.result(str(name)) for name in names}
@@ -78,7 +78,7 @@ class EventRoles:
             (own, kind)
             for name, kind in typed
             if not is_among(name, [*shaping.derive, *shaping.hash])
-            for own in dict.fromkeys([name, *shaping.rename])
+            for own in dict.fromkeys([name, *shaping.renames])
             if self.result(own) == name.lower()
         ]
 

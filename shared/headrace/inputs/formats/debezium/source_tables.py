@@ -147,7 +147,7 @@ class Admission:
         """Leave out the columns that are not the source table's own, or that shaping changes."""
         roles = self.roles
         added = {roles.result(name) for name in (*batch.from_path, *roles.paths)}
-        added |= {roles.result(old) for old in roles.table.shaping.rename if is_added(old)}
+        added |= {roles.result(old) for old in roles.table.shaping.renames if is_added(old)}
         own = (name for name in names if not (name in added or name.startswith(ADDED)))
         return frozenset(name for name in own if not roles.is_computed(name))
 

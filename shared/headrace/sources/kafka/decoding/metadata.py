@@ -19,7 +19,7 @@ def metadata_columns(
     """Yield those that the table has, or that its roles, its types or its shaping name."""
     roles = settings.roles
     named = [*roles.key, *roles.sequence, *roles.partition_by, *roles.types, *settings.schema.names]
-    named += [*roles.shaping.rename, *roles.shaping.hash, *all_reads(roles.shaping)]
+    named += [*roles.shaping.renames, *roles.shaping.hash, *all_reads(roles.shaping)]
     named += [*roles.merging.sequence_groups, *roles.merging.aggregate]
     makers: tuple[Callable[[], pa.Array], ...] = (
         lambda: pa.array(messages.times * 1000, TIMESTAMP, mask=messages.times < 0),
