@@ -136,7 +136,7 @@ class LakeTable:
         view = self.view
 
         def attempt(transaction: Transaction) -> None:
-            shards = dict.fromkeys(range(view.definition.shards), tuple(to(positions_of(view))))
+            shards = dict.fromkeys(range(view.definition.stripes), tuple(to(positions_of(view))))
             transaction.commit(
                 "SET POSITION", state=view.state.advanced(SOURCE, shards, counts or {})
             )
