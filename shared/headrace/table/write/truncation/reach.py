@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
+from headrace.delta.column_mapping import physical_name
 from headrace.delta.parquet import read_data_file
 from headrace.delta.vectors import to_bitmap
 from headrace.inputs.values.arrays import Integers, Mask
@@ -92,7 +93,7 @@ class Reach:
     def _is_all_before(self, file: DataFile) -> bool:
         """Only the statistics of integers are exact."""
         first = self.view.columns(self.view.definition.sequence)[0]
-        name = first.name
+        name = physical_name(first)
         if pa.types.is_integer(first.type):
             with suppress(ValueError, LookupError, TypeError):
                 stats = json.loads(file.stats or "")
