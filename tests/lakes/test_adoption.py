@@ -12,6 +12,7 @@ from deltalake import DeltaTable, write_deltalake
 
 import headrace
 from headrace import Table
+from support.engines import on_the_java_worker, read_spark
 from support.files import age, live_files
 from support.readers import by_key, read_deltalake, values
 from support.servers.replica import Replica
@@ -28,6 +29,12 @@ TABLES = (
 
 def contents(path):
     return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+def unpacked(entry, folder):
+    with tarfile.open(OUTSIDE / entry["file"]) as archive:
+        archive.extractall(folder, filter="data")
+    return next(folder.rglob("_delta_log")).parent
 
 
 def append(path, records, **keywords):
@@ -53,9 +60,7 @@ def changed_metadata(path, settings=None, **of_column_v):
 @pytest.mark.parametrize("vectors", [None, True])
 @pytest.mark.parametrize("entry", TABLES, ids=lambda entry: entry["name"])
 def test_an_outside_table_is_adopted_and_written_to_or_refused_untouched(tmp_path, entry, vectors):
-    with tarfile.open(OUTSIDE / entry["file"]) as archive:
-        archive.extractall(tmp_path, filter="data")
-    path, before = next(tmp_path.rglob("_delta_log")).parent, contents(tmp_path)
+    path, before = unpacked(entry, tmp_path), contents(tmp_path)
     if entry["key"] is None:
         with pytest.raises(headrace.DuplicateKeys, match="repeat another's key"):
             Table.adopt(path, key=entry["duplicates_on"], deletion_vectors=vectors)
@@ -88,6 +93,24 @@ def test_an_outside_table_is_adopted_and_written_to_or_refused_untouched(tmp_pat
     )
     assert table.verify().ok
     assert vectors or repr(DeltaTable(path).protocol()) == protocol
+
+
+@on_the_java_worker
+@pytest.mark.skipif(not TABLES, reason=f"needs {MANIFEST}")
+@pytest.mark.parametrize("entry", TABLES, ids=lambda entry: entry["name"])
+def test_spark_reads_and_writes_an_outside_table_after_headrace(spark, tmp_path, entry):
+    path, (key,) = unpacked(entry, tmp_path), entry["key"] or [entry["duplicates_on"]]
+    table = Table.adopt(path, key=key, repair=not entry["key"])
+    first = table.to_arrow()[:1]
+    fresh = "new" if first[key].type == pa.string() else 999
+    table.upsert([*first.to_pylist(), first.to_pylist()[0] | {key: fresh}])
+    expected = by_key(table.to_arrow(), key)
+    del expected[fresh]
+
+    spark.sql(f"DELETE FROM delta.`{path}` WHERE {key} = {fresh!r}")
+
+    assert by_key(table.to_arrow(), key) == expected
+    assert by_key(read_spark(spark, path).cast(first.schema), key) == expected
 
 
 def test_duplicate_and_null_keys_are_reported_and_a_repair_keeps_the_newest_and_loses_nothing(

@@ -7,14 +7,12 @@ import pyarrow as pa
 
 import headrace
 from headrace import Table
-from headrace.delta.log import Log
-from headrace.storage.storage import Storage
 from headrace.table.write.retyping import retype
 from support.cells import CELLS, HIGH, LOW, ODD_TEXTS, SCHEMA
 from support.engines import on_the_java_worker, read_spark
 from support.readers import by_key, read_deltalake
 from support.servers.replica import Replica
-from support.tables import before_next_commit, open_view, rows
+from support.tables import before_next_commit, open_log, open_view, rows
 
 pytestmark = on_the_java_worker
 
@@ -174,9 +172,3 @@ def test_a_spark_table_with_modern_features_is_adopted_and_spark_carries_on(spar
     spark.sql(f"VACUUM {name} RETAIN 1 HOURS").collect()
     assert table.get({"id": 1})["code"] == "b"
     assert (len(table.to_arrow()), open_log(path).protocol) == (8, protocol)
-
-
-def open_log(path):
-    log = Log(Storage(path))
-    log.catch_up()
-    return log.snapshot

@@ -3,7 +3,9 @@
 import pyarrow as pa
 
 from headrace import Table
+from headrace.delta.actions import commit_info
 from headrace.delta.column_mapping import MODE
+from headrace.table.core.metadata import metadata_actions, stored_form
 from headrace.table.core.transaction import transact
 from support.tables import open_view
 
@@ -26,5 +28,8 @@ def change_columns(path, **names):
     view = open_view(path)
     renamed = ((column, names.get(column.name, column.name)) for column in view.snapshot.schema)
     schema = pa.schema(column.with_name(name) for column, name in renamed if name)
-    transact(view, lambda t: t.commit("CHANGE COLUMN", schema=schema))
+    form = stored_form(view.snapshot, view.definition)
+    actions = metadata_actions(view.snapshot, view.definition, schema, {}, 0, form, {})
+    assert view.log.commit([commit_info("CHANGE COLUMN", view.now_ms()), *actions])
+    view.catch_up()
     return view

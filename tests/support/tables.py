@@ -1,5 +1,5 @@
 from headrace import Table
-from headrace.delta.log import PRE_SCHEMA_LOG
+from headrace.delta.log import PRE_SCHEMA_LOG, Log
 from headrace.storage.storage import BEFORE_CREATE, Storage
 from headrace.table.core.definition import Definition
 from headrace.table.core.view import TableView
@@ -10,6 +10,13 @@ def open_view(path, clock=None):
     store = TableView(storage, Definition.read(storage), *([clock] if clock else []))
     store.catch_up()
     return store
+
+
+def open_log(path):
+    """Return the latest snapshot of a table that Headrace may not have adopted."""
+    log = Log(Storage(path))
+    log.catch_up()
+    return log.snapshot
 
 
 def table_with_clock(path, clock, **definition):

@@ -1,7 +1,7 @@
 """What a subscription delivers."""
 
 import datetime as dt
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -24,6 +24,10 @@ class ChangeBatch:
     """Of the commit, or the syncpoint."""
     is_snapshot: bool = False
     """Its rows are part of the table's whole content, with which the subscription began."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """For a schema: the new names of the columns that were renamed, by their old ones."""
+    dropped: Sequence[str] = ()
+    """For a schema: the columns that were dropped, by their old names."""
     versions: Mapping[str, int | None] = field(default_factory=dict)
     """For a syncpoint: each table's version, up to which all is delivered, and nothing beyond."""
     _acknowledge: Callable[[], None] = field(repr=False)

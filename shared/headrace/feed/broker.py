@@ -207,6 +207,8 @@ class Broker:
             rows=rows,
             timestamp=_as_datetime(commit.timestamp_ms / 1000),
             is_snapshot=commit.is_snapshot,
+            renamed=commit.change.renamed if kind == "schema" else {},
+            dropped=tuple(commit.change.dropped) if kind == "schema" else (),
             _acknowledge=partial(self._acknowledge, dispatcher, owed),
         )
         dispatcher.ledger.send(owed)

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from headrace.delta.actions import Action, DataFile
+from headrace.delta.column_mapping import has_identities, physical_name, renamed_as
 from headrace.delta.log import decode_stored
 from headrace.delta.log_listing import LogListing, commit_path
 from headrace.delta.protocol import check_readable
 from headrace.delta.snapshot import Snapshot
 from headrace.errors import HistoryExpired, StorageError, VersionNotFound
+from headrace.inputs.column_change import ColumnChange
+from headrace.inputs.roles import Roles
 from headrace.table.core import definition
+from headrace.table.core.columns.rules import roles_after
+from headrace.table.core.columns.versions import roles_at
 from headrace.table.core.subscriptions import FeedPosition, commit_digest
 from headrace.table.core.transaction import KEY_CHANGE
 from headrace.table.core.view import TableView
@@ -43,7 +48,9 @@ class Commit:
     timestamp_ms: int  # As its writer's clock had it.
     changes: Sequence[FileChange]
     schema: pa.Schema
-    earlier_schema: pa.Schema
+    earlier_schema: pa.Schema  # The same object, unless the columns have changed.
+    roles: Roles  # By the names that the columns have here.
+    change: ColumnChange = field(default_factory=ColumnChange)
     is_snapshot: bool = False
 
     @property
@@ -55,7 +62,7 @@ class CommitReader:
     """A cursor over a table's log, which says what each commit did to its files."""
 
     def __init__(self, view: TableView, start: FeedPosition, clock: Callable[[], float]) -> None:
-        self._storage, self._clock = view.storage, clock
+        self._view, self._storage, self._clock = view, view.storage, clock
         self._time = 0.0
         self._snapshot = Snapshot()
         # The version and digest of the last entry that it has read, which a backup may lack.
@@ -72,6 +79,7 @@ class CommitReader:
             except VersionNotFound:
                 raise self.expired(start.version) from None
             check_readable(self._snapshot, self._storage.location)
+        self._roles = roles_at(view, self.version, self._snapshot.schema)
         # Cleanup deletes the oldest entries first, so while this one stands, none after it is gone.
         self._anchor: tuple[bytes, str] | None = None
         with suppress(FileNotFoundError):
@@ -92,6 +100,7 @@ class CommitReader:
             changes=[FileChange(None, files[path]) for path in sorted(files)],
             schema=self._snapshot.schema,
             earlier_schema=pa.schema([]),
+            roles=self._roles,
             is_snapshot=True,
         )
 
@@ -121,6 +130,9 @@ class CommitReader:
                 f"{storage.location} has been given another key; start again from a snapshot, "
                 "first dropping the subscription if it has a name."
             )
+        is_ahead = self._view.snapshot.version < first + len(found) - 1
+        if is_ahead and any("metaData" in action for actions in decoded for action in actions):
+            self._view.catch_up()  # Only the definition knows of a rename that rewrote the files.
         if found:
             self._anchor = found[-1]
             self.last_read = first + len(found) - 1, commit_digest(found[-1][0])
@@ -155,8 +167,9 @@ class CommitReader:
         before = [snapshot.files.get(path) for path in paths]
         snapshot.apply(actions, snapshot.version + 1)
         check_readable(snapshot, self._storage.location)
-        if (snapshot.schema.names, snapshot.schema.types) == (schema.names, schema.types):
-            snapshot.schema = schema
+        change = ColumnChange() if snapshot.schema is schema else self._follow_columns(schema)
+        if not change and _are_alike(schema, snapshot.schema):
+            schema = snapshot.schema
         info: Action = next(
             (action["commitInfo"] for action in actions if "commitInfo" in action), {}
         )
@@ -171,7 +184,46 @@ class CommitReader:
             changes=list(map(FileChange, before, map(snapshot.files.get, paths))),
             schema=snapshot.schema,
             earlier_schema=schema,
+            roles=self._roles,
+            change=change,
         )
+
+    def _follow_columns(self, earlier: pa.Schema) -> ColumnChange:
+        """Return what the commit that was just applied did to the columns' names."""
+        schema, version, roles = self._snapshot.schema, self.version, self._roles
+        if not earlier:
+            self._roles = roles_at(self._view, version, schema)
+            return ColumnChange()
+        if has_identities(earlier) and has_identities(schema):
+            now = {physical_name(column): column.name for column in schema}
+            names = {column.name: now.get(physical_name(column)) for column in earlier}
+        else:
+            recorded = self._view.definition.shaping.column_changes
+            own = next((each for each in recorded if each.version == version), ColumnChange())
+            after = {name: own.after(name) for name in earlier.names}
+            names = {old: new if new in schema.names else None for old, new in after.items()}
+        change = ColumnChange(
+            renamed={old: new for old, new in names.items() if new and new != old},
+            dropped=[old for old, new in names.items() if new is None],
+        )
+        self._roles = replace(
+            roles,
+            key=roles_after(roles.key, change),
+            sequence=roles_after(roles.sequence, change),
+            partition_by=roles_after(roles.partition_by, change),
+        )
+        return change
+
+
+def _are_alike(earlier: pa.Schema, schema: pa.Schema) -> bool:
+    """Say whether the earlier schema reads the same values, under the same names and types."""
+    if earlier is schema:
+        return True
+    if (earlier.names, earlier.types) != (schema.names, schema.types):
+        return False
+    return not has_identities(earlier) or (
+        has_identities(schema) and renamed_as(earlier, schema).types == schema.types
+    )
 
 
 def ahead_of_table(location: str) -> HistoryExpired:

@@ -40,7 +40,7 @@ class Dispatcher:
         self.position, latest = start.position, view.snapshot.version  # What is scanned next.
         self._storage = view.storage
         self.ledger = Ledger(view.storage, name, start.position)
-        self.scanner = Scanner(view.storage, view.definition.roles, before_images=before_images)
+        self.scanner = Scanner(view.storage, before_images=before_images)
         self._reader = CommitReader(view, start.position, clock)
         self._last = math.inf if follow else latest
         self.pending = deque([self._reader.as_snapshot()] if start.position.is_snapshot else [])

@@ -56,4 +56,6 @@ def _heading(batch: ChangeBatch) -> dict[str, object]:
     if batch.kind == "schema":
         columns = batch.rows.drop_columns(CHANGE_TYPE).schema
         heading["columns"] = {column.name: type_name(column.type) for column in columns}
+        changes = {"renamed": batch.renamed, "dropped": batch.dropped}
+        heading |= {name: change for name, change in changes.items() if change}
     return heading

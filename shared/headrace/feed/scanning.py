@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from headrace.delta.column_mapping import has_identities, physical_name, renamed_as
 from headrace.delta.parquet import row_bytes
 from headrace.errors import UnsupportedTable
 from headrace.feed.commits import Commit, FileChange
@@ -59,8 +60,8 @@ class _Large:
 class Scanner:
     """A reader that turns the files which commits changed into events."""
 
-    def __init__(self, storage: Storage, roles: Roles, *, before_images: bool) -> None:
-        self._storage, self._roles, self._before_images = storage, roles, before_images
+    def __init__(self, storage: Storage, *, before_images: bool) -> None:
+        self._storage, self._before_images = storage, before_images
         self._row_bytes: dict[str, float] = {}
         self._has_lost_values = False  # The last fetch could not cast an old value to its new type.
         self._large: _Large | None = None
@@ -75,7 +76,7 @@ class Scanner:
             raise UnsupportedTable(
                 f"{location} has a column {CHANGE_TYPE}; the feed needs that name."
             )
-        if lost := [name for name in self._roles.key if not is_among(name, names)]:
+        if lost := [name for name in commit.roles.key if not is_among(name, names)]:
             raise UnsupportedTable(
                 f"Version {commit.version} of {location} lacks the key {lost[0]!r}."
             )
@@ -88,8 +89,8 @@ class Scanner:
         sizes = np.cumsum(list(map(self.estimate, commits)))
         commits = commits[: int(np.count_nonzero(sizes <= size))]
         places, commit, old_count = _places_of(list(sides_of(self._storage, commits)))
-        rows = self._fetch(places, old_count, commits[0])
-        pairs = pair_up(*self._hashes(rows), commit, old_count) if old_count else _inserts(commit)
+        rows, roles = self._fetch(places, old_count, commits[0]), commits[0].roles
+        pairs = pair_up(*_hashes(rows, roles), commit, old_count) if old_count else _inserts(commit)
         return self._within(size, rows, pairs, commits, 0, None)
 
     def _scan_part(self, commit: Commit, keys_done: int, size: int) -> list[Scanned]:
@@ -121,11 +122,14 @@ class Scanner:
         if not old:
             return _Large(commit, new)
         places, number, old_count = _places_of(sides)
-        own = [*self._roles.key, *([START_AT] if self._roles.merging.scd2 else [])]
+        own = [*commit.roles.key, *([START_AT] if commit.roles.merging.scd2 else [])]
         schema = pa.schema(column for column in commit.schema if is_among(column.name, own))
         found = [
-            self._hashes(
-                self._fetch(places[at : at + _KEYS_AT_ONCE], max(0, old_count - at), commit, schema)
+            _hashes(
+                self._fetch(
+                    places[at : at + _KEYS_AT_ONCE], max(0, old_count - at), commit, schema
+                ),
+                commit.roles,
             )
             for at in range(0, len(places), _KEYS_AT_ONCE)
         ]
@@ -140,20 +144,25 @@ class Scanner:
         schema = old_schema = commit.schema if schema is None else schema
         self._has_lost_values = False
         if not self._before_images:
-            own = PERIOD if self._roles.merging.scd2 else ()
+            own = PERIOD if commit.roles.merging.scd2 else ()
             old_schema = pa.schema(
-                c for c in schema if self._roles.is_fixed(c.name) or c.name in own
+                c for c in schema if commit.roles.is_fixed(c.name) or c.name in own
             )
         if commit.changes_schema:
-            old_schema = pa.schema(c for c in commit.earlier_schema if c.name in old_schema.names)
-        if old_count == 0 or old_schema == schema:
+            earlier = [
+                (name, c) for name, c in _earlier_columns(commit) if name in old_schema.names
+            ]
+        else:
+            earlier = [(column.name, column) for column in old_schema]
+        if old_count == 0 or (old_schema == schema and not commit.changes_schema):
             return fetch(self._storage, places, schema)
-        old = fetch(self._storage, places[:old_count], old_schema)
+        old = fetch(self._storage, places[:old_count], pa.schema(c for _, c in earlier))
+        old = old.rename_columns([name for name, _ in earlier])
         columns = []
         for column in schema:
             values = (
                 old[column.name]
-                if column.name in old_schema.names
+                if column.name in old.column_names
                 else pa.chunked_array([pa.nulls(len(old))])
             )
             values, misfits = cast_column(values, column.type, Notation.TYPED, declared=True)
@@ -198,14 +207,6 @@ class Scanner:
             return [each._replace(events=_copied(each.events)) for each in scanned]
         return scanned
 
-    def _hashes(self, rows: pa.Table) -> tuple[Mask, Hashes]:
-        """A history's version is known by its start, so that ending it is an update."""
-        keys = rows.select([name for name in rows.column_names if is_among(name, self._roles.key)])
-        has_key, hashes = hashes_of(keys)
-        if self._roles.merging.scd2:
-            hashes = of_versions(hashes, rows[START_AT].filter(has_key))
-        return has_key, hashes
-
     def _bytes_a_row(self, change: FileChange) -> float:
         if (file := change.before or change.after) is None:
             return 0
@@ -214,6 +215,30 @@ class Scanner:
                 self._row_bytes.clear()
             self._row_bytes[file.path] = row_bytes(self._storage, file) + _CHANGE_TYPE_BYTES
         return self._row_bytes[file.path]
+
+
+def _earlier_columns(commit: Commit) -> list[tuple[str, pa.Field]]:
+    """Return the fields by which to read the old rows, each after the name that it goes by now.
+
+    A table that is overwritten may get a new column for each old one, which then stands in for it.
+    """
+    earlier, renamed = commit.earlier_schema, commit.change.renamed
+    followed = renamed_as(earlier, commit.schema) if has_identities(earlier) else ()
+    with_fields = {physical_name(column): column for column in followed}
+    return [
+        (renamed.get(column.name, column.name), with_fields.get(physical_name(column), column))
+        for column in earlier
+        if column.name in renamed or column.name not in renamed.values()
+    ]
+
+
+def _hashes(rows: pa.Table, roles: Roles) -> tuple[Mask, Hashes]:
+    """A history's version is known by its start, so that ending it is an update."""
+    keys = rows.select([name for name in rows.column_names if is_among(name, roles.key)])
+    has_key, hashes = hashes_of(keys)
+    if roles.merging.scd2:
+        hashes = of_versions(hashes, rows[START_AT].filter(has_key))
+    return has_key, hashes
 
 
 def _places_of(sides: Sequence[tuple[Side, Side]]) -> tuple[Places, Integers, int]:

@@ -9,6 +9,7 @@ class Replica:
 
     def __init__(self, before_images=True):
         self.tables, self.events, self._before_images = {}, [], before_images
+        self._key = "id"
 
     def apply(self, batch):
         if batch.kind == "syncpoint":
@@ -16,10 +17,15 @@ class Replica:
         rows = self.tables.setdefault(batch.table, {})
         if batch.kind == "schema":
             names = batch.rows.column_names[:-1]
-            rows |= {key: {name: row.get(name) for name in names} for key, row in rows.items()}
+            self._key = batch.renamed.get(self._key, self._key)
+            for key, row in rows.items():
+                kept = {
+                    batch.renamed.get(n, n): v for n, v in row.items() if n not in batch.dropped
+                }
+                rows[key] = {name: kept.get(name) for name in names}
         previous = None
         for row in batch.rows.to_pylist():
-            change, key = row.pop("_change_type"), row["id"]
+            change, key = row.pop("_change_type"), row[self._key]
             self.events.append((batch.version, change, key))
             assert (key in rows) == (change != "insert")
             if self._before_images:

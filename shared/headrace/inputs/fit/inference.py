@@ -150,8 +150,11 @@ def with_new_fields(name: str, stored: pa.DataType, given: pa.DataType) -> pa.Da
         fields = {field.name.lower(): field for field in stored}
         for field in given:
             if known := fields.get(field.name.lower()):
-                grown = known.with_type(with_new_fields(name, known.type, field.type))
-                fields[field.name.lower()] = grown
+                if types.is_null(known.type):  # Delta's void, which its first values give a type.
+                    grown = storable_type(name, field.type)
+                else:
+                    grown = with_new_fields(name, known.type, field.type)
+                fields[field.name.lower()] = known.with_type(grown)
             elif not types.is_null(added := storable_type(name, field.type)):
                 fields[field.name.lower()] = pa.field(field.name, added)
         return pa.struct(list(fields.values()))

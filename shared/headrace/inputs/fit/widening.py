@@ -125,7 +125,8 @@ def changed_columns(stored: pa.Schema, wanted: pa.Schema) -> list[pa.Field]:
     for old in (column for column in stored if column.name in wanted.names):
         if (new := wanted.field(old.name)).type != old.type and old.type != pa.null():
             kinds = {leaf.path: leaf.type for leaf in leaves_of(new)}
-            if any(kinds.get(leaf.path) != leaf.type for leaf in leaves_of(old)):
+            held = (leaf for leaf in leaves_of(old) if leaf.type != pa.null())
+            if any(kinds.get(leaf.path) != leaf.type for leaf in held):
                 changed.append(new)
     return changed
 

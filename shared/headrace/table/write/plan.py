@@ -26,6 +26,7 @@ from headrace.table.merge.choice import choose_rule
 from headrace.table.merge.keyed import StoredKeys, judge_changes
 from headrace.table.merge.protocol import Edits, KeySequences, RefusedRecords
 from headrace.table.write.lookup import Lookup
+from headrace.table.write.row_ids import with_kept_ids
 from headrace.table.write.truncation.floors import Remainder, are_below_floors
 
 
@@ -103,7 +104,7 @@ def _place(
         _by_position(old_file, position, -1),
         _by_position(found.row[written.keys], position, 0),
     )
-    new_rows, file, row = _split_into_files(view, rows, assignment)
+    new_rows, file, row = _split_into_files(view, with_kept_ids(view, edits, found), assignment)
     entries = Entries(keys, file[position], row[position], list(written.sequence))
     return WritePlan(
         effects=edits.effects,

@@ -20,12 +20,14 @@ from headrace.table.core.journal import REPLAY_STATUSES, REPLAYABLE, TOMBSTONES,
 from headrace.table.core.keys import Grouped, Words
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.transaction import Transaction
+from headrace.table.core.view import TableView
 from headrace.table.merge.effects import STALE
 from headrace.table.merge.protocol import RefusedRecords
 from headrace.table.write.bookkeeping import Bookkeeper
 from headrace.table.write.lookup import Lookup
 from headrace.table.write.plan import WritePlan, plan_write
 from headrace.table.write.report import count_records
+from headrace.table.write.row_ids import without_ids
 from headrace.table.write.staged_files import StagedFiles
 from headrace.table.write.streams.slicing import Records, Slice
 from headrace.table.write.streams.spool import Spool, Ticket
@@ -91,7 +93,7 @@ class SliceStager:
         if transaction.view.definition.merging.scd2:  # No few rows can stand for a key's history.
             runs = [Records.concatenate(list(runs))]
         for run in runs:
-            carried = [_restated(planned)] if planned else []
+            carried = [_restated(transaction.view, planned)] if planned else []
             planned = None  # So that two plans are never held.
             planned = self._plan(carried, run, fill_counts)
             own = slice(planned.carried, None)
@@ -159,7 +161,7 @@ def get_bitmaps(spool: Spool, ticket: Ticket) -> dict[str, BitMap]:
     return dict(zip(paths, map(BitMap.deserialize, rows), strict=True))
 
 
-def _restated(planned: _Planned) -> Batch:
+def _restated(view: TableView, planned: _Planned) -> Batch:
     """Return records that do under any rule what a plan does, to stand in for all that it merged.
 
     A key that is left with a row is deleted, and then given that row.
@@ -168,7 +170,7 @@ def _restated(planned: _Planned) -> Batch:
     is_applied = plan.effects[grouped.record] != STALE
     record, key = grouped.record[is_applied], grouped.key[is_applied]
     last = record[np.diff(key, append=-1) != 0]
-    written = [rows for _, rows in plan.new_rows]
+    written = [without_ids(view, rows) for _, rows in plan.new_rows]
     deleted = [changes.rows.take(last[changes.deletes[last]]), *written]
     rows = pa.concat_tables([*deleted, *written])
     deletes = np.arange(len(rows)) < sum(map(len, deleted))
