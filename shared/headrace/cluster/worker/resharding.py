@@ -28,7 +28,7 @@ from headrace.table.core.transaction import Transaction, transact
 from headrace.table.write.writer import Writer
 
 _SLICE_SECONDS = 0.1  # Then the group's writes have a turn.
-_SIGN_SECONDS = 3  # Between two commits that tell whoever asked that the cluster is at work.
+SIGN_SECONDS = 3  # Between two commits that tell whoever asked that the cluster is at work.
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class Resharder:
     def _waiting(self, transaction: Transaction, pending: PendingReshard, outcome: str) -> str:
         if self._seen[0] != pending:
             self._seen = pending, time.monotonic()
-        elif time.monotonic() > self._seen[1] + _SIGN_SECONDS:
+        elif time.monotonic() > self._seen[1] + SIGN_SECONDS:
             commit_pending(transaction, replace(pending, steps=pending.steps + 1))
         return outcome
 

@@ -149,7 +149,8 @@ class TopicSource(Source[TopicPiece]):
         return SourceRecords(counts={MESSAGES: is_first * sum(piece.messages for piece in pieces)})
 
     def provenance(self, pieces: Sequence[TopicPiece]) -> Provenance:
-        end = TopicPosition.of(next(iter(pieces[-1].end.values())))
+        stored = next(iter(pieces[-1].end.values()))  # It is empty before the topic has begun.
+        end = TopicPosition.of(stored) if stored else pieces[-1].start
         spans = enumerate(zip_longest(pieces[0].start.offsets, end.offsets, fillvalue=0))
         read = (f"partition {n}, offsets {a} to {b - 1}" for n, (a, b) in spans if b > a)
         return Provenance.of(self.topic.origin, read)

@@ -23,7 +23,7 @@ from headrace.table.core.keys import Hashes
 
 SHARDS_MAX = 1024
 _END = 1 << 32  # Ranges are of the hashes' top 32 bits.
-_RESHARD = Members("shards_before", "mark_before", "after_version", "seams")
+_RESHARD = Members("shards_before", "mark_before", "after_version", "at_ms", "seams")
 
 
 def check_shards(shards: object) -> None:
@@ -38,6 +38,7 @@ class Reshard:
     shards_before: int
     mark_before: str
     after_version: int
+    at_ms: int
     seams: tuple[int, ...]  # Where stripes begin inside the new shards.
 
     @classmethod

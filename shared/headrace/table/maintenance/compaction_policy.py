@@ -75,6 +75,8 @@ def live_bytes_max(view: TableView, files: Sequence[DataFile]) -> float:
 
 def choose_files(view: TableView, bucket: BucketId, effort: Effort) -> list[DataFile]:
     """Return the files to rewrite together, the most pressing first, or none."""
+    if effort is Effort.ROUTINE and _is_left_to_a_reshard(view, bucket):
+        return []
     files, options = view.layout.files_of(bucket), view.options
     is_shared = bucket.number == SHARED
     takes_all = (effort is Effort.FULL and bucket.shard_partition.shard == FOREIGN) or (
@@ -148,7 +150,9 @@ def due_buckets(view: TableView) -> list[BucketId]:
     for bucket in layout.unsettled():
         if choose_files(view, bucket, Effort.ROUTINE):
             due.append(bucket)
-        elif not _may_be_waiting(view, layout.files_of(bucket)):
+        elif not (
+            _is_left_to_a_reshard(view, bucket) or _may_be_waiting(view, layout.files_of(bucket))
+        ):
             layout.settle([bucket])
     return sorted(due, key=lambda bucket: -len(layout.files_of(bucket)))
 
@@ -168,10 +172,18 @@ def _is_worn(file: DataFile, options: Options, effort: Effort) -> bool:
 
 
 def _is_young_and_large(view: TableView, file: DataFile) -> bool:
-    if (file.rows or 0) < _BUSY_FILE_ROWS_MIN:
-        return False
+    return (file.rows or 0) >= _BUSY_FILE_ROWS_MIN and _is_recent(view, file.modified_ms)
+
+
+def _is_left_to_a_reshard(view: TableView, bucket: BucketId) -> bool:
+    """It is moving these rows, and a writer that did so too would only hold up its own writes."""
+    latest = view.definition.reshards[-1:] if bucket.shard_partition.shard == FOREIGN else ()
+    return any(_is_recent(view, reshard.at_ms) for reshard in latest)
+
+
+def _is_recent(view: TableView, time_ms: int) -> bool:
     seconds = max(_BUSY_SECONDS_MIN, view.snapshot.stored_rows / _TIDIED_ROWS_A_SECOND)
-    return abs(view.now_ms() - file.modified_ms) <= 1000 * seconds
+    return abs(view.now_ms() - time_ms) <= 1000 * seconds
 
 
 def _busy_masked_percent(view: TableView) -> int:

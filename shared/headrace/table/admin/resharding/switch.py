@@ -30,6 +30,7 @@ def switch(transaction: Transaction, shards: int, owners: Sequence[int] = ()) ->
         shards_before=old.shards,
         mark_before=old.mark,
         after_version=view.snapshot.version,
+        at_ms=view.now_ms(),
         seams=seams,
     )
     definition = replace(

@@ -1,0 +1,92 @@
+"""Resharding beside real workers that share no local disk, while pushes and files go on."""
+
+import itertools
+import signal
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from headrace import Table
+from headrace.table.core.fence import standing_of
+from support.cluster import Cluster
+from support.files import drop
+from support.landing import AT_ONCE
+from support.processes import wait_until
+from support.resharding import SUMS, ones, sums
+from support.tables import open_view
+
+
+@contextmanager
+def adding(cluster, landing):
+    """Push and land records in the background. Yield the sums that they must give."""
+    model, has_ended = Counter(), threading.Event()
+
+    def run():
+        for number in itertools.takewhile(lambda _: not has_ended.is_set(), itertools.count()):
+            keys = [(7 * number + n) % 300 for n in range(50)]
+            receipts = [cluster.client.upsert("t", ones(keys)) for _ in range(3)]
+            drop(landing, f"{number}.jsonl", ones(keys))
+            model.update(keys * 4)
+            for result in (receipt.wait(120) for receipt in receipts):
+                assert result.inserted + result.updated == 50
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run)
+        try:
+            yield model
+        finally:
+            has_ended.set()
+        running.result()
+
+
+def await_writers(cluster, groups):
+    """Wait until each of these groups has committed to its shards, and no other has one."""
+
+    def standings():
+        view = open_view(cluster.path("t"))
+        return [standing_of(view, shard) for shard in range(view.definition.shards)]
+
+    def reached():
+        return [shard.positions["inbox"] for shard in standings()]
+
+    before = reached()
+    wait_until(lambda: all(map(tuple.__ne__, reached(), before)))
+    owners = [shard.owner for shard in standings()]
+    wait_until(lambda: cluster.routing("t") == owners)
+    assert set(owners) == set(groups)
+
+
+def test_a_hot_table_spreads_over_the_groups_and_back_through_kills(
+    cli, redis_server, landing, monkeypatch
+):
+    monkeypatch.setenv(
+        "HEADRACE_LEASE_SECONDS", "120"
+    )  # So a group is not given up as it restarts.
+    path = cli.folder / "lake" / "t"
+    Table.create(path, key="id", options=AT_ONCE, **SUMS)
+    cluster = Cluster(cli, redis_server.url, {"t": {"landing": str(landing)}}, groups=1, spare=1)
+    cluster.client.upsert("t", ones([1000])).wait(60)
+
+    with adding(cluster, landing) as model:
+        said = cli("reshard", path, "--shards", 4).stdout
+        assert said.startswith("Resharded from 1 shard to 4, in 2 groups.")
+        await_writers(cluster, [0, 1])
+
+        for process in cluster.processes_of(1):
+            process.send_signal(signal.SIGSTOP)
+        command = cli.start("reshard", path, "--shards", 3)
+        wait_until(lambda: (pending := open_view(path).state.reshard) and pending.ready)
+        command.kill()
+        cluster.kill(1)
+        cluster.start(1, "worker", "--group", 1)
+        wait_until(lambda: open_view(path).definition.shards == 3)
+        await_writers(cluster, [0, 1])
+
+        cli("rebalance", "--groups", 1, "--redis", cluster.url)
+        await_writers(cluster, [0])
+        assert cli.json("reshard", path, "--shards", 3)["groups"] == [0]
+
+    wait_until(lambda: sums(path) == model + Counter([1000]))
+    assert Table.open(path).verify().problems == ()
+    assert "Traceback" not in cli.stderr
