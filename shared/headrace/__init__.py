@@ -44,9 +44,13 @@ if TYPE_CHECKING:
     from headrace.inputs.batch import Reject
     from headrace.library import Table
     from headrace.mirroring import mirror, remove_mirror
+    from headrace.service.erasing import erase
     from headrace.sources.landing.reports import LandedFile
+    from headrace.table.admin.erasure.erasing import EraseResult
+    from headrace.table.admin.past.commits import HistoryEntry
     from headrace.table.admin.rejects import StoredReject
     from headrace.table.admin.repair import RepairResult
+    from headrace.table.admin.resharding.reshard import ReshardResult
     from headrace.table.admin.status import Bucket, SubscriptionStatus, TableStatus
     from headrace.table.core.result import WriteResult
     from headrace.table.maintenance.compaction import CompactionResult
@@ -64,7 +68,9 @@ __all__ = [
     "CompactionResult",
     "CorruptTable",
     "DuplicateKeys",
+    "EraseResult",
     "HeadraceError",
+    "HistoryEntry",
     "HistoryExpired",
     "IdempotencyConflict",
     "InboxFull",
@@ -83,6 +89,7 @@ __all__ = [
     "ReceiptTimeout",
     "Reject",
     "RepairResult",
+    "ReshardResult",
     "ServiceError",
     "StorageError",
     "StoredReject",
@@ -98,6 +105,7 @@ __all__ = [
     "VersionNotFound",
     "WriteResult",
     "connect",
+    "erase",
     "mirror",
     "remove_mirror",
     "subscribe",
@@ -127,6 +135,10 @@ _IMPORTED_ON_USE = {
     "Reject": "headrace.inputs.batch",
     "mirror": "headrace.mirroring",
     "remove_mirror": "headrace.mirroring",
+    "erase": "headrace.service.erasing",
+    "EraseResult": "headrace.table.admin.erasure.erasing",
+    "HistoryEntry": "headrace.table.admin.past.commits",
+    "ReshardResult": "headrace.table.admin.resharding.reshard",
     "Table": "headrace.library",
     "VacuumResult": "headrace.table.maintenance.vacuum",
     "VerifyResult": "headrace.table.maintenance.verify",

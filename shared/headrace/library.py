@@ -37,8 +37,15 @@ from headrace.table.admin.adoption import adopt
 from headrace.table.admin.altering import alter, parse_types
 from headrace.table.admin.compacting import compact_now
 from headrace.table.admin.declare import create_table, with_rules
+from headrace.table.admin.deleting import Deletion
+from headrace.table.admin.erasure.erasing import EraseResult, Erasure
+from headrace.table.admin.erasure.marking import readmit
+from headrace.table.admin.past.commits import HistoryEntry, commits
+from headrace.table.admin.past.restoring import chosen_version, restore
+from headrace.table.admin.past.row_history import row_history
 from headrace.table.admin.rejects import StoredReject, replay_and_report, stored_rejects
 from headrace.table.admin.repair import RepairResult, repair
+from headrace.table.admin.resharding.reshard import ReshardResult, reshard
 from headrace.table.admin.status import Bucket, TableStatus, list_buckets, table_status
 from headrace.table.admin.truncating import truncate
 from headrace.table.core.definition import Definition, column_names
@@ -55,6 +62,7 @@ from headrace.table.reading import (
     find_rows,
     read_table,
     snapshot_to_read,
+    stored_keys,
 )
 from headrace.table.standalone import StandaloneWriter
 from headrace.table.sync.verdict import Terms
@@ -117,7 +125,7 @@ class Table:
             sequence: The columns that say which of two rows is newer. Without them, the later
                 arrival wins.
             partition_by: The columns to partition the table by.
-            shards: The number of fixed slices of the keys, which a cluster spreads over its groups.
+            shards: The number of slices of the keys, which a cluster spreads over its groups.
             schema: The columns and their Arrow types. Without it, the first rows set them.
             deletion_vectors: If False, a write rewrites the files that hold its keys, and readers
                 need no support for deletion vectors.
@@ -241,6 +249,19 @@ class Table:
         The arguments are those of `upsert`.
         """
         return self._write(rows, Operation.DELETE, idempotency_key, on_bad_rows)
+
+    def delete_where(
+        self, condition: str, *, sequence: object = None, dry_run: bool = False
+    ) -> WriteResult:
+        """Delete the rows that meet a SQL condition. Over 500,000 of them take several commits.
+
+        Args:
+            condition: As for `where`, such as "status = 'test'".
+            sequence: That of the deletes: a value, or a dict by column. By default, each row's own.
+            dry_run: Only count the rows.
+        """
+        with self._lock:
+            return Deletion(self._standalone, sequence, _flag("dry_run", dry_run)).where(condition)
 
     def sync(
         self, rows: Rows, *, force: bool = False, on_bad_rows: OnBadRows = "raise"
@@ -395,13 +416,68 @@ class Table:
         # Writes in other threads go on meanwhile.
         alter(self._view.reopen(), kinds, parsed, shaping)
 
+    def history(
+        self, key: Mapping[str, object] | None = None, *, limit: int | None = None
+    ) -> list[HistoryEntry]:
+        """Return the commits with their sources and counts, newest first.
+
+        With a key, such as `{"id": 7}`, return only those that changed its row, each with the row.
+        That reads the key columns of every version that is kept.
+        """
+        _check_limit(limit)
+        view = self._view.reopen()
+        if key is None:
+            return list(islice(commits(view), limit))
+        keys = stored_keys(view, [key])
+        return view.at_latest(lambda: row_history(view, keys))[:limit]
+
+    def restore(
+        self,
+        version: int | None = None,
+        *,
+        timestamp: str | datetime | None = None,
+        dry_run: bool = False,
+    ) -> WriteResult:
+        """Return the rows to an earlier version, in one new commit, and count those that differ.
+
+        Later deletes and truncates are forgotten. The columns, the sources' positions and the
+        idempotency keys stay as they are, so nothing loads again by itself.
+
+        Args:
+            version: The version to go back to.
+            timestamp: Or a time, for the version that was the latest then. Without a zone, UTC.
+            dry_run: Only count.
+        """
+        view = self._view.reopen()  # Writes in other threads go on meanwhile.
+        version = chosen_version(view, version, timestamp)
+        return restore(view, version, dry_run=_flag("dry_run", dry_run))
+
+    def erase(self, keys: Rows, *, dry_run: bool = False) -> EraseResult:
+        """Remove some keys' values from every file that the table keeps. It cannot be undone.
+
+        The versions that had the rows are lost, for all keys. From then on a record of an erased
+        key is stale, unless its sequence is newer than the row's was. After a crash, call it again.
+        A service clears its own caches and Redis within minutes; `headrace.erase` does so at once.
+
+        Args:
+            keys: Rows that have the key columns, such as `[{"id": 7}]` or a frame.
+            dry_run: Only say what it would cost.
+        """
+        view = self._view.reopen()
+        erasure = Erasure(view, stored_keys(view, keys), [self._standalone.cache_dir])
+        return erasure.preview() if _flag("dry_run", dry_run) else erasure.run()
+
+    def readmit(self, keys: Rows) -> int:
+        """Let erased keys have rows again, from any record. Return how many of them were erased."""
+        view = self._view.reopen()
+        return readmit(view, stored_keys(view, keys))
+
     def rejects(self, *, limit: int | None = None) -> list[StoredReject]:
         """Return the records and files that the table did not take, oldest first.
 
         Those that have been replayed are left out. With `limit`, only the first so many are read.
         """
-        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**63):
-            raise InvalidUsage(f"limit must be a whole number from 0, or None, not {limit!r}.")
+        _check_limit(limit)
         with self._lock:
             return self._view.at_latest(lambda: list(islice(stored_rejects(self._view), limit)))
 
@@ -454,6 +530,19 @@ class Table:
     def refresh_buckets(self) -> None:
         """Recount the buckets now, so that new keys reuse the room that deletes have freed."""
         self._standalone.refresher.run_all_now()
+
+    def reshard(self, shards: int, *, rewrite: bool = True) -> ReshardResult:
+        """Change the number of shards, while writes go on. If it is cut off, call it again.
+
+        A running cluster spreads the new shards over its groups.
+
+        Args:
+            shards: The new number, from 1 to 1,024.
+            rewrite: Afterwards move the rows into the new shards' buckets. If False, they move as
+                they are updated or compacted.
+        """
+        view = self._view.reopen()  # Writes in other threads go on meanwhile.
+        return reshard(view, shards, self._standalone.cache_dir, rewrite=_flag("rewrite", rewrite))
 
     def vacuum(
         self,
@@ -524,6 +613,11 @@ def _check_is_no_text(name: str, flag: object) -> None:
     """A text such as "false", as an environment variable gives it, would count as True."""
     if isinstance(flag, str):
         raise InvalidUsage(f"{name} must be True or False, not {flag!r}.")
+
+
+def _check_limit(limit: object) -> None:
+    if limit is not None and (type(limit) is not int or not 0 <= limit < 2**63):
+        raise InvalidUsage(f"limit must be a whole number from 0, or None, not {limit!r}.")
 
 
 def _flag(name: str, flag: object) -> bool:

@@ -139,7 +139,7 @@ _TABLE_FLAGS = [
         "--sequence", "The columns that say which of two rows is newer, such as updated_at."
     ),
     columns_flag("--partition-by", "The columns to partition the table by."),
-    click.option("--shards", type=int, metavar="N", help="Fixed slices of the keys.  [default: 1]"),
+    click.option("--shards", type=int, metavar="N", help="Slices of the keys.  [default: 1]"),
     vectors_flag,
     type_flag,
     click.option(

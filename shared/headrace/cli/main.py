@@ -6,7 +6,13 @@ import sys
 
 import click
 
-from headrace.cli import cluster_commands, row_commands, source_commands, table_commands
+from headrace.cli import (
+    cluster_commands,
+    history_commands,
+    row_commands,
+    source_commands,
+    table_commands,
+)
 from headrace.cli.output import FAILED, WRONG_USAGE, note
 from headrace.errors import HeadraceError, InvalidUsage
 from headrace.own_process import tune_process
@@ -27,7 +33,7 @@ def headrace() -> None:
     """
 
 
-_MODULES = row_commands, source_commands, table_commands, cluster_commands
+_MODULES = row_commands, source_commands, history_commands, table_commands, cluster_commands
 for command in (command for module in _MODULES for command in module.COMMANDS):
     # Click would cut a summary off at the terminal's edge, instead of wrapping it.
     command.short_help = command.get_short_help_str(limit=200)

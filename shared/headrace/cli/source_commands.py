@@ -41,7 +41,7 @@ _URL_VARIABLE = "HEADRACE_HIDDEN_URL"  # The command passes it only to itself.
     help="Copy a table again rather than retain more of the server's log.  [default: 10GiB]",
 )
 @click.option("--scd2", is_flag=True, default=None, help="Keep every version of each row.")
-@click.option("--shards", type=int, metavar="N", help="Fixed slices of the keys.  [default: 1]")
+@click.option("--shards", type=int, metavar="N", help="Slices of the keys.  [default: 1]")
 @vectors_flag
 @set_flag
 @groups_flag

@@ -108,7 +108,7 @@ def alter(table: str, **keywords: Any) -> int:
 @click.argument("table")
 @columns_flag("--key", "The columns that identify a row. Required.")
 @columns_flag("--sequence", "The columns that say which of two rows is newer.")
-@click.option("--shards", type=int, default=1, metavar="N", help="Fixed slices of the keys.")
+@click.option("--shards", type=int, default=1, metavar="N", help="Slices of the keys.")
 @vectors_flag
 @click.option("--repair", is_flag=True, help="Move duplicate and null keys to the rejects.")
 @set_flag

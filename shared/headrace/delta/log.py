@@ -33,6 +33,7 @@ BEFORE_ANCHOR_CHECK = Failpoint("before a commit's anchor is checked")
 
 _ATTEMPTS_MAX = 3
 _IDLE_SECONDS = 60
+_FRESH_SECONDS = 2
 _PROBED_VERSIONS = 8
 _CHECKPOINT_ACTIONS_A_COMMIT = 200
 # A checkpoint is also due after this much log, which every reader has to parse.
@@ -58,14 +59,14 @@ class Log:
         # The sizes of the commits that the snapshot ends with, oldest first.
         self._commit_bytes: deque[int] = deque(maxlen=_REMEMBERED_COMMITS_MAX)
         self._pre_schema_length = 0
-        self._tried_at = time.monotonic()
+        self._tried_at = self._looked_at = time.monotonic()
         # The path and ETag of the log file that the snapshot ends with. Cleanup deletes the oldest
         # files first, so while this one stands, no later version's name has been freed.
         self._anchor: tuple[str, str | None] | None = None
 
     def catch_up(self) -> None:
         # Without an anchor the snapshot is reloaded, so an interruption cannot leave it half moved.
-        anchor, self._anchor = self._anchor, None
+        anchor, self._anchor, self._looked_at = self._anchor, None, time.monotonic()
         if anchor is not None:
             with self._noticing_renames():
                 newest = _read_commits(self.storage, self.snapshot, self._commit_bytes) or anchor
@@ -92,7 +93,7 @@ class Log:
         anchor, version = self._anchor, self.snapshot.version + 1
         if anchor is None:
             return False
-        if not BEFORE_GAP_SEARCH() and self._has_later_versions():
+        if not BEFORE_GAP_SEARCH() and (self._has_later_versions() or self._is_cut_off(anchor)):
             return False
         path, content = commit_path(version), encode_commit(actions)
         etag = self._create(path, content)
@@ -185,6 +186,14 @@ class Log:
         if has_later and self.storage.etag(commit_path(version + 1)) is None:
             self._anchor = None
         return has_later
+
+    def _is_cut_off(self, anchor: tuple[str, str | None]) -> bool:
+        """An erase deletes even the newest entries, and a write under way should only start again.
+
+        On an object store, a writer that has only just looked is spared the request.
+        """
+        is_fresh = not self.storage.is_local and time.monotonic() < self._looked_at + _FRESH_SECONDS
+        return not is_fresh and not self._stands(anchor)
 
     def _stands(self, anchor: tuple[str, str | None]) -> bool:
         return self.storage.etag(anchor[0]) == (anchor[1] or "")

@@ -17,6 +17,7 @@ from headrace.delta.log_listing import (
 from headrace.storage.storage import Storage
 
 _CLOCK_SLACK_MS = 1000
+_SIDECARS = f"{LOG}/_sidecars"
 _VERSIONED = re.compile(r"\.?(\d{20})\.")
 
 
@@ -41,8 +42,38 @@ def write_checkpoint(log: Log, expired_ms: int, vacuumed_version: int) -> None:
         content = storage.read(checkpoint_path(snapshot.version))
         actions = open_parquet(content).metadata.num_rows
     if log.last_checkpoint() < snapshot.version:
-        pointer = {"version": snapshot.version, "size": actions, "sizeInBytes": len(content)}
-        storage.replace(LAST_CHECKPOINT, json.dumps(pointer).encode())
+        _point_to(storage, snapshot.version, content, actions)
+    elif storage.etag(commit_path(snapshot.version)) is None:  # An erase has overtaken it.
+        storage.delete([checkpoint_path(snapshot.version)])
+
+
+def begin_log_at(log: Log, version: int) -> None:
+    """Leave nothing in the log of earlier versions, which a checkpoint's removes would name."""
+    storage, latest = log.storage, log.snapshot.version
+    listing, sidecars = LogListing.read(storage), storage.names(_SIDECARS)
+    if listing.oldest > version:  # Vacuum has gone further meanwhile.
+        version = listing.oldest
+    kept = sorted({version, latest})
+    for each in kept:
+        commits = storage.map(partial(read_commit, storage), range(version + 1, each + 1))
+        removes = gather_removes(storage, [], commits)
+        content, actions = encode_checkpoint(log.snapshot_at(each), removes, 0)
+        storage.replace(checkpoint_path(each), content)
+    if log.last_checkpoint() <= latest:
+        _point_to(storage, latest, content, actions)
+    for path in entries_before(storage, version):
+        storage.delete([path])
+    others = (
+        p for n, parts in listing.checkpoints.items() if version <= n <= latest for p in parts
+    )
+    storage.delete(sorted(set(others).difference(map(checkpoint_path, kept))))
+    if max(listing.checkpoints, default=0) <= latest:
+        storage.delete([f"{_SIDECARS}/{name}" for name in sidecars])
+
+
+def _point_to(storage: Storage, version: int, content: bytes, actions: int) -> None:
+    pointer = {"version": version, "size": actions, "sizeInBytes": len(content)}
+    storage.replace(LAST_CHECKPOINT, json.dumps(pointer).encode())
 
 
 def entries_before(storage: Storage, version: int) -> list[str]:

@@ -121,7 +121,7 @@ class Snapshot:
         old = self.files.get(path)
         self.vectors_on_disk += _has_vector_on_disk(file) - _has_vector_on_disk(old)
         self.stored_rows += (file.rows or 0 if file else 0) - (old.rows or 0 if old else 0)
-        if not _OUR_NAME.search(path):
+        if not is_our_name(path):
             self._foreign_files += (file is not None) - (path in self.files)
         if file is None:
             del self.files[path]
@@ -129,6 +129,10 @@ class Snapshot:
             self.files[path] = file
         for changed in self._watchers:
             changed.add(path)
+
+
+def is_our_name(path: str) -> bool:
+    return _OUR_NAME.search(path) is not None
 
 
 def _has_vector_on_disk(file: DataFile | None) -> bool:

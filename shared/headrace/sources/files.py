@@ -13,16 +13,17 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from headrace.errors import InvalidInput, InvalidUsage, UnreadableFile
-from headrace.inputs.batch import Batch
+from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.fit.conform import check_batches
 from headrace.inputs.formats.dms_files import is_full_load
 from headrace.inputs.formats.input_file import InputFile, ReadSettings
 from headrace.inputs.formats.readers import read_chunks
-from headrace.inputs.roles import Roles
+from headrace.inputs.roles import Roles, is_among
 from headrace.parallel import gather
 from headrace.storage.spool import Spool
 from headrace.storage.storage import Storage, is_addressable, is_within
 from headrace.table.core.view import TableView
+from headrace.table.reading import as_stored, check_has_columns
 from headrace.table.write.crash_guard import CrashGuard
 from headrace.table.write.source import Piece, Positions, Source
 
@@ -83,6 +84,24 @@ def named_files(paths: Sequence[str], settings: ReadSettings) -> Iterator[list[I
         for file in files:
             if isinstance(file.storage, Spool):
                 file.storage.close()
+
+
+def keys_in_file(view: TableView, path: str) -> pa.Table:
+    """Return the keys that a file lists, as the table stores them. Other columns are ignored."""
+    check_has_columns(view)
+    key = view.definition.key
+    found = [view.columns(key).empty_table()]
+    with named_files([path], ReadSettings(options=view.options)) as (file,):
+        for batch in (chunk.batch for chunk in read_chunks(file)):
+            for reject in batch.unparsed:
+                raise InvalidInput(f"{reject} No key was taken; correct the file.")
+            kept = [n for n, name in enumerate(batch.rows.column_names) if is_among(name, key)]
+            if len(kept) < len(key):
+                raise InvalidInput(f"{file.origin} must have the key's columns, {', '.join(key)}.")
+            keys = Batch(rows=batch.rows.select(kept), operation=Operation.DELETE)
+            keys = replace(keys, notation=batch.notation, locale=batch.locale, locate=batch.locate)
+            found.append(as_stored(view, keys))
+    return pa.concat_tables(found)
 
 
 def _find_files(paths: Sequence[str], settings: ReadSettings) -> list[InputFile]:

@@ -278,6 +278,13 @@ class Storage:
                 BEFORE_DELETE(self, paths)
                 self._backend.delete(list(paths))
 
+    def delete_empty_folders(self, is_chosen: Callable[[str], bool]) -> None:
+        """Delete those whose names are chosen. An object store has no folders."""
+        for parent, folders, _ in os.walk(self._root, topdown=False) if self._root else ():
+            for name in filter(is_chosen, folders):
+                with suppress(OSError):
+                    os.rmdir(os.path.join(parent, name))
+
     def names(self, folder: str = "") -> list[str]:
         """Return the sorted names directly inside a folder; none if there is no such folder."""
         with suppress(FileNotFoundError), self._translating("list", folder):

@@ -126,6 +126,23 @@ def batch_of_keys(view: TableView, keys: Rows) -> Batch:
     return Batch(rows=rows.select(kept), operation=Operation.DELETE)
 
 
+def stored_keys(view: TableView, keys: Rows) -> pa.Table:
+    """Return the keys that a user passed, in the table's latest types."""
+    view.catch_up()
+    check_has_columns(view)
+    batch = batch_of_keys(view, keys)
+    return (
+        as_stored(view, batch)
+        if len(batch.rows)
+        else view.columns(view.definition.key).empty_table()
+    )
+
+
+def check_has_columns(view: TableView) -> None:
+    if not view.snapshot.schema:
+        raise InvalidUsage(f"Table {view.storage.location} has had no row yet, so it has no keys.")
+
+
 def find_rows(view: TableView, index: KeyIndex, keys: Batch, columns: pa.Schema) -> pa.Table:
     """Return the rows that have these keys, each once, in the order of the keys.
 
@@ -133,7 +150,7 @@ def find_rows(view: TableView, index: KeyIndex, keys: Batch, columns: pa.Schema)
     """
     if not view.snapshot.schema or not len(keys.rows):
         return columns.empty_table()
-    return rows_of_keys(view, index, _as_stored(view, keys), columns)
+    return rows_of_keys(view, index, as_stored(view, keys), columns)
 
 
 def rows_of_keys(view: TableView, index: KeyIndex, keys: pa.Table, columns: pa.Schema) -> pa.Table:
@@ -159,7 +176,7 @@ def rows_of_keys(view: TableView, index: KeyIndex, keys: pa.Table, columns: pa.S
     return rows.take(np.argsort(first_asked))
 
 
-def _as_stored(view: TableView, keys: Batch) -> pa.Table:
+def as_stored(view: TableView, keys: Batch) -> pa.Table:
     """Cast keys to the table's types, leaving out those that are too wide for any stored row."""
     definition = view.definition
     schema = view.columns(definition.key)

@@ -131,7 +131,7 @@ class InboxSource(Source[PushPiece]):
         )
 
     def provenance(self, pieces: Sequence[PushPiece]) -> Provenance:
-        return Provenance.of("pushes", (piece.push.id for piece in pieces))
+        return Provenance.of_batches("pushes", (each.push.id for each in pieces if each.batch))
 
     def acknowledge(self, at: Positions) -> None:
         """Whichever group commits a push last sees that all have, and posts its outcome."""

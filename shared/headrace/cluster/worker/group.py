@@ -20,7 +20,12 @@ from headrace.cluster.core.load import note_load
 from headrace.cluster.core.mirror import send_status, stored_status
 from headrace.cluster.core.registry import Registration
 from headrace.cluster.core.routing import Routing, read_routing
-from headrace.cluster.core.settings import REMOTE_REST_SECONDS, STEP_SECONDS, group_cache_dir
+from headrace.cluster.core.settings import (
+    REMOTE_REST_SECONDS,
+    STEP_SECONDS,
+    embedded_url,
+    group_cache_dir,
+)
 from headrace.cluster.core.wakeups import Failed, publisher
 from headrace.cluster.inbox.chunks import RedisChunkQueue
 from headrace.cluster.inbox.inbox import Inbox
@@ -30,6 +35,7 @@ from headrace.cluster.inbox.syncing import SYNCING, Syncer, SyncOutcome
 from headrace.cluster.rebalance.migration import read_migration
 from headrace.cluster.rebalance.mover import Mover
 from headrace.cluster.worker.consuming import Consumers
+from headrace.cluster.worker.erasures import Erasures
 from headrace.cluster.worker.exchange import Member, RedisExchange
 from headrace.cluster.worker.jobs import Jobs
 from headrace.cluster.worker.resharding import Resharder
@@ -102,6 +108,8 @@ class Group:
         self._turns = Turns(self._wakeups, self._queue, report_failure, self._jobs.note_failure)
         self._has_run: set[tuple[str, str]] = set()
         self._polls, self._watcher = Agenda(self._redis, names.POLL, holder), FolderWatcher()
+        is_embedded = url == embedded_url(state_dir)
+        self._erasures = Erasures(self._binary_redis, self._cache_dir, is_embedded=is_embedded)
         self._mover = Mover(self._redis, self._wakeups, number, self._open_to_move)
 
     def stop(self) -> None:
@@ -220,6 +228,7 @@ class Group:
             ours = (
                 table.fence.take_over() if self._has_ousted else view.at_latest(table.fence.shards)
             )
+            self._erasures.follow(name, view)
             routing, migration = read_routing(self._redis, name), read_migration(self._redis)
             is_moving = migration.state == "running" and migration.move.table == name
             others = {n for n, owner in enumerate(routing.owners) if owner != self._number}

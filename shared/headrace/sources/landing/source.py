@@ -104,8 +104,8 @@ class FolderSource(Source[FilePiece]):
         )
 
     def provenance(self, pieces: Sequence[FilePiece]) -> Provenance:
-        paths = (piece.part.file.path for piece in pieces)
-        return Provenance.of(self._folder.storage.location, paths)
+        paths = (piece.part.file.path for piece in pieces if piece.batch)
+        return Provenance.of_batches(self._folder.storage.location, paths)
 
     def outline(self, pieces: Sequence[FilePiece]) -> Any:
         is_outdated = self._view.options != self._settings.options

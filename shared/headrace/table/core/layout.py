@@ -186,6 +186,10 @@ class Layout:
         self._follow()
         return self._ranges[file.path]
 
+    def bucket_of(self, file: DataFile) -> BucketId:
+        self._follow()
+        return self._bucket_of[file.path]
+
     def ranges_for_copy(self, file: DataFile) -> BucketRanges | None:
         """Return what a copy of a file is staged with."""
         ranges = self.ranges_of(file)

@@ -5,13 +5,15 @@ The names and the types are Spark's where it has them, so that `DESCRIBE HISTORY
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
 from headrace.table.core.result import WriteResult, counts_of
 
-INPUTS_MAX = 100  # A commit names so many, and counts the rest.
+INPUTS_MAX = 1000  # A commit names so many, and counts the rest.
+# For each new file, runs of its rows: the number of their input or -1, and how many they are.
+ROW_INPUTS = "headraceRowInputs"
 METRICS = {
     "inserted": "numTargetRowsInserted",
     "updated": "numTargetRowsUpdated",
@@ -29,10 +31,15 @@ class Provenance:
 
     source: str = "library"
     inputs: tuple[str, ...] = ()
+    by_batch: tuple[str, ...] = ()  # The input of each batch of the write, if each has only one.
 
     @classmethod
     def of(cls, source: str, inputs: Iterable[str]) -> Self:
         return cls(source, tuple(filter(None, dict.fromkeys(inputs))))
+
+    @classmethod
+    def of_batches(cls, source: str, inputs: Iterable[str]) -> Self:
+        return replace(cls.of(source, by_batch := tuple(inputs)), by_batch=by_batch)
 
     def details(self, result: WriteResult, **parameters: str) -> dict[str, Any]:
         """Return the members of `commitInfo`, for a commit that has this result."""

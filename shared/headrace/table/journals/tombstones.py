@@ -68,7 +68,7 @@ class Tombstones:
         groups, probes = [], keys[wanted]
         for segment in reversed(segments):
             for records in reversed(self._sorted(segment)):
-                found, positions = _hashes(records).find(probes)
+                found, positions = hashes_in(records).find(probes)
                 if len(found):
                     current = records[TIME].to_numpy()[positions] > expired_ms
                     sequences = records.take(positions[current]).columns[len(_FIXED_COLUMNS) :]
@@ -82,7 +82,7 @@ class Tombstones:
         (segments, expired_ms), groups, probes = self._current(), [], keys[wanted]
         for segment in segments if len(wanted) else ():
             for records in self._sorted(segment):
-                found, positions = _hashes(records).find_all(probes)
+                found, positions = hashes_in(records).find_all(probes)
                 if (current := records[TIME].to_numpy()[positions] > expired_ms).any():
                     groups.append((wanted[found[current]], records.take(positions[current])))
         return groups
@@ -102,7 +102,7 @@ class Tombstones:
         def sort() -> Iterator[pa.RecordBatch]:
             keeps_all = self._view.definition.merging.scd2
             slices = read_in_slices(self._view.storage, segment)
-            return (_by_hash(records, keeps_all=keeps_all) for records in slices)
+            return (by_hash(records, keeps_all=keeps_all) for records in slices)
 
         if segment.rows > IN_MEMORY_ROWS_MAX:
             return self._folder.mapped(segment, sort)
@@ -111,12 +111,12 @@ class Tombstones:
         return self._small[segment]
 
 
-def _hashes(records: pa.Table | pa.RecordBatch) -> Hashes:
+def hashes_in(records: pa.Table | pa.RecordBatch) -> Hashes:
     return Hashes(records["hash_high"].to_numpy(), records["hash_low"].to_numpy())
 
 
-def _by_hash(records: pa.Table, *, keeps_all: bool) -> pa.RecordBatch:
+def by_hash(records: pa.Table, *, keeps_all: bool) -> pa.RecordBatch:
     """Otherwise it keeps the newest record of each key."""
-    ordered, order = _hashes(records).sort()
+    ordered, order = hashes_in(records).sort()
     kept = order if keeps_all else order[np.roll(ordered.firsts(), -1)]
     return records.take(kept).combine_chunks().to_batches()[0]

@@ -82,6 +82,22 @@ def compact_step(
 ) -> CompactionResult:
     """Compact the first bucket that needs it, and as many more as fit in one step."""
     jobs = view.at_latest(partial(_choose_jobs, view, buckets, effort))
+    return _compact(view, jobs, effort, cache_dirs)
+
+
+def compact_files(view: TableView, paths: Sequence[str], cache_dirs: Sequence[Path]) -> None:
+    """Rewrite a step's worth of these files, each by itself, without their masked rows."""
+
+    def choose() -> list[_Job]:
+        files = [view.snapshot.files[path] for path in paths if path in view.snapshot.files]
+        return [(view.layout.bucket_of(file), [file]) for file in files[:_BUCKETS_PER_COMMIT_MAX]]
+
+    _compact(view, view.at_latest(choose), Effort.ROUTINE, cache_dirs)
+
+
+def _compact(
+    view: TableView, jobs: Sequence[_Job], effort: Effort, cache_dirs: Sequence[Path]
+) -> CompactionResult:
     view.check_writable()
     schema = view.snapshot.schema
     view.layout.buckets()  # It follows the snapshot now, and not in the threads.

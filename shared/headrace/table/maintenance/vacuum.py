@@ -23,7 +23,8 @@ from headrace.storage.backend import FileEntry
 from headrace.storage.local_folder import STAGING
 from headrace.storage.storage import Storage
 from headrace.table.core.documents import DEFINITION, STATE, STATE_ROOT, document, encode_document
-from headrace.table.core.journal import FOLDED
+from headrace.table.core.journal import FOLDED, TOMBSTONES
+from headrace.table.core.state import TableState
 from headrace.table.core.subscriptions import read_subscriptions
 from headrace.table.core.transaction import UNCOMMITTED_SECONDS_MAX, leave_format_1, transact
 from headrace.table.core.trusted_time import TrustedTime
@@ -161,6 +162,11 @@ def oldest_kept_version(view: TableView) -> int:
     return int(_read_marker(view).get("oldest_version", 0))
 
 
+def note_oldest_kept(view: TableView, version: int) -> None:
+    if version > (marker := _read_marker(view)).get("oldest_version", 0):
+        view.storage.replace(MARKER, encode_document(marker | {"oldest_version": version}))
+
+
 def _trusted_time(view: TableView) -> TrustedTime:
     """A table without writes has only its vacuums to show that time goes by."""
     of_commits, stored = view.trusted_time(), _read_marker(view).get("time")
@@ -233,7 +239,7 @@ def _find_garbage(
         expired.update(_paths_of(_files_in(next(commits), "remove")))
 
     retained = range(oldest + 1, latest + 1)
-    needed = _paths_in_use(view) | set(_paths_of(view.log.snapshot_at(oldest).files.values()))
+    needed = paths_in_use(view) | _paths_to_restore(view, oldest)
     # Only another program brings a removed file back, as RESTORE does.
     marker = _read_marker(view)
     unsorted = range(max(oldest, marker.get("sorted_through", 0)) + 1, latest + 1)
@@ -276,7 +282,22 @@ def _find_garbage(
     return _Garbage(oldest, oldest >= wanted, superseded, orphans + unknown, log_entries, notes)
 
 
-def _paths_in_use(view: TableView) -> set[str]:
+def _paths_to_restore(view: TableView, version: int) -> set[str]:
+    """Return a version's files and tombstones. The later versions' state is younger anyway."""
+    snapshot = view.log.snapshot_at(version)
+    paths = set(_paths_of(snapshot.files.values()))
+    if (number := STATE.number_in(snapshot)) is not None and version < view.snapshot.version:
+        with suppress(FileNotFoundError, CorruptTable):
+            tombstones = TableState.read(view.storage, number).segments(TOMBSTONES)
+            paths.update([STATE.path(number), *(segment.path for segment in tombstones)])
+    return paths
+
+
+def is_state_file(path: str) -> bool:
+    return _STATE.fullmatch(path) is not None
+
+
+def paths_in_use(view: TableView) -> set[str]:
     paths = set(_paths_of(view.snapshot.files.values()))
     paths.update(_paths_of(copy for *_, copy in all_copies(view)))
     paths.update(segment.path for journal in view.state.journals.values() for segment in journal)

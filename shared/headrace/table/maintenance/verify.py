@@ -33,6 +33,7 @@ from headrace.table.index.index_folder import damaged_runs, discard_index, has_i
 from headrace.table.index.index_run import Entries
 from headrace.table.index.key_index import KeyIndex
 from headrace.table.index.scope import Scope
+from headrace.table.journals.erased import unfinished_erasures
 from headrace.table.maintenance.vacuum import MARKER
 from headrace.table.maintenance.verify_history import history_problems
 
@@ -104,6 +105,8 @@ def _check(view: TableView, cache_dirs: Sequence[Path], fills: FillStore | None)
         problems.append(f"{extra:,} rows repeat another's key; run 'headrace repair'.")
     if not problems:  # Otherwise no index can be right, and rebuilding one would not help.
         problems += history_problems(view)
+        if len(unfinished_erasures(view)[0]):
+            problems.append("An erase is under way, or was cut off; in that case, run it again.")
         problems += [
             f"The key index in {cache_dir} disagrees with the table; repair rebuilds it."
             for cache_dir in sorted(wrong_indexes)

@@ -1,19 +1,24 @@
 """Finding what a table holds for some keys: where their rows are, their cells and their past."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from headrace.errors import StorageError
 from headrace.inputs.batch import Notation
 from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.values.arrays import Integers, one_chunk, to_mask
 from headrace.table.cache.patch_cache import PatchCache
+from headrace.table.cache.purging import purge_cache
 from headrace.table.core.definition import stored_names
+from headrace.table.core.documents import last_erasure
 from headrace.table.core.keys import Hashes, hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.index.key_index import Found, KeyIndex
 from headrace.table.journals import tombstones
+from headrace.table.journals.erased import ErasedKeys
 from headrace.table.merge.protocol import Absorbed, Past, StoredRows, Wanted
 
 _NO_CELLS = pa.table({})
@@ -26,9 +31,15 @@ class Lookup:
         self.view, self.index = view, KeyIndex(view, cache_dir)
         self._cache = PatchCache(view, cache_dir)
         self._tombstones = tombstones.Tombstones(view, cache_dir)
+        self.erased, self._cache_dir = ErasedKeys(view), cache_dir
+        self._erasure: int | None = None  # The last that the cache has been cleared of.
 
     def find(self, keys: Hashes) -> Found:
         """Look up the keys' rows, and the sequences of their rows or their tombstones."""
+        if (erasure := last_erasure(self.view.snapshot)) != self._erasure:
+            with suppress(StorageError):  # Trouble with a cache must stop no write.
+                purge_cache(self.view, self._cache_dir)
+                self._erasure = erasure
         found, definition = self.index.find(keys), self.view.definition
         if definition.sequence and not definition.merging.scd2:
             found.sequences.extend(self._tombstones.find(keys, np.flatnonzero(found.file < 0)))

@@ -25,6 +25,7 @@ from headrace.table.journals.tombstones import absorbed_columns, absorbed_record
 from headrace.table.merge.choice import choose_rule
 from headrace.table.merge.keyed import StoredKeys, judge_changes
 from headrace.table.merge.protocol import Edits, KeySequences, RefusedRecords
+from headrace.table.write.late_records import judge_erased
 from headrace.table.write.lookup import Lookup
 from headrace.table.write.row_ids import with_kept_ids
 from headrace.table.write.truncation.floors import Remainder, are_below_floors
@@ -50,15 +51,27 @@ def plan_write(
     lookup: Lookup, fill_counts: FillCounts, changes: Changes, grouped: Grouped, *, is_late: bool
 ) -> WritePlan:
     """Merge the changes with what is stored, or raise `RefusedRecords`."""
-    if (is_below := are_below_floors(lookup.view, changes, grouped)) is not None:
-        rest = Remainder.of(changes, grouped, ~is_below)
+    is_stale = are_below_floors(lookup.view, changes, grouped)
+    erased = judge_erased(lookup.view, lookup.erased, changes, grouped)
+    if erased and erased.is_late.any():
+        is_stale = erased.is_late if is_stale is None else is_stale | erased.is_late
+    if is_stale is None:
+        plan = _merge(lookup, fill_counts, changes, grouped, is_late=is_late)
+    else:
+        rest = Remainder.of(changes, grouped, ~is_stale)
         try:
-            plan = plan_write(lookup, fill_counts, rest.changes, rest.grouped, is_late=is_late)
+            plan = _merge(lookup, fill_counts, rest.changes, rest.grouped, is_late=is_late)
         except RefusedRecords as refused:
             raise RefusedRecords(
-                np.flatnonzero(~is_below)[refused.records], refused.reasons
+                np.flatnonzero(~is_stale)[refused.records], refused.reasons
             ) from None
-        return replace(plan, effects=rest.all_effects(plan.effects))
+        plan = replace(plan, effects=rest.all_effects(plan.effects))
+    return replace(plan, notices=[*plan.notices, *erased.notices(plan.effects)]) if erased else plan
+
+
+def _merge(
+    lookup: Lookup, fill_counts: FillCounts, changes: Changes, grouped: Grouped, *, is_late: bool
+) -> WritePlan:
     view, found = lookup.view, lookup.find(grouped.keys)
     if not len(changes.rows):
         return _place(view, fill_counts, _no_edits(changes), grouped.keys, found)

@@ -14,6 +14,7 @@ from headrace.table.core.journal import TOMBSTONES
 from headrace.table.core.keys import Hashes
 from headrace.table.core.view import TableView
 from headrace.table.index.key_index import Found
+from headrace.table.journals import erased
 from headrace.table.write.plan import WritePlan
 from headrace.table.write.preparing import Prepared, Shards
 
@@ -63,5 +64,6 @@ def _are_shards_unchanged(view: TableView, version: int, shards: Shards) -> bool
 
 def _basis(view: TableView) -> tuple[object, ...]:
     """A snapshot is another object once the log has been read afresh, as after a restore."""
-    snapshot = view.snapshot
-    return snapshot, snapshot.metadata, view.state.segments(TOMBSTONES), view.state.floors
+    snapshot, state = view.snapshot, view.state
+    journals = state.segments(TOMBSTONES), state.segments(erased.JOURNAL)
+    return snapshot, snapshot.metadata, journals, state.floors

@@ -97,7 +97,7 @@ class Source(Protocol[OwnPiece]):
     def provenance(self, pieces: Sequence[OwnPiece]) -> Provenance:
         """Say where the pieces of a commit came from, for the table's history."""
         origins = (piece.batch.origin for piece in pieces if piece.batch)
-        return Provenance.of(self.name or "files", origins)
+        return Provenance.of_batches(self.name or "files", origins)
 
     def acknowledge(self, at: Positions) -> None:
         """Let go of what is before these positions, which are durable. It may be told twice."""

@@ -34,6 +34,7 @@ from headrace.table.write.rebasing import Planned
 from headrace.table.write.refusing import plan_without_refused
 from headrace.table.write.report import Report
 from headrace.table.write.retyping import widen_and_prepare
+from headrace.table.write.row_inputs import row_inputs
 from headrace.table.write.staged_files import StagedFiles, Written
 from headrace.table.write.streams.spooled_rows import SpooledRows
 from headrace.table.write.streams.stream_writer import StreamWriter
@@ -207,7 +208,8 @@ class Writer:
             schema=schema,
             state=state,
             definition=definition,
-            details=write.provenance.details(report.result),
+            details=write.provenance.details(report.result)
+            | row_inputs(write.provenance, prepared, plan, written.files),
         )
         if plan is not None and report.result.version == view.version:
             self._learn(plan, written)

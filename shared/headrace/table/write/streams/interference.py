@@ -3,7 +3,7 @@
 Looking every key up again would take so long that a busy table would win each race.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
@@ -17,6 +17,7 @@ from headrace.table.core.journal import TOMBSTONES, Segment, read_in_slices
 from headrace.table.core.keys import Words, hashes_of
 from headrace.table.core.state import Floor
 from headrace.table.core.view import TableView
+from headrace.table.journals import erased
 from headrace.table.write.streams.repeats import are_among
 
 _KEYS_MAX = 1 << 22  # With more, every slice is planned again.
@@ -29,11 +30,17 @@ class Baseline:
     files: Mapping[str, DataFile]
     tombstones: frozenset[Segment]
     floors: Mapping[int, Floor]
+    erased: Sequence[Segment]
 
     @classmethod
     def of(cls, view: TableView) -> Self:
         state = view.state
-        return cls(dict(view.snapshot.files), frozenset(state.segments(TOMBSTONES)), state.floors)
+        return cls(
+            dict(view.snapshot.files),
+            frozenset(state.segments(TOMBSTONES)),
+            state.floors,
+            state.segments(erased.JOURNAL),
+        )
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,8 @@ def _compare(baseline: Baseline, view: TableView) -> Interference | None:
     files, held = view.snapshot.files, sum(each.rows for each in view.state.segments(TOMBSTONES))
     # A truncate changes which records are stale, by its floor or by clearing tombstones.
     if view.state.floors != baseline.floors or held < sum(s.rows for s in baseline.tombstones):
+        return None
+    if view.state.segments(erased.JOURNAL) != baseline.erased:
         return None
     added = [file for path, file in files.items() if path not in baseline.files]
     segments = [each for each in view.state.segments(TOMBSTONES) if each not in baseline.tombstones]

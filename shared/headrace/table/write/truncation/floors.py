@@ -19,6 +19,7 @@ from headrace.inputs.batch import Notation
 from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.roles import is_among
+from headrace.inputs.truncates import truncating_batch
 from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_mask
 from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.keys import Grouped
@@ -61,6 +62,13 @@ def floor_of(view: TableView, given: pa.Table, notation: Notation) -> Floor:
             values[0].as_py().hex() if kind == pa.binary() else values.cast(pa.string())[0].as_py()
         )
     return tuple(texts)
+
+
+def given_sequence(view: TableView, sequence: object) -> dict[str, pa.Scalar]:
+    """Return a user's value, or dict by column, in the types of the sequence's columns."""
+    floor = floor_of(view, truncating_batch(sequence).rows, Notation.CSV)
+    row = typed(floor, view.columns(view.definition.sequence))
+    return {name: row[name][0] for name in row.column_names}
 
 
 def typed(floor: Floor, schema: pa.Schema) -> pa.Table:

@@ -1,0 +1,73 @@
+"""Clearing Redis of erased rows. Its files have each push long after it is committed."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, cast
+
+from redis import Redis, ResponseError
+
+from headrace.cluster.core import names
+from headrace.cluster.inbox.inbox import Inbox
+from headrace.errors import ServiceError
+
+_LOOK_SECONDS = 0.05
+_STALLED_SECONDS = 15
+
+
+def forget_quotes(redis: Redis, tables: Iterable[str]) -> None:
+    """Delete the status and the outcomes that quote a row. The table has all that is still true."""
+    for table in tables:
+        redis.hdel(names.status_key(table), "recent_rejects")
+        redis.delete(names.failures_key(table))
+    for key in redis.scan_iter(names.receipt_key("*"), count=1000):
+        outcome = cast(bytes | None, redis.lindex(key, 0)) or b""
+        if b'"rejects": [[' in outcome or outcome.startswith(b'{"error"'):
+            redis.delete(key)
+
+
+def tables_at(redis: Redis, location: str) -> list[str]:
+    """Return the names under which a table has an inbox, whether or not it is served now."""
+    prefix = names.inbox_keys("")[2]
+    keys = redis.scan_iter(f"{prefix}*", count=1000)
+    found = (key for key in keys if redis.hget(key, "location") == location.encode())
+    return [key.decode().removeprefix(prefix) for key in found]
+
+
+def await_pushes(redis: Redis, table: str, on_progress: Callable[[str], None]) -> bool:
+    """Wait for the pushes that are in an inbox now, while they move. Return whether they went."""
+    inbox = Inbox(redis, table)
+    last, first, moved_at = inbox.backlog().newest, None, time.monotonic()
+    while last and (oldest := inbox.backlog().oldest) and oldest <= last:
+        if oldest != first:
+            first, moved_at = oldest, time.monotonic()
+        elif time.monotonic() > moved_at + _STALLED_SECONDS:
+            return False
+        on_progress("Waiting for the pushes that were accepted before...")
+        time.sleep(_LOOK_SECONDS)
+    return True
+
+
+def start_rewrite(redis: Redis) -> bool:
+    """Have Redis write its files anew. Return False if an earlier rewrite is in the way."""
+    with suppress(ResponseError):
+        return bool(redis.bgrewriteaof())
+    return False
+
+
+def rewrite_files(redis: Redis) -> None:
+    def await_end() -> dict[str, Any]:
+        while True:
+            facts = redis.info("persistence")
+            if not (facts["aof_rewrite_in_progress"] or facts["aof_rewrite_scheduled"]):
+                return facts
+            time.sleep(_LOOK_SECONDS)
+
+    await_end()
+    # A rewrite that has begun since then does as well as ours.
+    has_begun = start_rewrite(redis) or redis.info("persistence")["aof_rewrite_in_progress"]
+    if await_end()["aof_last_bgrewrite_status"] != "ok" or not has_begun:
+        raise ServiceError(
+            "The table is erased, but Redis could not rewrite its files; free some of its disk, "
+            "and run the erase again."
+        )

@@ -1,0 +1,40 @@
+"""Finding keys in text that could not be parsed, and so has no key column to compare."""
+
+import json
+import re
+from collections import defaultdict
+
+import pyarrow as pa
+
+from headrace.inputs.values.json_values import to_python, to_text
+
+_WORD = re.compile(r"\w+")
+
+
+class Mentions:
+    """A search for text that has every value of some key, as whole words.
+
+    Case, punctuation and leading zeros do not count, so that it holds however a file quotes them.
+    """
+
+    def __init__(self, keys: pa.Table) -> None:
+        self._by_word: dict[str, list[list[str]]] = defaultdict(list)
+        for values in zip(*map(to_python, keys.columns), strict=True):
+            texts = list(map(to_text, values))
+            for spelled in {tuple(texts), tuple(json.dumps(text) for text in texts)}:
+                phrases = list(filter(None, map(_words, spelled)))
+                if words := [word for phrase in phrases for word in phrase]:
+                    self._by_word[max(words, key=len)].append(list(map(_joined, phrases)))
+
+    def are_in(self, text: str) -> bool:
+        joined = _joined(words := _words(text))
+        keys = (key for word in self._by_word.keys() & words for key in self._by_word[word])
+        return any(all(value in joined for value in key) for key in keys)
+
+
+def _words(text: str) -> list[str]:
+    return [word.lstrip("0") or "0" for word in _WORD.findall(text.casefold())]
+
+
+def _joined(words: list[str]) -> str:
+    return f" {' '.join(words)} "

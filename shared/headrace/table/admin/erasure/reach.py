@@ -1,0 +1,74 @@
+"""How far back a table's history holds some keys, and which files the later versions need."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from headrace.delta.actions import DataFile
+from headrace.delta.log_listing import LogListing
+from headrace.table.admin.past.columns import PastColumns
+from headrace.table.admin.past.finder import KeyFinder
+from headrace.table.admin.past.walk import walk
+from headrace.table.core.view import TableView
+
+
+class _Dead(NamedTuple):
+    """A data file that has left the table."""
+
+    file: DataFile
+    columns: PastColumns | None  # None if the log no longer says.
+    since: int  # The version that added it.
+    until: int  # The last version whose commit names it.
+
+
+@dataclass
+class Past:
+    """What the log says of the files that are not live."""
+
+    oldest: int
+    dead: dict[str, _Dead] = field(default_factory=dict)  # By their paths in storage.
+    changes: list[int] = field(default_factory=list)  # The versions that a subscriber hears of.
+
+    @classmethod
+    def read(cls, view: TableView) -> Self:
+        past, since = cls(LogListing.read(view.storage).oldest), dict[str, int]()
+        for step in walk(view, past.oldest):
+            (before, earlier), (after, columns), version = step.before, step.after, step.version
+            for action in step.actions if version == past.oldest else ():
+                if "remove" in action:
+                    past._note(DataFile.named_by(action["remove"]), None, version, version)
+            for file in before:
+                past._note(file, earlier, since[file.path], version)
+            for file in after:
+                since.setdefault(file.path, version)
+                past.dead.pop(file.storage_path, None)
+            for cdc in (action["cdc"] for action in step.actions if "cdc" in action):
+                past._note(DataFile.from_json(cdc | {"modificationTime": 0}), columns, 0, version)
+            if step.changes_rows or columns is not earlier:
+                past.changes.append(version)
+        return past
+
+    def _note(self, file: DataFile, columns: PastColumns | None, since: int, until: int) -> None:
+        self.dead[file.storage_path] = _Dead(file, columns, since, until)
+
+    def first_clean_version(
+        self, finder: KeyFinder, added_by: int, on_progress: Callable[[str], None]
+    ) -> int:
+        """Return the version from which no commit names a file that has, or may have had, a key.
+
+        The files that came after the version `added_by` are known to be clean. The log has the
+        statistics of a file that is vacuumed, and nobody can say any more whose those are.
+        """
+        suspects = (each for each in self.dead.values() if each.since <= added_by)
+        for file, columns, _, until in sorted(suspects, key=lambda each: -each.until):
+            on_progress(f"Searching the files of version {until:,}...")
+            try:
+                rows = columns and finder.rows_in(file, columns)
+            except FileNotFoundError:
+                rows = None
+            if rows is None or rows:
+                return until + 1
+        return self.oldest
+
+    def dead_before(self, version: int) -> Collection[str]:
+        return {path for path, each in self.dead.items() if each.until < version}

@@ -1,0 +1,78 @@
+"""The part of a table's state that a restore takes back: its tombstones and its floors."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.delta.log import read_commit
+from headrace.delta.snapshot import Snapshot
+from headrace.table.admin.past.columns import PastColumns
+from headrace.table.admin.past.commits import entry_of
+from headrace.table.core import journal
+from headrace.table.core.documents import STATE
+from headrace.table.core.journal import FOLDED, TIME, TOMBSTONES, Segment
+from headrace.table.core.state import Floor, TableState
+from headrace.table.core.transaction import Transaction
+from headrace.table.core.view import TableView
+
+
+@dataclass(frozen=True)
+class Rewound:
+    """An earlier version's deletes and truncate. The tombstones are staged copies."""
+
+    tombstones: list[Segment]
+    floor: Floor | None  # None if that version's state is gone.
+
+    @classmethod
+    def stage(cls, transaction: Transaction, past: Snapshot, columns: PastColumns) -> Self:
+        """They are copied, because vacuum may take the originals at any moment."""
+        view, state = transaction.view, None
+        with suppress(FileNotFoundError):
+            number = STATE.number_in(past)
+            is_void = number in view.definition.void_pointers
+            state = TableState.read(view.storage, None if is_void else number)
+        floor = None if state is None else _floor_of(state)
+        today = view.snapshot.schema
+        kept = [name for name, old in columns.then.items() if old.type == today.field(name).type]
+        # A change of columns converts the tombstones' cells, but only those of its own version.
+        if state is not None and len(kept) == len(past.schema):
+            with suppress(FileNotFoundError):
+                return cls(_stage(transaction, _records(view, state.segments(TOMBSTONES))), floor)
+        return cls(_stage(transaction, _made_by(view, past.version)), floor)
+
+    def applied_to(self, view: TableView) -> TableState:
+        state = view.state.with_journal(TOMBSTONES, self.tombstones)
+        if self.floor is None:
+            return state
+        return state.with_floor(range(view.definition.stripes), self.floor)
+
+
+def _floor_of(state: TableState) -> Floor:
+    """Shards differ only while a truncate is under way, and then it counts as still to come."""
+    floors = {shard.floor for shard in state.shards.values()}
+    return floors.pop() if len(floors) == 1 else ()
+
+
+def _records(view: TableView, segments: Sequence[Segment]) -> Iterator[pa.Table]:
+    for segment in segments:
+        yield from journal.read_in_slices(view.storage, segment)
+
+
+def _made_by(view: TableView, version: int) -> Iterator[pa.Table]:
+    """Yield those of today's tombstones that are no younger than a version."""
+    actions = []
+    with suppress(FileNotFoundError):
+        actions = read_commit(view.storage, version)
+    time_ms = round(entry_of(view, version, actions).time.timestamp() * 1000)
+    for records in _records(view, view.state.segments(TOMBSTONES)):
+        yield records.filter(pc.less_equal(records[TIME], time_ms))
+
+
+def _stage(transaction: Transaction, records: Iterator[pa.Table]) -> list[Segment]:
+    storage, uploads = transaction.view.storage, transaction.uploads
+    staged = (journal.write_segment(storage, TOMBSTONES, r, FOLDED, uploads) for r in records)
+    return [segment for segments in staged for segment in segments]
