@@ -35,6 +35,8 @@ from headrace.sources.loading import load, sync
 from headrace.storage.storage import Location, Storage
 from headrace.table.admin.adoption import adopt
 from headrace.table.admin.altering import alter, parse_types
+from headrace.table.admin.columns.checking import parse_column_change
+from headrace.table.admin.columns.renaming import AlterResult
 from headrace.table.admin.compacting import compact_now
 from headrace.table.admin.declare import create_table, with_rules
 from headrace.table.admin.deleting import Deletion
@@ -395,11 +397,15 @@ class Table:
         where: str | None = None,
         hash: str | Sequence[str] | None = None,
         drop: str | Sequence[str] | None = None,
-    ) -> None:
-        """Change columns' types, options or shaping, or add columns, as `headrace alter` does.
+        rename_columns: Mapping[str, str] | None = None,
+        drop_columns: str | Sequence[str] | None = None,
+        dry_run: bool = False,
+    ) -> AlterResult:
+        """Change columns, options or shaping, as `headrace alter` does.
 
         A new type rewrites the table, and raises `InvalidInput` if a stored value would not fit it.
-        Each type is committed in turn, and then the options together.
+        Each type is committed in turn, then the options together, and last the renames and drops
+        together. So the other arguments call the columns by their old names.
 
         Args:
             types: A type for each column, as a name such as "decimal(10,2)" or as an Arrow type. A
@@ -407,14 +413,19 @@ class Table:
             options: Table options, such as `{"history_retention": "2d"}`.
             rename, derive, where, hash, drop: As in `create`. Each that is given replaces that step
                 for later input, and an empty one ends it. Stored rows stay as they are.
+            rename_columns: A new name for each of some columns. Input may still have the old one.
+            drop_columns: Columns to take out of the table, and to leave out of later input. Both of
+                these rewrite the table, unless it has the option `column_mapping`.
+            dry_run: Change nothing, and return what the renames and drops would do.
         """
         kinds = parse_types({} if types is None else types)
         parsed = parse_options({} if options is None else options)
         shaping = DeclaredShaping(rename=rename, derive=derive, where=where, hash=hash, drop=drop)
-        if not kinds and not parsed and shaping == DeclaredShaping():
+        columns = parse_column_change(rename_columns, drop_columns)
+        if not (kinds or parsed or columns) and shaping == DeclaredShaping():
             raise InvalidUsage("Say what to change, with types={...} or options={...}.")
         # Writes in other threads go on meanwhile.
-        alter(self._view.reopen(), kinds, parsed, shaping)
+        return alter(self._view.reopen(), kinds, parsed, shaping, columns, dry_run=dry_run)
 
     def history(
         self, key: Mapping[str, object] | None = None, *, limit: int | None = None

@@ -99,6 +99,13 @@ set_flag = click.option(
     callback=_pairs,
     help="Set an option, such as target_row_num=500000. Repeatable.",
 )
+rename_column_flag = _pairs_flag("--rename-column", "OLD=NEW", "Rename a column of the table.")
+drop_column_flag = click.option(
+    "--drop-column",
+    metavar="NAME",
+    multiple=True,
+    help="Take a column and its values out of the table. Repeatable.",
+)
 vectors_flag = click.option(
     "--deletion-vectors/--no-deletion-vectors",
     default=None,

@@ -6,8 +6,10 @@ import click
 
 from headrace.cli.flags import (
     columns_flag,
+    drop_column_flag,
     json_flag,
     redis_flag,
+    rename_column_flag,
     set_flag,
     shaping_flags,
     state_dir_flag,
@@ -85,18 +87,23 @@ def verify(table: str, redis_url: str | None, state_dir: str, **keywords: bool) 
 @click.command()
 @click.argument("table")
 @type_flag
+@rename_column_flag
+@drop_column_flag
 @set_flag
+@click.option("--dry-run", is_flag=True, help="Only say what would change.")
 @json_flag
 @shaping_flags
 def alter(table: str, **keywords: Any) -> int:
-    """Change a column's type, add a column, or change an option or the shaping of TABLE.
+    """Add, retype, rename or drop a column, or change an option or the shaping of TABLE.
 
-    A new type rewrites the whole table, and is refused if a value would not fit. A shaping flag
-    replaces that whole step for later input, and an empty value ends it.
+    A new type rewrites the whole table, and is refused if a value would not fit. A rename or a drop
+    rewrites it too, unless it has column_mapping; input may still have the old names. A shaping
+    flag replaces that whole step for later input, and an empty value ends it.
 
     \b
     Example:
       headrace alter lake/orders --type amount=double
+      headrace alter lake/orders --rename-column amount=total --drop-column note
       headrace alter lake/orders --drop ssn,phone --where ''
     """
     from headrace.cli.commands.alter import alter_table

@@ -24,6 +24,7 @@ from headrace.sources.landing.folder import (
 from headrace.sources.landing.listing import Folder
 from headrace.storage.storage import Storage, is_within
 from headrace.table.admin import declare
+from headrace.table.admin.columns.outdated import edits_to_make, up_to_date
 from headrace.table.core.view import TableView
 
 
@@ -123,6 +124,7 @@ def _check(
         unread = (topic for topic in table.topics if not view.state.position(0, topic.source))
         checked.changes.extend(f"read {topic.origin}" for topic in unread)
         checked.warnings.extend([*_kept_options(view, table, earlier), *_kept_modes(landing)])
+        checked.warnings.extend([] if is_new else edits_to_make(view, table.flags))
     return checked
 
 
@@ -184,7 +186,7 @@ def _kept_modes(folders: Sequence[LandingFolder]) -> Iterator[str]:
 
 
 def _option_changes(view: TableView, table: TableConfig) -> Iterator[str]:
-    for name, value in parse_options(table.flags.options).items():
+    for name, value in parse_options(up_to_date(view, table.flags).options).items():
         if (stored := getattr(view.definition.parsed_options, name)) != value:
             yield f"change {name} from {stored} to {value}"
 

@@ -19,7 +19,8 @@ from headrace.inputs.roles import check_columns, check_role_types, is_among
 from headrace.inputs.values.names import check_new_names
 from headrace.options import LANDING_OPTIONS, parse_options
 from headrace.storage.storage import Storage
-from headrace.table.admin.altering import parse_types, set_options, set_shaping
+from headrace.table.admin.altering import known_types, parse_types, set_options, set_shaping
+from headrace.table.admin.columns.outdated import definition_up_to_date, up_to_date
 from headrace.table.admin.merging import (
     check_merging,
     flag_differences,
@@ -106,7 +107,7 @@ def _open_if_alike(storage: Storage, wanted: Definition) -> TableView | None:
     with suppress(TableNotFound):
         view = TableView.open(storage)
         view.catch_up()
-        if differences := list(_differences(view, wanted)):
+        if differences := list(_differences(view, definition_up_to_date(view, wanted))):
             raise TableExists(
                 f"There is already a table at {storage.location}, and it has "
                 f"{'; '.join(differences)}. Make the call agree with it, open it with Table.open, "
@@ -128,7 +129,7 @@ def _differences(view: TableView, wanted: Definition) -> Iterator[str]:
     for name, stored, given in merging_differences(view.definition.merging, wanted.merging):
         yield f"{name}={stored or None}, not {given or None}"
     yield from shaping_differences(view.definition.shaping, wanted.shaping)
-    known = _known_types(view)
+    known = known_types(view)
     for name, kind in wanted.roles.types.items():
         if (found := known.get(name.lower())) is None:
             yield f"no column {name!r}"
@@ -141,12 +142,6 @@ def _differences(view: TableView, wanted: Definition) -> Iterator[str]:
 
 def _are_same_columns(some: list[str], others: list[str]) -> bool:
     return list(map(str.lower, some)) == list(map(str.lower, others))
-
-
-def _known_types(view: TableView) -> dict[str, pa.DataType]:
-    """Return the types of a table's columns, present or only declared, by lower-case name."""
-    known = {field.name.lower(): field.type for field in view.snapshot.schema}
-    return known | {name.lower(): kind for name, kind in view.definition.roles.types.items()}
 
 
 def open_or_define(
@@ -177,6 +172,8 @@ def open_or_define(
         )
         return TableView(storage, with_rules(definition, flags.shaping, flags.merging)), True
     view.catch_up()
+    flags = up_to_date(view, flags)
+    options, types = parse_options(flags.options), parse_types(flags.types)
     _check_agreement(view, flags, types, {} if sets_any_option else options)
     stored = view.definition.shaping
     if differing := changed_steps(stored, wanted := with_steps(stored, flags.shaping)):
@@ -196,14 +193,14 @@ def open_or_define(
 def shaping_changes(view: TableView, flags: Declaration) -> list[str]:
     """Say what `save` would change in a table's shaping."""
     stored = view.definition.shaping
-    return [
-        f"change {each}" for each in describe_changes(stored, with_steps(stored, flags.shaping))
-    ]
+    wanted = with_steps(stored, up_to_date(view, flags).shaping)
+    return [f"change {each}" for each in describe_changes(stored, wanted)]
 
 
 def save(view: TableView, flags: Declaration, *, is_new: bool) -> TableView:
     """Store changed options and shaping, or a new table, unless another has just created it."""
     if not is_new:
+        flags = up_to_date(view, flags)
         if shaping_changes(view, flags):
             set_shaping(view, flags.shaping)
         if view.options != view.definition.parsed_options:
@@ -245,12 +242,15 @@ def _check_agreement(
                 )
             raise refuse(flag, ",".join(stored))
     if flags.shards not in (None, definition.shards):
-        raise refuse("--shards", definition.shards)
+        raise InvalidUsage(
+            f"Table {view.storage.location} was created with --shards {definition.shards}; leave "
+            f"the flag out, or first run: headrace reshard TABLE --shards {flags.shards}"
+        )
     if flags.deletion_vectors not in (None, definition.deletion_vectors):
         raise refuse("deletion_vectors", str(definition.deletion_vectors).lower())
     for flag, spelled in flag_differences(definition.merging, flags.merging):
         raise refuse(flag, spelled)
-    known = _known_types(view)
+    known = known_types(view)
     for name, kind in types.items():
         if (found := known.get(name.lower())) is None:
             raise refuse("--type", None)

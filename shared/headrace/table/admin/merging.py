@@ -13,7 +13,7 @@ from headrace.table.core.definition import Definition, column_names
 
 def with_merging(definition: Definition, given: DeclaredMerging) -> Definition:
     """Return a new table's definition with its merge rules, or raise for a mistake in them."""
-    definition = replace(definition, merging=_parsed(given))
+    definition = replace(definition, merging=parse_merging(given))
     check_merging(definition)
     return definition
 
@@ -37,12 +37,12 @@ def merging_differences(stored: Merging, wanted: Merging) -> Iterator[tuple[str,
 
 def flag_differences(stored: Merging, given: DeclaredMerging) -> Iterator[tuple[str, str]]:
     """Yield each flag that was given otherwise than the table has it, with the table's value."""
-    for name, value, _ in merging_differences(stored, _parsed(given)):
+    for name, value, _ in merging_differences(stored, parse_merging(given)):
         if getattr(given, name) is not None:
             yield "--" + name.replace("_", "-").replace("groups", "group"), _spelled(value)
 
 
-def _parsed(given: DeclaredMerging) -> Merging:
+def parse_merging(given: DeclaredMerging) -> Merging:
     if not isinstance(given.scd2, bool | None):
         raise InvalidUsage(f"scd2 must be True or False, not {given.scd2!r}.")
     aggregate = _by_column("aggregate", given.aggregate, '{"clicks": "sum"}')

@@ -82,10 +82,13 @@ def _read_group(standalone: StandaloneWriter, start: int, end: int) -> Numbered:
 def _stored(standalone: StandaloneWriter, start: int, end: int) -> Iterator[tuple[Integers, Batch]]:
     view = standalone.writer.view
     expired_ms = view.expired_ms(view.options.reject_retention)
+    named_us = view.definition.shaping.named_us  # The columns may be renamed before the write.
     for segment in view.state.segments(REPLAYABLE):
         records = journal.read(view.storage, [segment], expired_ms)
         first = records["first"].to_numpy()
-        yield from replayable.numbered_batches(records.filter((start <= first) & (first < end)))
+        wanted = records.filter((start <= first) & (first < end))
+        for numbers, batch in replayable.numbered_batches(wanted):
+            yield numbers, replace(batch, named_us=named_us)
 
 
 def _due(

@@ -16,6 +16,7 @@ from headrace.inputs.fit.shaping.shaped_columns import table_type
 from headrace.inputs.fit.shaping.sql import parse
 from headrace.inputs.roles import is_among
 from headrace.inputs.shaping import FILE, STEPS, WHERE, Shaping
+from headrace.table.core.columns.rules import without_former
 from headrace.table.core.definition import Definition, column_names
 from headrace.table.core.documents import read_records
 from headrace.table.core.journal import REPLAYABLE
@@ -37,7 +38,11 @@ def with_shaping(definition: Definition, given: DeclaredShaping) -> Definition:
     # A column that has been hashed stays so when it is dropped, in case it comes back.
     for name in sorted(_plain(after, "hash") & _plain(after, "drop") - _plain(before, "hash")):
         raise InvalidUsage(f"Column {name!r} is both hashed and dropped; choose one.")
-    definition = replace(definition, shaping=after)
+    # A dropped column comes back when a step is declared to make it.
+    known = [*before.derive, *before.rename.values()]
+    made = [name for name in (*after.derive, *after.rename.values()) if not is_among(name, known)]
+    back = [name for name in made if is_among(name, before.unstored)]
+    definition = without_former(replace(definition, shaping=after), back)
     check_shaping(definition, _NO_COLUMNS, before)
     return definition
 
@@ -62,11 +67,7 @@ def check_shaping(definition: Definition, schema: pa.Schema, before: Shaping | N
     shaping = definition.shaping
     if not shaping:
         return
-    for step, sql in shaping.expressions.items():
-        try:
-            parse(sql)
-        except InvalidUsage as error:
-            raise InvalidUsage(f"{_subject(shaping, step)} is wrong: {error}") from None
+    check_syntax(shaping)
     if reason := next(_conflicts(definition), None):
         raise InvalidUsage(reason)
     is_alike = before is not None and before.derive.keys() <= shaping.derive.keys()
@@ -74,6 +75,14 @@ def check_shaping(definition: Definition, schema: pa.Schema, before: Shaping | N
     for step, sql in shaping.expressions.items():
         if earlier.get(step) != sql and (fault := _fault_of_inputs(definition, schema, step)):
             raise InvalidUsage(f"{_subject(shaping, step)} is wrong: {fault}")
+
+
+def check_syntax(shaping: Shaping) -> None:
+    for step, sql in shaping.expressions.items():
+        try:
+            parse(sql)
+        except InvalidUsage as error:
+            raise InvalidUsage(f"{_subject(shaping, step)} is wrong: {error}") from None
 
 
 def reshaped(
@@ -86,6 +95,8 @@ def reshaped(
     definition, before = view.definition, view.definition.shaping
     for name, kind in (types or {}).items():
         definition = definition.with_type(name, kind)
+        if not is_among(name, before.drop):
+            definition = without_former(definition, [name])
     changed = with_shaping(definition, given)
     check_shaping(changed, view.snapshot.schema, before)
     after = changed.shaping

@@ -1,5 +1,6 @@
 """Giving a batch's columns the table's names."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pyarrow as pa
 
 from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.fit.shaping.columns import Part, joined, parts_of
+from headrace.inputs.roles import is_among
 from headrace.inputs.shaping import Refusal, Shaping
 from headrace.inputs.values.arrays import Mask, to_mask
 
@@ -52,7 +54,7 @@ def renamed(batch: Batch, shaping: Shaping) -> Batch:
 
 def _renamed_table(rows: pa.Table, shaping: Shaping) -> tuple[pa.Table, dict[str, Mask]]:
     """Return the table, and for each column that had several names the rows that used two."""
-    targets = {name.lower(): name for name in (*shaping.hash, *shaping.rename.values())}
+    targets = {name.lower(): name for name in (*shaping.hash, *shaping.renames.values())}
     positions: dict[str | int, list[int]] = {}
     for position, name in enumerate(rows.column_names):
         positions.setdefault(targets.get(shaping.renamed(name).lower(), position), []).append(
@@ -75,3 +77,13 @@ def _renamed_table(rows: pa.Table, shaping: Shaping) -> tuple[pa.Table, dict[str
         fields.append(field.with_name(name).with_type(column.type))
         columns.append(column)
     return pa.Table.from_arrays(columns, schema=pa.schema(fields)), doubles
+
+
+def without_notes(batch: Batch, dropped: Sequence[str]) -> Batch:
+    """Return a batch that says nothing of some columns. The caller takes them out of its rows."""
+    return replace(
+        batch,
+        types={name: kind for name, kind in batch.types.items() if not is_among(name, dropped)},
+        given={name: sets for name, sets in batch.given.items() if not is_among(name, dropped)},
+        from_path=frozenset(name for name in batch.from_path if not is_among(name, dropped)),
+    )

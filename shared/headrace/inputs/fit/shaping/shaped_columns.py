@@ -11,6 +11,7 @@ from headrace.inputs.batch import Batch, Notation, Operation
 from headrace.inputs.fit.markers import position_of
 from headrace.inputs.fit.shaping.columns import Part, joined, parts_of
 from headrace.inputs.fit.shaping.readings import Input
+from headrace.inputs.fit.shaping.renaming import without_notes
 from headrace.inputs.fit.subsets import is_made_of_values, rows_alone
 from headrace.inputs.roles import Roles, is_among
 from headrace.inputs.shaping import FILE
@@ -132,15 +133,12 @@ class ShapedColumns:
         )
 
     def drop(self) -> None:
-        batch, dropped = self.batch, self._roles.shaping.drop
+        batch, dropped = self.batch, self._roles.shaping.unstored
         kept = [n for n, name in enumerate(batch.rows.column_names) if not is_among(name, dropped)]
         self.batch = replace(
-            batch,
+            without_notes(batch, dropped),
             # A table without columns would forget its rows.
             rows=batch.rows.select(kept) if kept else pa.table({"": pa.nulls(self.count)}),
-            types={name: kind for name, kind in batch.types.items() if not is_among(name, dropped)},
-            given={name: sets for name, sets in batch.given.items() if not is_among(name, dropped)},
-            from_path=frozenset(name for name in batch.from_path if not is_among(name, dropped)),
         )
 
     def finished(self) -> Batch:
@@ -148,7 +146,7 @@ class ShapedColumns:
         batch, remake, schema, roles = self.batch, self.batch.remake, self._schema, self._roles
         if remake is None:
             return batch
-        changed = self._changed.union(name.lower() for name in roles.shaping.drop)
+        changed = self._changed.union(name.lower() for name in roles.shaping.unstored)
         own = [n for n, name in enumerate(batch.rows.column_names) if name.lower() in changed]
         results = Batch(rows=batch.rows.select(own))
 

@@ -14,6 +14,7 @@ from headrace.inputs.fit.shaping.dependencies import key_inputs, steps_to_finish
 from headrace.inputs.fit.shaping.deriving import Deriver
 from headrace.inputs.fit.shaping.hashing import check_key, hashed
 from headrace.inputs.fit.shaping.keyless import KeylessRows
+from headrace.inputs.fit.shaping.old_names import notices_of_old_names, with_todays_names
 from headrace.inputs.fit.shaping.renaming import renamed
 from headrace.inputs.fit.shaping.shaped_columns import ShapedColumns
 from headrace.inputs.fit.shaping.sql import parse
@@ -34,8 +35,9 @@ def shape_batches(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> 
     if any(len(batch.rows) for batch in batches):
         check_key(roles.shaping)
     keyless, shaped = KeylessRows(schema, roles), []
-    for batch in batches:
+    for given in batches:
         try:
+            batch = with_todays_names(given, roles.shaping)
             if batch.is_shaped:
                 shaped.append(_resumed(batch, schema, roles))
             else:
@@ -43,7 +45,7 @@ def shape_batches(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> 
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
             cause = type(error).__name__ if roles.shaping.secrets else str(error).partition("\n")[0]
             raise InvalidInput(
-                f"{batch.origin or 'The batch'} has a column that cannot be shaped ({cause}); "
+                f"{given.origin or 'The batch'} has a column that cannot be shaped ({cause}); "
                 "cast it."
             ) from error
     return shaped
@@ -52,7 +54,7 @@ def shape_batches(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> 
 def check_names(batch: Batch, roles: Roles) -> None:
     """Raise if a header without rows lacks what the key and the sequence are made from."""
     names = batch.rows.column_names
-    if roles.shaping.rename:
+    if roles.shaping.renames:
         names = list(dict.fromkeys(map(roles.shaping.renamed, names)))
     if roles.shaping.derive and not all(is_among(name, names) for name in roles.key):
         inputs = [name for name in key_inputs(roles) if "." not in name]
@@ -92,11 +94,12 @@ def _shaped(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
     if not len(batch.rows):
         return replace(batch, rows=pa.table({}), given={}, types={})
     _check_columns(batch.rows.column_names, replace(roles, key=(), sequence=()), batch.origin)
+    notices = notices_of_old_names(batch, roles.shaping)
     batch = renamed(batch, roles.shaping)
     batch = with_feed_changes(batch, schema, replace(roles, key=key_inputs(roles)))
     file = batch.origin if batch.modified_us is not None else None
     columns = ShapedColumns(batch, schema, roles, file)
-    notices = _unmatched_secrets(columns, schema, roles)
+    notices += _unmatched_secrets(columns, schema, roles)
     if_left_out = _notices_of_where(columns, roles)
     batch = _run(columns, Deriver(columns, schema, roles), roles, None)
     _check_columns(batch.rows.column_names, roles, batch.origin)
@@ -134,7 +137,7 @@ def _resumed(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
                 for step in steps:
                     due.setdefault(step, np.zeros(len(batch.rows), np.bool_))[rows] = True
         batch = replace(batch, refusals=refusals)
-    if not due and not any(name.lower() in present for name in shaping.drop):
+    if not due and not any(name.lower() in present for name in shaping.unstored):
         return batch
     columns = ShapedColumns(batch, schema, roles, file)
     return _run(columns, Deriver(columns, schema, roles, due=due, checks_names=False), roles, due)
@@ -217,7 +220,7 @@ def _with_failures(
 def _unmatched_secrets(columns: ShapedColumns, schema: pa.Schema, roles: Roles) -> list[str]:
     """A misspelt name here would store the very column that it was to keep out."""
     shaping, notices, given = roles.shaping, [], columns.batch.rows.column_names
-    known = shaping.secrets.union(name.lower() for name in schema.names)
+    known = shaping.secrets.union(name.lower() for name in (*schema.names, *shaping.former))
     others = [name for name in given if name.lower() not in known]
     is_patch = bool(schema) and columns.batch.operation is Operation.PATCH
     for step, names in (("hash", shaping.hash), ("drop", shaping.drop)):
@@ -229,7 +232,11 @@ def _unmatched_secrets(columns: ShapedColumns, schema: pa.Schema, roles: Roles) 
                 )
             fix = did_you_mean(name, others)
             may_leak = fix or (others and not (is_patch and step == "drop"))
-            if may_leak and not is_among(name, schema.names) and not columns.deletes.all():
+            if (
+                may_leak
+                and not is_among(name, [*schema.names, *shaping.former])
+                and not columns.deletes.all()
+            ):
                 fix = fix or "check its spelling."
                 notices.append(f"The input has no column {name!r} to {step}; {fix}")
     return notices

@@ -41,7 +41,7 @@ class Converter:
             is_made = is_among(kept.name, [*roles.shaping.derive, *roles.shaping.hash])
             if kept.type == pa.string() and not is_made:
                 declared[kept.name.lower()] = kept.type
-        fields, dropped = [], {name.lower() for name in roles.shaping.drop}
+        fields, dropped = [], {name.lower() for name in roles.shaping.unstored}
         for column in relation.columns:
             kind = delta_type(column, is_key=column.name in relation.key)
             wanted = declared.get(roles.shaping.renamed(column.name).lower(), kind)

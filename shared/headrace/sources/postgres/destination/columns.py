@@ -20,7 +20,8 @@ from headrace.sources.postgres.relations import Relation
 from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.transaction import KEY_CHANGE, Transaction, transact
 from headrace.table.core.view import TableView
-from headrace.table.write.retyping import WouldLoseValues, change_columns
+from headrace.table.write.columns.values import WouldLoseValues
+from headrace.table.write.retyping import change_columns
 
 
 def key_of(relation: Relation, definition: Definition) -> list[str]:
@@ -47,7 +48,7 @@ def wanted_columns(relation: Relation, definition: Definition) -> pa.Schema:
     kept = pa.schema(
         column.with_type(pa.string()) if is_among(name, shaping.hash) else column
         for name, column in columns.items()
-        if not is_among(name, shaping.drop)
+        if not is_among(name, shaping.unstored)
     )
     return pa.schema([*kept, *period_columns(kept, [])]) if definition.merging.scd2 else kept
 

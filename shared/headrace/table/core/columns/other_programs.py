@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from headrace.delta.schema import delta_metadata
+from headrace.delta.column_mapping import column_id
 from headrace.inputs.column_change import ColumnChange
 from headrace.inputs.roles import is_among
 from headrace.table.core.columns.rules import rules_after, with_change, without_former
@@ -45,5 +45,5 @@ def followed(definition: Definition, change: ColumnChange, schema: pa.Schema) ->
 
 
 def _column_ids(schema: pa.Schema) -> tuple[tuple[int, str], ...]:
-    ids = ((delta_metadata(c).get("delta.columnMapping.id"), c.name) for c in schema)
+    ids = ((column_id(column), column.name) for column in schema)
     return tuple((number, name) for number, name in ids if number is not None)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from headrace.delta.schema import delta_metadata
+from headrace.delta.column_mapping import identity_of, is_mapped, physical_name
 from headrace.inputs.column_change import ColumnChange, name_after
 from headrace.inputs.roles import Roles
 from headrace.table.core.columns.rules import roles_after
@@ -18,14 +18,15 @@ def todays_names(view: TableView, version: int, schema: pa.Schema) -> dict[str, 
     """
     changes = [c for c in view.definition.shaping.column_changes if (c.version or 0) > version]
     by_name = {column.name.lower(): column.name for column in view.snapshot.schema}
-    by_physical = {_physical_name(column): column.name for column in view.snapshot.schema}
+    by_physical = {physical_name(column): column.name for column in view.snapshot.schema}
     found = {}
     for column in schema:
-        physical, name = _physical_name(column), name_after(changes, column.name)
-        if None in by_physical:
-            today = name and by_name.get(name.lower())
-        else:  # When mapping is turned on, a column's name becomes its physical name.
-            today = by_physical.get(physical or name)
+        name = name_after(changes, column.name) or ""
+        if is_mapped(view.snapshot):
+            # When mapping is turned on, a column's name becomes its physical name.
+            today = by_physical.get(physical_name(column) if identity_of(column) else name)
+        else:
+            today = by_name.get(name.lower())
         if today:
             found[column.name] = today
     return found
@@ -41,8 +42,3 @@ def roles_at(view: TableView, version: int, schema: pa.Schema) -> Roles:
         sequence=roles_after(roles.sequence, back),
         partition_by=roles_after(roles.partition_by, back),
     )
-
-
-def _physical_name(column: pa.Field) -> str | None:
-    name: str | None = delta_metadata(column).get("delta.columnMapping.physicalName")
-    return name

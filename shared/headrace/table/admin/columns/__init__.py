@@ -1,0 +1,1 @@
+"""Renaming and dropping columns, and reading declarations that still have the old names."""
