@@ -283,7 +283,7 @@ def test_a_table_stops_unchanged_when_it_loses_what_an_expression_reads(mirrorin
     mirroring.start(declarations=shaped(where="n = 0"))
     before = mirroring.rows("t")
 
-    mirroring.db("ALTER TABLE t RENAME n TO number")
+    mirroring.db("ALTER TABLE t DROP n")
 
     assert "no column 'n', which 'n = 0' reads" in mirroring.trouble_of("t")
     assert mirroring.rows("t") == before

@@ -50,6 +50,7 @@ class Chunker:
         self._has_stored_rows = not (
             shaping.derive or shaping.where or definition.partition_by or definition.types
         )
+        self._named_us = shaping.named_us  # A chunk may be committed after a later rename.
         self._fetched_rows_max = _FIRST_FETCHED_ROWS
 
     def chunk_of(self, run: Run, connection: Connection | None) -> tuple[Chunk, int]:
@@ -66,7 +67,8 @@ class Chunker:
         self._check_labels(text.rows)
         rows, given, gone = self._completed(text, run, connection)
         rows, losses = self._converter.convert(rows)
-        batch = Batch(rows=rows, deletes=text.deletes if text.deletes.any() else None, given=given)
+        deletes = text.deletes if text.deletes.any() else None
+        batch = Batch(rows=rows, deletes=deletes, given=given, named_us=self._named_us)
         chunk = Chunk(
             batch=batch,
             lsns=run.lsns[text.message],

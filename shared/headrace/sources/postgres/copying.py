@@ -24,6 +24,7 @@ from headrace.sources.postgres.chunks import SOURCE, LogPosition, positions_of
 from headrace.sources.postgres.decoding.batches import Converter
 from headrace.sources.postgres.destination.columns import follow_columns
 from headrace.sources.postgres.destination.records import SourceRecord
+from headrace.sources.postgres.destination.renames import Rename
 from headrace.sources.postgres.destination.table import LakeTable
 from headrace.sources.postgres.relations import Relation
 from headrace.sources.postgres.server.connection import Connection, connect, reporting_errors
@@ -92,6 +93,10 @@ class Copy:
             raise InvalidUsage(obstacle)
         relation, condition = found.relation, catalog.publication.row_filter(holder, found.relation)
         self._scan = scan = TableScan(mirror.url, holder, relation, condition)
+        if (stored := LakeTable.open(mirror, self._name)) and (
+            rename := Rename.due(stored, relation)
+        ):
+            rename.run()
         table = LakeTable.checked(mirror, relation, session.record)
         table.take_declaration()
         if table.view.version is None:

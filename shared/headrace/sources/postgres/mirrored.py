@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from headrace.sources.postgres.decoding.pgoutput import (
     Run,
 )
 from headrace.sources.postgres.destination.columns import add_columns, secret_columns
+from headrace.sources.postgres.destination.renames import Rename, are_earlier_names
 from headrace.sources.postgres.destination.table import LakeTable
 from headrace.sources.postgres.following import Follower, Pace, PositionLost
 from headrace.sources.postgres.relations import Relation, has_only_gained, keeps_types, why_copy
@@ -66,7 +68,7 @@ class _Ending(NamedTuple):
 
 
 class MirroredTable:
-    """A table that is either followed, being copied, or waiting to be opened or copied."""
+    """A table that is either followed, being copied, or waiting to be opened, renamed or copied."""
 
     def __init__(self, name: TableName, session: Session, queue_of: QueueOf, note: Note) -> None:
         self.name, self.session, self._queue_of, self._note = name, session, queue_of, note
@@ -77,6 +79,9 @@ class MirroredTable:
         self.trouble: Trouble | None = None
         self.parked: Parked | None = None
         self._ending: _Ending | None = None
+        self._rename: Rename | None = None  # Until it starts.
+        self._renaming: Future[None] | None = None
+        self._renamed_under: Identity | None = None
         # It came before the table's position, and holds on.
         self._passed: Description | None = None
         self._table: LakeTable | None = None
@@ -109,7 +114,11 @@ class MirroredTable:
     @property
     def awaits_copy(self) -> bool:
         is_idle = self.is_published and not (self.follower or self.copy or self.parked)
-        return is_idle and time.monotonic() >= self._retry_at
+        return is_idle and not self.is_renaming and time.monotonic() >= self._retry_at
+
+    @property
+    def is_renaming(self) -> bool:
+        return self._renaming is not None and not self._renaming.done()
 
     def resume(
         self, identity: Identity, confirmed: int | None, listed: LogPosition | None, floor: int
@@ -119,8 +128,11 @@ class MirroredTable:
         `confirmed` is the slot's position, or None for a new slot. The lake's record says that the
         table had no change from `listed` up to `floor`.
         """
-        self.follower = self._table = self._ending = None
+        self.follower = self._table = self._ending = self._rename = None
         self.parked = Parked(listed, floor) if listed and confirmed else None
+        if self.is_renaming:
+            return None
+        renaming, self._renaming = self._renaming, None
         table = LakeTable.open(self.session.mirror, self.name)
         if table is None or not (positions := table.positions()):
             self.parked = None
@@ -143,6 +155,10 @@ class MirroredTable:
             self.copy_again("it has changes that this server never had")
         elif needed < confirmed:
             self.copy_again("the slot has passed changes that it lacks")
+        elif error := renaming and renaming.exception():
+            self.copy_again(f"its columns could not be renamed ({error})")
+        elif table.has_unrecorded_names:
+            self.copy_again("its columns were renamed or dropped in the lake")
         else:
             if at.timeline != identity.timeline:
                 at = self._enter_timeline(table, positions, identity.timeline)
@@ -151,6 +167,8 @@ class MirroredTable:
         return None
 
     def unpark(self, identity: Identity, parked: Parked, confirmed: int) -> None:
+        if identity is self._renamed_under:  # It has followed this very stream since that began.
+            identity = identity._replace(flushed=log_end(self.session.connection))
         needed = self.resume(identity, confirmed, *parked)
         if self.follower and needed:
             self.follower.miss(needed)
@@ -190,7 +208,14 @@ class MirroredTable:
         if relation == (before := follower.relation):
             return
         connection, count = self.session.connection, len(before.columns)
-        reason = why_copy(before, relation, partial(is_empty, connection))
+        why = partial(why_copy, now=relation, is_empty=partial(is_empty, connection))
+        rename = None if self._ending else Rename.due(table, relation)
+        if rename and not why(rename.relation):
+            listed = follower.committed
+            self._stop_following()
+            self._rename, self.parked = rename, Parked(listed, 0)
+            return
+        reason = why(before)
         if reason and not has_only_gained(before, relation):
             # A name may now stand for another column, and so for a secret one.
             if keeps_types(before, relation) and not self.withheld:
@@ -209,6 +234,13 @@ class MirroredTable:
         if self._ending is None:
             table.store_relation(relation, log_end(connection))
         follower.describe(relation)
+
+    def start_rename_if_due(self, identity: Identity, floor: int) -> None:
+        """The table has every change before the floor. The slot keeps the rest meanwhile."""
+        if (rename := self._rename) and (parked := self.parked):
+            self._note(f"Renaming {rename} in {self.name}.")
+            self.parked, self._asked_at = parked._replace(floor=floor), time.monotonic()
+            self._rename, self._renaming, self._renamed_under = None, rename.start(), identity
 
     def _copy_after(self, lsn: int, reason: str) -> None:
         """A copy finds only each row's latest state, so a history first takes its backlog."""
@@ -259,10 +291,12 @@ class MirroredTable:
                     self._recheck()
             except HeadraceError as error:
                 self.copy_again(f"its new definition could not be taken up ({error})")
-            if self.follower and not self._agrees(event, follower):
+            if self.follower and not self._agrees(event, follower, is_compared=True):
                 self._copy_after(event.lsn, "its columns or its partitions have changed")
 
-    def _agrees(self, event: Description | PartitionUsed, follower: Follower) -> bool:
+    def _agrees(
+        self, event: Description | PartitionUsed, follower: Follower, *, is_compared: bool = False
+    ) -> bool:
         """The stream is behind the catalog, so it may lack the columns that were added last."""
         relation = follower.relation
         if isinstance(event, PartitionUsed):
@@ -271,12 +305,21 @@ class MirroredTable:
             is_kept = event.lsn >= (record.empty_at.get(event.oid, 0) if record else 0)
             is_known = any(heap.oid == event.oid for heap in relation.heaps)
             return not relation.is_partitioned or (is_known and is_kept)
-        pairs = zip(event.columns, relation.columns, strict=False)
+        pairs = list(zip(event.columns, relation.columns, strict=False))
+        has_names = all(name == known.name for (name, _), known in pairs)
+        if not has_names and is_compared and follower.trusts_names and self._table:
+            names, shaping = (
+                [name for name, _ in event.columns],
+                self._table.view.definition.shaping,
+            )
+            has_names = are_earlier_names(names, relation, shaping)
+        key = {known.name for (name, _), known in pairs if name in event.key}
         lacking = len(relation.columns) - len(event.columns)
         return (
             (lacking == 0 or (lacking > 0 and follower.trusts_names))
-            and all(name == known.name and known.has_type(oid) for (name, oid), known in pairs)
-            and (event.identity == "f" or event.key == set(relation.key))
+            and has_names
+            and all(known.has_type(oid) for (_, oid), known in pairs)
+            and (event.identity == "f" or key == set(relation.key))
         )
 
     def note_partition_use(self, lsn: int) -> None:
@@ -380,7 +423,7 @@ class MirroredTable:
 
     def _stop_following(self) -> None:
         follower, self.follower, self._table = self.follower, None, None
-        self.parked = self._ending = None
+        self.parked = self._ending = self._rename = None
         if follower is not None:
             with suppress(ServiceError):  # Its writers drop what a new copy has made useless.
                 follower.close()

@@ -29,10 +29,12 @@ def preview(mirror: Mirror) -> Preview:
             continue
         found.tables.append(mirror.served_name(name))
         try:
-            has_new_rules = LakeTable.checked(mirror, table.relation, session.record).has_new_rules
+            stored = LakeTable.checked(mirror, table.relation, session.record)
+            has_new_rules = stored.has_new_rules
         except (InvalidInput, InvalidUsage) as error:
             found.mistakes.append(f"{name}: {error}")
             continue
+        found.warnings.extend(f"{name}: {edit}" for edit in stored.edits_to_make)
         if name not in copied or has_new_rules:
             found.changes[mirror.served_name(name)] = [f"copy it to {mirror.location_of(name)}"]
     return found

@@ -246,7 +246,8 @@ class _Connected:
                     table.finish_copy(copy, self._stream.identity, self._floor, self._router)
                 if table.withheld:  # That must be on record before the table can be renamed.
                     self.acknowledge()
-            if (parked := table.parked) and table.may_try("copy"):
+            table.start_rename_if_due(self._stream.identity, self._floor)
+            if (parked := table.parked) and table.may_try("copy") and not table.is_renaming:
                 with table.apart("copy"):
                     table.unpark(self._stream.identity, parked, self._floor)
                     self._poll_at = 0  # Its source or its rules may have changed meanwhile.

@@ -7,6 +7,7 @@ what it was. Whatever may have changed a row without a message needs a copy.
 from collections.abc import Callable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace.sources.postgres.settings import TableName
 
@@ -64,6 +65,24 @@ def why_copy(before: Relation, now: Relation, is_empty: Callable[[Heap], bool]) 
     if (before.key, before.key_constraint) != (now.key, now.key_constraint):
         return "its primary key has changed"
     return _why_columns(before, now) or _why_heaps(before, now, is_empty)
+
+
+def with_names_of(before: Relation, now: Relation) -> Relation | None:
+    """Return a relation as it was, but with its columns' later names, if that makes a change.
+
+    It does not if one of them has taken the name of a column that was dropped.
+    """
+    later = {column.number: column.name for column in now.columns}
+    names = {column.name: later.get(column.number, column.name) for column in before.columns}
+    is_same = all(old == new for old, new in names.items())
+    if before.oid != now.oid or is_same or len(set(names.values())) < len(names):
+        return None
+    return replace(
+        before,
+        columns=[replace(column, name=names[column.name]) for column in before.columns],
+        key=[names.get(name, name) for name in before.key],
+        defaulted=[names.get(name, name) for name in before.defaulted],
+    )
 
 
 def has_only_gained(before: Relation, now: Relation) -> bool:

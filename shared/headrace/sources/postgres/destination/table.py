@@ -29,6 +29,7 @@ from headrace.sources.postgres.relations import Relation
 from headrace.sources.postgres.settings import Mirror, TableName
 from headrace.storage.storage import Storage
 from headrace.table.admin.altering import alter, parse_types, set_options
+from headrace.table.admin.columns.outdated import edits_to_make, up_to_date
 from headrace.table.admin.declare import open_or_define, save, shaping_changes
 from headrace.table.admin.shaping import reshaped, with_steps
 from headrace.table.core.definition import PATH, Definition
@@ -40,7 +41,7 @@ class LakeTable:
     """A table, with what its user has declared and what it has on record about its source."""
 
     def __init__(self, view: TableView, declaration: Declaration) -> None:
-        self.view, self._declaration = view, declaration
+        self.view, self._declared = view, declaration
         self.record = read_record(view.storage, SOURCE_PATH, SourceRecord)
 
     @classmethod
@@ -75,7 +76,7 @@ class LakeTable:
             definition = table.view.definition
         else:
             types = {column: type_to_json(kind) for column, kind in table._new_types().items()}
-            definition = reshaped(table.view, declared.shaping, types)
+            definition = reshaped(table.view, table._declaration.shaping, types)
         shaping = definition.shaping
         was, withheld = (lake and lake.withholding.get(relation.oid)) or (name, [])
         plain = {c.number for c in relation.columns}.difference(secret_columns(relation, shaping))
@@ -87,6 +88,22 @@ class LakeTable:
         check_secrets(relation, shaping, table.record, is_shared=mirror.shares_declaration(name))
         check_source(relation, definition)
         return table
+
+    @property
+    def _declaration(self) -> Declaration:
+        return up_to_date(self.view, self._declared)
+
+    @property
+    def edits_to_make(self) -> list[str]:
+        """Its declared shards are only for new tables."""
+        return list(edits_to_make(self.view, replace(self._declared, shards=None)))
+
+    @property
+    def has_unrecorded_names(self) -> bool:
+        """Whether its columns have been renamed or dropped since its record was stored."""
+        rules = self.record.rules["shaping"] if self.record else {}
+        recorded = Shaping.from_json(rules, SOURCE_PATH)
+        return recorded.named_us != self.view.definition.shaping.named_us
 
     @property
     def rules(self) -> dict[str, Any]:
