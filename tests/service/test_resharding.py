@@ -7,14 +7,18 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
+
 from headrace import Table
 from headrace.table.core.fence import standing_of
 from support.cluster import Cluster
 from support.files import drop
 from support.landing import AT_ONCE
+from support.mirroring import assert_mirrors, totals_of
 from support.processes import wait_until
 from support.resharding import SUMS, ones, sums
 from support.tables import open_view
+from support.topics import on_the_kafka_worker
 
 
 @contextmanager
@@ -90,3 +94,49 @@ def test_a_hot_table_spreads_over_the_groups_and_back_through_kills(
     wait_until(lambda: sums(path) == model + Counter([1000]))
     assert Table.open(path).verify().problems == ()
     assert "Traceback" not in cli.stderr
+
+
+@on_the_kafka_worker
+def test_a_topic_is_read_on_by_more_groups(cli, topic):
+    path, keys = cli.folder / "t", range(100)
+    Table.create(path, key="id", **SUMS)
+    topic.send(*ones(keys))
+    cli.start("run", topic.url, "t", "--groups", 2)
+    wait_until(lambda: sums(path) == Counter(keys))
+
+    command, rounds = cli.start("reshard", path, "--shards", 4), 1
+    while rounds < 3 or command.poll() is None:
+        topic.send(*ones(keys), partition=rounds % 3)
+        rounds += 1
+        wait_until(lambda rounds=rounds: sums(path).total() >= 100 * (rounds - 1))
+
+    assert command.stdout.read().startswith("Resharded from 1 shard to 4, in 2 groups.")
+    topic.send(*ones(keys))
+    wait_until(lambda: sums(path) == Counter([*keys] * (rounds + 1)))
+
+
+@pytest.mark.parametrize("postgres_version", [18], indirect=True)
+def test_a_mirror_follows_its_source_through_more_and_fewer_shards(cli, db):
+    db("CREATE TABLE t (id int PRIMARY KEY, n int)")
+    db("INSERT INTO t SELECT generate_series(0, 99), 0")
+    path, rounds = cli.folder / "lake" / "public" / "t", 0
+    cli.start("mirror", db.url, "lake", "--shards", 2, "--groups", 2)
+    wait_until(lambda: "Copied 100 rows" in cli.stderr)
+
+    def change():
+        nonlocal rounds
+        db("UPDATE t SET n = n + 1")
+        rounds += 1
+        wait_until(lambda: min(sums(path).values()) >= rounds)
+
+    change()
+    for shards in (5, 1):
+        command = cli.start("reshard", path, "--shards", shards)
+        while command.poll() is None:
+            change()
+        assert command.returncode == 0
+        change()
+
+    assert_mirrors(db, cli.folder / "lake", "t")
+    assert totals_of(path)["updated"] == 100 * rounds
+    assert cli.stderr.count("Copied") == 1

@@ -142,7 +142,7 @@ def test_a_group_whose_commit_is_in_flight_at_the_switch_is_fenced(rig, path, mo
     before_next_commit(monkeypatch, lambda: reshard(path, shards))  # Redis hears nothing of it.
 
     rig.drain()
-    follow(rig)
+    rig.registrar.renew()  # No beat has told it.
 
     assert (counts(rig.wait(receipt)), sums(path)) == ({"inserted": 60}, Counter(KEYS))
 

@@ -249,9 +249,17 @@ class Group:
         return self._run(names.RECONCILE, name, work)
 
     def _run(self, task: str, name: str, work: Callable[[_Served, Turn], str]) -> str:
+        is_write = task in (names.LOAD, names.DRAIN, names.CONSUME)
+
+        def work_and_notice(turn: Turn, table: _Served) -> str:
+            outcome = work(table, turn)
+            if is_write:
+                table.resharder.notice()
+            return outcome
+
         def job(turn: Turn) -> str:
-            outcome = self._jobs.run(task, name, lambda table: work(table, turn))
-            if task in (names.LOAD, names.DRAIN, names.CONSUME) and not isinstance(outcome, Failed):
+            outcome = self._jobs.run(task, name, partial(work_and_notice, turn))
+            if is_write and not isinstance(outcome, Failed):
                 with suppress(RedisError):
                     note_load(self._redis, name, time.monotonic() - turn.started)
             return outcome

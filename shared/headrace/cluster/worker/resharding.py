@@ -15,8 +15,9 @@ from redis import Redis
 from headrace.cluster.core import names
 from headrace.cluster.core.agenda import make_due
 from headrace.cluster.core.leases import lease_holders
-from headrace.cluster.core.mirror import RedisMirror, stored_routing
+from headrace.cluster.core.mirror import RedisMirror, send_status, stored_routing
 from headrace.cluster.core.registry import Registration
+from headrace.cluster.core.routing import read_routing
 from headrace.cluster.core.wakeups import Wakeups
 from headrace.cluster.rebalance.balancing import plan_new_shards
 from headrace.cluster.rebalance.migration import read_migration
@@ -49,6 +50,16 @@ class Resharder:
         self._view, self._index, self._fence = writer.view, writer.index, fence
         self._seen: tuple[PendingReshard | None, float] = None, 0  # And since when.
 
+    def notice(self) -> None:
+        """Act on what a write has seen of a reshard. Beat may be slower, or not be surveying."""
+        view, name = self._view, self._table.name
+        if view.state.reshard:
+            self._wake(names.RESHARD, [self._group])
+        if view.definition.reshards and not self._is_routed():
+            # This has the registrar look at the table, and place any shard that has no group.
+            send_status(self._redis, name, {"definition": view.definition_number})
+            self._announce()
+
     def take_turn(self) -> str:
         """Do a slice of what is owed, and return a line for the task's result."""
         view, deadline = self._view, time.monotonic() + _SLICE_SECONDS
@@ -58,6 +69,9 @@ class Resharder:
         outcome = transact(view, partial(self._attempt, warmed))
         if view.definition.sharding != before:
             self._announce()
+            logger.info(
+                "Resharded to %d shards.", view.definition.shards, extra={"table": self._table.name}
+            )
         elif outcome == "planned" and (pending := view.state.reshard):
             self._wake(names.RESHARD, pending.owners)
         if not is_warm:
@@ -113,10 +127,16 @@ class Resharder:
         heirs = [owners[each[len(each) // 2]] for each in met]
         return plan_new_shards(self._redis, self._table.name, heirs)
 
+    def _is_routed(self) -> bool:
+        routing = read_routing(self._redis, self._table.name)
+        return len(routing.owners) == self._view.definition.shards
+
     def _announce(self) -> None:
-        """Beat would do all this too, but only after writes had waited for its next round."""
+        """Route the new shards, if they are placed, and wake their groups."""
         table, view = self._table, self._view
         RedisMirror(self._redis, table, view).send_routing()
+        if not self._is_routed():
+            return
         groups = set(stored_routing(table, view).owners)
         for task, is_wanted in (
             (names.DRAIN, True),
@@ -125,7 +145,6 @@ class Resharder:
         ):
             self._wake(task, groups if is_wanted else ())
         make_due(self._redis, names.POLL, table.name, groups)
-        logger.info("Resharded to %d shards.", view.definition.shards, extra={"table": table.name})
 
     def _wake(self, task: str, groups: Iterable[int]) -> None:
         for group in set(groups):

@@ -241,7 +241,7 @@ def _by_shard(keys: Hashes, sharding: Sharding) -> Iterator[tuple[Scope, slice]]
 
 
 def _held_by(scope: Scope, paths: Mapping[Scope, Iterable[str]]) -> list[str]:
-    return [*paths.get(scope, ()), *paths.get(scope._replace(shard=None), ())]
+    return [*paths.get(scope, ()), *paths.get(Scope(scope.sharding, None), ())]
 
 
 def _add_files(found: Found, numbers: dict[str, int], matches: Matches) -> Integers:

@@ -30,7 +30,7 @@ class Scope(NamedTuple):
         return cls(definition.sharding.number, shard)
 
     def holds(self, view: TableView, path: str) -> bool:
-        return Scope.of(view, path) in (self, self._replace(shard=None))
+        return Scope.of(view, path) in (self, (self.sharding, None))
 
     def folder_name(self, definition: Definition) -> str:
         mark = definition.shardings[self.sharding].mark
