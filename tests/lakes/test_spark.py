@@ -11,6 +11,7 @@ from headrace.table.write.retyping import retype
 from support.cells import CELLS, HIGH, LOW, ODD_TEXTS, SCHEMA
 from support.engines import on_the_java_worker, read_spark
 from support.readers import by_key, read_deltalake
+from support.residue import files_holding
 from support.servers.replica import Replica
 from support.tables import before_next_commit, open_log, open_view, rows
 
@@ -172,3 +173,31 @@ def test_a_spark_table_with_modern_features_is_adopted_and_spark_carries_on(spar
     spark.sql(f"VACUUM {name} RETAIN 1 HOURS").collect()
     assert table.get({"id": 1})["code"] == "b"
     assert (len(table.to_arrow()), open_log(path).protocol) == (8, protocol)
+
+
+def test_spark_describes_the_history_and_goes_on_after_a_restore_and_an_erase(
+    spark, path, tmp_path
+):
+    table, name = Table.create(path, key="id", partition_by="p"), f"delta.`{path}`"
+    table.upsert([*rows([1, 2, 3], v="good", p=1), *rows([7], v="zz-secret", p=1)])
+    (tmp_path / "bad.csv").write_text("id,v,p\n1,bad,2\n4,bad,2\n")
+    table.load(tmp_path / "bad.csv")
+    table.restore(0)
+
+    restore, load, _ = spark.sql(f"DESCRIBE HISTORY {name}").collect()
+
+    assert (restore.operation, restore.operationParameters["version"]) == ("RESTORE", "0")
+    assert "bad.csv" in load.operationParameters["inputs"]
+    assert (load.operationMetrics["numTargetRowsUpdated"], bool(load.userName)) == ("1", True)
+    assert read(spark, path) == by_key(table.to_arrow(0))
+    spark.sql(f"ALTER TABLE {name} SET TBLPROPERTIES ('delta.enableChangeDataFeed' = 'true')")
+    spark.sql(f"UPDATE {name} SET p = 3 WHERE id = 7")
+    assert [entry.change for entry in table.history({"id": 7})] == ["update", "insert"]
+    assert any("_change_data" in file for file in files_holding("zz-secret", path))
+
+    table.erase(rows([7]))
+
+    assert files_holding("zz-secret", path) == []
+    spark.sql(f"INSERT INTO {name} VALUES (8, 'spark', 1)")
+    table.upsert(rows([8], v="ours", p=1))
+    assert read(spark, path) == by_key([*rows([1, 2, 3], v="good", p=1), *rows([8], v="ours", p=1)])

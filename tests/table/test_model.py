@@ -34,42 +34,60 @@ records = st.lists(
 )
 
 
+handles, keys = st.integers(0, 1), st.integers(0, 14)
+
+
 class TableAgainstModel(RuleBasedStateMachine):
+    """The model keeps the columns' first names, and `names` says what the table calls them."""
+
     @initialize(
         sequence=st.sampled_from([(), ("day",), ("day", "step")]),
         partition_by=st.sampled_from([(), ("p",), ("p", "day")]),
         shards=st.sampled_from([1, 3]),
         deletion_vectors=st.sampled_from([True, True, False]),
+        is_mapped=st.sampled_from([False, False, True]),
     )
-    def create(self, **definition):
-        self.path = Path(tempfile.mkdtemp())
+    def create(self, is_mapped, **definition):
+        self.path, self.is_mapped = Path(tempfile.mkdtemp()), is_mapped
         options = {"target_row_num": 3, "compact_min_files": 3, "checkpoint_interval": 4}
+        options["column_mapping"] = is_mapped
         first = Table.create(self.path, key="id", schema=SCHEMA, options=options, **definition)
         self.handles = [first, Table.open(self.path)]
         self.model = Model(SCHEMA.names, definition["sequence"])
-        self.history, self.oldest = {0: {}}, 0
+        self.names = {name: name for name in SCHEMA.names}
+        self.history, self.oldest, self.erased_at = {}, 0, 0
+        self.has_files_outside_buckets = False
+        self.note(0)
+
+    def note(self, version):
+        now = self.model.remembered(), self.names
+        assert self.history.setdefault(version, now)[0][0] == self.model.rows
+
+    def named(self, record, names=None):
+        return {(names or self.names)[name]: value for name, value in record.items()}
 
     @rule(
-        handle=st.integers(0, 1),
+        handle=handles,
         operation=st.sampled_from(["upsert", "upsert", "patch", "delete"]),
         batch=records,
     )
     def write(self, handle, operation, batch):
-        result = getattr(self.handles[handle], operation)(batch)
+        result = getattr(self.handles[handle], operation)(list(map(self.named, batch)))
         assert counts(result) == self.model.apply(operation, batch)
-        assert self.history.setdefault(result.version, dict(self.model.rows)) == self.model.rows
+        self.note(result.version)
 
-    @rule(handle=st.integers(0, 1), lose_index=st.booleans())
+    @rule(handle=handles, lose_index=st.booleans())
     def reopen(self, handle, lose_index):
         if lose_index:
             shutil.rmtree(os.environ["HEADRACE_CACHE_DIR"], ignore_errors=True)
         self.handles[handle] = Table.open(self.path)
 
-    @rule(handle=st.integers(0, 1), key=st.integers(0, 14))
+    @rule(handle=handles, key=keys)
     def get(self, handle, key):
-        assert self.handles[handle].get({"id": key}) == self.model.rows.get(key)
+        row = self.model.rows.get(key)
+        assert self.handles[handle].get(self.named({"id": key})) == (row and self.named(row))
 
-    @rule(handle=st.integers(0, 1), job=st.sampled_from(["compact", "refresh_buckets", "vacuum"]))
+    @rule(handle=handles, job=st.sampled_from(["compact", "refresh_buckets", "vacuum"]))
     def maintain(self, handle, job):
         getattr(self.handles[handle], job)()
 
@@ -78,23 +96,69 @@ class TableAgainstModel(RuleBasedStateMachine):
         self.check_every_version()
         self.oldest = self.handles[0].vacuum(0, force=True).oldest_version
 
+    @rule(handle=handles, data=st.data())
+    def restore(self, handle, data):
+        table = self.handles[handle]
+        version = data.draw(st.integers(max(self.oldest, self.erased_at), table.version))
+        result = table.restore(version)
+        assert counts(result) == self.model.restore(self.at(version)[0])
+        self.has_files_outside_buckets = True
+        self.note(result.version)
+
+    @rule(handle=handles, column=st.sampled_from(SCHEMA.names), other=st.sampled_from(SCHEMA.names))
+    def rename(self, handle, column, other):
+        """Two columns swap their names, and one alone gets a new one."""
+        old, table = self.names[column], self.handles[handle]
+        changes = {old: f"{old}_"}
+        if column != other:
+            changes = {old: self.names[other], self.names[other]: old}
+        table.alter(rename_columns=changes)
+        self.names = {first: changes.get(name, name) for first, name in self.names.items()}
+        self.note(table.version)
+
+    @rule(handle=handles, key=keys)
+    def erase(self, handle, key):
+        self.check_every_version()
+        table = self.handles[handle]
+        before = table.version
+        result = table.erase([self.named({"id": key})])
+        assert result.rows == self.model.erase(key)
+        self.oldest, self.erased_at = result.oldest_version, result.version
+        self.note(before + 1)
+        assert table.history(self.named({"id": key})) == []
+
+    @rule(handle=handles, key=keys)
+    def readmit(self, handle, key):
+        assert self.handles[handle].readmit([self.named({"id": key})]) == self.model.readmit(key)
+
+    @rule(handle=handles, shards=st.integers(1, 5), rewrite=st.booleans())
+    def reshard(self, handle, shards, rewrite):
+        self.handles[handle].reshard(shards, rewrite=rewrite)
+        self.has_files_outside_buckets |= not rewrite
+
     def teardown(self):
         if not hasattr(self, "path"):
             return
         table = self.handles[0]
         self.check_every_version()
         assert table.verify().problems == ()
+        if self.has_files_outside_buckets:
+            table.compact(full=True)
         assert sum(bucket.rows for bucket in table.buckets()) == len(self.model.rows)
         assert all(bucket.rows <= 3 for bucket in table.buckets())
         shutil.rmtree(self.path)
 
+    def at(self, version):
+        return self.history[max(known for known in self.history if known <= version)]
+
     def check_every_version(self):
-        table, expected = self.handles[0], {}
-        for version in range(table.version + 1):
-            expected = self.history.get(version, expected)
-            if version >= self.oldest:
-                assert by_key(read_deltalake(self.path, version)) == expected
-                assert by_key(table.to_arrow(version)) == expected
+        table = self.handles[0]
+        for version in range(self.oldest, table.version + 1):
+            (rows, _), names = self.at(version)
+            expected = {key: self.named(row, names) for key, row in rows.items()}
+            read = [table.to_arrow(version), read_deltalake(self.path, version)]
+            for found in read:
+                assert {row[names["id"]]: row for row in found.to_pylist()} == expected
 
 
 @pytest.mark.parametrize("index", ["in memory", "on disk, in slices"])
@@ -103,7 +167,7 @@ def test_every_version_equals_a_dictionary_that_took_the_records_singly(index, m
         monkeypatch.setattr(shard_index, "UNSTORED_ENTRIES_MAX", 0)
         monkeypatch.setattr(index_run, "STEP_ENTRIES", 3)
     run_state_machine_as_test(
-        TableAgainstModel, settings=settings(max_examples=30, stateful_step_count=25)
+        TableAgainstModel, settings=settings(max_examples=30, stateful_step_count=30)
     )
 
 

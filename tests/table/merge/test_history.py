@@ -236,12 +236,12 @@ def test_a_sequence_without_values_takes_any_type(path):
     assert table.schema.field("at").type == pa.string()
 
 
-def is_erasure_noticed(result):
-    return any("is erased" in notice and "source.lsn" in notice for notice in result.notices)
+def is_removal_noticed(result):
+    return any("is removed" in notice and "source.lsn" in notice for notice in result.notices)
 
 
 @pytest.mark.parametrize(
-    "erase",
+    "remove",
     [
         lambda table: table.delete([record(2)]),
         lambda table: table.delete(pa.table({"id": [1, 3, 4], "at": [2] * 3}).to_reader(1)),
@@ -250,18 +250,18 @@ def is_erasure_noticed(result):
     ],
     ids=["delete", "stream", "sync", "truncate"],
 )
-def test_a_delete_at_a_versions_start_erases_it_with_a_notice(path, monkeypatch, erase):
+def test_a_delete_at_a_versions_start_removes_it_with_a_notice(path, monkeypatch, remove):
     monkeypatch.setattr(streams, "CHUNK_ROWS", 1)
     table = Table.create(path, **HISTORY)
     table.upsert([record(1, "a"), record(2, "b")])
 
-    assert is_erasure_noticed(erase(table))
+    assert is_removal_noticed(remove(table))
     assert spans(path)[0] == (1, 2, "a")
     assert "b" not in table.to_arrow()["v"].to_pylist()
 
 
 @pytest.mark.parametrize(
-    ("lines", "is_erased"),
+    ("lines", "is_removed"),
     [
         (["1,a,", "1,a,yes"], True),
         (["1,a,", "2,b,", "2,b,yes"], True),
@@ -272,14 +272,14 @@ def test_a_delete_at_a_versions_start_erases_it_with_a_notice(path, monkeypatch,
     ],
 )
 @pytest.mark.parametrize("is_one_batch", [True, False])
-def test_only_a_version_that_is_lost_has_the_notice(path, landing, lines, is_erased, is_one_batch):
+def test_only_a_version_that_is_lost_has_the_notice(path, landing, lines, is_removed, is_one_batch):
     table = Table.create(path, **HISTORY, options={"delete_when": "gone=yes"})
     batches = [lines] if is_one_batch else [[line] for line in lines]
     files = ("id,at,v,gone\n" + "".join(f"1,{line}\n" for line in batch) for batch in batches)
 
     results = [table.load(drop(landing, "a.csv", content)) for content in files]
 
-    assert any(map(is_erasure_noticed, results)) == is_erased
+    assert any(map(is_removal_noticed, results)) == is_removed
 
 
 @pytest.mark.parametrize(

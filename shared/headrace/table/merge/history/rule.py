@@ -25,8 +25,8 @@ from headrace.table.merge.ordering import ranks
 from headrace.table.merge.patch import check_constraints
 from headrace.table.merge.protocol import Absorbed, Edits, KeySequences, StoredRows, Wanted
 
-_ERASED = (
-    "A delete had the same sequence as the start of its key's version, so that version is erased "
+_REMOVED = (
+    "A delete had the same sequence as the start of its key's version, so that version is removed "
     "from the history. To keep such versions, create the table with a sequence that grows with "
     "deletes too, such as --sequence source.lsn for Debezium's events."
 )
@@ -99,7 +99,7 @@ class History:
             position=np.argsort(order),
             deleted=KeySequences(removed[:0], _places(changes, points, removed[:0])),
             absorbed=_absorbed(changes, points, standing, versions, cells, ignored),
-            notices=[_ERASED] if _erases_a_version(points, standing, cells, tracked) else [],
+            notices=[_REMOVED] if _removes_a_version(points, standing, cells, tracked) else [],
         )
 
     def _keys_with_late_records(self, changes: KeyedChanges) -> Integers:
@@ -141,7 +141,7 @@ def _versions(
     return _Versions(standing[first], standing[last], end)
 
 
-def _erases_a_version(
+def _removes_a_version(
     points: Points, standing: Integers, cells: Cells, tracked: Sequence[str]
 ) -> bool:
     """Say whether a delete takes the place of a row that the version before it does not show."""
