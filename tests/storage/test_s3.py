@@ -19,6 +19,7 @@ from headrace.storage.storage import Storage
 from support.cluster import Cluster, Producer
 from support.landing import AT_ONCE, Landing
 from support.readers import by_key, read_deltalake, values
+from support.residue import files_holding
 from support.servers import s3
 from support.servers.replica import Replica
 from support.tables import counts, rows
@@ -79,6 +80,22 @@ def test_the_main_job_loads_archives_and_maintains_in_a_bucket(cli, root):
     assert cli.json("upsert", table, f"{root}/in/3.jsonl")["updated"] == 1
     assert cli.json("files", table, "3.jsonl")["status"] == "waiting"
     assert cli.json("verify", table)["ok"]
+
+
+def test_a_bucket_is_restored_and_then_erased_of_a_key(root, tmp_path):
+    table, storage = Table.create(root, key="id", sequence="at"), Storage(root)
+    table.upsert([*rows([1, 2], at=1, v="good"), *rows([7], at=1, v="zz-secret")])
+    table.delete(rows([1, 7], at=9))
+
+    assert counts(table.restore(0)) == {"inserted": 2}
+    assert [entry.change for entry in table.history({"id": 7})] == ["insert", "delete", "insert"]
+    table.erase(rows([7]))
+
+    for number, entry in enumerate(storage.walk(lambda name: False, follow_links=False)):
+        (tmp_path / str(number)).write_bytes(storage.read(entry.path))
+    assert files_holding("good", tmp_path)
+    assert files_holding("zz-secret", tmp_path) == []
+    assert (values(root), table.verify().problems) == ({1: "good", 2: "good"}, ())
 
 
 def test_a_rebalance_moves_an_index_through_the_bucket_under_load(cli, redis_server, root, proxy):
