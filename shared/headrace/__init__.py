@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from headrace.mirroring import mirror, remove_mirror
     from headrace.service.erasing import erase
     from headrace.sources.landing.reports import LandedFile
+    from headrace.table.admin.columns.renaming import AlterResult
     from headrace.table.admin.erasure.erasing import EraseResult
     from headrace.table.admin.past.commits import HistoryEntry
     from headrace.table.admin.rejects import StoredReject
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     __version__: str
 
 __all__ = [
+    "AlterResult",
     "BadRows",
     "Bucket",
     "ChangeBatch",
@@ -139,6 +141,7 @@ _IMPORTED_ON_USE = {
     "EraseResult": "headrace.table.admin.erasure.erasing",
     "HistoryEntry": "headrace.table.admin.past.commits",
     "ReshardResult": "headrace.table.admin.resharding.reshard",
+    "AlterResult": "headrace.table.admin.columns.renaming",
     "Table": "headrace.library",
     "VacuumResult": "headrace.table.maintenance.vacuum",
     "VerifyResult": "headrace.table.maintenance.verify",

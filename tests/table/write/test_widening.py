@@ -16,7 +16,7 @@ from headrace import Table
 from headrace.table.core.keys import hash_keys
 from headrace.table.core.transaction import STAGING_ROWS
 from headrace.table.journals.copies import all_copies
-from headrace.table.write import retyping
+from headrace.table.write.columns import rewriting
 from headrace.table.write.retyping import retype
 from support.entrances import ENTRANCES, create
 from support.files import age, data_files, drop, live_files
@@ -310,7 +310,7 @@ def test_alter_mends_a_declared_key_but_does_not_make_it_text(path):
 @pytest.fixture
 def large(path, monkeypatch):
     """Six files, each of which takes a step of its own."""
-    monkeypatch.setattr(retyping, "STEP_SECONDS", -1)
+    monkeypatch.setattr(rewriting, "STEP_SECONDS", -1)
     table = create(path, options={"target_row_num": 10})
     table.upsert(rows(range(60), v=1))
     return table

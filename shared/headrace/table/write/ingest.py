@@ -20,9 +20,9 @@ from headrace.table.core.fence import Claim, Preempted, ShardFence
 from headrace.table.core.result import WriteResult
 from headrace.table.core.state import Position
 from headrace.table.core.view import TableView
+from headrace.table.write.columns.rewriting import Paused
 from headrace.table.write.crash_guard import CrashGuard
 from headrace.table.write.preparing import Prepared, Shards, prepare_ahead
-from headrace.table.write.retyping import Paused
 from headrace.table.write.sharing.relay import Exchange, Relay, Role
 from headrace.table.write.source import OwnPiece, Piece, Source
 from headrace.table.write.write import Progress, Write

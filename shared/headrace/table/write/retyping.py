@@ -21,7 +21,6 @@ from headrace.table.core.definition import Definition
 from headrace.table.core.view import TableView
 from headrace.table.merge.ordering import is_open_text
 from headrace.table.write.columns.rewriting import OnProgress, Rewriting, Target
-from headrace.table.write.columns.rewriting import Paused as Paused
 from headrace.table.write.columns.values import WouldLoseValues
 from headrace.table.write.preparing import Prepared, Shards, Widening, prepare
 
