@@ -1,12 +1,13 @@
 """Column mapping, as Headrace itself turns it on and changes it."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from deltalake import DeltaTable
+from deltalake import DeltaTable, write_deltalake
 
 import headrace
 from headrace import Table
@@ -64,6 +65,7 @@ def test_a_column_that_is_dropped_and_added_again_has_none_of_its_old_values(pat
     )
     table.patch(rows([3], a="cached"))
     change_columns(path, c=None)
+    table.alter(types={"c": "string"})
 
     table.patch([{"id": 1, "c": "new"}, {"id": 2, "a": "patched"}])
     table.patch(rows([3], a="again"))
@@ -122,6 +124,7 @@ def test_a_write_that_loses_its_race_to_a_change_of_columns_stages_its_rows_agai
 
     def replace_column():
         change_columns(path, v=None)
+        Table.open(path).alter(types={"v": "string"})
         Table.open(path).upsert(rows([1], v="v"))
 
     rivals = {
@@ -196,3 +199,97 @@ def test_a_table_that_asks_for_it_is_mapped_from_its_first_write(path):
     assert everywhere(path) == by_key(
         rows([1], p="x", s={"x": 1}, untyped=None) + rows([2], p="y", s=None, untyped=1.5)
     )
+
+
+def test_large_files_are_compacted_and_synced_by_identity_after_a_swap(path):
+    """Such files have dictionaries, and their digests are cached."""
+    given = pa.Table.from_pylist([{"id": n, "a": f"a{n % 3}", "b": f"b{n}"} for n in range(5000)])
+    table = mapped_table(path, given)
+    assert table.sync(given).unchanged == 5000
+
+    change_columns(path, a="b", b="a")
+    swapped = given.rename_columns(["id", "b", "a"])
+
+    assert table.sync(swapped).unchanged == 5000
+    table.upsert(swapped[:1])
+    table.compact(full=True)
+    assert everywhere(path) == by_key(swapped)
+    assert table.sync(given).updated == 5000
+
+
+def test_statistics_have_physical_names_so_a_reader_skips_no_file_wrongly(path):
+    table = mapped_table(path, rows([1], a=1, b=100))
+    change_columns(path, a="b", b="a")
+
+    table.upsert(rows([2], a=200, b=2, new=7))
+
+    assert set(by_key(read_duckdb(path, "a = 200 AND b = 2 AND new = 7"))) == {2}
+    assert set(by_key(read_duckdb(path, "a = 100"))) == {1}
+
+
+def by_id(path, rows_in_file):
+    """Make a table whose one file has the given columns, as one converted from Iceberg may."""
+    mapped_table(path, rows([1], a="a", s={"x": 1, "y": 2}))
+    view = open_view(path)
+    (file,), metadata = view.snapshot.files.values(), view.snapshot.metadata
+    pq.write_table(rows_in_file, path / "other.parquet")
+    other = replace(file, path="other.parquet", size=(path / "other.parquet").stat().st_size)
+    changed = {"metaData": metadata | {"configuration": metadata["configuration"] | {MODE: "id"}}}
+    actions = [changed, file.remove(0), replace(other, tags=None).add()]
+    transact(view, lambda t: t.commit("CONVERT", actions))
+
+
+def test_by_id_a_files_own_names_count_for_nothing(path):
+    def field(name, kind, number):
+        return pa.field(name, kind, metadata={"PARQUET:field_id": str(number)})
+
+    inside = pa.struct([field("x", pa.int64(), 5), field("y", pa.int64(), 99)])
+    schema = [field("a", pa.int64(), 1), field("id", pa.string(), 2), field("z", inside, 3)]
+    by_id(path, pa.table([[1], ["text"], [{"x": 5, "y": 6}]], schema=pa.schema(schema)))
+
+    assert Table.open(path).to_arrow().to_pylist() == rows([1], a="text", s={"x": None, "y": 5})
+    assert Table.open(path).patch(rows([1], a="patched")).updated == 1
+    assert Table.open(path).get({"id": 1})["s"] == {"x": None, "y": 5}
+
+
+def test_by_id_a_file_without_ids_is_refused(path):
+    by_id(path, pa.table({"id": [1]}))
+
+    with pytest.raises(headrace.UnsupportedTable, match="has no field ids"):
+        Table.open(path).to_arrow()
+
+
+def test_adoption_turns_it_on_if_asked_and_follows_a_key_that_is_renamed_before_any_write(path):
+    write_deltalake(path, pa.Table.from_pylist(rows([1], v="a")))
+    Table.adopt(path, key="id", options={"column_mapping": True})
+    shutil.rmtree(path / "_headrace")
+    with pytest.raises(headrace.InvalidUsage, match="has column mapping, and keeps it"):
+        Table.adopt(path, key="id", options={"column_mapping": False})
+    table = Table.adopt(path, key="id")
+
+    change_columns(path, id="v", v="id")
+
+    assert table.upsert([{"v": 1, "id": "b"}]).updated == 1
+    assert read_deltalake(path).to_pylist() == [{"v": 1, "id": "b"}]
+
+
+def test_a_column_that_the_table_is_clustered_by_is_not_dropped(path):
+    table = mapped_table(path, rows([1], a=1))
+    noted = json.dumps({"clusteringColumns": [["a"]]})
+    domain = {"domain": "delta.clustering", "configuration": noted, "removed": False}
+    transact(open_view(path), lambda t: t.commit("CLUSTER BY", [{"domainMetadata": domain}]))
+    table.alter(rename_columns={"a": "b"})
+
+    with pytest.raises(headrace.InvalidUsage, match="clustered by 'b'"):
+        table.alter(drop_columns=["b"])
+
+
+def test_a_mode_without_the_protocol_or_the_ids_is_refused(path):
+    table = Table.create(path, key="id")
+    table.upsert(rows([1]))
+    view = open_view(path)
+    changed = view.snapshot.metadata | {"configuration": {MODE: "name"}}
+    assert view.log.commit([{"metaData": changed}])
+
+    with pytest.raises(headrace.UnsupportedTable, match="lacks the protocol or the columns' ids"):
+        table.to_arrow()

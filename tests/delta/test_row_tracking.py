@@ -81,11 +81,19 @@ def test_a_row_keeps_its_id_through_updates_and_its_version_through_copies(
     del expected[3]
     table.compact(full=True)
     assert (stable(path), preserved(path)) == (expected, "true")
+    table.alter(types={"v": "string"})
+    table.alter(rename_columns={"v": "w"})
+    assert stable(path) == expected
+    table.erase(rows([7]))
+    del expected[7]
+    assert stable(path) == expected
+    table.compact(full=True)
+    assert (stable(path), preserved(path)) == (expected, "true")
 
     version = table.upsert(rows([3], p="a")).version
     assert stable(path) == expected | {3: (stable(path)[3][0], version)}
     assert stable(path)[3][0] > 7
-    assert table.to_arrow().column_names == ["id", "p", "v"]
+    assert table.to_arrow().column_names == ["id", "p", "w"]
 
 
 def test_where_it_is_only_supported_rows_get_fresh_ids_and_files_keep_theirs(path):

@@ -26,6 +26,7 @@ def test_a_replica_follows_a_swap_a_drop_a_namesake_and_a_renamed_key(
         lambda: change_columns(path, a="b", b="a"),
         lambda: table.patch(rows([1, 2], a="swapped")),
         lambda: change_columns(path, c=None),
+        lambda: table.alter(types={"c": "string"}),
         lambda: table.patch(rows([2], c="again")),
         lambda: change_columns(path, id="number", p="id"),
         lambda: table.patch([{"number": 3, "id": "y"}]),

@@ -97,12 +97,14 @@ def test_an_outside_table_is_adopted_and_written_to_or_refused_untouched(tmp_pat
 
 @on_the_java_worker
 @pytest.mark.skipif(not TABLES, reason=f"needs {MANIFEST}")
-@pytest.mark.parametrize("entry", TABLES, ids=lambda entry: entry["name"])
+@pytest.mark.parametrize(
+    "entry", [e for e in TABLES if e["reader_features"]], ids=lambda entry: entry["name"]
+)
 def test_spark_reads_and_writes_an_outside_table_after_headrace(spark, tmp_path, entry):
-    path, (key,) = unpacked(entry, tmp_path), entry["key"] or [entry["duplicates_on"]]
-    table = Table.adopt(path, key=key, repair=not entry["key"])
+    path, (key,) = unpacked(entry, tmp_path), entry["key"]
+    table = Table.adopt(path, key=key)
     first = table.to_arrow()[:1]
-    fresh = "new" if first[key].type == pa.string() else 999
+    fresh = 999
     table.upsert([*first.to_pylist(), first.to_pylist()[0] | {key: fresh}])
     expected = by_key(table.to_arrow(), key)
     del expected[fresh]

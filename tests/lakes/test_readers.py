@@ -24,6 +24,7 @@ DOCUMENTED = {
     name: cells
     for name, *cells in re.findall(r"^\| (.*) \| (.*)" + r" \| (Re\w+)" * 3, PAGE, re.MULTILINE)
 }
+WITH_MAPPING = dict(re.findall(r"^\| ([^|]*) \| (Re\w+) \|$", PAGE, re.MULTILINE))
 
 
 def version_and_reader(name, fixture):
@@ -55,6 +56,10 @@ def test_the_docs_table_of_readers_is_what_they_do(request, tmp_path, name):
         table = Table.create(tmp_path / folder, key="id", **definition)
         table.upsert(rows([1, 2], v="a"))
         table.upsert(rows([2], v="b"))
+        if folder == "mapped":
+            table.patch(rows([1, 2], w="w", x="x"))
+            table.alter(rename_columns={"v": "w", "w": "v"}, drop_columns=["x"])
+            table.patch(rows([2], v="after"))
         try:
             found = read(tmp_path / folder)
         except Exception:
@@ -68,6 +73,8 @@ def test_the_docs_table_of_readers_is_what_they_do(request, tmp_path, name):
         verdict("inline", options={"inline_vectors": True}),
         verdict("without", deletion_vectors=False),
     ]
+    mapped = {"partition_by": "v", "deletion_vectors": False, "options": {"column_mapping": True}}
+    assert WITH_MAPPING[name] == verdict("mapped", **mapped)
 
 
 def test_clickhouse_reads_every_type_and_odd_partition_values(path):

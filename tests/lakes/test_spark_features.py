@@ -2,6 +2,7 @@
 
 import pyarrow as pa
 import pytest
+from deltalake import DeltaTable
 
 import headrace
 from headrace import Table
@@ -9,7 +10,7 @@ from support.engines import on_the_java_worker
 from support.mapping import change_columns
 from support.readers import by_key
 from support.servers.replica import Replica
-from support.tables import open_log, rows
+from support.tables import rows
 
 pytestmark = on_the_java_worker
 
@@ -53,7 +54,7 @@ def test_spark_and_headrace_take_turns_at_a_mapped_table(spark, path, settings):
         "array(named_struct('n', id)) l, map('k', named_struct('v', id)) m FROM range(4)"
     )
     name = create(spark, path, select, settings, "PARTITIONED BY (`p q`)")
-    protocol, first = open_log(path).protocol, read(spark, path)
+    protocol, first = repr(DeltaTable(path).protocol()), read(spark, path)
     for old, new in ("a", "t"), ("b", "a"), ("t", "b"), ("`p q`", "p"), ("l.element.n", "o"):
         spark.sql(f"ALTER TABLE {name} RENAME COLUMN {old} TO {new}")
     spark.sql(f"ALTER TABLE {name} DROP COLUMNS (c, s.x)")
@@ -88,7 +89,7 @@ def test_spark_and_headrace_take_turns_at_a_mapped_table(spark, path, settings):
     )
     leave_only_the_checkpoint(table, path)
     assert read(spark, path, "WHERE p >= 'x' AND b = 'a'") == ours(Table.open(path))
-    assert (table.verify().ok, open_log(path).protocol) == (True, protocol)
+    assert (table.verify().ok, repr(DeltaTable(path).protocol())) == (True, protocol)
     if "enableRowTracking" in settings:
         ids = spark.sql(f"SELECT id, _metadata.row_id FROM {name} WHERE id < 9").collect()
         assert dict(ids) == {0: 0, 1: 1, 2: 2}

@@ -114,7 +114,8 @@ def stream_rows(
     with _open(storage, file, buffer_size=_READ_BYTES) as opened:
         metadata, projection = opened.parquet.metadata, opened.projection(schema)
         columns = projection.columns
-        coded = projection.stored_names([f.name for f in schema if pa.types.is_dictionary(f.type)])
+        wanted_coded = {field.name for field in schema if pa.types.is_dictionary(field.type)}
+        coded = {stored for name, stored in projection.stored_names.items() if name in wanted_coded}
         sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
         starts = np.cumsum([0, *sizes]).tolist()
         groups = [n for n in range(len(sizes)) if wanted.range_cardinality(*starts[n : n + 2])]
@@ -146,8 +147,8 @@ def dictionary_columns(storage: Storage, file: DataFile) -> set[str]:
     if decoded_bytes(file) is None:
         return set()
     with _open(storage, file) as opened:
-        names = opened.small_dictionaries(0) if opened.parquet.num_row_groups else set()
-        return opened.projection(file.mapping.schema).names_of(names) if file.mapping else names
+        small = opened.small_dictionaries(0) if opened.parquet.num_row_groups else set()
+        return {name for name, stored in opened.stored_names().items() if stored in small}
 
 
 def decoded_bytes(file: DataFile) -> int | None:
@@ -179,9 +180,7 @@ def check_data_file(storage: Storage, file: DataFile) -> None:
 def has_columns(storage: Storage, file: DataFile, names: Sequence[str]) -> bool:
     """Say whether a file holds any of some columns. It may be older than they are."""
     with _open(storage, file) as opened:
-        if file.mapping:
-            return bool(opened.projection(file.mapping.schema).stored_names(names))
-        return not set(names).isdisjoint(opened.parquet.schema_arrow.names)
+        return not set(names).isdisjoint(opened.stored_names())
 
 
 def count_rows(storage: Storage, file: DataFile) -> int:
@@ -209,6 +208,12 @@ class _OpenFile:
 
     def projection(self, schema: pa.Schema) -> Projection:
         return Projection(self._file, self.parquet.schema_arrow, schema)
+
+    def stored_names(self) -> Mapping[str, str]:
+        """Return its name for each column that it holds, by the name that its table has."""
+        if mapping := self._file.mapping:
+            return self.projection(mapping.schema).stored_names
+        return {name: name for name in self.parquet.schema_arrow.names}
 
     def ready(self, groups: Sequence[int], columns: Sequence[str]) -> Iterator[int]:
         """Yield row groups whose columns are fetched and checked."""

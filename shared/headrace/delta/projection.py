@@ -1,7 +1,7 @@
 """Finding a schema's columns in one data file, and giving its rows that schema."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy.typing as npt
 import pyarrow as pa
@@ -20,6 +20,13 @@ from headrace.delta.schema import viewed_as, with_fields
 from headrace.errors import UnsupportedTable
 
 
+class _Source(NamedTuple):
+    """A column or a field of a file."""
+
+    name: str
+    type: pa.DataType  # The one that is wanted, with its fields named as the file has them.
+
+
 class Projection:
     """Where a file has each column of a schema. It may be older than some, or than their names."""
 
@@ -31,45 +38,42 @@ class Projection:
                 f"Data file {file.path!r} has no field ids, though its table maps columns by id; "
                 "write it again with the program that made the table."
             )
-        if mapping and not all(identity_of(f) or is_hidden(f) for f in all_fields(schema)):
-            schema = mapping.identified(schema)
-        partition, sources = file.stored_partition_values, self._find(list(schema), stored)
+        self._fields = fields = list(schema)
+        self._hidden = [n for n, field in enumerate(fields) if is_hidden(field)]
+        if mapping and sum(not identity_of(f) for f in all_fields(schema)) > len(self._hidden):
+            fields = list(mapping.identified(schema))
+        self._sources = self._find(fields, stored)
         self._partition: dict[int, str | None] = {}
-        self._sources: dict[int, pa.Field] = {}  # Named as the file has them, at every depth.
-        for number, (field, source) in enumerate(zip(schema, sources, strict=True)):
+        partition = file.stored_partition_values
+        for number, field in enumerate(fields) if partition else ():
             if (name := physical_name(field)) in partition and not self._is_new(field):
-                self._partition[number] = partition[name]
-            elif source is not None:
-                self._sources[number] = source
+                self._partition[number], self._sources[number] = partition[name], None
 
     @property
     def columns(self) -> list[str]:
         """Those that must be read from the file."""
-        return [source.name for source in self._sources.values()]
+        return [source.name for source in self._sources if source]
 
-    def stored_names(self, names: Collection[str]) -> set[str]:
-        own = self._schema.names
-        return {source.name for n, source in self._sources.items() if own[n] in names}
-
-    def names_of(self, stored_names: Collection[str]) -> set[str]:
-        own = self._schema.names
-        return {own[n] for n, source in self._sources.items() if source.name in stored_names}
+    @property
+    def stored_names(self) -> dict[str, str]:
+        """The file's names for those, by the schema's."""
+        pairs = zip(self._schema.names, self._sources, strict=True)
+        return {name: source.name for name, source in pairs if source}
 
     def align(self, rows: pa.Table, positions: range | npt.NDArray[Any]) -> pa.Table:
         """Give the schema to the rows that were read from these positions."""
         count, columns = len(positions), []
-        for number, field in enumerate(self._schema):
-            source = self._sources.get(number)
-            if number in self._partition:
-                column = pa.repeat(value_from_text(self._partition[number], field.type), count)
-            elif source is not None and rows[source.name].null_count < count:
-                column = _cast(rows[source.name], source.type)
-                column = column if source.type == field.type else viewed_as(column, field.type)
+        for number, (field, source) in enumerate(zip(self._fields, self._sources, strict=True)):
+            if source and (values := rows[source.name]).null_count < count:
+                values = _cast(values, source.type)
+                columns.append(viewed_as(values, field.type) if source.type.num_fields else values)
+            elif number in self._partition:
+                value = value_from_text(self._partition[number], field.type)
+                columns.append(pa.repeat(value, count))
             else:
-                column = pa.chunked_array([pa.nulls(count, field.type)])
-            columns.append(
-                stable_values(field, column, self._file, positions) if is_hidden(field) else column
-            )
+                columns.append(pa.nulls(count, field.type))
+        for n in self._hidden:
+            columns[n] = stable_values(self._fields[n], columns[n], self._file, positions)
         return pa.Table.from_arrays(columns, schema=self._schema)
 
     def _is_new(self, field: pa.Field) -> bool:
@@ -77,29 +81,31 @@ class Projection:
         return self._file.mapping is not None and not (identity_of(field) or is_hidden(field))
 
     def _find(
-        self, fields: Sequence[pa.Field], stored: pa.Schema | Sequence[pa.Field]
-    ) -> list[pa.Field | None]:
-        by_name = {field.name: field for field in stored}
-        by_id = {_field_id(field): field for field in stored} if self._by_id else {}
+        self, fields: Sequence[pa.Field], stored: pa.Schema | pa.StructType
+    ) -> list[_Source | None]:
+        names = set(stored.names)
+        by_id = {_field_id(field): field.name for field in stored} if self._by_id else {}
 
-        def find(field: pa.Field) -> pa.Field | None:
-            identity = identity_of(field)
-            if identity and self._by_id:
-                found = by_id.get(b"%d" % identity.id)
+        def find(field: pa.Field) -> _Source | None:
+            kind = field.type
+            if (identity := identity_of(field)) is None:
+                name = None if self._is_new(field) else field.name
             else:
-                found = None if self._is_new(field) else by_name.get(physical_name(field))
-            if found is None or field.type == pa.null():
+                name = by_id.get(b"%d" % identity.id) if self._by_id else identity.physical_name
+            if name is None or name not in names or pa.types.is_null(kind):
                 return None
-            if pa.types.is_nested(field.type):
-                field = field.with_type(with_fields(field.type, found.type, self._inside))
-            return field if field.name == found.name else field.with_name(found.name)
+            if kind.num_fields:
+                kind = with_fields(kind, stored.field(name).type, self._inside)
+            return _Source(name, kind)
 
         return list(map(find, fields))
 
     def _inside(self, fields: Sequence[pa.Field], stored: Sequence[pa.Field]) -> list[pa.Field]:
         """Arrow casts a struct by its fields' names, and makes null those that it cannot find."""
-        pairs = enumerate(zip(fields, self._find(fields, stored), strict=True))
-        return [own.with_name(f"\0{n}") if found is None else found for n, (own, found) in pairs]
+        found = zip(fields, self._find(fields, pa.struct(stored)), strict=True)
+        return [
+            pa.field(*(source or (f"\0{n}", own.type))) for n, (own, source) in enumerate(found)
+        ]
 
 
 def _field_id(stored: pa.Field) -> bytes | None:
@@ -108,6 +114,8 @@ def _field_id(stored: pa.Field) -> bytes | None:
 
 
 def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    if column.type == kind:
+        return column
     if pa.types.is_dictionary(kind) and not pa.types.is_dictionary(column.type):
         column = column.cast(kind.value_type).dictionary_encode()
-    return column if column.type == kind else column.cast(kind)
+    return column.cast(kind)

@@ -68,8 +68,11 @@ def is_hidden(field: pa.Field) -> bool:
 
 
 def stable_values(
-    column: pa.Field, stored: pa.ChunkedArray, file: DataFile, positions: range | npt.NDArray[Any]
-) -> pa.ChunkedArray:
+    column: pa.Field,
+    stored: pa.Array | pa.ChunkedArray,
+    file: DataFile,
+    positions: range | npt.NDArray[Any],
+) -> pa.Array | pa.ChunkedArray:
     """Fill in a hidden column of some rows with what their file's `add` says."""
     if file.base_row_id is None or file.row_commit_version is None:
         return stored

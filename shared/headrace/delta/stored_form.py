@@ -62,8 +62,8 @@ class StoredForm:
         for field, values in zip(self.identified(rows.schema), rows.columns, strict=True):
             if pa.types.is_nested(field.type):
                 if rules := constraints.get(field.name):
-                    values = as_declared(values.combine_chunks(), rules["type"])
-                    values = pa.chunked_array([values])
+                    whole = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+                    values = pa.chunked_array([as_declared(whole, rules["type"])])
                 values = self._stored_inside(values, field.type)
             fields.append(self._named(field.with_type(values.type), field))
             columns.append(values)

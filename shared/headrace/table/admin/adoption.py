@@ -25,7 +25,9 @@ from headrace.errors import (
 from headrace.inputs.roles import Roles, check_columns, check_role_types
 from headrace.inputs.values.json_values import to_json, to_records
 from headrace.storage.storage import Storage
+from headrace.table.admin.altering import set_options
 from headrace.table.admin.repair import Faults, RepairResult, find_faults, repair
+from headrace.table.core.columns.other_programs import with_column_ids
 from headrace.table.core.definition import MARK_LENGTH, PATH, Definition, check_is_not_lost
 from headrace.table.core.documents import DEFINITION, STATE
 from headrace.table.core.transaction import Transaction, transact
@@ -73,6 +75,9 @@ def adopt(
         # Its history is its owner's to give up.
         options={"auto_vacuum": "history_retention" in options} | options,
     )
+    definition = with_column_ids(definition, schema)
+    if log.snapshot.mapping and options.get("column_mapping") is False:
+        raise InvalidUsage(f"{storage.location} has column mapping, and keeps it; leave that out.")
     check_columns(schema.names, definition.roles, f"Table {storage.location}", first=True)
     check_role_types(schema, Roles(key=key, sequence=sequence))
     view = TableView(storage, definition)
@@ -86,6 +91,8 @@ def adopt(
         _switch(view, "deletionVectors", DELETION_VECTORS, on=True)
     if "change_data_feed" in options:
         _switch(view, "changeDataFeed", CHANGE_DATA_FEED, on=options["change_data_feed"])
+    if options.get("column_mapping"):
+        set_options(view, {"column_mapping": True})
     return view, repair(view) if len(faults.key) else RepairResult()
 
 
