@@ -256,6 +256,21 @@ def test_work_that_began_before_an_erase_cannot_put_the_value_back(path, rival):
     assert {key: row["at"] for key, row in by_key(table.to_arrow()).items()} == {1: 2, 2: 2}
 
 
+def test_a_new_type_that_copies_the_masked_row_during_an_erase_is_found_too(path):
+    table, raced = Table.create(path, key="id"), []
+    table.upsert([ADA, *people([1])])
+
+    def retype_first(operation):
+        if operation == "OPTIMIZE" and not raced:
+            raced.append(operation)
+            Table.open(path).alter(types={"n": "double"})
+
+    transaction.BEFORE_COMMIT.enable(retype_first)
+    table.erase([{"id": 7}])
+
+    assert (raced, residue(path), len(table.to_arrow())) == (["OPTIMIZE"], [], 1)
+
+
 def test_writes_and_compactions_go_on_beside_erases(path):
     table = Table.create(path, key="id", sequence="at", options={"compact_min_files": 3})
     table.upsert([ADA | {"id": n} for n in range(100, 104)] + people(range(20)))

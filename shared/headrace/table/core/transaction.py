@@ -200,6 +200,8 @@ class Transaction:
         """
         view, now_ms = self.view, self.view.now_ms()
         view.check_writable()
+        if last_erasure(view.snapshot) != self._erasure:  # The attempt itself has caught up.
+            raise _LostRace
         header = [commit_info(operation, now_ms, view.log.next_in_commit_ms(now_ms), details)]
         definition, state, snapshot = (
             definition or view.definition,

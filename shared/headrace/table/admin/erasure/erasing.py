@@ -39,7 +39,7 @@ _UNREACHED = (
     "The sources: databases, topics, and producers, which may send the rows again.",
     "Backups and copies of the table, and the old versions that a bucket keeps.",
     "What subscribers have been sent, with the tables and the queues that they feed.",
-    "The service's logs, which may quote a cell of input that was refused whole.",
+    "The service's logs, and the reasons for rejecting whole files, which may quote a cell.",
 )
 _OTHER_CACHES = "The caches of other machines' programs, until they next write to the table."
 SERVICE = "A service's caches and embedded Redis, until it has run for a few minutes."
@@ -101,10 +101,10 @@ class Erasure:
         marked = marking.mark(view, self._keys, self._scrubber, self._own)
         AFTER_STEP(1)
         while True:
-            searched = self._rewrite_holders()
+            searched, metadata = self._rewrite_holders()
             AFTER_STEP(2)
             listed = list_files(view.storage)
-            if needed := transact(view, partial(self._fence, view.snapshot.metadata)):
+            if needed := transact(view, partial(self._fence, metadata)):
                 break
         AFTER_STEP(3)
         past = view.at_latest(partial(Past.read, view))
@@ -157,15 +157,15 @@ class Erasure:
         files = list(view.snapshot.files.values())
         return self._all.holders(files, PastColumns.of(view, view.snapshot))
 
-    def _rewrite_holders(self) -> int:
-        """Return the version whose files were searched. A live row is one that has come since."""
+    def _rewrite_holders(self) -> tuple[int, object]:
+        """Return the version that was searched, and its metadata. A live row has come since."""
         view = self._view
 
         def masking() -> list[str]:
             return [file.path for file, rows in self._holders() if rows & view.mask(file)]
 
         paths = view.at_latest(masking)
-        searched, total = view.snapshot.version, len(paths)
+        searched, total = (view.snapshot.version, view.snapshot.metadata), len(paths)
         while paths := [path for path in paths if path in view.snapshot.files]:
             self._on_progress(f"Rewriting file {total - len(paths) + 1:,} of {total:,}...")
             compact_files(view, paths, self._cache_dirs)
