@@ -15,6 +15,7 @@ from headrace.table.core.columns.versions import todays_names
 from headrace.table.core.transaction import STAGING_ROWS
 from headrace.table.journals.copies import all_copies
 from headrace.table.write.columns import rewriting
+from support.files import drop
 from support.mapping import change_columns
 from support.readers import READERS, by_key, read_duckdb
 from support.tables import before_next_commit, counts, open_view, rows
@@ -273,6 +274,29 @@ def test_a_marker_deletes_under_its_old_name_and_its_new(create, path, tmp_path)
     assert stored(path) == {3: {"kind": "I"}}
 
 
+def test_debeziums_events_may_keep_the_old_names(create, path, tmp_path):
+    def load(*events):
+        source = {"db": "shop", "table": "t"}
+        records = [
+            {"op": op, "before" if op == "d" else "after": row, "source": source | {"lsn": lsn}}
+            for op, lsn, row in events
+        ]
+        assert not table.load([drop(tmp_path, "events.jsonl", records)]).rejected
+
+    table = create(sequence="source.lsn", options={"format": "debezium"})
+    load(*(("c", 5, {"id": n, "a": 1, "gone": 1}) for n in (1, 2, 3)))
+    table.alter(rename_columns={"id": "no", "a": "b", "source.lsn": "lsn"}, drop_columns=["gone"])
+
+    load(("u", 4, {"id": 1, "a": 2}), ("u", 6, {"id": 2, "a": 2, "gone": 2}), ("d", 6, {"id": 3}))
+    load(("c", 7, {"no": 4, "b": 4}))
+
+    assert stored(path, "no") == {
+        1: {"b": 1, "lsn": 5},
+        2: {"b": 2, "lsn": 6},
+        4: {"b": 4, "lsn": 7},
+    }
+
+
 def test_merge_rules_follow_their_columns_and_go_with_them(create, path):
     groups = {"g_at": ["x", "y"]}
     table = create(aggregate={"n": "sum", "top": "max"}, sequence_groups=groups)
@@ -325,8 +349,9 @@ def test_a_reject_whose_expression_failed_is_finished_under_the_new_names(create
     assert stored(path)[2] == {"total": 4, "count": 0, "unit": 4.0}
 
 
-def test_a_write_that_is_repeated_across_it_is_known(create):
-    table, batch = create(), rows([1], a=1, gone=1)
+@pytest.mark.parametrize("shaping", [{}, {"drop": "ssn", "derive": {"d": "a + 1"}}])
+def test_a_write_that_is_repeated_across_it_is_known(create, shaping):
+    table, batch = create(**shaping), rows([1], a=1, gone=1, ssn=1)
     table.upsert(batch, idempotency_key="k")
 
     table.alter(rename_columns={"a": "b"}, drop_columns=["gone"])

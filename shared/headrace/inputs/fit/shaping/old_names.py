@@ -17,12 +17,28 @@ from headrace.inputs.values.arrays import Objects
 def with_todays_names(batch: Batch, shaping: Shaping) -> Batch:
     """Take a batch through the changes that came after its columns were named."""
     if (named_us := batch.named_us) is not None:
+        notices = list(batch.notices)
         for change in (change for change in shaping.column_changes if change.at_us > named_us):
+            notices += [
+                f"Records from before {name!r} passed to another column were read by the old names."
+                for name in change.reused
+                if is_among(name, batch.rows.column_names)
+            ]
             batch = batch_after(batch, change, shaping)
-        batch = replace(batch, named_us=None)
+        batch = replace(batch, named_us=None, notices=notices)
     if batch.is_shaped and shaping.former:
         former = {n: new for n, new in shaping.former.items() if not is_among(n, shaping.derive)}
         batch = renamed(batch, Shaping(former=former))
+    return batch
+
+
+def with_first_names(batch: Batch, shaping: Shaping) -> Batch:
+    """Undo the table's renames, as far as the columns can then be told apart."""
+    for change in reversed(shaping.column_changes):
+        back = Shaping(rename={new: old for old, new in change.renamed.items()})
+        names = batch.rows.column_names
+        if len({back.renamed(name).lower() for name in names}) == len(names):
+            batch = renamed(batch, back)
     return batch
 
 

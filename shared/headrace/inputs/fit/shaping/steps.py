@@ -14,7 +14,11 @@ from headrace.inputs.fit.shaping.dependencies import key_inputs, steps_to_finish
 from headrace.inputs.fit.shaping.deriving import Deriver
 from headrace.inputs.fit.shaping.hashing import check_key, hashed
 from headrace.inputs.fit.shaping.keyless import KeylessRows
-from headrace.inputs.fit.shaping.old_names import notices_of_old_names, with_todays_names
+from headrace.inputs.fit.shaping.old_names import (
+    notices_of_old_names,
+    with_first_names,
+    with_todays_names,
+)
 from headrace.inputs.fit.shaping.renaming import renamed
 from headrace.inputs.fit.shaping.shaped_columns import ShapedColumns
 from headrace.inputs.fit.shaping.sql import parse
@@ -66,14 +70,16 @@ def check_names(batch: Batch, roles: Roles) -> None:
 def without_secrets(batch: Batch, roles: Roles) -> Batch:
     """Return what tells a batch from another, with nothing from which to guess a secret.
 
-    It does not depend on the table's types, which may change before a write is repeated.
+    It does not depend on the table's types or names, which may change before a write is repeated.
     """
     shaping = roles.shaping
     if not shaping.secrets or not len(batch.rows) or batch.operation is Operation.TRUNCATE:
         return batch
     check_key(shaping)
     _check_columns(batch.rows.column_names, Roles(key=()), batch.origin)
-    roles = Roles(key=roles.key, sequence=roles.sequence, shaping=shaping)
+    # A column that the table has dropped since is no secret, and was a part of the first digest.
+    former = {old: new for old, new in shaping.former.items() if new}
+    roles = Roles(key=roles.key, sequence=roles.sequence, shaping=replace(shaping, former=former))
     columns = ShapedColumns(renamed(batch, shaping), _NO_COLUMNS, roles, None)
     left_out = Deriver(columns, _NO_COLUMNS, roles, checks_names=False).run()
     for name in shaping.derive:  # Each chunk of a stream must have the same columns and types.
@@ -86,7 +92,8 @@ def without_secrets(batch: Batch, roles: Roles) -> Batch:
         columns.set(name, joined(texts, columns.count))
     _hash(columns, roles, None)
     columns.drop()
-    return replace(columns.batch, rows=columns.batch.rows.append_column("\x01", pa.array(left_out)))
+    batch = with_first_names(columns.batch, shaping)
+    return replace(batch, rows=batch.rows.append_column("\x01", pa.array(left_out)))
 
 
 def _shaped(batch: Batch, schema: pa.Schema, roles: Roles) -> Batch:
