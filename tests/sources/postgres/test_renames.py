@@ -1,5 +1,6 @@
 """A column that the source renames is renamed in the lake, and the table is not copied again."""
 
+import math
 import threading
 
 import pytest
@@ -176,3 +177,23 @@ def test_a_dropped_column_goes_and_its_values_do_not_come_back(mirroring, is_map
 
     assert_mirrors(mirroring.db, mirroring.lake, "t", read=read_duckdb)
     assert table.to_arrow(before)["c"].to_pylist() == ["c"] * 5
+
+
+def test_a_large_value_is_not_fetched_from_the_column_that_has_taken_its_name(
+    mirroring, monkeypatch
+):
+    mirroring.db(
+        "CREATE TABLE t (id int PRIMARY KEY, a text, b text);"
+        "ALTER TABLE t ALTER a SET STORAGE EXTERNAL;"
+        "INSERT INTO t VALUES (1, repeat('a', 9000), 'b')"
+    )
+    mirroring.start()
+    with monkeypatch.context() as patched:
+        patched.setattr(mirroring.reader._connected, "_poll_at", math.inf)
+        mirroring.db("UPDATE t SET id = 2")
+        mirroring.db(SWAP)
+        mirroring.until(lambda: mirroring.table("t").trouble or mirroring.rows("t")[0]["id"] == 2)
+
+    assert mirroring.after() == []
+
+    mirroring.assert_equal("t")

@@ -22,6 +22,7 @@ FROM pg_index, unnest(indkey::int2[], indclass::oid[]) AS k (number, class)
     JOIN pg_opclass c ON c.oid = class, pg_attribute
 WHERE indrelid = %s AND indisprimary AND (attrelid, attnum) = (indrelid, number)
 """
+_NAMES = "SELECT attnum, attname FROM pg_attribute WHERE attrelid = %s"
 _IS_OPEN = """
 SELECT FROM pg_locks WHERE mode = 'ExclusiveLock' AND transactionid = ANY (%s::text::xid[])
 """
@@ -54,7 +55,15 @@ def fetch_values(
     )
     schema = pa.schema([(name, pa.string()) for name in ("", *names)])
     rows = pa.concat_tables([schema.empty_table(), *copy_out(connection, query, schema.names)])
+    _check_names(connection, relation, [*relation.key, *names])
     return rows[""].combine_chunks().cast(pa.int64()), rows.drop_columns("")
+
+
+def _check_names(connection: Connection, relation: Relation, names: Collection[str]) -> None:
+    """After a swap of names the query gives other columns' values, and no copy would mend them."""
+    now = {each.attnum: each.attname for each in connection.execute(_NAMES, [relation.oid])}
+    if any(now.get(c.number) != c.name for c in relation.columns if c.name in names):
+        raise ServerError("Its columns have just been renamed.")
 
 
 def _await_visible(connection: Connection, xids: Collection[int]) -> None:
