@@ -12,6 +12,7 @@ from deltalake import DeltaTable, write_deltalake
 import headrace
 from headrace import Table
 from headrace.delta.column_mapping import MAX_ID, MODE, column_id, is_mapped, physical_name
+from headrace.delta.parquet import read_data_file
 from headrace.table.core.transaction import transact
 from support.mapping import change_columns, map_columns, mapped_table
 from support.readers import by_key, read_deltalake, read_duckdb
@@ -138,7 +139,8 @@ def test_a_write_that_loses_its_race_to_a_change_of_columns_stages_its_rows_agai
     table.upsert(rows([2], v="mine", new="mine"))
 
     found, snapshot = everywhere(path)[2], open_view(path).snapshot
-    assert (found["v"], found["new"]) == ("mine", "mine")
+    # The write began before the drop, so its `v` is the column that has gone.
+    assert (found["v"], found["new"]) == (None if rival == "replaces" else "mine", "mine")
     assert len(set(map(column_id, snapshot.schema))) == len(snapshot.schema)
     assert snapshot.configuration[MAX_ID] == str(max(map(column_id, snapshot.schema)))
 
@@ -161,14 +163,16 @@ def test_not_null_and_the_list_of_statistics_follow_a_rename(path):
     assert snapshot.configuration["delta.dataSkippingStatsColumns"] == "id,`b`"
 
 
-def test_a_dropped_column_comes_back_with_its_values_in_an_earlier_schema(path):
-    mapped_table(path, rows([1], s={"x": 1}))
-    earlier = open_view(path).snapshot.schema
+def test_a_schema_of_today_finds_its_columns_in_a_file_of_an_earlier_version(path):
+    table = mapped_table(path, rows([1], p="x", a="a", c="dropped"), partition_by="p")
+    (file,) = open_view(path).snapshot.files.values()
+    change_columns(path, a="p", p="a", c=None)
+    table.alter(types={"c": "string"})
+    view = open_view(path)
 
-    view = change_columns(path, s=None)
-    transact(view, lambda t: t.commit("RESTORE", schema=earlier))
+    found = read_data_file(view.storage, file, view.snapshot.schema.append(pa.field("new", "int8")))
 
-    assert everywhere(path) == by_key(rows([1], s={"x": 1}))
+    assert found.to_pylist() == rows([1], a="x", p="a", c=None, new=None)
 
 
 def test_another_tables_identities_are_not_taken_over(path, tmp_path):

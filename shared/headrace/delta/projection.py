@@ -40,8 +40,10 @@ class Projection:
             )
         self._fields = fields = list(schema)
         self._hidden = [n for n, field in enumerate(fields) if is_hidden(field)]
+        # A column that comes without its identity is the one that has its name.
         if mapping and sum(not identity_of(f) for f in all_fields(schema)) > len(self._hidden):
-            fields = list(mapping.identified(schema))
+            named = zip(fields, mapping.identified(schema), strict=True)
+            fields = [own if _is_identified(own) else found for own, found in named]
         self._sources = self._find(fields, stored)
         self._partition: dict[int, str | None] = {}
         partition = file.stored_partition_values
@@ -106,6 +108,10 @@ class Projection:
         return [
             pa.field(*(source or (f"\0{n}", own.type))) for n, (own, source) in enumerate(found)
         ]
+
+
+def _is_identified(column: pa.Field) -> bool:
+    return all(map(identity_of, all_fields(pa.schema([column]))))
 
 
 def _field_id(stored: pa.Field) -> bytes | None:

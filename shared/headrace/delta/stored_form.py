@@ -10,8 +10,6 @@ from headrace.delta.column_mapping import (
     FIELD_ID,
     ColumnMapping,
     Identity,
-    all_fields,
-    column_id,
     identity_of,
     physical_name,
 )
@@ -91,21 +89,10 @@ class StoredForm:
         if not above and field.name in self.hidden:
             return None
         if (path := (*above, field.name.lower())) not in self._drawn:
-            self._drawn[path] = self._returning(above, field) or self._draw(field)
+            self.max_id += 1
+            name = field.name if self._keeps_names else f"col-{uuid.uuid4()}"
+            self._drawn[path] = Identity(self.max_id, name)
         return self._drawn[path]
-
-    def _returning(self, above: tuple[str, ...], field: pa.Field) -> Identity | None:
-        """A dropped field may come back with its values, as it does in a restore."""
-        own, mapping = identity_of(field), self.mapping
-        if own is None or mapping is None or own.id > mapping.max_id:
-            return None
-        new = {each.physical_name for each in self._drawn.values() if each.id > mapping.max_id}
-        is_taken = own.id in map(column_id, all_fields(mapping.schema))
-        return None if is_taken or new.intersection(above) else own
-
-    def _draw(self, field: pa.Field) -> Identity:
-        self.max_id += 1
-        return Identity(self.max_id, field.name if self._keeps_names else f"col-{uuid.uuid4()}")
 
 
 def _without_voids(fields: Sequence[pa.Field], _: object) -> list[pa.Field]:
