@@ -176,8 +176,10 @@ def _checked_batches(
 ) -> Iterator[Batch]:
     def batches() -> Iterator[Batch]:
         for file in files:
+            named_us = file.settings.roles.shaping.named_us  # The load may outlast a swap.
             with _naming(file.origin):
-                yield from (chunk.batch for chunk in islice(read_chunks(file), chunks_max))
+                chunks = islice(read_chunks(file), chunks_max)
+                yield from (replace(chunk.batch, named_us=named_us) for chunk in chunks)
 
     # Small files cost by their number, so they are checked together, and singly only to name one.
     for group in gather(batches(), _size, _CHECKED_BYTES):

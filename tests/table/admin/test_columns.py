@@ -15,12 +15,14 @@ from headrace.table.core.columns.versions import todays_names
 from headrace.table.core.transaction import STAGING_ROWS
 from headrace.table.journals.copies import all_copies
 from headrace.table.write.columns import rewriting
+from headrace.table.write.ingest import IngestPolicy
 from support.files import drop
 from support.mapping import change_columns
 from support.readers import READERS, by_key, read_duckdb
 from support.tables import before_next_commit, counts, open_view, rows
 
 SWAP = {"a": "b", "b": "a"}
+ONE_PIECE_A_COMMIT = IngestPolicy(commit_bytes=1, refuses_pieces=False)
 
 
 @pytest.fixture(params=[False, True], ids=["rewritten", "mapped"])
@@ -509,3 +511,20 @@ def test_the_command_says_what_it_would_do_and_then_what_it_did(cli, path):
     )
     assert (done["renamed"], done["dropped"], done["files_rewritten"]) == ({"a": "b"}, ["gone"], 1)
     assert cli(*flags).stdout == "The table has those columns already.\n"
+
+
+@pytest.mark.parametrize("kind", ["files", "stream"])
+def test_a_long_write_that_a_swap_interrupts_keeps_its_meaning(create, path, monkeypatch, kind):
+    table = create()
+    table.upsert(rows([0], a=1, b=10))
+    records = rows(range(1, 100), a=1, b=10)
+    monkeypatch.setattr("headrace.inputs.streams.CHUNK_ROWS", 20)
+    monkeypatch.setattr("headrace.sources.loading.IngestPolicy", lambda **_: ONE_PIECE_A_COMMIT)
+    before_next_commit(monkeypatch, lambda: Table.open(path).alter(rename_columns=SWAP))
+
+    if kind == "files":
+        table.load([drop(path.parent, f"{n}.jsonl", records[n::3]) for n in range(3)])
+    else:
+        table.upsert(pa.Table.from_pylist(records).to_reader(7))
+
+    assert stored(path) == {key: {"b": 1, "a": 10} for key in range(100)}

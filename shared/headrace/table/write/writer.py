@@ -112,7 +112,7 @@ class Writer:
         if key:
             stream.fingerprint(view.roles)  # It takes a while, in which no race should be lost.
         writer = StreamWriter(
-            stream=stream,
+            stream=replace(stream, named_us=view.at_latest(lambda: view.roles.shaping.named_us)),
             idempotency_key=key,
             view=view,
             lookup=self._lookup,

@@ -41,6 +41,7 @@ class SpooledRows:
     folder: Path  # For further spools.
     # The reason for each record that the merge rule has refused, by its place in the stream.
     refused: dict[int, str] = field(default_factory=dict)
+    named_us: int | None = None  # As in `Batch`.
 
     def read(self, chunk: Chunk) -> pa.Table:
         return self.spool.get_table(chunk.ticket)
@@ -52,6 +53,7 @@ class SpooledRows:
             return [(row + 1, None) for row in arrival[some].tolist()]
 
         batch = Batch(rows=rows, operation=self.operation, is_strict=is_strict, locate=locate)
+        batch = replace(batch, named_us=self.named_us)
         if self.refused:
             return replace(
                 batch, refusals=np.array([*map(self.refused.get, arrival.tolist())], object)
