@@ -1,5 +1,6 @@
 """`headrace reshard`: change the number of a table's shards, and follow it."""
 
+import os
 from dataclasses import asdict
 
 from headrace.cli.output import DONE, FAILED, counted, note, say, say_json, show_status
@@ -7,9 +8,12 @@ from headrace.cli.tables import open_table
 from headrace.table.admin.resharding.reshard import reshard
 from headrace.table.index.index_folder import default_cache_dir
 
+_NICENESS = 10  # It rewrites the table, and writers on this machine come first.
+
 
 def reshard_table(table: str, shards: int, *, rewrite: bool, as_json: bool) -> int:
     view = open_table(table)
+    os.nice(_NICENESS)
     try:
         done = reshard(view, shards, default_cache_dir(), rewrite=rewrite, show=show_status)
     except KeyboardInterrupt:

@@ -291,11 +291,16 @@ class ShardIndex:
             if len(runs) >= _MERGE_WIDTH and sum(map(len, runs)) <= _RUN_ENTRIES_MAX:
                 return runs, len(runs) >= 2 * _MERGE_WIDTH
         files, entries = self._view.snapshot.files, sum(map(len, self._runs))
-        if not busy and UNSTORED_ENTRIES_MAX < entries <= _RUN_ENTRIES_MAX:
+        if not busy and UNSTORED_ENTRIES_MAX < entries <= _RUN_ENTRIES_MAX and self._may_grow():
             live = sum(files[path].live_rows for path in self._covered if path in files)
             if entries > 2 * live:
                 return list(self._runs), entries > 4 * live
         return None
+
+    def _may_grow(self) -> bool:
+        """A shard from before a reshard only loses rows, so its index is left to go whole."""
+        is_current = self._scope.sharding == self._view.definition.sharding.number
+        return is_current or any(is_foreign(self._view, path) for path in self._covered)
 
     def _merge(self, allowance: int, should_pause: Callable[[], bool]) -> bool:
         """Finish the merges that are overdue, and so many entries of others, smallest first."""
