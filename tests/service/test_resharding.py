@@ -1,47 +1,36 @@
 """Resharding beside real workers that share no local disk, while pushes and files go on."""
 
-import itertools
 import signal
-import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
 from headrace import Table
 from headrace.table.core.fence import standing_of
-from support.cluster import Cluster
+from support.cluster import Cluster, Producer
 from support.files import drop
 from support.landing import AT_ONCE
 from support.mirroring import assert_mirrors, totals_of
 from support.processes import wait_until
 from support.resharding import SUMS, ones, sums
-from support.tables import open_view
+from support.tables import counts, open_view
 from support.topics import on_the_kafka_worker
 
 
-@contextmanager
-def adding(cluster, landing):
-    """Push and land records in the background. Yield the sums that they must give."""
-    model, has_ended = Counter(), threading.Event()
+class Adder(Producer):
+    """Pushes ones, lands every third push as a file too, and keeps the sums that they must give."""
 
-    def run():
-        for number in itertools.takewhile(lambda _: not has_ended.is_set(), itertools.count()):
-            keys = [(7 * number + n) % 300 for n in range(50)]
-            receipts = [cluster.client.upsert("t", ones(keys)) for _ in range(3)]
-            drop(landing, f"{number}.jsonl", ones(keys))
-            model.update(keys * 4)
-            for result in (receipt.wait(120) for receipt in receipts):
-                assert result.inserted + result.updated == 50
+    def __init__(self, client, landing):
+        self.client, self.landing, self.pushes, self.sums = client, landing, 0, Counter()
 
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(run)
-        try:
-            yield model
-        finally:
-            has_ended.set()
-        running.result()
+    def push(self):
+        self.pushes += 1
+        keys = [(7 * self.pushes + n) % 300 for n in range(50)]
+        self.sums.update(keys)
+        if self.pushes % 3 == 0:
+            drop(self.landing, f"{self.pushes}.jsonl", ones(keys))
+            self.sums.update(keys)
+        return self.client.upsert("t", ones(keys)), len(keys)
 
 
 def await_writers(cluster, groups):
@@ -70,9 +59,10 @@ def test_a_hot_table_spreads_over_the_groups_and_back_through_kills(
     path = cli.folder / "lake" / "t"
     Table.create(path, key="id", options=AT_ONCE, **SUMS)
     cluster = Cluster(cli, redis_server.url, {"t": {"landing": str(landing)}}, groups=1, spare=1)
-    cluster.client.upsert("t", ones([1000])).wait(60)
+    adder = Adder(cluster.client, landing)
+    adder.push()[0].wait(60)
 
-    with adding(cluster, landing) as model:
+    with adder.pushing() as sent:
         said = cli("reshard", path, "--shards", 4).stdout
         assert said.startswith("Resharded from 1 shard to 4, in 2 groups.")
         await_writers(cluster, [0, 1])
@@ -91,7 +81,8 @@ def test_a_hot_table_spreads_over_the_groups_and_back_through_kills(
         await_writers(cluster, [0])
         assert cli.json("reshard", path, "--shards", 3)["groups"] == [0]
 
-    wait_until(lambda: sums(path) == model + Counter([1000]))
+    assert all(sum(counts(receipt.wait(60)).values()) == rows for receipt, rows in sent)
+    wait_until(lambda: sums(path) == adder.sums)
     assert Table.open(path).verify().problems == ()
     assert "Traceback" not in cli.stderr
 

@@ -114,15 +114,18 @@ def test_a_push_that_only_some_groups_have_committed_counts_once(rig, path, way,
     assert sums(path) == Counter(KEYS)
 
 
-@pytest.mark.parametrize("sender", ["client", "library"])
+@pytest.mark.parametrize(("sender", "losses"), [("client", 1), ("library", 33)])
 def test_a_push_that_redis_lost_halfway_is_finished_by_its_key_two_reshards_later(
-    rig, path, sender
+    rig, path, sender, losses
 ):
+    """After 32 losses the shards' positions agree again, and only the key's record differs."""
     rig = rig(2, **SUMS)
     rig.client.upsert("t", ones(KEYS), idempotency_key="k")
     rig.groups[0].drain("t")
-    rig.server.client.flushall()
-    rig.recover()
+    for _ in range(losses):
+        rig.server.client.flushall()
+        rig.recover()
+        rig.wait(rig.client.delete("t", rows([100])))
     with_groups(rig, 3)
     rig.wait(rig.client.upsert("t", ones([100])))
     with_groups(rig, 1)

@@ -304,6 +304,19 @@ def test_files_that_a_restore_brings_back_from_before_a_reshard_are_found(path):
     assert table.verify().problems == ()
 
 
+def test_a_restore_reaches_back_across_a_reshard(path):
+    table = Table.create(path, key="id", shards=2, **SUMS)
+    version = table.upsert(ones(range(40))).version
+    table.reshard(5)
+    table.upsert(ones(range(20, 60)))
+
+    table.restore(version)
+
+    assert counts(table.upsert(ones(range(30, 50)))) == {"inserted": 10, "updated": 10}
+    assert (sums(path), table.verify().problems) == (Counter([*range(40), *range(30, 50)]), ())
+    assert open_view(path).definition.shards == 5
+
+
 def test_the_feed_shows_no_change_for_a_reshard(path):
     table = Table.create(path, key="id", shards=2)
     version = table.upsert(rows(range(40), v=0)).version

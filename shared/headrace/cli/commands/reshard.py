@@ -8,7 +8,7 @@ from headrace.cli.tables import open_table
 from headrace.table.admin.resharding.reshard import reshard
 from headrace.table.index.index_folder import default_cache_dir
 
-_NICENESS = 10  # It rewrites the table, and writers on this machine come first.
+_NICENESS = 5  # It rewrites the table, and writers on this machine come first.
 
 
 def reshard_table(table: str, shards: int, *, rewrite: bool, as_json: bool) -> int:
