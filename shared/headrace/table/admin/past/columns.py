@@ -28,8 +28,10 @@ class PastColumns:
 
     @classmethod
     def of(cls, view: TableView, snapshot: Snapshot) -> Self:
-        schema = snapshot.schema
-        if is_mapped(snapshot):  # Then a struct's fields may have been renamed too.
+        schema, changes = snapshot.schema, view.definition.shaping.column_changes
+        is_rewritten = any((change.version or 0) > snapshot.version for change in changes)
+        # Physical names also show which of a struct's fields another program has renamed.
+        if is_mapped(view.snapshot) and not is_rewritten:
             return cls(schema, {c.name: c for c in renamed_as(schema, view.snapshot.schema)})
         names = todays_names(view, snapshot.version, schema)
         return cls(schema, {today: schema.field(old) for old, today in names.items()})
