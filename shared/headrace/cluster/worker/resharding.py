@@ -27,6 +27,7 @@ from headrace.table.core.sharding import Sharding
 from headrace.table.core.state import PendingReshard
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.write.writer import Writer
+from headrace.wording import counted
 
 _SLICE_SECONDS = 0.1  # Then the group's writes have a turn.
 SIGN_SECONDS = 3  # Between two commits that tell whoever asked that the cluster is at work.
@@ -69,9 +70,8 @@ class Resharder:
         outcome = transact(view, partial(self._attempt, warmed))
         if view.definition.sharding != before:
             self._announce()
-            logger.info(
-                "Resharded to %d shards.", view.definition.shards, extra={"table": self._table.name}
-            )
+            shards = counted(view.definition.shards, "shard")
+            logger.info("Resharded to %s.", shards, extra={"table": self._table.name})
         elif outcome == "planned" and (pending := view.state.reshard):
             self._wake(names.RESHARD, pending.owners)
         if not is_warm:
