@@ -425,7 +425,9 @@ class Table:
         if not (kinds or parsed or columns) and shaping == DeclaredShaping():
             raise InvalidUsage("Say what to change, with types={...} or options={...}.")
         # Writes in other threads go on meanwhile.
-        return alter(self._view.reopen(), kinds, parsed, shaping, columns, dry_run=dry_run)
+        return alter(
+            self._view.reopen(), kinds, parsed, shaping, columns, dry_run=_flag("dry_run", dry_run)
+        )
 
     def history(
         self, key: Mapping[str, object] | None = None, *, limit: int | None = None

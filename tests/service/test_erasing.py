@@ -6,6 +6,7 @@ import pytest
 
 import headrace
 from headrace import Table
+from headrace.cluster import erasing
 from support.cluster import up, write_config
 from support.processes import wait_until
 from support.readers import values
@@ -47,3 +48,26 @@ def test_nothing_that_the_service_keeps_has_an_erased_value(cli, how):
     assert files_holding(SECRET, cli.folder) == []
     late = headrace.connect(url).upsert("people", rows([6, 7], v="late")).wait(60)
     assert (late.stale, values(path)) == (1, dict.fromkeys(range(6), "kept") | {6: "late"})
+
+
+def test_a_newer_push_that_was_accepted_before_is_erased_too(cli, monkeypatch):
+    write_config(cli.folder, {"people": {"sequence": "at"}}, flower={"enabled": False})
+    _, url = up(cli)
+    client, path = headrace.connect(url), cli.folder / "lake" / "people"
+    client.upsert("people", rows([7], at=1, v=SECRET)).wait(60)
+    workers = cli.processes("headrace_workers") + cli.processes("spawn_main")
+    awaited = erasing.await_pushes
+
+    def resume_and_wait(*arguments):
+        for worker in workers:
+            worker.resume()
+        return awaited(*arguments)
+
+    monkeypatch.setattr(erasing, "await_pushes", resume_and_wait)
+    for worker in workers:
+        worker.suspend()
+    receipt = client.upsert("people", rows([7], at=2, v=SECRET))
+
+    headrace.erase(path, rows([7]), state_dir=cli.folder / ".headrace")
+
+    assert (receipt.wait(60).updated, files_holding(SECRET, cli.folder)) == (1, [])

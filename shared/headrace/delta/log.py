@@ -107,6 +107,8 @@ class Log:
                 self._commit_bytes.append(len(content))
                 self._anchor = path, etag
                 return True
+            if LogListing.read(self.storage).oldest > version:  # Its statistics may be erased ones.
+                self.storage.delete([path])
         raise CommitUnknown(
             f"Version {version} of {self.storage.location} could not be confirmed, because the log "
             "was cleaned up or unreachable meanwhile; check the table and repeat the write."

@@ -14,6 +14,8 @@ from headrace.delta.log_listing import (
     checkpoint_path,
     commit_path,
 )
+from headrace.delta.snapshot import Snapshot
+from headrace.errors import VersionNotFound
 from headrace.storage.storage import Storage
 
 _CLOCK_SLACK_MS = 1000
@@ -29,6 +31,7 @@ def write_checkpoint(log: Log, expired_ms: int, vacuumed_version: int) -> None:
     listing = LogListing.read(storage)
     earlier = listing.checkpoint_for(snapshot.version)
     first = 0 if earlier is None else earlier + 1
+    basis = _tagged(storage, commit_path(0) if earlier is None else listing.checkpoints[earlier][0])
     commits = storage.map(partial(read_commit, storage), range(first, snapshot.version + 1))
     removes = gather_removes(
         storage, [] if earlier is None else listing.checkpoints[earlier], commits
@@ -41,39 +44,67 @@ def write_checkpoint(log: Log, expired_ms: int, vacuumed_version: int) -> None:
     if storage.create(checkpoint_path(snapshot.version), content) is None:
         content = storage.read(checkpoint_path(snapshot.version))
         actions = open_parquet(content).metadata.num_rows
-    if log.last_checkpoint() < snapshot.version:
-        _point_to(storage, snapshot.version, content, actions)
-    elif storage.etag(commit_path(snapshot.version)) is None:  # An erase has overtaken it.
-        storage.delete([checkpoint_path(snapshot.version)])
+    _publish(log, snapshot, (content, actions), basis)
 
 
 def begin_log_at(log: Log, version: int) -> None:
     """Leave nothing in the log of earlier versions, which a checkpoint's removes would name."""
+    storage = log.storage
+    kept = _replace_checkpoints(log, version)
+    for path in entries_before(storage, version):
+        storage.delete([path])
+    # One that is written from here on finds for itself that what it built on has gone.
+    if not LogListing.read(storage).checkpoints.keys() <= kept:
+        log.catch_up()
+        _replace_checkpoints(log, version)
+
+
+def _replace_checkpoints(log: Log, version: int) -> set[int]:
+    """Checkpoint a version and the latest afresh, delete the others from there, and return both."""
     storage, latest = log.storage, log.snapshot.version
     listing, sidecars = LogListing.read(storage), storage.names(_SIDECARS)
-    if listing.oldest > version:  # Vacuum has gone further meanwhile.
-        version = listing.oldest
-    kept = sorted({version, latest})
+    if (version := max(version, listing.oldest)) > latest:  # Another erase has gone further.
+        return set()
+    basis, kept = _tagged(storage, commit_path(version)), sorted({version, latest})
     for each in kept:
         commits = storage.map(partial(read_commit, storage), range(version + 1, each + 1))
         removes = gather_removes(storage, [], commits)
-        content, actions = encode_checkpoint(log.snapshot_at(each), removes, 0)
-        storage.replace(checkpoint_path(each), content)
-    if log.last_checkpoint() <= latest:
-        _point_to(storage, latest, content, actions)
-    for path in entries_before(storage, version):
-        storage.delete([path])
-    others = (
-        p for n, parts in listing.checkpoints.items() if version <= n <= latest for p in parts
-    )
-    storage.delete(sorted(set(others).difference(map(checkpoint_path, kept))))
+        try:
+            snapshot = log.snapshot_at(each)
+        except VersionNotFound as error:
+            raise FileNotFoundError(str(error)) from error
+        encoded = encode_checkpoint(snapshot, removes, 0)
+        storage.replace(checkpoint_path(each), encoded[0])
+        _publish(log, snapshot, encoded, basis)
+    found = listing.checkpoints.items()
+    others = {path for n, parts in found if version <= n <= latest for path in parts}
+    storage.delete(sorted(others.difference(map(checkpoint_path, kept))))
     if max(listing.checkpoints, default=0) <= latest:
         storage.delete([f"{_SIDECARS}/{name}" for name in sidecars])
+    return set(kept)
 
 
-def _point_to(storage: Storage, version: int, content: bytes, actions: int) -> None:
-    pointer = {"version": version, "size": actions, "sizeInBytes": len(content)}
-    storage.replace(LAST_CHECKPOINT, json.dumps(pointer).encode())
+def _tagged(storage: Storage, path: str) -> tuple[str, str | None]:
+    return path, storage.etag(path)
+
+
+def _publish(
+    log: Log, snapshot: Snapshot, encoded: tuple[bytes, int], basis: tuple[str, str | None]
+) -> None:
+    """Point readers to a checkpoint that was built on a file of the log, and has just been stored.
+
+    If that file has changed, an erase may have come between, and the checkpoint must not undo it.
+    """
+    storage, version = log.storage, snapshot.version
+    if _tagged(storage, basis[0]) != basis:
+        if storage.etag(commit_path(version)) is None:
+            storage.delete([checkpoint_path(version)])
+            return
+        encoded = encode_checkpoint(snapshot, gather_removes(storage, [], []), 0)
+        storage.replace(checkpoint_path(version), encoded[0])
+    if log.last_checkpoint() <= version:
+        pointer = {"version": version, "size": encoded[1], "sizeInBytes": len(encoded[0])}
+        storage.replace(LAST_CHECKPOINT, json.dumps(pointer).encode())
 
 
 def entries_before(storage: Storage, version: int) -> list[str]:

@@ -1,7 +1,7 @@
 """`erase`: a table's own erase, and then that of what the service on this machine keeps."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from headrace.service.config import nearby_config
 from headrace.service.running import running_url
 from headrace.service.supervisor import Supervisor
 from headrace.storage.storage import Location, Storage
-from headrace.table.admin.erasure.erasing import SERVICE, EraseResult, Erasure
+from headrace.table.admin.erasure.erasing import EraseResult, Erasure
 from headrace.table.core.view import TableView
 from headrace.table.index.index_folder import default_cache_dir
 from headrace.table.reading import stored_keys
@@ -74,7 +74,7 @@ class ServiceErasure:
         self._own_url = None if redis_url == embedded_url(state_dir) else redis_url
         running_url(self._own_url, state_dir)  # One that is named must answer, before any change.
         caches = [default_cache_dir(), *group_cache_dirs(state_dir)]
-        self._erasure = Erasure(view, keys, caches, on_progress)
+        self._erasure = Erasure(view, keys, caches, on_progress, _OTHER_SERVICES)
 
     @property
     def damaged(self) -> list[Path]:
@@ -82,22 +82,33 @@ class ServiceErasure:
         return sorted(self._state_dir.glob("redis/damaged-*"))
 
     def preview(self) -> EraseResult:
-        return self._with_unreached(self._erasure.preview(), [])
+        result = self._erasure.preview()
+        return replace(result, unreached=(*result.unreached, *[_OWN_REDIS] * bool(self._own_url)))
 
     def run(self) -> EraseResult:
-        result, unreached = self._erasure.run(), []
+        """The pushes that are accepted come first, or a newer one would bring its row back."""
+        if url := running_url(self._own_url, self._state_dir):
+            with reporting_outages():
+                for name in self._served(url):
+                    erasing.await_pushes(connect(url, as_text=False), name, self._on_progress)
+        return self._erasure.run(self._clear_service)
+
+    def _clear_service(self) -> list[str]:
+        unreached = []
         if self._own_url:
-            unreached += self._clear(self._own_url, is_embedded=False)
+            unreached += [_OWN_REDIS, *self._clear(self._own_url, is_embedded=False)]
         if (self._state_dir / "redis" / "appendonlydir").exists():
             with self._embedded() as url:
                 unreached += self._clear(url, is_embedded=True)
         for folder in self.damaged:
             shutil.rmtree(folder)
-        return self._with_unreached(result, unreached)
+        return unreached
 
-    def _with_unreached(self, result: EraseResult, more: Sequence[str]) -> EraseResult:
-        known = [_OTHER_SERVICES if each == SERVICE else each for each in result.unreached]
-        return replace(result, unreached=(*known, *[_OWN_REDIS] * bool(self._own_url), *more))
+    def _served(self, url: str) -> list[str]:
+        """Return the names under which a service that is running has the table."""
+        redis = connect(url)
+        tables = Registry(redis).tables() if live_parts(redis) else []
+        return [each.name for each in tables if each.location == self._location]
 
     @contextmanager
     def _embedded(self) -> Iterator[str]:
@@ -110,20 +121,19 @@ class ServiceErasure:
 
     def _clear(self, url: str, *, is_embedded: bool) -> list[str]:
         with reporting_outages():
-            redis, has_waiting = connect(url, as_text=False), False
+            redis, served = connect(url, as_text=False), self._served(url)
+            stopped = set(erasing.tables_at(redis, self._location)).difference(served)
+            has_waiting = any(Inbox(redis, name).backlog().pushes for name in stopped)
+            for name in served:
+                has_waiting |= not erasing.await_pushes(redis, name, self._on_progress)
             tables = Registry(connect(url)).tables()
-            served = [each.name for each in tables if each.location == self._location]
-            is_running = bool(live_parts(connect(url)))
-            for name in (with_inbox := erasing.tables_at(redis, self._location)):
-                if is_running and name in served:
-                    has_waiting |= not erasing.await_pushes(redis, name, self._on_progress)
-                else:
-                    has_waiting |= Inbox(redis, name).backlog().pushes > 0
+            known = {*stopped, *(each.name for each in tables if each.location == self._location)}
             # A mirror's slot has these changes too, and its reader reads them again.
-            chunks = [names.chunks_key(name) for name in served]
-            for key in chunks if is_running else redis.scan_iter(names.chunks_key("*")):
+            for key in (
+                map(names.chunks_key, served) if served else redis.keys(names.chunks_key("*"))
+            ):
                 redis.delete(key)
-            erasing.forget_quotes(redis, {*served, *with_inbox})
+            erasing.forget_quotes(redis, known)
             if is_embedded:
                 self._on_progress("Rewriting Redis's files...")
                 erasing.rewrite_files(redis)

@@ -140,7 +140,10 @@ def stored_keys(view: TableView, keys: Rows) -> pa.Table:
 
 def check_has_columns(view: TableView) -> None:
     if not view.snapshot.schema:
-        raise InvalidUsage(f"Table {view.storage.location} has had no row yet, so it has no keys.")
+        raise InvalidUsage(
+            f"Table {view.storage.location} has had no row yet, so it has no keys. To be rid of "
+            "its rejects, delete its folder."
+        )
 
 
 def find_rows(view: TableView, index: KeyIndex, keys: Batch, columns: pa.Schema) -> pa.Table:

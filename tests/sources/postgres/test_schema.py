@@ -382,3 +382,15 @@ def test_names_are_quoted_and_stay_inside_the_lake(mirroring):
     wanted = pa.table({'i"d %s': pa.array([2], pa.int32()), "select": ["x" * 5000]})
     assert read_deltalake(odd).to_pylist() == wanted.to_pylist()
     assert headrace.Table.open(odd).verify(source=True).problems == ()
+
+
+def test_a_table_with_erased_keys_stops_when_its_key_changes(mirroring):
+    mirroring.db("CREATE TABLE t (id int PRIMARY KEY, n int NOT NULL)")
+    mirroring.db("INSERT INTO t VALUES (7, 1), (8, 7)")
+    mirroring.start()
+    headrace.Table.open(mirroring.path("t")).erase([{"id": 7}])
+
+    mirroring.db("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (n)")
+
+    assert "its erased keys" in mirroring.trouble_of("t")
+    assert [row["id"] for row in mirroring.rows("t")] == [8]

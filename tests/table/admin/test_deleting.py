@@ -42,7 +42,9 @@ def test_the_rows_that_meet_a_condition_go(table, condition, left):
 
 def test_a_delete_has_its_rows_sequence_unless_it_is_given_one(table):
     table.delete_where("id = 2")
-    assert counts(table.delete_where("id >= 3", sequence=4)) == {"deleted": 2, "stale": 2}
+    for dry_run in (True, False):
+        done = table.delete_where("id >= 3", sequence=4, dry_run=dry_run)
+        assert counts(done) == {"deleted": 2, "stale": 2}
 
     assert counts(table.upsert([*rows([2], at=1), *rows([3], at=3)])) == {"stale": 2}
     assert counts(table.upsert(rows([2], at=3))) == {"inserted": 1}

@@ -1,3 +1,4 @@
+import datetime as dt
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +9,12 @@ import pytest
 
 import headrace
 from headrace import InvalidUsage, Table, VersionNotFound
+from headrace.delta import log_upkeep
 from headrace.table.admin.erasure.erasing import AFTER_STEP
 from headrace.table.core import transaction
 from support.readers import READERS, by_key
 from support.residue import files_holding
-from support.tables import counts, rows
+from support.tables import before_next_commit, counts, rows
 
 # It sorts last, so that it is a file's greatest value.
 SECRET = "zz-top-secret"
@@ -364,3 +366,111 @@ def test_wrong_keys_are_refused_before_anything_is_lost(path, keys, words):
         table.erase(keys)
 
     assert table.version == 0
+
+
+def test_a_second_erase_does_not_move_a_subscriber_that_has_lost_its_place(path):
+    table = Table.create(path, key="id")
+    table.upsert([ADA, *people([1, 2])])
+    for batch in headrace.subscribe(path, name="nightly"):
+        batch.ack()
+
+    lost = [table.erase([{"id": key}]).subscriptions_lost for key in (7, 99)]
+
+    assert lost == [("nightly",), ("nightly",)]
+    with pytest.raises(headrace.HistoryExpired):
+        list(headrace.subscribe(path, name="nightly"))
+
+
+def test_a_reject_that_only_has_the_keys_value_in_another_column_stays(path):
+    table = Table.create(path, key="id")
+    table.upsert(people([1]))
+    bad = [{"id": None, "n": 7}, {"id": "B22", "name": "7 High St"}, {"id": "#7", "name": SECRET}]
+    table.upsert(bad, on_bad_rows="reject", idempotency_key="bad")
+
+    done = table.erase([{"id": 7}])
+
+    assert (done.absent, residue(path)) == (1, [])
+    assert [(r.line, bool(r.record)) for r in table.rejects()] == [(1, True), (2, True), (3, False)]
+
+
+def test_a_line_that_cannot_be_parsed_is_found_by_debeziums_spelling_of_a_date(path, tmp_path):
+    table = Table.create(path, key="day")
+    table.upsert([{"day": dt.date(2024, 1, 2), "v": "a"}])
+    (tmp_path / "a.jsonl").write_text(
+        f'{{"day": "2024-01-03"}}\n{{"day": 19724, "v": "{SECRET}"\n{{}}\n'
+    )
+    table.load(tmp_path / "a.jsonl")
+    assert residue(path)
+
+    table.erase([{"day": "2024-01-02"}])
+
+    assert residue(path) == []
+
+
+def test_a_table_inside_the_folder_is_left_whole(path):
+    table = Table.create(path, key="id")
+    table.upsert(people([1]))
+    (inner := Table.create(path / "v2", key="id")).upsert([ADA])
+
+    done = table.erase([{"id": 7}])
+
+    assert (inner.get({"id": 7}), done.unreached[-1][:3]) == (ADA, "v2/")
+
+
+def test_the_versions_that_an_erase_keeps_are_restored_with_their_deletes_and_floors(path):
+    table = Table.create(path, key="id", sequence="at")
+    table.upsert(people([1, 2]))
+    good = table.delete(people([1], at=5)).version
+    table.truncate()
+    table.truncate(sequence=100)
+    table.erase([{"id": 99}])
+    table.alter(drop_columns=["name"])
+
+    table.restore(good)
+
+    assert counts(table.upsert(people([1, 2], at=2))) == {"stale": 1, "updated": 1}
+
+
+def test_a_key_that_returns_during_its_erase_is_reported(path):
+    table = Table.create(path, key="id", sequence="at")
+    table.upsert([ADA, *people([1])])
+    AFTER_STEP.enable(lambda step: Table.open(path).upsert(people([7], at=10 + step)))
+
+    done = table.erase([{"id": 7}])
+
+    assert "erase them again" in done.unreached[-1]
+    assert (residue(path), table.verify().problems) == ([], ())
+
+
+@pytest.mark.parametrize("stalled", ["commit", "checkpoint", "erase"])
+def test_a_file_that_is_written_to_the_log_during_an_erase_does_not_keep_the_value(
+    path, monkeypatch, stalled
+):
+    table, raced = Table.create(path, key="id", partition_by="name"), []
+    table.upsert([ADA, *people([1, 2])])
+    table.upsert(people([3]))
+
+    def erase_first(*_):
+        if not raced:
+            raced.append(Table.open(path))
+            raced[0].erase([{"id": 7}])
+
+    def encode_slowly(*arguments, encode=log_upkeep.encode_checkpoint):
+        encoded = encode(*arguments)
+        erase_first()
+        return encoded
+
+    monkeypatch.setattr(log_upkeep, "encode_checkpoint", encode_slowly)
+    if stalled == "commit":
+        before_next_commit(monkeypatch, erase_first)
+        with pytest.raises(headrace.CommitUnknown):
+            table.upsert([ADA])
+        raced[0].erase([{"id": 7}])  # Its data file is a crash's orphan.
+    elif stalled == "checkpoint":
+        table.compact()
+    else:
+        table.erase([{"id": 1}])
+
+    assert raced
+    assert (residue(path), table.verify().problems) == ([], ())
+    assert {2, 3} <= by_key(READERS[0](path)).keys()

@@ -96,6 +96,11 @@ def _costs(plan: EraseResult, damaged: Sequence[Path]) -> Iterator[str]:
         f"Erasing {counted(plan.keys, 'key')} takes {counted(plan.rows, 'row')} and "
         f"{counted(plan.rejects, 'reject')}, and rewrites {counted(plan.files_rewritten, 'file')}."
     )
+    if plan.absent:
+        yield (
+            f"Of those keys, {plan.absent:,} had no row. Unless that is as you expect, check the "
+            "spelling; a derived key is given as the table stores it."
+        )
     if plan.versions_lost:
         first, last = plan.oldest_version - plan.versions_lost, plan.oldest_version - 1
         versions = f"Versions {first} to {last}" if first < last else f"Version {first}"

@@ -24,7 +24,7 @@ from headrace.table.core.result import WriteResult, counts_of
 from headrace.table.core.view import TableView
 from headrace.table.reading import chosen_columns, read_live_rows, rows_of_keys
 from headrace.table.standalone import StandaloneWriter
-from headrace.table.write.truncation.floors import given_sequence
+from headrace.table.write.truncation.floors import compare, given_floor, typed
 from headrace.table.write.write import Write
 
 _KEYS_A_COMMIT = 500_000
@@ -110,6 +110,8 @@ class Deletion:
                 "A table with scd2 ends its rows at a sequence; give one, as in "
                 f"{definition.sequence[0]}=VALUE (sequence=... in Python)."
             )
+        if self.sequence is not None and not definition.sequence:
+            raise InvalidUsage("The table has no sequence, so delete without one.")
         for keys in groups:
             result = self._delete_some(keys.drop_null(), condition)
             totals.update(counts_of(result))
@@ -130,7 +132,8 @@ class Deletion:
             rows, version = view.at_latest(read), view.snapshot.version
             batch = self._deletes(rows)
             if self.dry_run or not len(rows):
-                return WriteResult(version=view.version, deleted=len(rows))
+                stale = self._count_newer(rows)
+                return WriteResult(version=view.version, deleted=len(rows) - stale, stale=stale)
 
             def check(rows: pa.Table = rows, version: int = version) -> None:
                 if view.snapshot.version != version and not read().equals(rows):
@@ -148,12 +151,21 @@ class Deletion:
         rows = rows.filter(condition.is_met(rows)) if condition else rows
         return rows.select(self._names([*view.definition.key, *view.definition.sequence]))
 
+    def _count_newer(self, rows: pa.Table) -> int:
+        view = self.standalone.view
+        if self.sequence is None:
+            return 0
+        stored = rows.select(self._names(view.definition.sequence))
+        order = compare(view.definition, stored, given_floor(view, self.sequence))
+        return int(np.count_nonzero(~np.logical_or.reduce(order)))
+
     def _deletes(self, rows: pa.Table) -> Batch:
         view = self.standalone.view
         if self.sequence is not None:
-            for name, value in given_sequence(view, self.sequence).items():
+            given = typed(given_floor(view, self.sequence), view.columns(view.definition.sequence))
+            for name in given.column_names:
                 at = rows.schema.get_field_index(name)
-                rows = rows.set_column(at, name, pa.repeat(value, len(rows)))
+                rows = rows.set_column(at, name, pa.repeat(given[name][0], len(rows)))
         # A snapshot's row may have no sequence, and then neither has its delete.
         lacks = [to_mask(rows[name].is_null()) for name in self._names(view.definition.sequence)]
         is_unordered = np.logical_or.reduce([np.zeros(len(rows), np.bool_), *lacks])

@@ -16,7 +16,7 @@ from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.values.arrays import Integers, one_chunk, to_mask
 from headrace.table.core.documents import STATE_ROOT, document, encode_document
 from headrace.table.core.journal import SegmentCache, read_in_slices
-from headrace.table.core.keys import Hashes
+from headrace.table.core.keys import Grouped, Hashes
 from headrace.table.core.view import TableView
 from headrace.table.journals.tombstones import by_hash, hashes_in, sequence_name, tombstone_records
 
@@ -63,6 +63,16 @@ def sequences_in(records: pa.Table | pa.RecordBatch, sequence: pa.Schema) -> pa.
         )
         columns.append(one_chunk(cast[0]))
     return pa.Table.from_arrays(columns, schema=sequence)
+
+
+def has_erased_keys(view: TableView) -> bool:
+    """Say whether any key is erased, and has not been readmitted."""
+    segments = view.state.segments(JOURNAL)
+    found = [
+        hashes_in(each) for segment in segments for each in read_in_slices(view.storage, segment)
+    ]
+    keys = Grouped.by_key(Hashes.concatenate(found)).keys
+    return len(ErasedKeys(view).find(keys, pa.schema([]))[0]) > 0
 
 
 def unfinished_erasures(view: TableView) -> tuple[Hashes, set[int]]:

@@ -20,6 +20,7 @@ from headrace.sources.postgres.relations import Relation
 from headrace.table.core.definition import Definition, stored_names
 from headrace.table.core.transaction import KEY_CHANGE, Transaction, transact
 from headrace.table.core.view import TableView
+from headrace.table.journals.erased import has_erased_keys
 from headrace.table.write.columns.values import WouldLoseValues
 from headrace.table.write.retyping import change_columns
 
@@ -180,6 +181,12 @@ def _start_afresh(view: TableView, columns: pa.Schema, key: list[str]) -> None:
             raise InvalidUsage(
                 "Its primary key or a partition column has changed, which its history cannot "
                 f"follow. Move {view.storage.location} away, and a new history begins."
+            )
+        if has_erased_keys(view):
+            raise InvalidUsage(
+                "Its key or a partition column has changed, and a copy could not tell the rows of "
+                f"its erased keys. Make sure that the source no longer has them, and delete "
+                f"{view.storage.location}, which is then copied again."
             )
         transaction.commit(
             "CREATE TABLE" if view.version is None else KEY_CHANGE,

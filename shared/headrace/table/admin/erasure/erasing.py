@@ -14,9 +14,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from headrace.delta.log_upkeep import begin_log_at
+from headrace.delta.parquet import read_rows
+from headrace.delta.vectors import to_rows
 from headrace.errors import InvalidUsage
 from headrace.failpoints import Failpoint
 from headrace.table.admin.erasure import marking, subscribers
+from headrace.table.admin.erasure.earlier_states import earlier_states
 from headrace.table.admin.erasure.leftovers import clear_first_commit, find_leftovers, list_files
 from headrace.table.admin.erasure.reach import Past
 from headrace.table.admin.erasure.scrubbing import Scrubber
@@ -42,7 +45,8 @@ _UNREACHED = (
     "The service's logs, and the reasons for rejecting whole files, which may quote a cell.",
 )
 _OTHER_CACHES = "The caches of other machines' programs, until they next write to the table."
-SERVICE = "A service's caches and embedded Redis, until it has run for a few minutes."
+_SERVICE = "A service's caches and embedded Redis, until it has run for a few minutes."
+_RETURNED = "The new rows that newer records have given the keys meanwhile; erase them again."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +59,8 @@ class EraseResult:
     """The distinct keys that were given."""
     rows: int
     """The live rows that were deleted."""
+    absent: int
+    """The keys that had no live row, whether they were deleted before or are misspelt."""
     rejects: int
     """The rejects that held a key, or may have."""
     files_rewritten: int
@@ -78,44 +84,53 @@ class Erasure:
         keys: pa.Table,
         cache_dirs: Sequence[Path],
         on_progress: Callable[[str], None] = lambda line: None,
+        service: str = _SERVICE,
     ) -> None:
-        """The keys are as the table stores them."""
+        """The keys are as the table stores them. `service` says what it cannot reach of one."""
+        self._service = service
         self._view, self._cache_dirs, self._on_progress = view, cache_dirs, on_progress
         if not len(keys):
             raise InvalidUsage("There is no key to erase; give at least one that fits the table.")
         self._keys = marking.distinct_hashes(view, keys)
         unfinished, self._versions = view.at_latest(partial(unfinished_erasures, view))
-        self._own = self._all = KeyFinder(view, self._keys)
-        if len(unfinished):
-            self._all = KeyFinder(view, Hashes.concatenate([self._keys, unfinished]))
+        self._every_key, _ = Hashes.concatenate([self._keys, unfinished]).sort()
+        self._own = KeyFinder(view, self._keys)
+        self._all = KeyFinder(view, self._every_key) if len(unfinished) else self._own
         self._scrubber = Scrubber(view, keys)
 
     def preview(self) -> EraseResult:
         return self._view.at_latest(self._preview)
 
-    def run(self) -> EraseResult:
+    def run(self, clear_elsewhere: Callable[[], Sequence[str]] = list) -> EraseResult:
+        """`clear_elsewhere` is the last step, and returns sentences on what it has not reached."""
         view, on_progress = self._view, self._on_progress
         on_progress("Searching the data files...")
         holders = view.at_latest(self._holders)
         readable = range(oldest_readable(view), view.snapshot.version + 1)
+        absent = view.at_latest(self._count_absent)
         marked = marking.mark(view, self._keys, self._scrubber, self._own)
         AFTER_STEP(1)
         while True:
             searched, metadata = self._rewrite_holders()
             AFTER_STEP(2)
             listed = list_files(view.storage)
-            if needed := transact(view, partial(self._fence, metadata)):
+            if (fenced := transact(view, partial(self._fence, metadata))) is not None:
                 break
+        version, needed = fenced
         AFTER_STEP(3)
         past = view.at_latest(partial(Past.read, view))
-        oldest = past.first_clean_version(self._all, searched, on_progress)
-        lost = subscribers.let_pass(view, oldest, past.changes, on_progress)
+        oldest = past.first_clean_version(self._all, searched, version - 1, on_progress)
+        lost = subscribers.let_pass(view, oldest, past, on_progress)
         needed |= view.at_latest(partial(paths_in_use, view))
+        needed |= view.at_latest(partial(earlier_states, view, listed, oldest, self._every_key))
         leftovers = find_leftovers(view, listed, needed, past, oldest, self._all)
         self._forget(oldest, leftovers.deleted)
+        left = [f"{path} in the table's folder; delete it yourself." for path in leftovers.left]
+        left += clear_elsewhere()
         note_finished(view, self._versions | {marked.version or 0})
-        left = (f"{path} in the table's folder, which is not its own." for path in leftovers.left)
-        result = self._result(marked.deleted, len(holders), readable, oldest, lost)
+        if view.at_latest(partial(marking.live_rows, view, self._own)):
+            left.append(_RETURNED)
+        result = self._result(marked.deleted, absent, len(holders), readable, oldest, lost)
         return replace(result, unreached=(*result.unreached, *left))
 
     def _preview(self) -> EraseResult:
@@ -126,31 +141,39 @@ class Erasure:
         rows = sum(len(live) for _, live in marking.live_rows(view, self._own))
         oldest = version + 1
         if not holders:
-            oldest = past.first_clean_version(self._all, version, self._on_progress)
-        changes = [*past.changes, *([oldest] if rows else [])]
+            oldest = past.first_clean_version(self._all, version, version, self._on_progress)
+        past.changes += [oldest] if rows else []
         lost = [
             name
             for name, each in subscribers.behind(view, oldest).items()
             if not subscribers.is_running(each)
-            and subscribers.has_changes_ahead(each, changes, oldest)
+            and subscribers.has_changes_ahead(each, past, oldest)
         ]
         readable = range(oldest_readable(view), version + 1)
-        return self._result(rows, len(holders), readable, oldest, lost)
+        return self._result(rows, self._count_absent(), len(holders), readable, oldest, lost)
 
     def _result(
-        self, rows: int, files: int, readable: range, oldest: int, lost: Sequence[str]
+        self, rows: int, absent: int, files: int, readable: range, oldest: int, lost: Sequence[str]
     ) -> EraseResult:
         return EraseResult(
             version=self._view.snapshot.version,
             keys=len(self._keys),
             rows=rows,
+            absent=absent,
             rejects=self._view.at_latest(self._scrubber.count_rejects),
             files_rewritten=files,
             versions_lost=len(range(readable.start, min(oldest, readable.stop))),
             oldest_version=max(oldest, readable.start),
             subscriptions_lost=tuple(lost),
-            unreached=(*_UNREACHED, _OTHER_CACHES, SERVICE),
+            unreached=(*_UNREACHED, _OTHER_CACHES, self._service),
         )
+
+    def _count_absent(self) -> int:
+        view = self._view
+        key, live = view.columns(view.definition.key), marking.live_rows(view, self._own)
+        found = (read_rows(view.storage, file, key, to_rows(rows)) for file, rows in live)
+        present = marking.distinct_hashes(view, pa.concat_tables([key.empty_table(), *found]))
+        return len(self._keys) - len(present)
 
     def _holders(self) -> marking.Holders:
         view = self._view
@@ -171,15 +194,18 @@ class Erasure:
             compact_files(view, paths, self._cache_dirs)
         return searched
 
-    def _fence(self, metadata: object, transaction: Transaction) -> set[str]:
-        """Return the paths in use, or none if a change of columns may have copied masked rows."""
+    def _fence(self, metadata: object, transaction: Transaction) -> tuple[int, set[str]] | None:
+        """Return its version and the paths in use.
+
+        Return None instead if a change of columns may have copied masked rows since the search.
+        """
         view = self._view
         if view.snapshot.metadata != metadata:
-            return set()
+            return None
         transaction.commit(
             "ERASE", [marking.fence(view)], state=self._scrubber.scrubbed(transaction)
         )
-        return paths_in_use(view)
+        return view.snapshot.version, paths_in_use(view)
 
     def _forget(self, oldest: int, paths: Sequence[str]) -> None:
         view, storage = self._view, self._view.storage

@@ -21,15 +21,15 @@ from headrace.table.core.documents import DEFINITION, STATE_ROOT
 from headrace.table.core.view import TableView
 from headrace.table.maintenance.vacuum import is_state_file
 
-# Where Spark puts data files: in partitions' folders, or under random prefixes.
-_DELTAS_PLACE = re.compile(r"(_change_data/)?(([^/]*=[^/]*/)*|\w{1,2}/)[^/]*")
+# Any other folder may be the user's, or another table.
+_DELTAS_PLACE = re.compile(r"(_change_data/)?([^/]*=[^/]*/)*[^/]*")
 
 
 class Leftovers(NamedTuple):
     """Files by their paths in the table."""
 
     deleted: list[str]
-    left: list[str]  # These may hold a key, but are not known to be the table's.
+    left: list[str]  # These may hold a key, but may not be the table's to delete.
 
 
 def list_files(storage: Storage) -> list[FileEntry]:
@@ -59,8 +59,13 @@ def find_leftovers(
         elif path.endswith(".parquet") and (holds := _holds_key(view, entry, finder)) is not False:
             # Another program may be about to commit one that cannot be read yet.
             is_sure = holds or entry.modified_ns / 1e9 < view.clock() - HOUR
-            is_ours = is_sure and _DELTAS_PLACE.fullmatch(path)
-            (found.deleted if is_ours else found.left).append(path)
+            if is_placed := _DELTAS_PLACE.fullmatch(path):
+                (found.deleted if is_sure else found.left).append(path)
+            if holds and not is_placed:
+                found.left.append(path)
+    # No listing follows a link, and nothing is deleted through one.
+    linked = filter(view.storage.is_behind_link, sorted(expired))
+    found.left.extend(path for path in linked if view.storage.etag(path) is not None)
     return found
 
 

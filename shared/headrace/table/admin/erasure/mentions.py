@@ -1,8 +1,11 @@
 """Finding keys in text that could not be parsed, and so has no key column to compare."""
 
+import datetime as dt
 import json
 import re
 from collections import defaultdict
+from decimal import Decimal
+from itertools import product
 
 import pyarrow as pa
 
@@ -20,8 +23,7 @@ class Mentions:
     def __init__(self, keys: pa.Table) -> None:
         self._by_word: dict[str, list[list[str]]] = defaultdict(list)
         for values in zip(*map(to_python, keys.columns), strict=True):
-            texts = list(map(to_text, values))
-            for spelled in {tuple(texts), tuple(json.dumps(text) for text in texts)}:
+            for spelled in product(*map(_spellings, values)):
                 phrases = list(filter(None, map(_words, spelled)))
                 if words := [word for phrase in phrases for word in phrase]:
                     self._by_word[max(words, key=len)].append(list(map(_joined, phrases)))
@@ -30,6 +32,24 @@ class Mentions:
         joined = _joined(words := _words(text))
         keys = (key for word in self._by_word.keys() & words for key in self._by_word[word])
         return any(all(value in joined for value in key) for key in keys)
+
+
+def _spellings(value: object) -> set[str]:
+    """Return a value as text, JSON and Debezium's events may have it."""
+    texts = {text := to_text(value), json.dumps(text)}
+    if isinstance(value, dt.datetime):
+        plain = value.replace(tzinfo=None)
+        micros = (plain - dt.datetime(1970, 1, 1)) // dt.timedelta(microseconds=1)
+        texts |= {plain.isoformat(), f"{plain.isoformat()}Z", plain.isoformat(" ")}
+        texts |= set(map(str, (micros // 1000, micros, micros * 1000)))
+    elif isinstance(value, dt.date):
+        texts.add(str((value - dt.date(1970, 1, 1)).days))
+    elif isinstance(value, Decimal):
+        unscaled = int(text.replace(".", ""))
+        size = (unscaled + (unscaled < 0)).bit_length() // 8 + 1
+        texts.add(to_text(unscaled.to_bytes(size, signed=True)))
+        texts.add(text.rstrip("0") if "." in text else text)
+    return texts
 
 
 def _words(text: str) -> list[str]:

@@ -17,7 +17,7 @@ class _Dead(NamedTuple):
 
     file: DataFile
     columns: PastColumns | None  # None if the log no longer says.
-    since: int  # The version that added it.
+    since: int  # The version that added it. It is 0 for a file of Delta's change data feed.
     until: int  # The last version whose commit names it.
 
 
@@ -52,14 +52,15 @@ class Past:
         self.dead[file.storage_path] = _Dead(file, columns, since, until)
 
     def first_clean_version(
-        self, finder: KeyFinder, added_by: int, on_progress: Callable[[str], None]
+        self, finder: KeyFinder, added_by: int, removed_by: int, on_progress: Callable[[str], None]
     ) -> int:
         """Return the version from which no commit names a file that has, or may have had, a key.
 
-        The files that came after the version `added_by` are known to be clean. The log has the
-        statistics of a file that is vacuumed, and nobody can say any more whose those are.
+        A file that came after the version `added_by`, or outlived `removed_by`, is known to have no
+        erased row. The log has the statistics of a file that is vacuumed, and nobody can say any
+        more whose those are.
         """
-        suspects = (each for each in self.dead.values() if each.since <= added_by)
+        suspects = (f for f in self.dead.values() if f.since <= added_by and f.until <= removed_by)
         for file, columns, _, until in sorted(suspects, key=lambda each: -each.until):
             on_progress(f"Searching the files of version {until:,}...")
             try:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -12,9 +13,10 @@ import pyarrow.compute as pc
 from headrace.inputs.batch import Batch
 from headrace.inputs.batch_bytes import encode_batch
 from headrace.inputs.fit.subsets import rows_alone
+from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import Integers, Mask
 from headrace.inputs.values.json_values import to_json, to_python
-from headrace.inputs.values.plain_arrays import simplify
+from headrace.inputs.values.plain_arrays import take_plain
 from headrace.table.admin.erasure.mentions import Mentions
 from headrace.table.core import journal
 from headrace.table.core.journal import (
@@ -41,6 +43,15 @@ ERASED = "It may have held an erased key, so its text has been erased."
 _Scrubbed: TypeAlias = pa.Table | None
 
 
+def without_notices(state: TableState) -> TableState:
+    """A notice may quote a cell, and says nothing of whose it is."""
+    totals = {
+        source: {name: n for name, n in counts.items() if not name.startswith(NOTICE)}
+        for source, counts in state.totals.items()
+    }
+    return replace(state, totals=totals)
+
+
 class Scrubber:
     """One erase's work on the journals. It reads each segment once, however many races it loses."""
 
@@ -48,6 +59,7 @@ class Scrubber:
         self._view, self._mentions = view, Mentions(keys)
         self._keys, _ = hash_keys(keys, view.definition.hash_types).sort()
         self._numbers: set[int] = set()  # Of the replayable rejects that go.
+        self._doubted: set[int] = set()  # Of those that go although they may have another key.
         self._others: set[int] = set()  # Of those that surely have another key.
         self._texts: set[str] = set()  # The records and reasons of the rejects that go.
         self._scrubbed: dict[Segment, list[pa.Table] | None] = {}
@@ -70,12 +82,7 @@ class Scrubber:
                 new = self._staged[old] = [each for some in staged for each in some]
             at = (segments := state.segments(name)).index(old)
             state = state.with_journal(name, [*segments[:at], *new, *segments[at + 1 :]])
-        # A notice may quote a cell, and says nothing of whose it is.
-        totals = {
-            source: {name: n for name, n in counts.items() if not name.startswith(NOTICE)}
-            for source, counts in state.totals.items()
-        }
-        return without_copies(replace(state, totals=totals))
+        return without_copies(without_notices(state))
 
     def _changes(self) -> Iterator[tuple[str, Segment, list[pa.Table]]]:
         """Each journal needs what has been found in the one before."""
@@ -125,11 +132,14 @@ class Scrubber:
         is_whole, keys = whole_keys(batch, view.columns(definition.key), definition.roles)
         is_theirs = np.zeros(len(numbers), np.bool_)
         is_theirs[is_whole] = self._has_key(hash_keys(keys, definition.hash_types))
-        if len(keyless := np.flatnonzero(~is_whole)):
-            columns = (to_python(simplify(c.combine_chunks())) for c in batch.rows.columns)
-            rows = list(zip(*columns, strict=True))
-            is_theirs[keyless] = [self._mentions.are_in(to_json(rows[n])) for n in keyless]
         self._numbers.update(numbers[is_theirs].tolist())
+        if len(misfits := np.flatnonzero(~is_whole)):  # Such a key may be ours, badly spelled.
+            aliases = [each for name in definition.key for each in definition.shaping.aliases(name)]
+            names = [name for name in batch.rows.column_names if is_among(name, aliases)]
+            columns = (to_python(take_plain(batch.rows[name], misfits)) for name in names)
+            cells = zip(*columns, strict=True)
+            is_theirs[misfits] = [self._mentions.are_in(to_json(key)) for key in cells]
+            self._doubted.update(numbers[misfits][is_theirs[misfits]].tolist())
         self._others.update(numbers[~is_theirs].tolist())
         return is_theirs
 
@@ -138,7 +148,9 @@ class Scrubber:
         for reject in stored:
             number, text = reject["misfit"], reject["record"]
             rest = text if number in self._others else self._without_mentions(text, reject["line"])
-            if number not in self._numbers and rest == text:
+            if number in self._doubted:
+                rest = ""
+            elif number not in self._numbers and rest == text:
                 kept.append(reject)
                 continue
             self._rejects.add(tuple(reject.values()))
@@ -150,7 +162,16 @@ class Scrubber:
     def _without_mentions(self, text: str, line: int | None) -> str:
         """A refused push is kept whole, as a line for each row."""
         rows = text.split("\n") if line is None else [text]
-        return "\n".join(row for row in rows if not self._mentions.are_in(row))
+        return "\n".join(row for row in rows if not self._mentions.are_in(self._key_part(row)))
+
+    def _key_part(self, text: str) -> str:
+        """Return only the key's cells of a record that plainly has them, or else all of it."""
+        definition = self._view.definition
+        with suppress(ValueError, RecursionError, AttributeError, KeyError):
+            cells = {name.lower(): cell for name, cell in json.loads(text).items()}
+            if not (definition.shaping.column_changes or definition.shaping.renames):
+                return to_json([cells[name.lower()] for name in definition.key])
+        return text
 
     def _results(self, records: pa.Table) -> _Scrubbed:
         """A write's stored result has its first rejects, or its error."""
@@ -168,7 +189,9 @@ class Scrubber:
         result, error = done["result"], done["error"]
         for reject in result["rejects"] if isinstance(result, dict) else ():
             # The table's own copy of it may have expired.
-            if reject[record] in self._texts or self._mentions.are_in(reject[record]):
+            if reject[record] in self._texts or self._mentions.are_in(
+                self._key_part(reject[record])
+            ):
                 reject[reason], reject[record] = ERASED, ""
         if isinstance(error, list) and any(error[1] in text for text in self._texts):
             error[1] = ERASED

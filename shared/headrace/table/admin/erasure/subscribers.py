@@ -1,9 +1,10 @@
 """Getting a table's named subscriptions past the history that an erase is about to take."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
+from headrace.table.admin.erasure.reach import Past
 from headrace.table.core.subscriptions import (
     FeedPosition,
     Subscribed,
@@ -26,13 +27,15 @@ def is_running(subscribed: Subscribed) -> bool:
     return subscribed.reached is None
 
 
-def has_changes_ahead(subscribed: Subscribed, changes: Sequence[int], oldest: int) -> bool:
+def has_changes_ahead(subscribed: Subscribed, past: Past, oldest: int) -> bool:
+    """Of the commits before the log's start, nobody can say that they changed nothing."""
     position = subscribed.position
-    return position.is_snapshot or any(position.version <= n <= oldest for n in changes)
+    is_unknown = position.is_snapshot or position.base_version < past.oldest > 0
+    return is_unknown or any(position.version <= n <= oldest for n in past.changes)
 
 
 def let_pass(
-    view: TableView, oldest: int, changes: Sequence[int], on_progress: Callable[[str], None]
+    view: TableView, oldest: int, past: Past, on_progress: Callable[[str], None]
 ) -> list[str]:
     """Wait for the running ones while they move. Return those that must start again."""
     last, moved_at = dict[str, FeedPosition](), time.monotonic()
@@ -45,7 +48,7 @@ def let_pass(
         time.sleep(_LOOK_SECONDS)
     lost = []
     for name, subscribed in behind(view, oldest).items():
-        if has_changes_ahead(subscribed, changes, oldest):
+        if has_changes_ahead(subscribed, past, oldest):
             lost.append(name)
         else:
             moved = replace(subscribed, position=FeedPosition(oldest + 1), last_read=None)

@@ -2,7 +2,7 @@
 
 import datetime as dt
 import json
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -59,10 +59,8 @@ class HistoryEntry:
 
 def commits(view: TableView) -> Iterator[HistoryEntry]:
     """Yield the commits that the log still has, newest first."""
-    listing = LogListing.read(view.storage)
-    versions = [n for n in reversed(listing.commits) if listing.oldest <= n]
     with suppress(FileNotFoundError):  # Vacuum is taking the oldest.
-        yield from view.storage.map(partial(_entry_at, view), versions)
+        yield from view.storage.map(partial(_entry_at, view), _versions(view)[::-1])
 
 
 def entry_of(view: TableView, version: int, actions: Sequence[Action]) -> HistoryEntry:
@@ -96,8 +94,7 @@ def version_at(view: TableView, time: str | dt.datetime) -> int:
         raise InvalidUsage(
             f"{moment.isoformat()} is still to come; check its zone, which is UTC unless given."
         )
-    listing = LogListing.read(view.storage)
-    versions = [n for n in listing.commits if listing.oldest <= n]
+    versions = _versions(view)
     if earlier := bisect_right(versions, moment, key=lambda n: _entry_at(view, n).time):
         return versions[earlier - 1]
     raise VersionNotFound(
@@ -113,6 +110,11 @@ def input_of(actions: Sequence[Action], path: str, row: int) -> int | None:
         if row < end:
             return None if number < 0 else int(number)
     return None
+
+
+def _versions(view: TableView) -> list[int]:
+    listing = LogListing.read(view.storage)
+    return listing.commits[bisect_left(listing.commits, listing.oldest) :]
 
 
 def _info_in(actions: Sequence[Action]) -> Action:

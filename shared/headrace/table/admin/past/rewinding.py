@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Self
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from headrace.delta.log import read_commit
 from headrace.delta.snapshot import Snapshot
 from headrace.table.admin.past.columns import PastColumns
-from headrace.table.admin.past.commits import entry_of
+from headrace.table.admin.past.commits import commits, entry_of
 from headrace.table.core import journal
 from headrace.table.core.documents import STATE
 from headrace.table.core.journal import FOLDED, TIME, TOMBSTONES, Segment
@@ -25,7 +26,7 @@ class Rewound:
     """An earlier version's deletes and truncate. The tombstones are staged copies."""
 
     tombstones: list[Segment]
-    floor: Floor | None  # None if that version's state is gone.
+    floor: Floor | None  # None if it stays as it is.
 
     @classmethod
     def stage(cls, transaction: Transaction, past: Snapshot, columns: PastColumns) -> Self:
@@ -35,11 +36,8 @@ class Rewound:
             number = STATE.number_in(past)
             is_void = number in view.definition.void_pointers
             state = TableState.read(view.storage, None if is_void else number)
-        floor = None if state is None else _floor_of(state)
-        today = view.snapshot.schema
-        kept = [name for name, old in columns.then.items() if old.type == today.field(name).type]
-        # A change of columns converts the tombstones' cells, but only those of its own version.
-        if state is not None and len(kept) == len(past.schema):
+        floor = _floor_of(state) if state else () if _is_truncated_since(view, past) else None
+        if state is not None and _has_todays_cells(view, columns):
             with suppress(FileNotFoundError):
                 return cls(_stage(transaction, _records(view, state.segments(TOMBSTONES))), floor)
         return cls(_stage(transaction, _made_by(view, past.version)), floor)
@@ -49,6 +47,20 @@ class Rewound:
         if self.floor is None:
             return state
         return state.with_floor(range(view.definition.stripes), self.floor)
+
+
+def _has_todays_cells(view: TableView, columns: PastColumns) -> bool:
+    """A change of columns converts the tombstones' cells, but only those of its own version."""
+    today = view.snapshot.schema
+    kept = [name for name, old in columns.then.items() if old.type == today.field(name).type]
+    if view.definition.merging.scd2:
+        return len(kept) == len(columns.schema)
+    return all(name in kept for name in view.columns(view.definition.sequence).names)
+
+
+def _is_truncated_since(view: TableView, past: Snapshot) -> bool:
+    later = takewhile(lambda entry: entry.version > past.version, commits(view))
+    return any(entry.operation == "TRUNCATE" for entry in later)
 
 
 def _floor_of(state: TableState) -> Floor:

@@ -39,7 +39,7 @@ def oldest_readable(view: TableView) -> int:
 
 def walk(view: TableView, first: int) -> Iterator[Step]:
     """Yield the steps up to the view's version. Run it under `at_latest`, beside a vacuum."""
-    storage, snapshot = view.storage, _snapshot_at(view, first)
+    storage, snapshot = view.storage, snapshot_at(view, first)
     columns = PastColumns.of(view, snapshot)
     actions = read_commit(storage, first) if storage.etag(commit_path(first)) else []
     yield Step(first, actions, ([], columns), (list(snapshot.files.values()), columns))
@@ -56,7 +56,7 @@ def walk(view: TableView, first: int) -> Iterator[Step]:
         yield Step(version, actions, before, (_live(snapshot, list(paths)), columns))
 
 
-def _snapshot_at(view: TableView, version: int) -> Snapshot:
+def snapshot_at(view: TableView, version: int) -> Snapshot:
     try:
         return view.log.snapshot_at(version)
     except VersionNotFound as error:

@@ -64,11 +64,9 @@ def floor_of(view: TableView, given: pa.Table, notation: Notation) -> Floor:
     return tuple(texts)
 
 
-def given_sequence(view: TableView, sequence: object) -> dict[str, pa.Scalar]:
-    """Return a user's value, or dict by column, in the types of the sequence's columns."""
-    floor = floor_of(view, truncating_batch(sequence).rows, Notation.CSV)
-    row = typed(floor, view.columns(view.definition.sequence))
-    return {name: row[name][0] for name in row.column_names}
+def given_floor(view: TableView, sequence: object) -> Floor:
+    """As `floor_of`, for a user's value, or dict by column."""
+    return floor_of(view, truncating_batch(sequence).rows, Notation.CSV)
 
 
 def typed(floor: Floor, schema: pa.Schema) -> pa.Table:
