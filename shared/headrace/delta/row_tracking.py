@@ -59,7 +59,7 @@ def check_is_not_hidden(schema: pa.Schema, hidden: Sequence[pa.Field]) -> None:
     taken = {column.name.lower() for column in hidden}
     for name in (name for name in schema.names if name.lower() in taken) if taken else ():
         raise InvalidInput(
-            f"Delta's row tracking needs the column name {name!r}; drop that column."
+            f"Delta's row tracking needs the column name {name!r}; give that column another."
         )
 
 

@@ -30,8 +30,8 @@ class Learned:
     # The paths of the columns, fields and elements that have a type but have had no value.
     valueless: tuple[tuple[str, ...], ...] = ()
     has_other_keys: bool = False  # A message's plain key has differed from its row's.
-    # With column mapping, each column's id and name, which show when another program renames one.
-    column_ids: tuple[tuple[int, str], ...] = ()
+    # With column mapping, each column's id, physical name and name. They show others' renames.
+    column_ids: tuple[tuple[int, str, str], ...] = ()
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], subject: str) -> Self:

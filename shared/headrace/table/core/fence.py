@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from headrace.errors import HeadraceError
+from headrace.table.core.sharding import Sharding
 from headrace.table.core.state import ShardState, TableState
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
@@ -36,16 +37,24 @@ class Claim:
     group: int
     epochs: Mapping[int, int]
     begun: frozenset[int]  # The shards whose epoch this process began.
+    sharding: Sharding
 
     def applied_to(self, state: TableState, shards: Collection[int]) -> TableState:
         """Return the state to commit, unless one of the shards has been taken since."""
+        shards = self._whole_shards(shards)
         if any(state.shard(shard).epoch != self.epochs.get(shard) for shard in shards):
             raise Fenced("A shard is in a later epoch.")
         return state.handed_to(self.group, [shard for shard in shards if shard not in self.begun])
 
     def after_commit(self, shards: Collection[int]) -> "Claim":
+        shards = self._whole_shards(shards)
         raised = {shard: self.epochs[shard] + 1 for shard in shards if shard not in self.begun}
         return replace(self, epochs={**self.epochs, **raised}, begun=self.begun.union(shards))
+
+    def _whole_shards(self, stripes: Collection[int]) -> list[int]:
+        """A shard has one owner, so its stripes are taken together."""
+        shards = sorted(set(map(self.sharding.shard_of, stripes)))
+        return [n for shard in shards for n in self.sharding.stripes_in(shard)]
 
 
 class ShardFence:
@@ -64,7 +73,7 @@ class ShardFence:
         ours = (n for n in routed if state.shard(n).owner in (None, self._group))
         epochs = {shard: state.shard(shard).epoch for shard in sorted(ours)}
         begun = frozenset(n for n, epoch in epochs.items() if self._begun.get(n) == epoch)
-        return Claim(self._group, epochs, begun)
+        return Claim(self._group, epochs, begun, sharding)
 
     def stripes(self) -> list[int]:
         return list(self.claim().epochs)
@@ -75,7 +84,7 @@ class ShardFence:
     def note_committed(self, claim: Claim, shards: Collection[int]) -> Claim:
         """Remember the epochs that a commit under this claim began. Return the claim after it."""
         claim = claim.after_commit(shards)
-        self._begun.update((shard, claim.epochs[shard]) for shard in shards)
+        self._begun.update((shard, claim.epochs[shard]) for shard in claim.begun)
         return claim
 
     def take_over(self) -> list[int]:

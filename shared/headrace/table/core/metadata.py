@@ -84,7 +84,10 @@ def metadata_actions(
         schema = without_identities(schema)
     else:
         # The files that are there have their columns under the present names.
-        form = form if form.mapping else StoredForm(ColumnMapping(), (), keeps_names=True)
+        if not form.mapping:
+            noted = configuration.get(MAX_ID, "")  # It must never fall.
+            mapping = ColumnMapping(max_id=int(noted) if noted.isdecimal() else 0)
+            form = StoredForm(mapping, (), keeps_names=True)
         schema = form.identified(schema)
         configuration[MAX_ID] = str(form.max_id)
     changed: dict[str, Any] = {

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from headrace.delta.column_mapping import column_id
+from headrace.delta.column_mapping import identity_of
 from headrace.inputs.column_change import ColumnChange
 from headrace.inputs.roles import is_among
 from headrace.table.core.columns.rules import rules_after, with_change, without_former
@@ -20,10 +20,15 @@ def with_column_ids(definition: Definition, schema: pa.Schema) -> Definition:
 
 def unrecorded_change(definition: Definition, schema: pa.Schema) -> ColumnChange:
     """Return what has become of the columns since the definition was committed."""
-    known, now = dict(definition.learned.column_ids), dict(_column_ids(schema))
-    # A table that is overwritten whole may get new ids for the same names.
-    added = [name for number, name in now.items() if number not in known]
-    lost = [name for number, name in known.items() if now and number not in now]
+    # An id alone will not do, since a table that is replaced may number its columns afresh.
+    known, now = (
+        {(number, physical): name for number, physical, name in ids}
+        for ids in (definition.learned.column_ids, _column_ids(schema))
+    )
+    lost = [name for identity, name in known.items() if now and identity not in now]
+    # A new column stands in for its namesake, but for the key or sequence only in such a table.
+    needed = [] if known.keys().isdisjoint(now) else [*definition.key, *definition.sequence]
+    added = [name for n, name in now.items() if n not in known and not is_among(name, needed)]
     return ColumnChange(
         renamed={name: now[n] for n, name in known.items() if now.get(n, name) != name},
         dropped=[name for name in lost if not is_among(name, added)],
@@ -44,6 +49,6 @@ def followed(definition: Definition, change: ColumnChange, schema: pa.Schema) ->
     return without_former(definition, [name for name in schema.names if not is_among(name, made)])
 
 
-def _column_ids(schema: pa.Schema) -> tuple[tuple[int, str], ...]:
-    ids = ((column_id(column), column.name) for column in schema)
-    return tuple((number, name) for number, name in ids if number is not None)
+def _column_ids(schema: pa.Schema) -> tuple[tuple[int, str, str], ...]:
+    found = ((identity_of(column), column.name) for column in schema)
+    return tuple((own.id, own.physical_name, name) for own, name in found if own)
