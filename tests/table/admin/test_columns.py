@@ -528,3 +528,14 @@ def test_a_long_write_that_a_swap_interrupts_keeps_its_meaning(create, path, mon
         table.upsert(pa.Table.from_pylist(records).to_reader(7))
 
     assert stored(path) == {key: {"b": 1, "a": 10} for key in range(100)}
+
+
+@pytest.mark.parametrize("keyword", ["end", "not", "order", "all", "true"])
+def test_an_expression_keeps_its_meaning_when_its_column_takes_a_keywords_name(path, keyword):
+    table = Table.create(path, key="id", where="x - 1 < 5")
+    table.upsert([{"id": 1, "x": 1}])
+
+    table.alter(rename_columns={"x": keyword})
+
+    done = table.upsert([{"id": 1, keyword: 4}, {"id": 2, keyword: 9}])
+    assert (done.updated, done.filtered) == (1, 1)

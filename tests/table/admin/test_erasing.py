@@ -474,3 +474,29 @@ def test_a_file_that_is_written_to_the_log_during_an_erase_does_not_keep_the_val
     assert raced
     assert (residue(path), table.verify().problems) == ([], ())
     assert {2, 3} <= by_key(READERS[0](path)).keys()
+
+
+@pytest.mark.parametrize("is_compacted", [False, True])
+def test_a_record_that_a_restore_has_undone_is_late_too(path, is_compacted):
+    table = Table.create(path, key="id", sequence="at")
+    table.upsert(people([1, 7]))
+    table.upsert([ADA, *people([2])])
+    table.restore(0)
+    if is_compacted:
+        table.compact(full=True)
+
+    table.erase([{"id": 7}])
+
+    assert counts(table.upsert([ADA, *people([7], at=6)])) == {"stale": 1, "inserted": 1}
+
+
+def test_a_later_deletes_condition_that_names_the_key_goes(path):
+    table = Table.create(path, key="name")
+    table.upsert([ADA])
+    table.delete([ADA])
+    table.upsert(people([1, 2]))
+    table.delete_where(f"name IN ('{SECRET}', 'person 1')")
+
+    table.erase([ADA])
+
+    assert residue(path) == []

@@ -99,7 +99,8 @@ def _costs(plan: EraseResult, damaged: Sequence[Path]) -> Iterator[str]:
     if plan.absent:
         yield (
             f"Of those keys, {plan.absent:,} had no row. Unless that is as you expect, check the "
-            "spelling; a derived key is given as the table stores it."
+            "spelling; a derived key is given as the table stores it. Their later records are "
+            "skipped too, until you --readmit them."
         )
     if plan.versions_lost:
         first, last = plan.oldest_version - plan.versions_lost, plan.oldest_version - 1

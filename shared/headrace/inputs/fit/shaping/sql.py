@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from headrace.errors import InvalidUsage
@@ -92,7 +92,7 @@ def with_names(sql: str, new_name: Callable[[str], str]) -> str:
     """Return an expression that reads its inputs by other names. The rest keeps its spelling."""
     tree = json.dumps(parse(sql).tree)
 
-    def rewritten(token: re.Match[str]) -> str:
+    def rewritten(spell: Callable[[str], str], token: re.Match[str]) -> str:
         if not token["name"] or (new := new_name(name := _unquoted(token[0]))) == name:
             return token[0]
         # A type, a function or a part of a date may be spelled as a column is.
@@ -100,17 +100,18 @@ def with_names(sql: str, new_name: Callable[[str], str]) -> str:
             tried = parse(f'{sql[: token.start()]}"{_STAND_IN}"{sql[token.end() :]}')
             undone = json.dumps(tried.tree).replace(json.dumps(_STAND_IN), json.dumps(name))
             if _STAND_IN in tried.inputs and undone == tree:
-                return _as_written(new)
+                return spell(new)
         return token[0]
 
-    return _TOKEN.sub(rewritten, sql)
+    plain, quoted = (_TOKEN.sub(partial(rewritten, spell), sql) for spell in (_as_written, _quoted))
+    with suppress(InvalidUsage):  # Whether a word is a keyword depends on where it stands.
+        if parse(plain).tree == parse(quoted).tree:
+            return plain
+    return quoted
 
 
 def _as_written(name: str) -> str:
-    with suppress(InvalidUsage):
-        if re.fullmatch(r"\w+(\.\w+)*", name) and parse(f"({name}) > 0").inputs == (name,):
-            return name
-    return _quoted(name)
+    return name if re.fullmatch(r"[^\W\d]\w*(\.\w+)*", name) else _quoted(name)
 
 
 def _quoted(name: str) -> str:

@@ -120,6 +120,7 @@ class Erasure:
         AFTER_STEP(3)
         past = view.at_latest(partial(Past.read, view))
         oldest = past.first_clean_version(self._all, searched, version - 1, on_progress)
+        oldest = max(oldest, past.after_mentions(self._scrubber.mentions.are_in, version - 1))
         lost = subscribers.let_pass(view, oldest, past, on_progress)
         needed |= view.at_latest(partial(paths_in_use, view))
         needed |= view.at_latest(partial(earlier_states, view, listed, oldest, self._every_key))
@@ -142,6 +143,7 @@ class Erasure:
         oldest = version + 1
         if not holders:
             oldest = past.first_clean_version(self._all, version, version, self._on_progress)
+            oldest = max(oldest, past.after_mentions(self._scrubber.mentions.are_in, version))
         past.changes += [oldest] if rows else []
         lost = [
             name

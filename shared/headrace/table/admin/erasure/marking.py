@@ -2,30 +2,24 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta import actions
 from headrace.delta.actions import Action, DataFile
-from headrace.delta.parquet import read_rows
-from headrace.delta.vectors import to_rows
-from headrace.inputs.values.arrays import Integers, one_chunk, to_indices
+from headrace.table.admin.erasure.last_sequences import LastSequences
 from headrace.table.admin.erasure.scrubbing import Scrubber
 from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.finder import KeyFinder
 from headrace.table.core import journal
 from headrace.table.core.documents import ERASURE
-from headrace.table.core.identity import identity_columns, row_hashes
-from headrace.table.core.journal import TOMBSTONES
 from headrace.table.core.keys import Grouped, Hashes, hash_keys
 from headrace.table.core.provenance import Provenance
 from headrace.table.core.result import WriteResult
 from headrace.table.core.state import TableState
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
-from headrace.table.journals.erased import JOURNAL, ErasedKeys, erased_records, sequences_in
-from headrace.table.journals.tombstones import hashes_in
+from headrace.table.journals.erased import JOURNAL, ErasedKeys, erased_records
 from headrace.table.write.staged_files import StagedFiles
 
 Holders = Sequence[tuple[DataFile, BitMap]]
@@ -42,7 +36,7 @@ def live_rows(view: TableView, finder: KeyFinder) -> Holders:
 
 def mark(view: TableView, keys: Hashes, scrubber: Scrubber, finder: KeyFinder) -> WriteResult:
     """Delete the rows of some distinct, sorted keys, and hold their late records off from now."""
-    sequences = _LastSequences(view, keys)
+    sequences = LastSequences(view, keys, finder)
 
     def attempt(transaction: Transaction) -> WriteResult:
         view.check_writable()
@@ -83,35 +77,3 @@ def _with_records(transaction: Transaction, state: TableState, records: pa.Table
     storage, segments = transaction.view.storage, state.segments(JOURNAL)
     segments = journal.append(storage, JOURNAL, segments, records, -1, transaction.uploads)
     return state.with_journal(JOURNAL, segments)
-
-
-class _LastSequences:
-    """Each key's last sequence: its row's, or else its delete's, or else an earlier erase's."""
-
-    def __init__(self, view: TableView, keys: Hashes) -> None:
-        self._view, self._keys, self._erased = view, keys, ErasedKeys(view)
-        self._tombstones = journal.SegmentCache(view.storage, self._own)
-
-    def of(self, live: Holders) -> list[pa.Array]:
-        view = self._view
-        if not (schema := view.columns(view.definition.sequence)):
-            return []
-        found = [self._erased.find(self._keys, schema)]
-        # A history's tombstones are in no order of sequence, so they say nothing of the last.
-        segments = [] if view.definition.merging.scd2 else view.state.segments(TOMBSTONES)
-        for key, records in reversed(self._tombstones.newest_first(segments, -1)):
-            found += [(key, sequences_in(records, schema))]
-        read = view.columns([*identity_columns(view.definition), *schema.names])
-        for file, positions in live:
-            rows = read_rows(view.storage, file, read, to_rows(positions))
-            current, key = self._keys.find_all(row_hashes(view.definition, rows)[1])
-            found.append((key, rows.select(schema.names).take(current)))
-        last = np.full(len(self._keys), -1)
-        numbers = np.concatenate([key for key, _ in found])
-        np.maximum.at(last, numbers, np.arange(len(numbers)))
-        values = pa.concat_tables([rows for _, rows in found]).take(to_indices(last))
-        return list(map(one_chunk, values.columns))
-
-    def _own(self, records: pa.Table) -> tuple[Integers, pa.Table]:
-        at, key = self._keys.find_all(hashes_in(records))
-        return key, records.take(at)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from headrace.delta.actions import DataFile
 from headrace.delta.log_listing import LogListing
 from headrace.table.admin.past.columns import PastColumns
+from headrace.table.admin.past.commits import entry_of
 from headrace.table.admin.past.finder import KeyFinder
 from headrace.table.admin.past.walk import walk
 from headrace.table.core.view import TableView
@@ -28,6 +29,8 @@ class Past:
     oldest: int
     dead: dict[str, _Dead] = field(default_factory=dict)  # By their paths in storage.
     changes: list[int] = field(default_factory=list)  # The versions that a subscriber hears of.
+    conditions: dict[int, str] = field(default_factory=dict)  # Those of deletes, by version.
+    is_restored: bool = False  # Then a row that has gone may be newer than its key's live one.
 
     @classmethod
     def read(cls, view: TableView) -> Self:
@@ -44,6 +47,10 @@ class Past:
                 past.dead.pop(file.storage_path, None)
             for cdc in (action["cdc"] for action in step.actions if "cdc" in action):
                 past._note(DataFile.from_json(cdc | {"modificationTime": 0}), columns, 0, version)
+            entry = entry_of(view, version, step.actions)
+            past.is_restored |= entry.operation == "RESTORE"
+            if entry.source == "delete" and entry.inputs:
+                past.conditions[version] = entry.inputs[0]
             if step.changes_rows or columns is not earlier:
                 past.changes.append(version)
         return past
@@ -70,6 +77,17 @@ class Past:
             if rows is None or rows:
                 return until + 1
         return self.oldest
+
+    def after_mentions(self, are_in: Callable[[str], bool], until: int) -> int:
+        """Return the version after the last, up to `until`, whose condition mentions a key."""
+        return max(
+            (n + 1 for n, sql in self.conditions.items() if n <= until and are_in(sql)), default=0
+        )
+
+    def undone_files(self) -> list[tuple[DataFile, PastColumns]]:
+        """Return the dead files in which a restore may have left rows."""
+        dead = self.dead.values() if self.is_restored else ()
+        return [(each.file, each.columns) for each in dead if each.columns]
 
     def dead_before(self, version: int) -> Collection[str]:
         return {path for path, each in self.dead.items() if each.until < version}

@@ -56,7 +56,7 @@ class Scrubber:
     """One erase's work on the journals. It reads each segment once, however many races it loses."""
 
     def __init__(self, view: TableView, keys: pa.Table) -> None:
-        self._view, self._mentions = view, Mentions(keys)
+        self._view, self.mentions = view, Mentions(keys)
         self._keys, _ = hash_keys(keys, view.definition.hash_types).sort()
         self._numbers: set[int] = set()  # Of the replayable rejects that go.
         self._doubted: set[int] = set()  # Of those that go although they may have another key.
@@ -138,7 +138,7 @@ class Scrubber:
             names = [name for name in batch.rows.column_names if is_among(name, aliases)]
             columns = (to_python(take_plain(batch.rows[name], misfits)) for name in names)
             cells = zip(*columns, strict=True)
-            is_theirs[misfits] = [self._mentions.are_in(to_json(key)) for key in cells]
+            is_theirs[misfits] = [self.mentions.are_in(to_json(key)) for key in cells]
             self._doubted.update(numbers[misfits][is_theirs[misfits]].tolist())
         self._others.update(numbers[~is_theirs].tolist())
         return is_theirs
@@ -162,7 +162,7 @@ class Scrubber:
     def _without_mentions(self, text: str, line: int | None) -> str:
         """A refused push is kept whole, as a line for each row."""
         rows = text.split("\n") if line is None else [text]
-        return "\n".join(row for row in rows if not self._mentions.are_in(self._key_part(row)))
+        return "\n".join(row for row in rows if not self.mentions.are_in(self._key_part(row)))
 
     def _key_part(self, text: str) -> str:
         """Return only the key's cells of a record that plainly has them, or else all of it."""
@@ -189,7 +189,7 @@ class Scrubber:
         result, error = done["result"], done["error"]
         for reject in result["rejects"] if isinstance(result, dict) else ():
             # The table's own copy of it may have expired.
-            if reject[record] in self._texts or self._mentions.are_in(
+            if reject[record] in self._texts or self.mentions.are_in(
                 self._key_part(reject[record])
             ):
                 reject[reason], reject[record] = ERASED, ""

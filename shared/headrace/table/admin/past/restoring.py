@@ -236,9 +236,11 @@ def _restorable(view: TableView, version: int) -> Snapshot:
 
 
 def _vacuumed(view: TableView, version: int) -> VersionNotFound:
+    view.catch_up()
     return VersionNotFound(
-        f"Files of version {version} of {view.storage.location} have been vacuumed, so nothing was "
-        f"restored; choose a later version. The oldest that is kept is {oldest_readable(view)}."
+        f"Files of version {version} of {view.storage.location} have been vacuumed or erased, so "
+        f"nothing was restored; choose a later version. The oldest that is kept is "
+        f"{oldest_readable(view)}."
     )
 
 
