@@ -50,13 +50,14 @@ def write_checkpoint(log: Log, expired_ms: int, vacuumed_version: int) -> None:
 def begin_log_at(log: Log, version: int) -> None:
     """Leave nothing in the log of earlier versions, which a checkpoint's removes would name."""
     storage = log.storage
-    kept = _replace_checkpoints(log, version)
-    for path in entries_before(storage, version):
-        storage.delete([path])
-    # One that is written from here on finds for itself that what it built on has gone.
-    if not LogListing.read(storage).checkpoints.keys() <= kept:
+    # A checkpoint may land during the first round. A later one finds that its basis has gone.
+    for _ in range(2):
+        kept = _replace_checkpoints(log, version)
+        for path in entries_before(storage, version):
+            storage.delete([path])
+        if LogListing.read(storage).checkpoints.keys() <= kept:
+            break
         log.catch_up()
-        _replace_checkpoints(log, version)
 
 
 def _replace_checkpoints(log: Log, version: int) -> set[int]:

@@ -407,14 +407,15 @@ def test_a_line_that_cannot_be_parsed_is_found_by_debeziums_spelling_of_a_date(p
     assert residue(path) == []
 
 
-def test_a_table_inside_the_folder_is_left_whole(path):
+@pytest.mark.parametrize("name", ["v2", "env=dev"])
+def test_a_table_inside_the_folder_is_left_whole(path, name):
     table = Table.create(path, key="id")
     table.upsert(people([1]))
-    (inner := Table.create(path / "v2", key="id")).upsert([ADA])
+    (inner := Table.create(path / name, key="id")).upsert([ADA])
 
-    done = table.erase([{"id": 7}])
+    table.erase([{"id": 7}])
 
-    assert (inner.get({"id": 7}), done.unreached[-1][:3]) == (ADA, "v2/")
+    assert inner.get({"id": 7}) == ADA
 
 
 def test_the_versions_that_an_erase_keeps_are_restored_with_their_deletes_and_floors(path):

@@ -33,7 +33,11 @@ class Leftovers(NamedTuple):
 
 
 def list_files(storage: Storage) -> list[FileEntry]:
-    return storage.walk(skip=lambda name: name == LOG, follow_links=False)
+    """A table in one of the folders keeps its files."""
+    listed = storage.walk(skip=lambda name: name == LOG, follow_links=False)
+    marks = (entry.path.partition(f"/{STATE_ROOT}/") for entry in listed)
+    nested = tuple({f"{folder}/" for folder, mark, _ in marks if mark})
+    return [entry for entry in listed if not entry.path.startswith(nested)]
 
 
 def find_leftovers(
