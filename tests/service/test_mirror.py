@@ -156,7 +156,8 @@ def test_a_declared_source_is_shaped_monitored_rebalanced_and_published(db, cli)
     assert db.slots() == []
     _, url = up(cli)
     await_mirror(db, url)
-    wait_until(lambda: [t["rows"] for t in fetch_status(url)["tables"]] == [2, 1])
+    copied = {"shop.public.t": 2, "shop.public.u": 1}  # Either may be created first.
+    wait_until(lambda: {t["name"]: t["rows"] for t in fetch_status(url)["tables"]} == copied)
 
     with (cli.folder / "headrace.toml").open("a") as file:
         file.write('[subscriptions.search]\ntables = "shop.public.t"\n')

@@ -201,6 +201,8 @@ def test_sums_equal_their_model_through_every_fault(kafka, registry, cli, monkey
 
     def restart_broker():
         with turn:
+            # Otherwise the broker may give one half of a transaction the next one's marker.
+            wait_until(lambda: not topic.has_open_transaction())
             kafka.kill()
             try:
                 wait_until(lambda: "Cannot use Kafka" in " ".join(fetch_status(url)["problems"]))

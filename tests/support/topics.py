@@ -5,7 +5,7 @@ import uuid
 from contextlib import suppress
 
 import pytest
-from confluent_kafka import KafkaException, Producer, TopicPartition
+from confluent_kafka import IsolationLevel, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import NewPartitions, NewTopic, OffsetSpec
 
 from support.processes import wait_until
@@ -64,6 +64,18 @@ class Topic:
         producer = self.new_producer(**{"transactional.id": uuid.uuid4().hex})
         producer.init_transactions(60)
         return producer
+
+    def has_open_transaction(self):
+        """A transaction has ended for its producer before the broker has written its markers."""
+        asked = {TopicPartition(self.name, n): OffsetSpec.latest() for n in range(self.partitions)}
+        stable, latest = (
+            [
+                each.result().offset
+                for each in self.kafka.admin.list_offsets(asked, isolation_level=level).values()
+            ]
+            for level in (IsolationLevel.READ_COMMITTED, IsolationLevel.READ_UNCOMMITTED)
+        )
+        return stable != latest
 
     def grow_to(self, partitions):
         self.kafka.admin.create_partitions([NewPartitions(self.name, partitions)])[
