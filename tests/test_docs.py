@@ -15,7 +15,7 @@ import headrace
 from headrace.cli.main import headrace as root_command
 from headrace.cluster.core import names
 from headrace.options import Options
-from headrace.service import config
+from headrace.service.configuration import config
 from support.processes import wait_until
 from support.topics import Topic
 

@@ -2,10 +2,10 @@
 
 from celery import Celery
 
-from headrace.cluster.core import settings
-from headrace.cluster.core.connection import connect
 from headrace.cluster.core.leases import LiveProcess
 from headrace.cluster.core.logs import log_as
+from headrace.cluster.core.transport import settings
+from headrace.cluster.core.transport.connection import connect
 from headrace.cluster.worker.presence import present
 from headrace.own_process import tune_process
 from headrace_scheduler.schedule import SCHEDULE, TableScheduler

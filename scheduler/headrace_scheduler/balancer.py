@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from redis import Redis
 
-from headrace.cluster.core.wakeups import Wakeups
+from headrace.cluster.core.transport.wakeups import Wakeups
 from headrace.cluster.rebalance.balancing import plan_automatically
 from headrace.cluster.rebalance.migration import Migrations
 from headrace.errors import MigrationRefused

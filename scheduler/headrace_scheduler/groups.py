@@ -12,8 +12,8 @@ from headrace.cluster.core.agenda import Agenda
 from headrace.cluster.core.leases import lease_holders, live_parts, redis_time
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import Routing, read_routings
-from headrace.cluster.core.settings import round_seconds
-from headrace.cluster.core.wakeups import Wakeups
+from headrace.cluster.core.transport.settings import round_seconds
+from headrace.cluster.core.transport.wakeups import Wakeups
 from headrace.cluster.rebalance.migration import Migrations
 
 # Routine tasks fill a queue only this far, so that a push waits little even as a worker starts.

@@ -11,15 +11,15 @@ from celery.beat import ScheduleEntry, Scheduler
 from redis import Redis, RedisError
 
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import connect
 from headrace.cluster.core.leases import live_parts
-from headrace.cluster.core.settings import (
+from headrace.cluster.core.transport.connection import connect
+from headrace.cluster.core.transport.settings import (
     ON_DEMAND_VARIABLE,
     REBALANCE_VARIABLE,
     redis_url,
     round_seconds,
 )
-from headrace.cluster.core.wakeups import Publish, Wakeups, publisher
+from headrace.cluster.core.transport.wakeups import Publish, Wakeups, publisher
 from headrace_scheduler.balancer import Balancer
 from headrace_scheduler.groups import GroupWaker
 

@@ -13,8 +13,8 @@ from headrace.cluster.core import names
 from headrace.cluster.core.mirror import RedisMirror
 from headrace.cluster.core.registry import REGISTRATION_SECONDS, Registration
 from headrace.cluster.core.routing import read_routing
-from headrace.cluster.core.settings import REMOTE_REST_SECONDS
-from headrace.cluster.core.wakeups import Publish
+from headrace.cluster.core.transport.settings import REMOTE_REST_SECONDS
+from headrace.cluster.core.transport.wakeups import Publish
 from headrace.cluster.rebalance.balancing import open_groups
 from headrace.cluster.worker.jobs import Jobs
 from headrace.cluster.worker.maintenance import Maintained

@@ -13,7 +13,7 @@ from headrace.cluster.core import names
 from headrace.cluster.inbox.inbox import Bookmark
 from headrace.storage.storage import Storage
 from headrace.table.core.documents import STATE
-from headrace.table.core.keys import hash_keys
+from headrace.table.core.keys.hashing import hash_keys
 from headrace.table.core.state import TableState
 from headrace.table.journals.rejects import read_rejects
 from headrace.table.maintenance.vacuum import oldest_kept_version

@@ -10,7 +10,7 @@ import psutil
 from headrace import Table
 from headrace.cluster.core import names
 from headrace.delta.actions import commit_info
-from headrace.delta.log import Log
+from headrace.delta.log.log import Log
 from headrace.storage.storage import Storage
 from support.processes import wait_until
 

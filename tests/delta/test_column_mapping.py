@@ -12,7 +12,7 @@ from deltalake import DeltaTable, write_deltalake
 import headrace
 from headrace import Table
 from headrace.delta.column_mapping import MAX_ID, MODE, column_id, is_mapped, physical_name
-from headrace.delta.parquet import read_data_file
+from headrace.delta.data.parquet import read_data_file
 from headrace.table.core.transaction import transact
 from support.mapping import change_columns, map_columns, mapped_table
 from support.readers import by_key, read_deltalake, read_duckdb

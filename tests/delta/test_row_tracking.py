@@ -8,7 +8,7 @@ import pytest
 
 import headrace
 from headrace import Table
-from headrace.delta.log import read_commit
+from headrace.delta.log.log import read_commit
 from headrace.delta.row_tracking import PRESERVED
 from headrace.inputs import streams
 from headrace.table.core.transaction import transact

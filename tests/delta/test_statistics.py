@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import Table
-from headrace.delta import encoding, parquet
+from headrace.delta.data import encoding, parquet
 from headrace.storage.storage import Storage
 from support.readers import read_duckdb
 

@@ -7,7 +7,7 @@ from deltalake import DeltaTable
 import headrace
 from headrace import Table
 from headrace.delta import vectors
-from headrace.delta.log import BEFORE_COMMIT
+from headrace.delta.log.log import BEFORE_COMMIT
 from support.files import actions, age, data_files
 from support.readers import READERS
 from support.tables import before_next_commit, rows

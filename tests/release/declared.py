@@ -17,7 +17,7 @@ from headrace.options import Options
 
 try:
     from headrace.cluster.worker.group import Group
-    from headrace.service import sections
+    from headrace.service.configuration import sections
 except ModuleNotFoundError:  # The release has them elsewhere.
     from headrace.cluster.group import Group
 

@@ -8,8 +8,8 @@ import pytest
 
 import headrace
 from headrace import Table
-from headrace.cluster.core.connection import connect
 from headrace.cluster.core.names import inbox_keys
+from headrace.cluster.core.transport.connection import connect
 from release import shop
 from release.shop import TABLE, order
 from support.files import drop

@@ -8,7 +8,7 @@ import pytest
 
 from headrace import InvalidUsage
 from headrace.cluster.core.sinks import Sink
-from headrace.service.config import read_config
+from headrace.service.configuration.config import read_config
 
 
 def mistakes():
@@ -76,6 +76,8 @@ def test_a_subscription_passes_on_only_the_keywords_that_it_was_given(read):
 def test_neither_the_help_nor_a_worker_imports_what_checks_the_file(monkeypatch):
     monkeypatch.setenv("HEADRACE_REDIS_URL", "redis://127.0.0.1:1/0")  # Nothing connects to it.
     modules = "headrace.cli.main, headrace_workers.__main__, headrace.cluster.worker.group"
-    program = f"import sys, {modules}; print('headrace.service.sections' in sys.modules)"
+    program = (
+        f"import sys, {modules}; print('headrace.service.configuration.sections' in sys.modules)"
+    )
 
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

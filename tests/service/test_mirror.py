@@ -12,7 +12,7 @@ import pytest
 from prometheus_client import generate_latest
 
 import headrace
-from headrace.cluster.core.connection import connect
+from headrace.cluster.core.transport.connection import connect
 from headrace.cluster.metrics import ClusterCollector
 from headrace.cluster.status import StatusReader, fetch_status
 from headrace.sources.postgres.chunks import parse_lsn

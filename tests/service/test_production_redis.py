@@ -11,8 +11,8 @@ from redis import ResponseError
 
 import headrace
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import connect
-from headrace.cluster.core.redis_url import for_kombu
+from headrace.cluster.core.transport.connection import connect
+from headrace.cluster.core.transport.redis_url import for_kombu
 from support.cluster import write_config
 from support.files import drop
 from support.monitoring import Flower, program

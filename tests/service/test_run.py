@@ -10,7 +10,7 @@ import pytest
 from redis import AuthenticationError, Redis
 
 from headrace import Table, TableNotFound
-from headrace.cluster.core.connection import connect
+from headrace.cluster.core.transport.connection import connect
 from support.files import drop
 from support.processes import wait_until
 from support.readers import values

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from headrace.cluster.core import names
-from headrace.cluster.core.wakeups import publisher
+from headrace.cluster.core.transport.wakeups import publisher
 from headrace.service.reporter import Reporter
 from headrace.service.service import Service, start_registrar
-from headrace.service.supervisor import Supervisor
+from headrace.service.supervision.supervisor import Supervisor
 from support.files import drop
 from support.readers import values
 

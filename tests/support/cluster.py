@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 import headrace
-from headrace.cluster.core.connection import connect
+from headrace.cluster.core.transport.connection import connect
 from headrace.cluster.status import read_status
 from support.model import Model
 from support.processes import wait_until

@@ -1,5 +1,5 @@
 from headrace import Table
-from headrace.delta.log import PRE_SCHEMA_LOG, Log
+from headrace.delta.log.log import PRE_SCHEMA_LOG, Log
 from headrace.storage.storage import BEFORE_CREATE, Storage
 from headrace.table.core.definition import Definition
 from headrace.table.core.view import TableView

@@ -13,12 +13,13 @@ from typing import Any
 
 from celery.worker.control import inspect_command
 
-from headrace.cluster.core import names, settings
-from headrace.cluster.core.connection import connect
+from headrace.cluster.core import names
 from headrace.cluster.core.leases import LiveProcess
 from headrace.cluster.core.logs import log_as
-from headrace.cluster.core.settings import HELD_VARIABLE, NODE_VARIABLE, PART_VARIABLE
 from headrace.cluster.core.sinks import Sink
+from headrace.cluster.core.transport import settings
+from headrace.cluster.core.transport.connection import connect
+from headrace.cluster.core.transport.settings import HELD_VARIABLE, NODE_VARIABLE, PART_VARIABLE
 from headrace.cluster.worker.presence import holding_a_group, present
 from headrace.own_process import tune_process
 from headrace_workers.app import app

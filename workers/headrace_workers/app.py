@@ -10,12 +10,13 @@ from celery import Celery, Task
 from celery.signals import worker_process_init, worker_process_shutdown
 from redis import RedisError
 
-from headrace.cluster.core import names, settings
+from headrace.cluster.core import names
 from headrace.cluster.core.agenda import Agenda
-from headrace.cluster.core.connection import connect
 from headrace.cluster.core.logs import log_as
-from headrace.cluster.core.settings import HELD_VARIABLE, PART_VARIABLE
-from headrace.cluster.core.wakeups import publisher
+from headrace.cluster.core.transport import settings
+from headrace.cluster.core.transport.connection import connect
+from headrace.cluster.core.transport.settings import HELD_VARIABLE, PART_VARIABLE
+from headrace.cluster.core.transport.wakeups import publisher
 from headrace.errors import HeadraceError, ServiceError
 from headrace.own_process import tune_process
 from headrace_workers.failures import TaskFailed, ending, report_failure

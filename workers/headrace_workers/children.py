@@ -11,7 +11,7 @@ from typing import NoReturn
 from billiard import active_children
 from celery.worker import state
 
-from headrace.cluster.core.settings import CHILD_START_SECONDS_MAX
+from headrace.cluster.core.transport.settings import CHILD_START_SECONDS_MAX
 
 logger = logging.getLogger(__name__)
 

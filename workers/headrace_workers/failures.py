@@ -8,8 +8,8 @@ from celery import Celery, Task
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
-from headrace.cluster.core.settings import NODE_VARIABLE
-from headrace.cluster.core.wakeups import Failed
+from headrace.cluster.core.transport.settings import NODE_VARIABLE
+from headrace.cluster.core.transport.wakeups import Failed
 
 
 class TaskFailed(Exception):

@@ -8,7 +8,7 @@ from flower.options import options
 from flower.urls import settings as page_settings
 from prometheus_client import REGISTRY
 
-from headrace.cluster.core import settings
+from headrace.cluster.core.transport import settings
 from headrace.cluster.metrics import ClusterCollector
 from headrace.cluster.status import StatusReader
 from headrace_workers.tables_page import add_tables_page

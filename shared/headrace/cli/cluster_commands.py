@@ -8,10 +8,10 @@ import click
 
 from headrace.cli.flags import group_count_flag, groups_flag, json_flag, redis_flag, state_dir_flag
 from headrace.cli.output import DONE, FAILED, note, say
-from headrace.cluster.core.settings import GROUPS_MAX
+from headrace.cluster.core.transport.settings import GROUPS_MAX
 from headrace.cluster.rebalance.planning import STRATEGIES
 from headrace.errors import InvalidUsage
-from headrace.service.stopping import StopRequest
+from headrace.service.supervision.stopping import StopRequest
 
 config_argument = click.argument("config", default="headrace.toml")
 
@@ -39,7 +39,7 @@ def up(config: str, groups: int | None, redis_url: str | None, state_dir: str) -
       key = ["id"]
     """
     stop = StopRequest()
-    from headrace.cli.commands.reporting import TerminalReporter
+    from headrace.cli.commands.cluster.reporting import TerminalReporter
     from headrace.service.declared import run_cluster
 
     given = if_given(state_dir)
@@ -56,7 +56,7 @@ def up(config: str, groups: int | None, redis_url: str | None, state_dir: str) -
 @json_flag
 def check(config: str, redis_url: str | None, state_dir: str, as_json: bool) -> int:
     """Say what serving CONFIG (headrace.toml) would change or refuse. It changes nothing."""
-    from headrace.cli.commands.check import check
+    from headrace.cli.commands.cluster.check import check
 
     return check(config, redis_url, if_given(state_dir), as_json=as_json)
 
@@ -95,7 +95,7 @@ def worker(
 def beat(config: str, groups: int | None, redis_url: str | None, state_dir: str) -> int:
     """Register the tables of CONFIG (headrace.toml), and send the workers what is due."""
     stop = StopRequest()
-    from headrace.cli.commands.reporting import TerminalReporter
+    from headrace.cli.commands.cluster.reporting import TerminalReporter
     from headrace.service.declared import run_beat
 
     given = if_given(state_dir)
@@ -109,7 +109,7 @@ def beat(config: str, groups: int | None, redis_url: str | None, state_dir: str)
 @state_dir_flag
 def feed(config: str, redis_url: str | None, state_dir: str) -> int:
     """Publish the subscriptions of CONFIG (headrace.toml). A second one stands by."""
-    from headrace.cli.commands.reporting import TerminalReporter
+    from headrace.cli.commands.cluster.reporting import TerminalReporter
     from headrace.service.declared import run_feeds
 
     run_feeds(config, TerminalReporter(), redis_url=redis_url, state_dir=if_given(state_dir))
@@ -177,7 +177,7 @@ def status(
     if check and (watch or table is not None):
         raise InvalidUsage("--check is for one look at the whole cluster; give it alone.")
     if table is None:
-        from headrace.cli.commands.cluster_status import print_cluster
+        from headrace.cli.commands.cluster.cluster_status import print_cluster
 
         show = partial(print_cluster, redis_url, state_dir, as_json=as_json, checks=check)
     else:
@@ -186,7 +186,7 @@ def status(
         show = partial(print_status, table, redis_url, state_dir, as_json=as_json)
     if not watch:
         return show()
-    from headrace.cli.commands.cluster_status import keep_showing
+    from headrace.cli.commands.cluster.cluster_status import keep_showing
 
     return keep_showing(show, as_json=as_json)
 
@@ -229,7 +229,7 @@ def rebalance(
       headrace worker --group 2 &
       headrace rebalance --groups 3
     """
-    from headrace.cli.commands.rebalance import rebalance
+    from headrace.cli.commands.cluster.rebalance import rebalance
 
     asked = [name.replace("_", "-") for name, is_on in actions.items() if is_on]
     action, *others = asked or ["run"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from headrace.cluster.core.settings import (
+from headrace.cluster.core.transport.settings import (
     DEFAULT_STATE_DIR,
     GROUPS_MAX,
     REDIS_VARIABLE,

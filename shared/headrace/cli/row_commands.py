@@ -7,7 +7,7 @@ import click
 from headrace.cli.flags import groups_flag, json_flag, redis_flag, state_dir_flag, table_flags
 from headrace.declaration import Declaration
 from headrace.errors import InvalidUsage
-from headrace.service.stopping import StopRequest
+from headrace.service.supervision.stopping import StopRequest
 
 
 @click.command()
@@ -49,7 +49,7 @@ def run(
       headrace run kafka://localhost:9092/orders lake/orders --key id
     """
     stop = StopRequest()
-    from headrace.cli.commands.run import run_service
+    from headrace.cli.commands.cluster.run import run_service
 
     return run_service(
         landing,

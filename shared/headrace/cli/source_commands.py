@@ -18,7 +18,7 @@ from headrace.cli.flags import (
 from headrace.cli.output import DONE
 from headrace.declaration import Declaration, DeclaredMerging
 from headrace.errors import InvalidUsage
-from headrace.service.stopping import StopRequest
+from headrace.service.supervision.stopping import StopRequest
 
 _URL_VARIABLE = "HEADRACE_HIDDEN_URL"  # The command passes it only to itself.
 
@@ -79,7 +79,7 @@ def mirror(url: str, lake: str, tables: tuple[str, ...], remove: bool, **given: 
     check_driver()
     _hide_password(url)
     stop = None if remove else StopRequest()
-    from headrace.cli.commands.mirror import mirror_database, remove_mirror
+    from headrace.cli.commands.cluster.mirror import mirror_database, remove_mirror
 
     if stop is None:
         return remove_mirror(declared, as_json=given["as_json"])
@@ -101,7 +101,7 @@ def _hide_password(url: str) -> None:
 @state_dir_flag
 def reader(config: str, redis_url: str | None, state_dir: str) -> int:
     """Read the sources of CONFIG (headrace.toml) for a cluster. A second one stands by."""
-    from headrace.cli.commands.reporting import TerminalReporter
+    from headrace.cli.commands.cluster.reporting import TerminalReporter
     from headrace.service.declared import run_readers
 
     run_readers(config, TerminalReporter(), redis_url=redis_url, state_dir=if_given(state_dir))

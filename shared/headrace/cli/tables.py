@@ -1,7 +1,7 @@
 """Opening the table that a command names."""
 
 from headrace.errors import TableNotFound
-from headrace.service.config import nearby_config
+from headrace.service.configuration.config import nearby_config
 from headrace.storage.storage import Storage, resolve
 from headrace.table.core.view import TableView
 

@@ -9,9 +9,9 @@ from typing import Self
 
 from redis import RedisError
 
-from headrace.cluster.core import connection, settings
-from headrace.cluster.core.connection import reporting_outages
-from headrace.cluster.core.wakeups import Wakeups, publisher
+from headrace.cluster.core.transport import connection, settings
+from headrace.cluster.core.transport.connection import reporting_outages
+from headrace.cluster.core.transport.wakeups import Wakeups, publisher
 from headrace.cluster.inbox.producing import Receipt, ServedTable
 from headrace.cluster.rebalance.balancing import plan_for_groups, plan_to_empty
 from headrace.cluster.rebalance.migration import (

@@ -14,7 +14,7 @@ from headrace.cluster.core.agenda import make_due
 from headrace.cluster.core.mirror import RedisMirror, is_placed, stored_routing
 from headrace.cluster.core.registry import Failure, Registration, Registry
 from headrace.cluster.core.routing import read_routing
-from headrace.cluster.core.settings import lease_seconds, round_seconds
+from headrace.cluster.core.transport.settings import lease_seconds, round_seconds
 from headrace.cluster.inbox.inbox import SOURCE, Bookmark
 from headrace.cluster.rebalance.balancing import emptied_groups
 from headrace.errors import HeadraceError, InvalidUsage, TableNotFound

@@ -8,14 +8,14 @@ from typing import Any
 from redis import Redis
 
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import connect, is_writable, reporting_outages
 from headrace.cluster.core.leases import LiveProcess, lease_holders, live_parts, redis_time
 from headrace.cluster.core.mirror import stored_status
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import read_routing
-from headrace.cluster.core.settings import STEP_SECONDS
 from headrace.cluster.core.sources import announced_sources, read_report
 from headrace.cluster.core.topics import topic_status
+from headrace.cluster.core.transport.connection import connect, is_writable, reporting_outages
+from headrace.cluster.core.transport.settings import STEP_SECONDS
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.problems import cluster_problems, table_problems
 from headrace.cluster.rebalance.migration import MigrationProgress, read_migration

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from headrace.delta.actions import Action, DataFile
 from headrace.delta.column_mapping import has_identities, physical_name, renamed_as
-from headrace.delta.log import decode_stored
-from headrace.delta.log_listing import LogListing, commit_path
+from headrace.delta.log.listing import LogListing, commit_path
+from headrace.delta.log.log import decode_stored
 from headrace.delta.protocol import check_readable
 from headrace.delta.snapshot import Snapshot
 from headrace.errors import HistoryExpired, StorageError, VersionNotFound

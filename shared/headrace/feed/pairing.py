@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from headrace.inputs.values.arrays import Integers, Mask
 from headrace.inputs.values.equality import are_same
-from headrace.table.core.keys import Hashes
+from headrace.table.core.keys.hashing import Hashes
 
 CHANGE_TYPE = "_change_type"
 _CHANGE_TYPES = pa.array(["delete", "update_preimage", "insert", "update_postimage"])

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import count_rows, read_rows
+from headrace.delta.data.parquet import count_rows, read_rows
 from headrace.delta.vectors import read_vector, to_rows
 from headrace.feed.commits import Commit
 from headrace.inputs.values.arrays import Integers, groups_of

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.delta.column_mapping import has_identities, physical_name, renamed_as
-from headrace.delta.parquet import row_bytes
+from headrace.delta.data.parquet import row_bytes
 from headrace.errors import UnsupportedTable
 from headrace.feed.commits import Commit, FileChange
 from headrace.feed.pairing import CHANGE_TYPE, Pairs, events_of, pair_up
@@ -21,7 +21,7 @@ from headrace.inputs.roles import Roles, is_among
 from headrace.inputs.values.arrays import Integers, Mask
 from headrace.storage.storage import Storage
 from headrace.table.core.identity import of_versions
-from headrace.table.core.keys import Hashes, hashes_of
+from headrace.table.core.keys.hashing import Hashes, hashes_of
 
 _KEYS_AT_ONCE = 1 << 19
 _CHANGE_TYPE_BYTES = 24

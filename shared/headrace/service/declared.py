@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from headrace.cluster.core import settings
-from headrace.cluster.core.connection import check_redis, connect, reporting_outages
 from headrace.cluster.core.registry import Registration, Registry
+from headrace.cluster.core.transport import settings
+from headrace.cluster.core.transport.connection import check_redis, connect, reporting_outages
 from headrace.errors import HeadraceError, InvalidUsage
-from headrace.service.checking import check_tables, topic_problems
-from headrace.service.config import read_config, read_sections
-from headrace.service.live_config import LiveConfig, state_dir_of
+from headrace.service.configuration.checking import check_tables, topic_problems
+from headrace.service.configuration.config import read_config, read_sections
+from headrace.service.configuration.live_config import LiveConfig, state_dir_of
 from headrace.service.mirror_watch import MirrorWatch
 from headrace.service.processes import (
     beat_part,
@@ -23,8 +23,8 @@ from headrace.service.processes import (
 from headrace.service.reporter import Reporter
 from headrace.service.running import required_url, running_url
 from headrace.service.service import Service, serving, start_registrar
-from headrace.service.stopping import StopRequest
-from headrace.service.supervisor import Supervisor
+from headrace.service.supervision.stopping import StopRequest
+from headrace.service.supervision.supervisor import Supervisor
 
 _TICK_SECONDS = 0.25
 

@@ -10,16 +10,20 @@ import pyarrow as pa
 
 from headrace.cluster import erasing
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import connect, reporting_outages
 from headrace.cluster.core.leases import live_parts
 from headrace.cluster.core.registry import Registry
-from headrace.cluster.core.settings import DEFAULT_STATE_DIR, embedded_url, group_cache_dirs
+from headrace.cluster.core.transport.connection import connect, reporting_outages
+from headrace.cluster.core.transport.settings import (
+    DEFAULT_STATE_DIR,
+    embedded_url,
+    group_cache_dirs,
+)
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.declaration import Rows
-from headrace.service import embedded_redis
-from headrace.service.config import nearby_config
+from headrace.service.configuration.config import nearby_config
 from headrace.service.running import running_url
-from headrace.service.supervisor import Supervisor
+from headrace.service.supervision import embedded_redis
+from headrace.service.supervision.supervisor import Supervisor
 from headrace.storage.storage import Location, Storage
 from headrace.table.admin.erasure.erasing import EraseResult, Erasure
 from headrace.table.core.view import TableView

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import check_redis
 from headrace.cluster.core.registry import Failure
+from headrace.cluster.core.transport.connection import check_redis
 from headrace.cluster.registrar import Declared
 from headrace.declaration import Declaration
 from headrace.errors import HeadraceError, InvalidInput, InvalidUsage, ServiceError, StorageError
@@ -17,8 +17,8 @@ from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.formats.readers import read_chunks
 from headrace.service.reporter import Reporter
 from headrace.service.service import Service, serving
-from headrace.service.stopping import StopRequest
-from headrace.service.supervisor import Supervisor
+from headrace.service.supervision.stopping import StopRequest
+from headrace.service.supervision.supervisor import Supervisor
 from headrace.service.watch import Watch
 from headrace.sources.kafka.opening import open_topic
 from headrace.sources.kafka.settings import Topic, declare_topic, is_topic

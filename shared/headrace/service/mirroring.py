@@ -8,15 +8,15 @@ from pathlib import Path
 from redis import RedisError
 
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import check_redis, connect
 from headrace.cluster.core.sources import withdraw_source
+from headrace.cluster.core.transport.connection import check_redis, connect
 from headrace.errors import InvalidUsage, ServiceError
 from headrace.service.mirror_watch import MirrorWatch
 from headrace.service.processes import reader_part
 from headrace.service.reporter import Reporter
 from headrace.service.service import Service, serving
-from headrace.service.stopping import StopRequest
-from headrace.service.supervisor import Supervisor
+from headrace.service.supervision.stopping import StopRequest
+from headrace.service.supervision.supervisor import Supervisor
 from headrace.sources.postgres.settings import Mirror, without_secrets
 from headrace.sources.postgres.standalone import CatchUp, failures_of
 from headrace.storage.storage import Storage, is_within

@@ -10,15 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from headrace.cluster.core import settings
-from headrace.cluster.core.connection import check_rights, connect, reporting_outages
 from headrace.cluster.core.leases import live_parts
 from headrace.cluster.core.sinks import Sink
+from headrace.cluster.core.transport import settings
+from headrace.cluster.core.transport.connection import check_rights, connect, reporting_outages
 from headrace.errors import ServiceError
-from headrace.service.embedded_redis import is_free, write_private
 from headrace.service.running import required_url
-from headrace.service.stopping import StopRequest
-from headrace.service.supervisor import ChildProcess, Supervisor
+from headrace.service.supervision.embedded_redis import is_free, write_private
+from headrace.service.supervision.stopping import StopRequest
+from headrace.service.supervision.supervisor import ChildProcess, Supervisor
 from headrace.sources.postgres.settings import Mirror
 
 _FLOWER_PORT = 5555

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterator
 
-from headrace.cluster.core.connection import connect, reporting_outages
 from headrace.cluster.core.leases import lease_holders
-from headrace.cluster.core.wakeups import Wakeups, publisher
+from headrace.cluster.core.transport.connection import connect, reporting_outages
+from headrace.cluster.core.transport.wakeups import Wakeups, publisher
 from headrace.cluster.rebalance.balancing import plan_for_groups, plan_to_empty
 from headrace.cluster.rebalance.migration import (
     Migration,

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from headrace.cluster.core.settings import DEFAULT_STATE_DIR, embedded_url
+from headrace.cluster.core.transport.settings import DEFAULT_STATE_DIR, embedded_url
 from headrace.errors import ServiceError
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ def running_url(redis_url: str | None, state_dir: Path) -> str | None:
     """A Redis that the user named must answer. An embedded one may simply have stopped."""
     if (url := redis_url or embedded_url(state_dir)) is None:
         return None
-    from headrace.cluster.core.connection import check_redis
+    from headrace.cluster.core.transport.connection import check_redis
 
     with suppress(*([] if redis_url else [ServiceError])):
         check_redis(url)
@@ -27,7 +27,7 @@ def running_url(redis_url: str | None, state_dir: Path) -> str | None:
 def required_url(redis_url: str | None, state_dir: Path) -> str:
     url = running_url(redis_url, state_dir)
     if url is None and state_dir == Path(DEFAULT_STATE_DIR):
-        from headrace.service.config import nearby_config
+        from headrace.service.configuration.config import nearby_config
 
         if config := nearby_config():
             url = running_url(config.redis, Path(config.state_dir or state_dir))
@@ -43,8 +43,8 @@ def served_as(view: "TableView", redis_url: str | None, state_dir: Path) -> tupl
     """Return the URL of the Redis that has a table, and the table's name there."""
     if (url := running_url(redis_url, state_dir)) is None:
         return None
-    from headrace.cluster.core.connection import connect, reporting_outages
     from headrace.cluster.core.registry import Registry
+    from headrace.cluster.core.transport.connection import connect, reporting_outages
 
     with reporting_outages():
         for table in Registry(connect(url)).tables():
@@ -59,7 +59,7 @@ def running_fills(view: "TableView", redis_url: str | None, state_dir: Path) -> 
 
 
 def fills_at(url: str, name: str) -> "FillStore":
-    from headrace.cluster.core.connection import connect
     from headrace.cluster.core.fills import RedisFillStore
+    from headrace.cluster.core.transport.connection import connect
 
     return RedisFillStore(connect(url), name)

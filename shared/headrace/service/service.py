@@ -10,22 +10,23 @@ from pathlib import Path
 
 from redis import RedisError
 
-from headrace.cluster.core import names, settings
-from headrace.cluster.core.connection import (
+from headrace.cluster.core import names
+from headrace.cluster.core.leases import live_parts
+from headrace.cluster.core.registry import Failure, Registry
+from headrace.cluster.core.transport import settings
+from headrace.cluster.core.transport.connection import (
     check_rights,
     connect,
     describe_outage,
     durability_warnings,
     reporting_outages,
 )
-from headrace.cluster.core.leases import live_parts
-from headrace.cluster.core.registry import Failure, Registry
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.registrar import Declared, Registrar
-from headrace.service import embedded_redis
 from headrace.service.processes import beat_part, part_for
 from headrace.service.reporter import Reporter
-from headrace.service.supervisor import ChildProcess, Supervisor
+from headrace.service.supervision import embedded_redis
+from headrace.service.supervision.supervisor import ChildProcess, Supervisor
 
 _RENEW_SECONDS = 1
 _SILENT_RENEWALS_MAX = 5

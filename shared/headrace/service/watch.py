@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from headrace.cluster.core.settings import REMOTE_REST_SECONDS
+from headrace.cluster.core.transport.settings import REMOTE_REST_SECONDS
 from headrace.inputs.batch import Reject
 from headrace.service.reporter import LoadNews, Reporter
 from headrace.sources.kafka.settings import Topic

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from headrace.declaration import Rows
 from headrace.delta.actions import DataFile
-from headrace.delta.log import Log
-from headrace.delta.parquet import read_data_file, read_rows
+from headrace.delta.data.parquet import read_data_file, read_rows
+from headrace.delta.log.log import Log
 from headrace.delta.protocol import check_readable
 from headrace.delta.snapshot import Snapshot
 from headrace.delta.vectors import read_vector, unmasked
@@ -24,7 +24,7 @@ from headrace.inputs.values.python_values import table_from_records
 from headrace.parallel import map_in_threads
 from headrace.storage.storage import Storage
 from headrace.table.core.definition import column_names, stored_names
-from headrace.table.core.keys import Grouped, hash_keys
+from headrace.table.core.keys.hashing import Grouped, hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.index.key_index import KeyIndex
 

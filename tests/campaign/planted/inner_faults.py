@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from headrace.cluster.core import names
-from headrace.cluster.core.wakeups import AFTER_SEND, BEFORE_SEND
+from headrace.cluster.core.transport.wakeups import AFTER_SEND, BEFORE_SEND
 from headrace.cluster.rebalance.mover import BEFORE_STEP
 from headrace.cluster.worker.jobs import AFTER_JOB, BEFORE_JOB
 from headrace.storage.local_folder import BEFORE_DISK_WRITE, BEFORE_SYNC

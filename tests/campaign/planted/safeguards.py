@@ -1,6 +1,6 @@
 """Ways to take a safeguard out of the workers, each of which a campaign must notice."""
 
-from headrace.delta.log import BEFORE_ANCHOR_CHECK, BEFORE_GAP_SEARCH
+from headrace.delta.log.log import BEFORE_ANCHOR_CHECK, BEFORE_GAP_SEARCH
 from headrace.storage.storage import BEFORE_CREATE
 from headrace.table.maintenance.compaction import CARRYING_MASKS
 

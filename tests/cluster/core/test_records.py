@@ -7,8 +7,8 @@ import pytest
 
 import headrace
 from headrace.cluster.core import names, records
-from headrace.cluster.core.connection import connect
 from headrace.cluster.core.fills import RedisFillStore
+from headrace.cluster.core.transport.connection import connect
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.inputs import batch_bytes
 from support.readers import values

@@ -13,7 +13,7 @@ from headrace.cluster.core.agenda import Agenda
 from headrace.cluster.core.fills import RedisFillStore
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import Routing, follow_routing
-from headrace.cluster.core.wakeups import Wakeups
+from headrace.cluster.core.transport.wakeups import Wakeups
 from headrace.cluster.worker.jobs import BEFORE_JOB, Jobs
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.transaction import transact

@@ -8,13 +8,13 @@ import pytest
 
 import headrace
 from headrace.cluster.core import names, records
-from headrace.cluster.core.connection import connect
+from headrace.cluster.core.transport.connection import connect
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.inbox.pushes import DECODING_PUSH
 from headrace.cluster.rebalance import migration
 from headrace.storage.storage import AFTER_READ
 from headrace.table.core.fence import Fenced, hand_over, keep_with
-from headrace.table.core.keys import hash_keys
+from headrace.table.core.keys.hashing import hash_keys
 from headrace.table.core.transaction import BEFORE_COMMIT
 from support.cluster import Producer
 from support.files import drop

@@ -8,7 +8,7 @@ import pytest
 import headrace
 from headrace import Table
 from headrace.cluster.core import names
-from headrace.cluster.core.wakeups import BEFORE_SEND
+from headrace.cluster.core.transport.wakeups import BEFORE_SEND
 from headrace.cluster.inbox import inbox, syncing
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.inbox.pushes import DECODING_PUSH

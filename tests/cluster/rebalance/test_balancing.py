@@ -11,7 +11,7 @@ from headrace import MigrationRefused
 from headrace.cluster.core import load, names
 from headrace.cluster.core.leases import LiveProcess, announce
 from headrace.cluster.core.registry import Registration, Registry
-from headrace.cluster.core.wakeups import Wakeups
+from headrace.cluster.core.transport.wakeups import Wakeups
 from headrace.cluster.rebalance.balancing import plan_automatically, plan_for_groups, plan_to_empty
 from headrace.cluster.rebalance.evening import busiest, evened
 from headrace.cluster.rebalance.migration import Migrations

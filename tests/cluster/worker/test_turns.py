@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from headrace.cluster.core import names
-from headrace.cluster.core.wakeups import Failed, Wakeups, publisher
+from headrace.cluster.core.transport.wakeups import Failed, Wakeups, publisher
 from headrace.cluster.worker.turns import Turn, Turns
 from headrace.progress import READING
 from support.processes import wait_until

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from headrace.cluster.core.connection import connect
-from headrace.service import embedded_redis
+from headrace.cluster.core.transport.connection import connect
+from headrace.service.supervision import embedded_redis
 from support.processes import wait_until
 
 

@@ -7,7 +7,7 @@ from deltalake import DeltaTable, write_deltalake
 
 from headrace import Table
 from headrace.table.core import provenance
-from headrace.table.write import row_inputs
+from headrace.table.write.planning import row_inputs
 from support.tables import rows
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import headrace
 from headrace import InvalidUsage, Table, VersionNotFound
-from headrace.delta import log_upkeep
+from headrace.delta.log import upkeep as log_upkeep
 from headrace.table.admin.erasure.erasing import AFTER_STEP
 from headrace.table.core import transaction
 from support.readers import READERS, by_key

@@ -18,8 +18,8 @@ from headrace.inputs.truncates import truncating_batch
 from headrace.sources.postgres.chunks import POLICY, SOURCE, Chunk, ChunkSource, LogPosition, Span
 from headrace.table.admin.resharding.reshard import reshard as reshard_view
 from headrace.table.core.fence import ShardFence
-from headrace.table.core.keys import Hashes, hash_keys
-from headrace.table.core.sharding import Sharding
+from headrace.table.core.keys.hashing import Hashes, hash_keys
+from headrace.table.core.keys.sharding import Sharding
 from headrace.table.core.transaction import AFTER_COMMIT, transact
 from headrace.table.index import shard_index
 from headrace.table.index.index_folder import default_cache_dir

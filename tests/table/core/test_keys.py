@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import Table
-from headrace.table.core.keys import Hashes, hash_keys
+from headrace.table.core.keys.hashing import Hashes, hash_keys
 from support.readers import read_deltalake
 from support.tables import counts
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from headrace import Table
-from headrace.delta import encoding
 from headrace.delta.actions import commit_info
+from headrace.delta.data import encoding
 from headrace.table.index import index_run, shard_index
 from headrace.table.maintenance import compaction_policy, key_merge
 from support.model import Model

@@ -7,7 +7,7 @@ import pytest
 from deltalake import DeltaTable
 
 from headrace import Table
-from headrace.delta import decoded_size
+from headrace.delta.data import decoded_size
 from headrace.table.maintenance import compaction, compaction_policy
 from support.files import actions, data_files, live_files
 from support.readers import READERS, by_key, values

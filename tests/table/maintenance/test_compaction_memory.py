@@ -25,7 +25,7 @@ _pools = []  # A pool must outlive every buffer that it gave out.
 def peak_steps(monkeypatch):
     """Scale a step down. Return a function that runs work, and gives Arrow's peak in steps."""
     monkeypatch.setattr(compaction_policy, "STEP_BYTES", STEP)
-    monkeypatch.setattr("headrace.delta.decoded_size.BATCH_BYTES_MAX", STEP // 10)
+    monkeypatch.setattr("headrace.delta.data.decoded_size.BATCH_BYTES_MAX", STEP // 10)
 
     def measure(work):
         usual = pa.default_memory_pool()
@@ -256,7 +256,7 @@ def test_a_failed_commit_keeps_outputs_and_vectors_only_if_it_may_have_landed(
 
 
 def test_long_rows_that_lie_together_make_no_large_row_group(path, monkeypatch):
-    monkeypatch.setattr("headrace.delta.encoding.ROW_GROUP_BYTES", STEP // 10)
+    monkeypatch.setattr("headrace.delta.data.encoding.ROW_GROUP_BYTES", STEP // 10)
     table = Table.create(path, key="id")
 
     table.upsert(rows(range(3000), v="") + rows(range(3000, 3100), v=LONG))

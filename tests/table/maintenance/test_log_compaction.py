@@ -6,7 +6,7 @@ import pytest
 from deltalake import DeltaTable
 
 from headrace import Table
-from headrace.delta import log
+from headrace.delta.log import log
 from headrace.table.maintenance.upkeep import Upkeep
 from support.files import age
 from support.readers import READERS, by_key, read_deltalake

@@ -13,7 +13,7 @@ from headrace.errors import BadRows
 from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.fit.conform import conform
 from headrace.table.core.definition import Definition
-from headrace.table.core.keys import Grouped, hash_keys
+from headrace.table.core.keys.hashing import Grouped, hash_keys
 from headrace.table.merge.choice import choose_rule
 from headrace.table.merge.effects import EFFECTS
 from headrace.table.merge.keyed import StoredKeys, judge_changes

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from headrace import BadRows, InvalidInput, InvalidUsage, Table
-from headrace.delta.parquet import dictionary_columns
+from headrace.delta.data.parquet import dictionary_columns
 from headrace.inputs import streams
 from headrace.sources import exports
 from headrace.table.core.result import counts_of

@@ -13,7 +13,7 @@ from deltalake import write_deltalake
 
 import headrace
 from headrace import Table
-from headrace.table.core.keys import hash_keys
+from headrace.table.core.keys.hashing import hash_keys
 from headrace.table.core.transaction import STAGING_ROWS
 from headrace.table.journals.copies import all_copies
 from headrace.table.write.columns import rewriting

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from headrace.cli.output import DONE, FAILED, counted, describe_size, say, say_json
 from headrace.cli.tables import open_table
-from headrace.cluster.core.settings import group_cache_dirs
+from headrace.cluster.core.transport.settings import group_cache_dirs
 from headrace.mirroring import source_differences
 from headrace.options import parse_retention
-from headrace.service.config import nearby_config
+from headrace.service.configuration.config import nearby_config
 from headrace.service.running import running_fills
 from headrace.storage.storage import is_within
 from headrace.table.admin.compacting import compact_now

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from headrace.cli.commands.subscriptions import print_subscriptions
+from headrace.cli.commands.cluster.subscriptions import print_subscriptions
 from headrace.cli.output import DONE, counted, describe_size, print_columns, say, say_json
 from headrace.cli.tables import open_table
 from headrace.service.running import fills_at, served_as
@@ -24,7 +24,7 @@ def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: 
         _print_report(report)
         print_subscriptions({table: report["subscriptions"]})
         if report["cluster"]:
-            from headrace.cli.commands.cluster_status import print_tables
+            from headrace.cli.commands.cluster.cluster_status import print_tables
 
             say("")
             print_tables([report["cluster"]])
@@ -32,7 +32,7 @@ def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: 
 
 
 def _cluster_status(url: str, name: str) -> object:
-    from headrace.cli.commands.cluster_status import fetch_status
+    from headrace.cli.commands.cluster.cluster_status import fetch_status
 
     return next((table for table in fetch_status(url)["tables"] if table["name"] == name), None)
 

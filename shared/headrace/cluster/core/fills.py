@@ -7,9 +7,9 @@ from typing import cast
 from redis import Redis
 
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import load_script, reporting_outages
 from headrace.cluster.core.records import load_members
 from headrace.cluster.core.registry import REGISTRATION_SECONDS
+from headrace.cluster.core.transport.connection import load_script, reporting_outages
 from headrace.stored import Members
 from headrace.table.buckets.fill import Fill
 from headrace.table.buckets.fill_counts import Result

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 from redis import Redis
 
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import load_script
+from headrace.cluster.core.transport.connection import load_script
 
 ROLES = ("group", "standby", "maintenance", "beat", "flower", "feed", "reader")
 

@@ -16,7 +16,7 @@ from headrace.cluster.core.fills import RedisFillStore
 from headrace.cluster.core.leases import redis_time
 from headrace.cluster.core.registry import REGISTRATION_SECONDS, Registration
 from headrace.cluster.core.routing import Routing, follow_routing, read_routing
-from headrace.delta.log_listing import commit_path
+from headrace.delta.log.listing import commit_path
 from headrace.table.core.fence import standing_of
 from headrace.table.core.journal import REJECTS
 from headrace.table.core.layout import FOREIGN

@@ -10,8 +10,8 @@ from typing import Any, cast
 from redis import Redis
 
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import load_script
 from headrace.cluster.core.records import decode_record, encode_record, load_members
+from headrace.cluster.core.transport.connection import load_script
 from headrace.errors import InvalidUsage
 from headrace.stored import Members
 

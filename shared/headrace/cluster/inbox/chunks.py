@@ -7,9 +7,9 @@ from typing import cast
 from redis import Redis
 
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import reporting_outages
 from headrace.cluster.core.routing import read_routing
-from headrace.cluster.core.wakeups import Wakeups
+from headrace.cluster.core.transport.connection import reporting_outages
+from headrace.cluster.core.transport.wakeups import Wakeups
 from headrace.sources.postgres.chunks import LogPosition, Span
 
 _KEPT_SECONDS = 3600  # The slot has them too, so they need not outlast a mirror that is gone.

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, cast
 from redis import Redis
 
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import load_script
 from headrace.cluster.core.records import decode_record, encode_record
+from headrace.cluster.core.transport.connection import load_script
 from headrace.errors import InboxFull, TableNotFound
 from headrace.stored import Members
 

@@ -17,7 +17,7 @@ from headrace.backoff import Backoff
 from headrace.cluster.core import names
 from headrace.cluster.core.registry import Registration
 from headrace.cluster.core.routing import Routing
-from headrace.cluster.core.wakeups import Wakeups
+from headrace.cluster.core.transport.wakeups import Wakeups
 from headrace.cluster.inbox.inbox import EntryId, Inbox, PushHeader
 from headrace.cluster.inbox.pushes import encode_push, read_outcome
 from headrace.delta.schema import schema_from_json

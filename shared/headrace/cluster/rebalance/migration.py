@@ -16,7 +16,7 @@ from headrace.cluster.core.leases import Lease, lease_holders
 from headrace.cluster.core.records import decode_record, encode_record
 from headrace.cluster.core.registry import Registry
 from headrace.cluster.core.routing import Routing, read_routing, read_routings
-from headrace.cluster.core.wakeups import Wakeups
+from headrace.cluster.core.transport.wakeups import Wakeups
 from headrace.cluster.rebalance.planning import Move, Plan
 from headrace.errors import MigrationFailed, MigrationRefused, ServiceError
 from headrace.failpoints import Failpoint

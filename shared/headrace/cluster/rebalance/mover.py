@@ -9,12 +9,12 @@ from redis import Redis, RedisError
 
 from headrace.cluster.core import names
 from headrace.cluster.core.agenda import make_due
-from headrace.cluster.core.connection import describe_outage
 from headrace.cluster.core.leases import lease_holders
 from headrace.cluster.core.mirror import stored_routing
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import Routing, read_routing
-from headrace.cluster.core.wakeups import Failed, Wakeups
+from headrace.cluster.core.transport.connection import describe_outage
+from headrace.cluster.core.transport.wakeups import Failed, Wakeups
 from headrace.cluster.rebalance.migration import Migration, Migrations, Step
 from headrace.cluster.rebalance.planning import Move
 from headrace.errors import HeadraceError, MigrationFailed, TableNotFound

@@ -13,20 +13,20 @@ from redis import RedisError
 
 from headrace.cluster.core import names
 from headrace.cluster.core.agenda import Agenda
-from headrace.cluster.core.connection import connect, reporting_outages
 from headrace.cluster.core.fills import RedisFillStore
 from headrace.cluster.core.leases import redis_time
 from headrace.cluster.core.load import note_load
 from headrace.cluster.core.mirror import send_status, stored_status
 from headrace.cluster.core.registry import Registration
 from headrace.cluster.core.routing import Routing, read_routing
-from headrace.cluster.core.settings import (
+from headrace.cluster.core.transport.connection import connect, reporting_outages
+from headrace.cluster.core.transport.settings import (
     REMOTE_REST_SECONDS,
     STEP_SECONDS,
     embedded_url,
     group_cache_dir,
 )
-from headrace.cluster.core.wakeups import Failed, publisher
+from headrace.cluster.core.transport.wakeups import Failed, publisher
 from headrace.cluster.inbox.chunks import RedisChunkQueue
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.inbox.producing import ServedTable

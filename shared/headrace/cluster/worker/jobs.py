@@ -9,9 +9,9 @@ from redis import Redis, RedisError
 
 from headrace.backoff import Backoff
 from headrace.cluster.core import names
-from headrace.cluster.core.connection import describe_outage
 from headrace.cluster.core.registry import Registration, Registry
-from headrace.cluster.core.wakeups import Failed, Publish, Wakeups
+from headrace.cluster.core.transport.connection import describe_outage
+from headrace.cluster.core.transport.wakeups import Failed, Publish, Wakeups
 from headrace.errors import HeadraceError, ServiceError, StorageError
 from headrace.failpoints import Failpoint
 from headrace.storage.storage import Storage

@@ -10,8 +10,8 @@ from redis import Redis
 from headrace.cluster.core import names
 from headrace.cluster.core.fills import RedisFillStore
 from headrace.cluster.core.registry import Registration
-from headrace.cluster.core.settings import group_cache_dirs
-from headrace.cluster.core.wakeups import Publish
+from headrace.cluster.core.transport.settings import group_cache_dirs
+from headrace.cluster.core.transport.wakeups import Publish
 from headrace.cluster.rebalance.mover import Mover
 from headrace.cluster.worker.jobs import Jobs
 from headrace.sources.landing.seen_log import due_seen_logs

@@ -13,9 +13,10 @@ from typing import cast
 
 from redis import Redis, RedisError
 
-from headrace.cluster.core import names, settings
+from headrace.cluster.core import names
 from headrace.cluster.core.agenda import Agenda
 from headrace.cluster.core.leases import Lease, LiveProcess, announce, withdraw
+from headrace.cluster.core.transport import settings
 from headrace.cluster.rebalance.migration import cluster_routing
 
 logger = logging.getLogger(__name__)

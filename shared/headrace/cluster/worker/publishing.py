@@ -10,13 +10,14 @@ from kombu import Connection, Exchange, Producer, Queue
 from kombu.exceptions import KombuError
 from redis import RedisError
 
-from headrace.cluster.core import names, settings
-from headrace.cluster.core.connection import connect
+from headrace.cluster.core import names
 from headrace.cluster.core.leases import Lease, LiveProcess
 from headrace.cluster.core.logs import without_passwords
-from headrace.cluster.core.redis_url import for_kombu
 from headrace.cluster.core.registry import Registry
 from headrace.cluster.core.sinks import Sink
+from headrace.cluster.core.transport import settings
+from headrace.cluster.core.transport.connection import connect
+from headrace.cluster.core.transport.redis_url import for_kombu
 from headrace.cluster.worker.presence import present, take_seat
 from headrace.errors import HeadraceError, ServiceError
 from headrace.feed.lines import messages

@@ -12,11 +12,12 @@ from typing import NoReturn
 
 from redis import RedisError
 
-from headrace.cluster.core import names, settings
-from headrace.cluster.core.connection import connect
+from headrace.cluster.core import names
 from headrace.cluster.core.leases import Lease, LiveProcess, redis_time
 from headrace.cluster.core.sources import ReaderReport, send_report
-from headrace.cluster.core.wakeups import Wakeups, publisher
+from headrace.cluster.core.transport import settings
+from headrace.cluster.core.transport.connection import connect
+from headrace.cluster.core.transport.wakeups import Wakeups, publisher
 from headrace.cluster.inbox.chunks import RedisChunkQueue
 from headrace.cluster.worker.presence import present, take_seat
 from headrace.sources.postgres.reader import Reader

@@ -18,12 +18,12 @@ from headrace.cluster.core.leases import lease_holders
 from headrace.cluster.core.mirror import RedisMirror, send_status, stored_routing
 from headrace.cluster.core.registry import Registration
 from headrace.cluster.core.routing import read_routing
-from headrace.cluster.core.wakeups import Wakeups
+from headrace.cluster.core.transport.wakeups import Wakeups
 from headrace.cluster.rebalance.balancing import plan_new_shards
 from headrace.cluster.rebalance.migration import read_migration
 from headrace.table.admin.resharding.switch import commit_pending, switch
 from headrace.table.core.fence import ShardFence
-from headrace.table.core.sharding import Sharding
+from headrace.table.core.keys.sharding import Sharding
 from headrace.table.core.state import PendingReshard
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.write.writer import Writer

@@ -17,8 +17,8 @@ from celery.exceptions import SoftTimeLimitExceeded
 from redis import RedisError
 
 from headrace.cluster.core import names
-from headrace.cluster.core.settings import TASK_SECONDS_MAX
-from headrace.cluster.core.wakeups import Failed, Wakeups
+from headrace.cluster.core.transport.settings import TASK_SECONDS_MAX
+from headrace.cluster.core.transport.wakeups import Failed, Wakeups
 from headrace.progress import READING
 
 Call = tuple[str, tuple[object, ...]]  # A task and its arguments, of which the table is the first.

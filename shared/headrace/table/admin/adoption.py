@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.delta.log import Log
+from headrace.delta.log.log import Log
 from headrace.delta.protocol import (
     CHANGE_DATA_FEED,
     DELETION_VECTORS,

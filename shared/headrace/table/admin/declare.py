@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.declaration import Declaration, DeclaredMerging, DeclaredShaping
-from headrace.delta.log_listing import LOG
+from headrace.delta.log.listing import LOG
 from headrace.delta.schema import type_name, type_to_json
 from headrace.errors import InvalidUsage, TableExists, TableNotFound
 from headrace.inputs.fit.inference import storable_type

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import read_data_file, read_rows
+from headrace.delta.data.parquet import read_data_file, read_rows
 from headrace.delta.row_tracking import schema_for_copies
 from headrace.delta.vectors import to_bitmap, unmasked
 from headrace.inputs.batch import Reject
@@ -18,7 +18,7 @@ from headrace.parallel import map_in_threads
 from headrace.table.core import journal
 from headrace.table.core.identity import identity_columns, row_hashes
 from headrace.table.core.journal import REJECTS
-from headrace.table.core.keys import Hashes
+from headrace.table.core.keys.hashing import Hashes
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 from headrace.table.journals import rejects

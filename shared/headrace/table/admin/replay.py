@@ -23,9 +23,9 @@ from headrace.table.journals import replayable
 from headrace.table.journals.replayable import Replay, ReplayStatus, ReplayStatuses
 from headrace.table.merge.effects import EFFECTS
 from headrace.table.standalone import StandaloneWriter
-from headrace.table.write.plan import WritePlan
+from headrace.table.write.planning.plan import WritePlan
+from headrace.table.write.planning.refusing import plan_without_refused
 from headrace.table.write.preparing import Prepared
-from headrace.table.write.refusing import plan_without_refused
 from headrace.table.write.retyping import widen_and_prepare
 from headrace.table.write.write import Write
 

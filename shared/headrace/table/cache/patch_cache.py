@@ -20,8 +20,14 @@ import xxhash
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.decoded_size import BATCH_BYTES_MAX, null_row_bytes
-from headrace.delta.parquet import count_rows, decoded_bytes, read_data_file, read_rows, stream_rows
+from headrace.delta.data.decoded_size import BATCH_BYTES_MAX, null_row_bytes
+from headrace.delta.data.parquet import (
+    count_rows,
+    decoded_bytes,
+    read_data_file,
+    read_rows,
+    stream_rows,
+)
 from headrace.errors import HeadraceError
 from headrace.inputs.values.arrays import Integers
 from headrace.options import MINUTE

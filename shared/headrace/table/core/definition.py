@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from headrace.delta.log_listing import LOG
+from headrace.delta.log.listing import LOG
 from headrace.delta.schema import type_from_json
 from headrace.delta.snapshot import Snapshot
 from headrace.errors import CorruptTable, InvalidUsage, TableExists, TableNotFound, UnsupportedTable
@@ -25,8 +25,8 @@ from headrace.options import Options
 from headrace.storage.storage import Storage
 from headrace.stored import Members, refuse_unknown
 from headrace.table.core.documents import STATE_ROOT, document, encode_document
+from headrace.table.core.keys.sharding import Reshard, Sharding, check_shards
 from headrace.table.core.layout import has_bucket_name
-from headrace.table.core.sharding import Reshard, Sharding, check_shards
 
 PATH = f"{STATE_ROOT}/table.json"
 MARK_LENGTH = 8

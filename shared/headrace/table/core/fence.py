@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from headrace.errors import HeadraceError
-from headrace.table.core.sharding import Sharding
+from headrace.table.core.keys.sharding import Sharding
 from headrace.table.core.state import ShardState, TableState
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView

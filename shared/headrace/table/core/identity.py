@@ -10,7 +10,7 @@ import pyarrow as pa
 from headrace.inputs.merging import END_AT
 from headrace.inputs.values.arrays import Mask, children_of, one_chunk
 from headrace.table.core.definition import Definition, stored_names
-from headrace.table.core.keys import Hashes, hashes_of
+from headrace.table.core.keys.hashing import Hashes, hashes_of
 
 
 def identity_columns(definition: Definition) -> list[str]:

@@ -18,6 +18,7 @@ from headrace.delta.column_mapping import (
     without_identities,
 )
 from headrace.delta.column_references import following_renames
+from headrace.delta.data.stored_form import StoredForm
 from headrace.delta.protocol import (
     CHANGE_DATA_FEED,
     DELETION_VECTORS,
@@ -28,7 +29,6 @@ from headrace.delta.protocol import (
 from headrace.delta.row_tracking import check_is_not_hidden, hidden_columns
 from headrace.delta.schema import TIMESTAMP_NTZ, nested_types, schema_to_json
 from headrace.delta.snapshot import Snapshot
-from headrace.delta.stored_form import StoredForm
 from headrace.errors import (
     InvalidInput,
     InvalidUsage,

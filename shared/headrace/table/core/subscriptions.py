@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from headrace.delta.log_listing import commit_path
+from headrace.delta.log.listing import commit_path
 from headrace.errors import InvalidUsage
 from headrace.storage.storage import Storage
 from headrace.stored import Members

@@ -19,9 +19,9 @@ import pyarrow as pa
 from headrace.backoff import Backoff
 from headrace.delta import row_tracking
 from headrace.delta.actions import Action, DataFile, commit_info, transaction
-from headrace.delta.parquet import write_data_file
+from headrace.delta.data.parquet import write_data_file
+from headrace.delta.data.stored_form import StoredForm
 from headrace.delta.schema import schema_from_json
-from headrace.delta.stored_form import StoredForm
 from headrace.delta.vectors import VectorPack
 from headrace.errors import (
     CommitUnknown,

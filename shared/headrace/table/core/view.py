@@ -11,9 +11,9 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.log import Log
-from headrace.delta.log_listing import LOG
-from headrace.delta.parquet import count_rows
+from headrace.delta.data.parquet import count_rows
+from headrace.delta.log.listing import LOG
+from headrace.delta.log.log import Log
 from headrace.delta.protocol import (
     DELETION_VECTORS,
     check_readable,

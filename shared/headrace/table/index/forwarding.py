@@ -18,7 +18,7 @@ from pyroaring import BitMap
 
 from headrace.delta.vectors import to_bitmap, to_rows
 from headrace.inputs.values.arrays import Integers
-from headrace.table.core.keys import Words
+from headrace.table.core.keys.hashing import Words
 from headrace.table.index.index_run import pair
 
 Targets = npt.NDArray[np.uint32]

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import read_data_file
+from headrace.delta.data.parquet import read_data_file
 from headrace.delta.vectors import unmasked
 from headrace.errors import DuplicateKeys
 from headrace.failpoints import Failpoint

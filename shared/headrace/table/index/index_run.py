@@ -17,7 +17,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.inputs.values.arrays import Integers, Mask, spread
-from headrace.table.core.keys import Hashes, Words
+from headrace.table.core.keys.hashing import Hashes, Words
 
 # Work on this many entries at a time, whatever the table's size.
 STEP_ENTRIES = 1 << 18

@@ -13,8 +13,8 @@ from pyroaring import BitMap
 from headrace.delta.actions import DataFile
 from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.inputs.values.arrays import Integers, groups_of
-from headrace.table.core.keys import Hashes
-from headrace.table.core.sharding import Sharding
+from headrace.table.core.keys.hashing import Hashes
+from headrace.table.core.keys.sharding import Sharding
 from headrace.table.core.view import TableView
 from headrace.table.index.index_build import duplicate_keys
 from headrace.table.index.index_folder import (

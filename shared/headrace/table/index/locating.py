@@ -9,7 +9,7 @@ from pyroaring import BitMap
 from headrace.delta.actions import DataFile
 from headrace.delta.vectors import ascending_bitmap, to_rows
 from headrace.inputs.values.arrays import Integers, groups_of
-from headrace.table.core.keys import Words
+from headrace.table.core.keys.hashing import Words
 from headrace.table.core.view import TableView
 from headrace.table.index.forwarding import Forwarding
 from headrace.table.index.index_run import Run, pair

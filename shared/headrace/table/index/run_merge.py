@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
-from headrace.table.core.keys import Hashes, Words
+from headrace.table.core.keys.hashing import Hashes, Words
 from headrace.table.core.view import TableView
 from headrace.table.index.index_build import duplicate_keys
 from headrace.table.index.index_run import (

@@ -11,10 +11,10 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import count_rows
+from headrace.delta.data.parquet import count_rows
 from headrace.inputs.values.arrays import Integers
 from headrace.parallel import CORES, map_in_threads
-from headrace.table.core.keys import Hashes, Words
+from headrace.table.core.keys.hashing import Hashes, Words
 from headrace.table.core.view import TableView
 from headrace.table.index import index_run
 from headrace.table.index.forwarding import Forwarding

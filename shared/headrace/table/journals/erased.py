@@ -16,7 +16,7 @@ from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.values.arrays import Integers, one_chunk, to_mask
 from headrace.table.core.documents import STATE_ROOT, document, encode_document
 from headrace.table.core.journal import SegmentCache, read_in_slices
-from headrace.table.core.keys import Grouped, Hashes
+from headrace.table.core.keys.hashing import Grouped, Hashes
 from headrace.table.core.view import TableView
 from headrace.table.journals.tombstones import by_hash, hashes_in, sequence_name, tombstone_records
 

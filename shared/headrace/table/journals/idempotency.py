@@ -16,7 +16,7 @@ from headrace.errors import IdempotencyConflict, InvalidUsage
 from headrace.stored import Members
 from headrace.table.core.definition import Definition
 from headrace.table.core.journal import TIME, Segment, SegmentCache
-from headrace.table.core.keys import Words
+from headrace.table.core.keys.hashing import Words
 from headrace.table.core.result import WriteResult, result_from_json, result_to_json
 from headrace.table.core.view import TableView
 

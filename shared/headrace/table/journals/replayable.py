@@ -20,7 +20,7 @@ from headrace.inputs.values.arrays import Integers, Mask, to_mask
 from headrace.storage.storage import Storage
 from headrace.table.core.definition import Definition
 from headrace.table.core.journal import REPLAY_STATUSES, TIME, Segment, SegmentCache
-from headrace.table.core.keys import Grouped, Hashes, hash_keys
+from headrace.table.core.keys.hashing import Grouped, Hashes, hash_keys
 from headrace.table.core.state import TableState
 
 _NONE: Integers = np.zeros(0, np.int64)

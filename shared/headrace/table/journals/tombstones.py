@@ -13,7 +13,7 @@ from headrace.inputs.roles import is_among
 from headrace.inputs.values.arrays import Integers, Mask
 from headrace.table.core.definition import Definition
 from headrace.table.core.journal import TIME, TOMBSTONES, Segment, read_in_slices
-from headrace.table.core.keys import Hashes
+from headrace.table.core.keys.hashing import Hashes
 from headrace.table.core.view import TableView
 from headrace.table.index.index_folder import table_folder
 from headrace.table.journals.segment_folder import SegmentFolder

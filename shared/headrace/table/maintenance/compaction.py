@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import Action, DataFile
-from headrace.delta.parquet import count_rows
+from headrace.delta.data.parquet import count_rows
 from headrace.delta.vectors import VectorPack, to_bitmap, to_rows
 from headrace.errors import HeadraceError
 from headrace.failpoints import Failpoint

@@ -7,8 +7,8 @@ from enum import Enum, auto
 from itertools import accumulate
 
 from headrace.delta.actions import DataFile
-from headrace.delta.decoded_size import null_row_bytes
-from headrace.delta.parquet import decoded_bytes
+from headrace.delta.data.decoded_size import null_row_bytes
+from headrace.delta.data.parquet import decoded_bytes
 from headrace.options import MIB, MINUTE, Options
 from headrace.table.buckets.packing import deserves_a_file
 from headrace.table.core.layout import FOREIGN, SHARED, BucketId

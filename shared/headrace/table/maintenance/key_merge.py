@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
-from headrace.delta import decoded_size, encoding
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import decoded_bytes, dictionary_columns, stream_rows
+from headrace.delta.data import decoded_size, encoding
+from headrace.delta.data.parquet import decoded_bytes, dictionary_columns, stream_rows
 from headrace.delta.row_tracking import schema_for_copies
 from headrace.delta.vectors import ascending_bitmap, to_rows
 from headrace.inputs.values.arrays import Integers, one_chunk

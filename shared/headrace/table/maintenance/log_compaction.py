@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
-from headrace.delta.log_upkeep import write_checkpoint
+from headrace.delta.log.upkeep import write_checkpoint
 from headrace.delta.protocol import FILE_RETENTION, interval_seconds
 from headrace.options import HOUR
 from headrace.table.core import journal

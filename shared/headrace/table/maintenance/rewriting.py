@@ -11,16 +11,16 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
-from headrace.delta import decoded_size, encoding
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import count_rows
+from headrace.delta.data import decoded_size, encoding
+from headrace.delta.data.parquet import count_rows
 from headrace.delta.vectors import to_rows
 from headrace.inputs.values.arrays import Integers, groups_of
 from headrace.parallel import CORES, map_in_threads, one_ahead
 from headrace.table.buckets.assignment import share_out
 from headrace.table.buckets.packing import pack_buckets
-from headrace.table.core.key_order import key_order
-from headrace.table.core.keys import hashes_of
+from headrace.table.core.keys.hashing import hashes_of
+from headrace.table.core.keys.order import key_order
 from headrace.table.core.layout import FOREIGN, SHARED, BucketId, BucketRanges, ShardPartition
 from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView

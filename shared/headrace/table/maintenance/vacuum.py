@@ -13,9 +13,9 @@ from typing import Any
 
 from headrace.delta import vectors
 from headrace.delta.actions import Action, DataFile
-from headrace.delta.log import is_ours, read_commit
-from headrace.delta.log_listing import LogListing, commit_path
-from headrace.delta.log_upkeep import entries_before
+from headrace.delta.log.listing import LogListing, commit_path
+from headrace.delta.log.log import is_ours, read_commit
+from headrace.delta.log.upkeep import entries_before
 from headrace.delta.protocol import FILE_RETENTION, interval_seconds
 from headrace.errors import CorruptTable, InvalidUsage, VersionNotFound
 from headrace.options import DAY, HOUR, SAFE_RETENTION

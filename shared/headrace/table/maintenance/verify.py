@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from headrace.delta.actions import DataFile
-from headrace.delta.checkpoint import read_checkpoint
-from headrace.delta.log import read_commit
-from headrace.delta.log_listing import LAST_CHECKPOINT, LogListing
-from headrace.delta.parquet import check_data_file, read_data_file
+from headrace.delta.data.parquet import check_data_file, read_data_file
+from headrace.delta.log.checkpoint import read_checkpoint
+from headrace.delta.log.listing import LAST_CHECKPOINT, LogListing
+from headrace.delta.log.log import read_commit
 from headrace.delta.vectors import read_vector
 from headrace.errors import CorruptTable
 from headrace.table.buckets.fill_counts import FillStore
@@ -24,7 +24,7 @@ from headrace.table.core.documents import (
     read_records,
     read_records_in_slices,
 )
-from headrace.table.core.keys import Hashes
+from headrace.table.core.keys.hashing import Hashes
 from headrace.table.core.subscriptions import FOLDER as SUBSCRIPTIONS
 from headrace.table.core.subscriptions import read_subscription, read_subscriptions
 from headrace.table.core.view import TableView

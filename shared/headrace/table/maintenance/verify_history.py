@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from headrace.delta.parquet import read_data_file
+from headrace.delta.data.parquet import read_data_file
 from headrace.delta.vectors import unmasked
 from headrace.inputs.merging import END_AT, PERIOD, START_AT
 from headrace.inputs.values.arrays import to_mask
 from headrace.inputs.values.json_values import to_json, to_records
 from headrace.table.core.identity import period_parts
-from headrace.table.core.keys import Grouped, hash_keys
+from headrace.table.core.keys.hashing import Grouped, hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.merge.ordering import ranks
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_mask
-from headrace.table.core.keys import Grouped
+from headrace.table.core.keys.hashing import Grouped
 
 EFFECTS = ("inserted", "updated", "absent", "deleted", "stale")
 STALE = EFFECTS.index("stale")

@@ -10,7 +10,7 @@ import pyarrow as pa
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Integers, Mask, to_indices
 from headrace.table.core.definition import Definition, stored_names
-from headrace.table.core.keys import Grouped
+from headrace.table.core.keys.hashing import Grouped
 from headrace.table.merge.effects import Outcome, StoredSequences, last_setters, resolve
 from headrace.table.merge.ordering import is_open_text, sort_keys
 

@@ -28,7 +28,7 @@ from headrace.parallel import Item, one_ahead
 from headrace.table.core.definition import stored_names
 from headrace.table.core.documents import read_records
 from headrace.table.core.journal import REPLAYABLE
-from headrace.table.core.keys import Words
+from headrace.table.core.keys.hashing import Words
 from headrace.table.core.view import TableView
 from headrace.table.journals.replayable import (
     ReplayStatus,

@@ -16,7 +16,7 @@ import xxhash
 from headrace.delta.actions import DataFile
 from headrace.inputs.values.arrays import Mask
 from headrace.storage.cache_files import is_abandoned, unfinished_file
-from headrace.table.core.keys import Words
+from headrace.table.core.keys.hashing import Words
 from headrace.table.core.view import TableView
 from headrace.table.index.index_folder import table_folder
 from headrace.table.sync.digests import digest_rows

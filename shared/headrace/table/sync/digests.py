@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from headrace.forking import POLARS
 from headrace.inputs.values.arrays import one_chunk, to_mask
-from headrace.table.core.keys import Words
+from headrace.table.core.keys.hashing import Words
 
 ODD = np.uint64(0x9E3779B97F4A7C15)
 

@@ -15,14 +15,14 @@ import xxhash
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import count_rows, dictionary_columns, stream_rows
+from headrace.delta.data.parquet import count_rows, dictionary_columns, stream_rows
 from headrace.delta.vectors import ascending_bitmap, to_rows
 from headrace.errors import StorageError
 from headrace.inputs.merging import END_AT
 from headrace.inputs.values.arrays import Integers, Mask, to_mask
 from headrace.parallel import CORES, gather, map_in_threads
 from headrace.table.core.definition import stored_names
-from headrace.table.core.keys import Grouped, Words, hash_keys
+from headrace.table.core.keys.hashing import Grouped, Words, hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.index.key_index import KeyIndex
 from headrace.table.sync.digest_cache import DigestCache, Digested, Span

@@ -19,7 +19,7 @@ from headrace.table.core.journal import (
     TOMBSTONES,
     Segment,
 )
-from headrace.table.core.keys import Grouped
+from headrace.table.core.keys.hashing import Grouped
 from headrace.table.core.result import NOTICE, NULLED, WriteResult, counts_of
 from headrace.table.core.state import TableState
 from headrace.table.core.view import TableView
@@ -33,7 +33,7 @@ from headrace.table.journals.replayable import (
     status_records,
 )
 from headrace.table.merge.effects import EFFECTS
-from headrace.table.write.plan import WritePlan
+from headrace.table.write.planning.plan import WritePlan
 from headrace.table.write.preparing import Prepared, Shards
 from headrace.table.write.report import Report
 from headrace.table.write.write import Write

@@ -17,7 +17,7 @@ from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.fit.widening import changed_columns
 from headrace.inputs.values.names import FieldPath
 from headrace.table.core.definition import Definition, stored_names
-from headrace.table.core.keys import Grouped, hash_keys
+from headrace.table.core.keys.hashing import Grouped, hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.write.partition_notice import with_partition_notice
 from headrace.table.write.sharing.shards import only_shards

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import Action, DataFile
-from headrace.delta.parquet import count_rows, read_data_file
+from headrace.delta.data.parquet import count_rows, read_data_file
 from headrace.delta.row_tracking import schema_for_copies
 from headrace.delta.vectors import unmasked
 from headrace.parallel import CORES, THREADS_MAX, meanwhile

@@ -9,8 +9,8 @@ from typing import Any
 from headrace.inputs.batch import Batch, Truncation
 from headrace.inputs.roles import Roles
 from headrace.table.core.fence import Claim, PositionMoved, Resharded
+from headrace.table.core.keys.sharding import Sharding
 from headrace.table.core.provenance import Provenance
-from headrace.table.core.sharding import Sharding
 from headrace.table.core.state import TableState
 from headrace.table.core.view import TableView
 from headrace.table.journals.fingerprint import KeptFingerprint, fingerprint

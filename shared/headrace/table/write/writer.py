@@ -16,9 +16,9 @@ from headrace.inputs.values.arrays import Objects
 from headrace.table.buckets.fill_counts import FillCounts
 from headrace.table.core.fence import PositionMoved, Preempted
 from headrace.table.core.journal import IDEMPOTENCY
-from headrace.table.core.keys import Grouped
+from headrace.table.core.keys.hashing import Grouped
+from headrace.table.core.keys.sharding import Sharding
 from headrace.table.core.result import WriteResult, combined
-from headrace.table.core.sharding import Sharding
 from headrace.table.core.state import TableState
 from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView
@@ -27,14 +27,14 @@ from headrace.table.journals.idempotency import RecordedWrite, WriteJournal
 from headrace.table.journals.replayable import ReplayStatus
 from headrace.table.merge.effects import EFFECTS, REJECTED
 from headrace.table.write.bookkeeping import Bookkeeper
-from headrace.table.write.lookup import Lookup
-from headrace.table.write.plan import WritePlan, plan_write
+from headrace.table.write.planning.lookup import Lookup
+from headrace.table.write.planning.plan import WritePlan, plan_write
+from headrace.table.write.planning.rebasing import Planned
+from headrace.table.write.planning.refusing import plan_without_refused
+from headrace.table.write.planning.row_inputs import row_inputs
 from headrace.table.write.preparing import Prepared, Shards, prepare
-from headrace.table.write.rebasing import Planned
-from headrace.table.write.refusing import plan_without_refused
 from headrace.table.write.report import Report
 from headrace.table.write.retyping import widen_and_prepare
-from headrace.table.write.row_inputs import row_inputs
 from headrace.table.write.staged_files import StagedFiles, Written
 from headrace.table.write.streams.spooled_rows import SpooledRows
 from headrace.table.write.streams.stream_writer import StreamWriter

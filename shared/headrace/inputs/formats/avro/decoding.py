@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.inputs.formats.avro.schemas import Schema
-from headrace.inputs.formats.debezium.mixed import assemble
+from headrace.inputs.formats.debezium.values.mixed import assemble
 from headrace.inputs.values.arrays import Integers, groups_of, spread, to_indices
 
 ELEMENTS_MAX = 100_000  # In a list or a map of other things than floats, each of which is a step.

@@ -13,13 +13,13 @@ import pyarrow.json as arrow_json
 
 from headrace.delta.schema import nested_types
 from headrace.inputs.formats.debezium import events
-from headrace.inputs.formats.debezium.connect_types import ConnectType
 from headrace.inputs.formats.debezium.envelopes import images_in, sources_of, values_at
 from headrace.inputs.formats.debezium.event_roles import EventRoles
 from headrace.inputs.formats.debezium.events import Events, NotApplied, Stream
 from headrace.inputs.formats.debezium.lines import Lines
-from headrace.inputs.formats.debezium.mixed import are_present, is_one_of, where
 from headrace.inputs.formats.debezium.source_tables import Selection
+from headrace.inputs.formats.debezium.values.connect_types import ConnectType
+from headrace.inputs.formats.debezium.values.mixed import are_present, is_one_of, where
 from headrace.inputs.formats.json_records import (
     DIGITS_KEPT,
     DIGITS_PRINTED,

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.inputs.formats.debezium.connect_types import ConnectType
 from headrace.inputs.formats.debezium.event_roles import EventRoles
 from headrace.inputs.formats.debezium.events import (
     NESTED_PLACEHOLDERS,
@@ -21,6 +20,7 @@ from headrace.inputs.formats.debezium.events import (
     stream_of,
 )
 from headrace.inputs.formats.debezium.source_tables import Selection
+from headrace.inputs.formats.debezium.values.connect_types import ConnectType
 from headrace.inputs.formats.json_records import ParsedJson, spelled_alike
 from headrace.inputs.values.arrays import one_chunk
 from headrace.inputs.values.python_values import column_from_values, table_from_records

@@ -8,7 +8,6 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.inputs.formats.debezium.connect_types import UNTYPED
 from headrace.inputs.formats.debezium.event_roles import EventRoles
 from headrace.inputs.formats.debezium.events import (
     ADDED,
@@ -20,8 +19,15 @@ from headrace.inputs.formats.debezium.events import (
     Stream,
     unsupported,
 )
-from headrace.inputs.formats.debezium.losses import Converted, Loss, Losses
-from headrace.inputs.formats.debezium.mixed import are_present, as_text, is_one_of, pick, where
+from headrace.inputs.formats.debezium.values.connect_types import UNTYPED
+from headrace.inputs.formats.debezium.values.losses import Converted, Loss, Losses
+from headrace.inputs.formats.debezium.values.mixed import (
+    are_present,
+    as_text,
+    is_one_of,
+    pick,
+    where,
+)
 from headrace.inputs.values.arrays import Integers, Mask, to_mask
 from headrace.inputs.values.kinds import is_moment
 from headrace.inputs.values.text_values import matches

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.inputs.formats.debezium import events
-from headrace.inputs.formats.debezium.mixed import assemble, is_one_of
+from headrace.inputs.formats.debezium.values.mixed import assemble, is_one_of
 from headrace.inputs.values.arrays import Integers, Mask, children_of, one_chunk, to_mask
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from headrace.inputs.formats.debezium.connect_types import ConnectType, field_types
 from headrace.inputs.formats.debezium.event_roles import EventRoles
+from headrace.inputs.formats.debezium.values.connect_types import ConnectType, field_types
 from headrace.inputs.values.arrays import Integers
 
 OPERATIONS = ("c", "r", "u", "d")

@@ -22,8 +22,8 @@ from headrace.inputs.formats.debezium.events import (
     stream_of,
 )
 from headrace.inputs.formats.debezium.lines import Lines, split_lines
-from headrace.inputs.formats.debezium.mixed import Member, are_present, assemble
 from headrace.inputs.formats.debezium.source_tables import Admission, Origin, Selection, types_of
+from headrace.inputs.formats.debezium.values.mixed import Member, are_present, assemble
 from headrace.inputs.formats.input_file import InputFile
 from headrace.inputs.formats.json_records import (
     DIGITS_KEPT,

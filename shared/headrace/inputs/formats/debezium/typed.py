@@ -13,9 +13,9 @@ from headrace.inputs.formats.debezium import events
 from headrace.inputs.formats.debezium.envelopes import images_in, sources_of, values_at
 from headrace.inputs.formats.debezium.event_roles import EventRoles
 from headrace.inputs.formats.debezium.events import Events, NotApplied, Stream
-from headrace.inputs.formats.debezium.mixed import assemble
 from headrace.inputs.formats.debezium.reading import batch_of_events
 from headrace.inputs.formats.debezium.source_tables import Selection
+from headrace.inputs.formats.debezium.values.mixed import assemble
 from headrace.inputs.formats.input_file import InputFile
 from headrace.inputs.values.arrays import Integers, groups_of, one_chunk, to_mask
 from headrace.inputs.values.json_values import to_json, to_records

@@ -9,7 +9,7 @@ import pyarrow as pa
 from headrace.inputs.batch import Batch
 from headrace.inputs.fit.shaping.dependencies import inputs_of
 from headrace.inputs.formats.debezium.event_roles import EventRoles
-from headrace.inputs.formats.debezium.mixed import are_present
+from headrace.inputs.formats.debezium.values.mixed import are_present
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.values.arrays import Mask, one_chunk
 from headrace.sources.kafka.decoding.metadata import NAMES

@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from headrace.inputs.batch import Batch, Located, Notation, Operation, Reject
 from headrace.inputs.formats.debezium.event_roles import EventRoles
-from headrace.inputs.formats.debezium.mixed import are_present, as_text, pick
 from headrace.inputs.formats.debezium.source_tables import Selection
+from headrace.inputs.formats.debezium.values.mixed import are_present, as_text, pick
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.learned import Learned
 from headrace.inputs.values.arrays import Integers

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from headrace.inputs.batch import Batch
 from headrace.inputs.formats.debezium.event_roles import EventRoles
-from headrace.inputs.formats.debezium.mixed import are_present, as_text, assemble, pick
+from headrace.inputs.formats.debezium.values.mixed import are_present, as_text, assemble, pick
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.learned import Learned
 from headrace.inputs.roles import is_among

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.inputs.batch import Batch, Located, Notation, Operation
-from headrace.inputs.formats.debezium.mixed import Member, assemble
+from headrace.inputs.formats.debezium.values.mixed import Member, assemble
 from headrace.inputs.values.arrays import Integers, Mask, groups_of, one_chunk
 
 _BLANKS = {"deletes": False, "snapshots": False, "if_stale": None}

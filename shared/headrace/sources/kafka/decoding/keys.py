@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from headrace.inputs.formats.avro.decoding import decode_values
 from headrace.inputs.formats.avro.schemas import connect_schema
-from headrace.inputs.formats.debezium.connect_types import UNTYPED, field_types
-from headrace.inputs.formats.debezium.mixed import Member, assemble, pick
+from headrace.inputs.formats.debezium.values.connect_types import UNTYPED, field_types
+from headrace.inputs.formats.debezium.values.mixed import Member, assemble, pick
 from headrace.inputs.formats.json_records import DIGITS_KEPT, parse_lines
 from headrace.inputs.values.arrays import Integers, Mask, children_of, to_mask
 from headrace.inputs.values.python_values import column_from_values

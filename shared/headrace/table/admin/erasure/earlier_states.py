@@ -11,7 +11,7 @@ from headrace.table.admin.past.walk import snapshot_at
 from headrace.table.core import journal
 from headrace.table.core.documents import STATE, encode_document
 from headrace.table.core.journal import TOMBSTONES, Segment
-from headrace.table.core.keys import Hashes
+from headrace.table.core.keys.hashing import Hashes
 from headrace.table.core.state import TableState
 from headrace.table.core.view import TableView
 from headrace.table.journals.tombstones import hashes_in

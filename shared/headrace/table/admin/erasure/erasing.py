@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from headrace.delta.log_upkeep import begin_log_at
-from headrace.delta.parquet import read_rows
+from headrace.delta.data.parquet import read_rows
+from headrace.delta.log.upkeep import begin_log_at
 from headrace.delta.vectors import to_rows
 from headrace.errors import InvalidUsage
 from headrace.failpoints import Failpoint
@@ -27,7 +27,7 @@ from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.finder import KeyFinder
 from headrace.table.admin.past.walk import oldest_readable
 from headrace.table.cache.purging import purge_cache
-from headrace.table.core.keys import Hashes
+from headrace.table.core.keys.hashing import Hashes
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 from headrace.table.journals.erased import note_finished, unfinished_erasures

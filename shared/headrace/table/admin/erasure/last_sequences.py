@@ -14,7 +14,7 @@ from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.finder import KeyFinder
 from headrace.table.core.identity import identity_columns, row_hashes
 from headrace.table.core.journal import TOMBSTONES, SegmentCache
-from headrace.table.core.keys import Hashes
+from headrace.table.core.keys.hashing import Hashes
 from headrace.table.core.view import TableView
 from headrace.table.journals.erased import ErasedKeys, sequences_in
 from headrace.table.journals.tombstones import hashes_in

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from headrace.delta.actions import DataFile, decode_commit, encode_commit
-from headrace.delta.log import PRE_SCHEMA_LOG
-from headrace.delta.log_listing import LOG
+from headrace.delta.log.listing import LOG
+from headrace.delta.log.log import PRE_SCHEMA_LOG
 from headrace.delta.snapshot import is_our_name
 from headrace.errors import HeadraceError
 from headrace.options import HOUR

@@ -13,7 +13,7 @@ from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.finder import KeyFinder
 from headrace.table.core import journal
 from headrace.table.core.documents import ERASURE
-from headrace.table.core.keys import Grouped, Hashes, hash_keys
+from headrace.table.core.keys.hashing import Grouped, Hashes, hash_keys
 from headrace.table.core.provenance import Provenance
 from headrace.table.core.result import WriteResult
 from headrace.table.core.state import TableState

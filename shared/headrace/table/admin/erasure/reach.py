@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from headrace.delta.actions import DataFile
-from headrace.delta.log_listing import LogListing
+from headrace.delta.log.listing import LogListing
 from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.commits import entry_of
 from headrace.table.admin.past.finder import KeyFinder

@@ -28,7 +28,7 @@ from headrace.table.core.journal import (
     TOMBSTONES,
     Segment,
 )
-from headrace.table.core.keys import Hashes, hash_keys
+from headrace.table.core.keys.hashing import Hashes, hash_keys
 from headrace.table.core.result import NOTICE, REJECT
 from headrace.table.core.state import TableState
 from headrace.table.core.transaction import Transaction

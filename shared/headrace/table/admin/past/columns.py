@@ -9,7 +9,7 @@ from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
 from headrace.delta.column_mapping import is_mapped, renamed_as
-from headrace.delta.parquet import stream_rows
+from headrace.delta.data.parquet import stream_rows
 from headrace.delta.schema import type_name
 from headrace.delta.snapshot import Snapshot
 from headrace.errors import InvalidInput

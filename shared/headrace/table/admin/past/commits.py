@@ -11,8 +11,8 @@ from itertools import accumulate
 from typing import Any, Literal
 
 from headrace.delta.actions import Action
-from headrace.delta.log import read_commit
-from headrace.delta.log_listing import LogListing, commit_path
+from headrace.delta.log.listing import LogListing, commit_path
+from headrace.delta.log.log import read_commit
 from headrace.errors import InvalidUsage, VersionNotFound
 from headrace.table.core.provenance import METRICS, ROW_INPUTS
 from headrace.table.core.view import TableView

@@ -15,7 +15,7 @@ from headrace.inputs.values.arrays import Mask
 from headrace.parallel import CORES, map_in_threads
 from headrace.table.admin.past.columns import PastColumns
 from headrace.table.core.identity import of_versions
-from headrace.table.core.keys import Hashes, Words, hashes_of
+from headrace.table.core.keys.hashing import Hashes, Words, hashes_of
 from headrace.table.core.view import TableView
 from headrace.table.sync.digests import digest_rows
 

@@ -6,11 +6,11 @@ import numpy as np
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import read_data_file
+from headrace.delta.data.parquet import read_data_file
 from headrace.delta.vectors import to_bitmap
 from headrace.parallel import map_in_threads
 from headrace.table.admin.past.columns import PastColumns
-from headrace.table.core.keys import Hashes, hashes_of
+from headrace.table.core.keys.hashing import Hashes, hashes_of
 from headrace.table.core.view import TableView
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import count_rows
+from headrace.delta.data.parquet import count_rows
 from headrace.delta.partitions import value_to_text
 from headrace.delta.row_tracking import hidden_columns, schema_for_copies
 from headrace.delta.snapshot import Snapshot
@@ -28,7 +28,7 @@ from headrace.table.admin.past.rewinding import Rewound
 from headrace.table.admin.past.walk import oldest_readable
 from headrace.table.core.documents import last_erasure
 from headrace.table.core.identity import identity_columns, row_hashes
-from headrace.table.core.keys import Hashes, Words
+from headrace.table.core.keys.hashing import Hashes, Words
 from headrace.table.core.layout import Partition, partition_of
 from headrace.table.core.provenance import Provenance
 from headrace.table.core.result import WriteResult

@@ -9,7 +9,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.delta.log import read_commit
+from headrace.delta.log.log import read_commit
 from headrace.delta.snapshot import Snapshot
 from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.commits import commits, entry_of

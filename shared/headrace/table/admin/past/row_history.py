@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from headrace.delta.parquet import read_rows
+from headrace.delta.data.parquet import read_rows
 from headrace.delta.vectors import read_vector, to_rows
 from headrace.inputs.merging import END_AT
 from headrace.inputs.values.arrays import to_mask
@@ -15,7 +15,7 @@ from headrace.inputs.values.json_values import to_records
 from headrace.table.admin.past.commits import HistoryEntry, entry_of, input_of
 from headrace.table.admin.past.finder import KeyFinder
 from headrace.table.admin.past.walk import Files, Step, oldest_readable, walk
-from headrace.table.core.keys import hash_keys
+from headrace.table.core.keys.hashing import hash_keys
 from headrace.table.core.view import TableView
 
 Change = Literal["snapshot", "insert", "update", "delete"]

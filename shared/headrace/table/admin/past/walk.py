@@ -5,8 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from headrace.delta.actions import Action, DataFile
-from headrace.delta.log import read_commit
-from headrace.delta.log_listing import LogListing, commit_path
+from headrace.delta.log.listing import LogListing, commit_path
+from headrace.delta.log.log import read_commit
 from headrace.delta.snapshot import Snapshot
 from headrace.errors import VersionNotFound
 from headrace.table.admin.past.columns import PastColumns

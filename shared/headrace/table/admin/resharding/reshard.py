@@ -11,7 +11,7 @@ from headrace.failpoints import Failpoint
 from headrace.table.admin.resharding.rebucketing import rebucket
 from headrace.table.admin.resharding.switch import commit_pending, switch
 from headrace.table.core.fence import standing_of
-from headrace.table.core.sharding import check_shards
+from headrace.table.core.keys.sharding import check_shards
 from headrace.table.core.state import PendingReshard
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView

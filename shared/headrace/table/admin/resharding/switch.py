@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from headrace.table.core.journal import IDEMPOTENCY, RECEIPTS
-from headrace.table.core.sharding import Reshard, Sharding
+from headrace.table.core.keys.sharding import Reshard, Sharding
 from headrace.table.core.state import PendingReshard, ShardState, TableState
 from headrace.table.core.transaction import Transaction
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 from headrace.delta.actions import Action, DataFile
 from headrace.delta.column_mapping import is_mapped
 from headrace.delta.constraints import TEXT_TYPE
-from headrace.delta.parquet import has_columns, read_data_file
+from headrace.delta.data.parquet import has_columns, read_data_file
 from headrace.delta.row_tracking import hidden_columns, schema_for_copies
 from headrace.delta.schema import type_to_json, without_metadata
 from headrace.delta.vectors import unmasked
@@ -28,7 +28,7 @@ from headrace.inputs.values.names import FieldPath
 from headrace.table.core.columns.rules import with_change
 from headrace.table.core.definition import Definition
 from headrace.table.core.fence import Preempted
-from headrace.table.core.keys import hash_type
+from headrace.table.core.keys.hashing import hash_type
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 from headrace.table.journals import copies

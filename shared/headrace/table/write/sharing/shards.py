@@ -12,7 +12,7 @@ from headrace.inputs.fit.fitting import Changes, Share
 from headrace.inputs.fit.subsets import only_rows
 from headrace.inputs.values.arrays import Integers
 from headrace.table.core.definition import Definition
-from headrace.table.core.keys import Hashes, hash_keys
+from headrace.table.core.keys.hashing import Hashes, hash_keys
 from headrace.table.journals.replayable import whole_keys
 
 

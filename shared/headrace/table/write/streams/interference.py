@@ -12,9 +12,9 @@ import numpy as np
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import read_data_file
+from headrace.delta.data.parquet import read_data_file
 from headrace.table.core.journal import TOMBSTONES, Segment, read_in_slices
-from headrace.table.core.keys import Words, hashes_of
+from headrace.table.core.keys.hashing import Words, hashes_of
 from headrace.table.core.state import Floor
 from headrace.table.core.view import TableView
 from headrace.table.journals import erased

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from headrace.inputs.values.arrays import Mask
-from headrace.table.core.keys import Hashes, Words
+from headrace.table.core.keys.hashing import Hashes, Words
 from headrace.table.write.streams.spool import Spool, Ticket
 from headrace.table.write.streams.spooled_rows import Chunk
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from headrace.errors import StorageError
-from headrace.table.core.keys import Words
+from headrace.table.core.keys.hashing import Words
 
 _UNTHREADED = pa.ipc.IpcReadOptions(use_threads=False)
 

@@ -17,17 +17,17 @@ from headrace.inputs.values.arrays import Integers
 from headrace.table.buckets.fill import Counts
 from headrace.table.buckets.fill_counts import FillCounts
 from headrace.table.core.journal import REPLAY_STATUSES, REPLAYABLE, TOMBSTONES, Segment
-from headrace.table.core.keys import Grouped, Words
+from headrace.table.core.keys.hashing import Grouped, Words
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView
 from headrace.table.merge.effects import STALE
 from headrace.table.merge.protocol import RefusedRecords
 from headrace.table.write.bookkeeping import Bookkeeper
-from headrace.table.write.lookup import Lookup
-from headrace.table.write.plan import WritePlan, plan_write
+from headrace.table.write.planning.lookup import Lookup
+from headrace.table.write.planning.plan import WritePlan, plan_write
+from headrace.table.write.planning.row_ids import without_ids
 from headrace.table.write.report import count_records
-from headrace.table.write.row_ids import without_ids
 from headrace.table.write.staged_files import StagedFiles
 from headrace.table.write.streams.slicing import Records, Slice
 from headrace.table.write.streams.spool import Spool, Ticket

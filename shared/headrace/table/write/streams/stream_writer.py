@@ -19,7 +19,7 @@ from headrace.table.core.result import WriteResult
 from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView
 from headrace.table.write.bookkeeping import Bookkeeper
-from headrace.table.write.lookup import Lookup
+from headrace.table.write.planning.lookup import Lookup
 from headrace.table.write.retyping import widen_until_fitted
 from headrace.table.write.staged_files import StagedFiles
 from headrace.table.write.streams.interference import Baseline, interference_since

@@ -22,7 +22,7 @@ from headrace.inputs.roles import is_among
 from headrace.inputs.truncates import truncating_batch
 from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_mask
 from headrace.table.core.definition import Definition, stored_names
-from headrace.table.core.keys import Grouped
+from headrace.table.core.keys.hashing import Grouped
 from headrace.table.core.state import Floor
 from headrace.table.core.view import TableView
 from headrace.table.merge.effects import STALE

@@ -10,7 +10,7 @@ from headrace.inputs.values.arrays import Integers
 from headrace.storage.storage import Uploads
 from headrace.table.core import journal
 from headrace.table.core.journal import REPLAYABLE, TOMBSTONES, Segment
-from headrace.table.core.keys import Hashes
+from headrace.table.core.keys.hashing import Hashes
 from headrace.table.core.state import TableState
 from headrace.table.journals.replayable import (
     ReplayStatus,

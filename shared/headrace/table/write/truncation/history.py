@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.delta.actions import DataFile
-from headrace.delta.parquet import read_data_file
+from headrace.delta.data.parquet import read_data_file
 from headrace.delta.vectors import unmasked
 from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.merging import END_AT

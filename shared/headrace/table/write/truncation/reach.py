@@ -11,10 +11,10 @@ from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
 from headrace.delta.column_mapping import physical_name
-from headrace.delta.parquet import read_data_file
+from headrace.delta.data.parquet import read_data_file
 from headrace.delta.vectors import to_bitmap
 from headrace.inputs.values.arrays import Integers, Mask
-from headrace.table.core.keys import hashes_of
+from headrace.table.core.keys.hashing import hashes_of
 from headrace.table.core.state import Floor
 from headrace.table.core.view import TableView
 from headrace.table.write.truncation.floors import compare, compare_floors, shards_by_floor

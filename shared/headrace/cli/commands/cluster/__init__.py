@@ -1,0 +1,1 @@
+"""The commands that run the service, or ask how it is doing."""

@@ -1,0 +1,1 @@
+"""Reaching Redis, and sending Celery's tasks through it."""

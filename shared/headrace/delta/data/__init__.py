@@ -1,0 +1,1 @@
+"""Data files: encoding rows as Parquet, and reading them in a table's schema."""

@@ -1,0 +1,1 @@
+"""The values of events, by Kafka Connect's and Debezium's types."""

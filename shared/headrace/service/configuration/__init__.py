@@ -1,0 +1,1 @@
+"""`headrace.toml`: reading it, checking it, and following it as it changes."""

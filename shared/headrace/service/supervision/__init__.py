@@ -1,0 +1,1 @@
+"""Keeping processes running, the embedded Redis among them."""

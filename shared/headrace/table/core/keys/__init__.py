@@ -1,0 +1,1 @@
+"""Keys: their hashes, their order, and how they are divided into shards."""
