@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from deltalake import write_deltalake
 
 import headrace
 from headrace import InvalidUsage, Table, VersionNotFound
 from headrace.delta.log import upkeep as log_upkeep
 from headrace.table.admin.erasure.erasing import AFTER_STEP
 from headrace.table.core import transaction
-from support.readers import READERS, by_key
+from support.readers import READERS, by_key, read_deltalake
 from support.residue import files_holding
 from support.tables import before_next_commit, counts, rows
 
@@ -416,6 +417,18 @@ def test_a_table_inside_the_folder_is_left_whole(path, name):
     table.erase([{"id": 7}])
 
     assert inner.get({"id": 7}) == ADA
+
+
+def test_a_table_that_shares_a_partition_folder_loses_no_file_and_shelters_none(path):
+    table = Table.create(path, key="id", partition_by="day")
+    table.upsert([{"id": 7, "day": 1}])
+    (own,) = path.glob("day=1/*.parquet")
+    write_deltalake(path / "day=1", pa.table({"id": [7]}))
+
+    table.erase([{"id": 7}])
+
+    assert read_deltalake(path / "day=1")["id"].to_pylist() == [7]
+    assert not own.exists()
 
 
 def test_the_versions_that_an_erase_keeps_are_restored_with_their_deletes_and_floors(path):

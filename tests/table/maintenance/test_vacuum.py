@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
-from deltalake import DeltaTable
+from deltalake import DeltaTable, write_deltalake
 
 import headrace
 from headrace import Table
@@ -254,3 +254,21 @@ def test_a_file_that_another_program_restored_for_a_retained_version_is_kept(pat
 
     assert table.vacuum().oldest_version == 1
     assert read_deltalake(path, 2).to_pylist() == rows([1], v=0)
+
+
+def test_the_tables_inside_its_partition_folders_keep_their_files(path):
+    table = Table.create(path, key="id", partition_by="day")
+    table.upsert([{"id": 1, "day": 1}])
+    (superseded,) = path.glob("day=1/*.parquet")
+    Table.create(path / "env=dev", key="id", partition_by="day").upsert([{"id": 2, "day": 1}])
+    write_deltalake(path / "day=1", pa.table({"id": [3]}))
+    table.upsert([{"id": 1, "day": 2}])
+    orphan = drop(path / "day=2", "stray.parquet", b"")
+    age(path, 8 * DAY)
+
+    table.vacuum()
+
+    assert read_deltalake(path / "env=dev")["id"].to_pylist() == [2]
+    assert read_deltalake(path / "day=1")["id"].to_pylist() == [3]
+    assert not superseded.exists()
+    assert not orphan.exists()

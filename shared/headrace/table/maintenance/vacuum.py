@@ -30,6 +30,7 @@ from headrace.table.core.transaction import UNCOMMITTED_SECONDS_MAX, leave_forma
 from headrace.table.core.trusted_time import TrustedTime
 from headrace.table.core.view import TableView
 from headrace.table.journals.copies import all_copies
+from headrace.table.maintenance.folder_listing import FolderListing
 
 MARKER = f"{STATE_ROOT}/vacuum.json"
 _ORPHAN_SECONDS_MIN = 2 * UNCOMMITTED_SECONDS_MAX
@@ -199,7 +200,7 @@ def _find_garbage(
 ) -> _Garbage:
     storage = view.storage
     # Files are listed before the log is read, so the log accounts for every committed one.
-    present = storage.walk(skip=_is_left_alone, follow_links=False)
+    listed = FolderListing.read(storage, _is_left_alone)
     view.catch_up()
     view.check_writable()
     latest, listing = view.snapshot.version, LogListing.read(storage)
@@ -255,10 +256,12 @@ def _find_garbage(
     )
     orphans_before = now - max(retention, _ORPHAN_SECONDS_MIN)
     superseded, orphans, unknown = [], [], []
-    for entry in (entry for entry in present if entry.path not in needed):
+    for entry in (entry for entry in listed.files if entry.path not in needed):
         written, state = entry.modified_ns / 1e9, _STATE.fullmatch(entry.path)
         if entry.path in expired or (state and not state["folded"] and written < state_before):
             superseded.append(entry)
+        elif listed.is_in_inner_table(entry.path):
+            continue
         elif written < orphans_before and state:
             orphans.append(entry)
         elif written < orphans_before and _MAY_BE_ORPHAN.fullmatch(entry.path):

@@ -20,7 +20,7 @@ from headrace.errors import InvalidUsage
 from headrace.failpoints import Failpoint
 from headrace.table.admin.erasure import marking, subscribers
 from headrace.table.admin.erasure.earlier_states import earlier_states
-from headrace.table.admin.erasure.leftovers import clear_first_commit, find_leftovers, list_files
+from headrace.table.admin.erasure.leftovers import clear_first_commit, find_leftovers
 from headrace.table.admin.erasure.reach import Past
 from headrace.table.admin.erasure.scrubbing import Scrubber
 from headrace.table.admin.past.columns import PastColumns
@@ -32,6 +32,7 @@ from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 from headrace.table.journals.erased import note_finished, unfinished_erasures
 from headrace.table.maintenance.compaction import compact_files
+from headrace.table.maintenance.folder_listing import FolderListing
 from headrace.table.maintenance.vacuum import note_oldest_kept, paths_in_use
 
 # After each step. It passes the step's number.
@@ -113,7 +114,7 @@ class Erasure:
         while True:
             searched, metadata = self._rewrite_holders()
             AFTER_STEP(2)
-            listed = list_files(view.storage)
+            listed = FolderListing.read(view.storage)
             if (fenced := transact(view, partial(self._fence, metadata))) is not None:
                 break
         version, needed = fenced
@@ -123,7 +124,9 @@ class Erasure:
         oldest = max(oldest, past.after_mentions(self._scrubber.mentions.are_in, version - 1))
         lost = subscribers.let_pass(view, oldest, past, on_progress)
         needed |= view.at_latest(partial(paths_in_use, view))
-        needed |= view.at_latest(partial(earlier_states, view, listed, oldest, self._every_key))
+        needed |= view.at_latest(
+            partial(earlier_states, view, listed.files, oldest, self._every_key)
+        )
         leftovers = find_leftovers(view, listed, needed, past, oldest, self._all)
         self._forget(oldest, leftovers.deleted)
         left = [f"{path} in the table's folder; delete it yourself." for path in leftovers.left]

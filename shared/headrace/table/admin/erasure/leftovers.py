@@ -1,12 +1,10 @@
 """The files in a table's folder that may hold erased values, and that no kept version needs."""
 
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
 from headrace.delta.actions import DataFile, decode_commit, encode_commit
-from headrace.delta.log.listing import LOG
 from headrace.delta.log.log import PRE_SCHEMA_LOG
 from headrace.delta.snapshot import is_our_name
 from headrace.errors import HeadraceError
@@ -19,6 +17,7 @@ from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.finder import KeyFinder
 from headrace.table.core.documents import DEFINITION, STATE_ROOT
 from headrace.table.core.view import TableView
+from headrace.table.maintenance.folder_listing import FolderListing
 from headrace.table.maintenance.vacuum import is_state_file
 
 # Any other folder may be the user's, or another table.
@@ -32,17 +31,9 @@ class Leftovers(NamedTuple):
     left: list[str]  # These may hold a key, but may not be the table's to delete.
 
 
-def list_files(storage: Storage) -> list[FileEntry]:
-    """A table in one of the folders keeps its files."""
-    listed = storage.walk(skip=lambda name: name == LOG, follow_links=False)
-    marks = (entry.path.partition(f"/{STATE_ROOT}/") for entry in listed)
-    nested = tuple({f"{folder}/" for folder, mark, _ in marks if mark})
-    return [entry for entry in listed if not entry.path.startswith(nested)]
-
-
 def find_leftovers(
     view: TableView,
-    listed: Sequence[FileEntry],
+    listed: FolderListing,
     needed: set[str],
     past: Past,
     oldest: int,
@@ -50,9 +41,10 @@ def find_leftovers(
 ) -> Leftovers:
     """The files were listed before a fence, and `needed` has those that its version uses."""
     found, expired = Leftovers([], []), past.dead_before(oldest)
-    for entry in listed:
+    for entry in listed.files:
         path = entry.path
-        if path in needed or (path in past.dead and path not in expired):
+        is_spared = path in past.dead or listed.is_in_inner_table(path)
+        if path in needed or (is_spared and path not in expired):
             continue
         if path.startswith(f"{STATE_ROOT}/"):
             is_definition = path.startswith(f"{STATE_ROOT}/{DEFINITION.folder}/")
