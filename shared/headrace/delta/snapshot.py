@@ -35,6 +35,7 @@ class Snapshot:
         self.files: dict[str, DataFile] = {}
         self.transactions: dict[str, dict[str, Any]] = {}
         self.domains: dict[str, dict[str, Any]] = {}
+        self.commit_info: dict[str, Any] = {}  # Of this version, unless a checkpoint gave it.
         self.constraints: Constraints = {}
         self.vectors_on_disk = 0
         self.stored_rows = 0  # Masked ones included.
@@ -102,6 +103,7 @@ class Snapshot:
         ):
             self.schema, self.has_stale_marks = untyped_as_text(self.schema), True
         self.version = version
+        self.commit_info = next((a["commitInfo"] or {} for a in actions if "commitInfo" in a), {})
 
     def amend(self, file: DataFile) -> None:
         """Note more about a live file than the log says."""

@@ -6,6 +6,7 @@ from headrace import Table
 from headrace.table.core.transaction import (
     AFTER_COMMIT,
     BEFORE_COMMIT,
+    GIVING_WAY,
     UNCOMMITTED_SECONDS_MAX,
     transact,
 )
@@ -85,3 +86,15 @@ def test_a_retry_may_use_a_file_only_until_its_age_limit(view, clock, late, is_h
         return transaction.holds(staged[0].path), transaction.holds(stage(transaction, 2).path)
 
     assert transact(view, attempt) == (is_held, True)
+
+
+def test_a_reservation_holds_the_other_writers_back_only_for_a_while(view, clock):
+    transact(view.reopen(), lambda dying: dying.commit("RESERVE"))
+    clock.now += 19.8
+    waits = []
+
+    with GIVING_WAY.enabled(lambda: waits.append(1)):
+        transact(view, lambda transaction: transaction.commit("WRITE"))
+
+    assert waits
+    assert view.snapshot.commit_info["operation"] == "WRITE"

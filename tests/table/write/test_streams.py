@@ -4,6 +4,7 @@ import datetime as dt
 import decimal
 import os
 import random
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +16,8 @@ import pytest
 from headrace import BadRows, IdempotencyConflict, StorageError, Table
 from headrace.inputs import streams
 from headrace.inputs.batch import Batch, Operation
-from headrace.table.core.transaction import STAGING_ROWS, UNCOMMITTED_SECONDS_MAX
+from headrace.table.core import transaction
+from headrace.table.core.transaction import BEFORE_COMMIT, STAGING_ROWS, UNCOMMITTED_SECONDS_MAX
 from headrace.table.journals.fingerprint import fingerprint, fingerprint_in_chunks
 from headrace.table.write.streams.spool import Spool
 from headrace.table.write.writer import WRITING
@@ -342,3 +344,33 @@ def test_a_change_feeds_preimages_are_passed_over_wherever_its_chunks_end(path):
     table.upsert(stream(events))
 
     assert {key: row["v"] for key, row in stored(table).items()} == model
+
+
+def test_a_rival_that_never_rests_does_not_starve_a_stream(path, monkeypatch):
+    monkeypatch.setattr(transaction, "_STARVED_SECONDS", 0)
+    monkeypatch.setattr(transaction, "_CONTENTION_SECONDS_MAX", 0)
+    table, rival = Table.create(path, key="id", options=MANUAL), Table.open(path)
+    rivals = []
+
+    def write(settled):
+        rival.upsert(rows([0], v=len(rivals)))
+        settled.set()
+
+    def race(operation):
+        """Before each commit of the stream, another write goes as far as it may."""
+        if operation == "MERGE" and threading.current_thread() is threading.main_thread():
+            settled = threading.Event()
+            rivals.append(threading.Thread(target=write, args=[settled]))
+            with transaction.GIVING_WAY.enabled(settled.set):
+                rivals[-1].start()
+                assert settled.wait(30)
+
+    table.upsert(rows([0], v=-1))
+    with BEFORE_COMMIT.enabled(race):
+        result = table.upsert(stream(rows(range(100), v=-2)))
+    for thread in rivals:
+        thread.join()
+
+    assert (result.inserted, result.updated) == (99, 1)
+    assert table.get({"id": 0})["v"] == len(rivals)
+    assert [entry.operation for entry in table.history(limit=3)] == ["MERGE", "MERGE", "RESERVE"]

@@ -2,6 +2,9 @@
 
 A commit for version N+1 is computed from version N, and created with put-if-absent. An attempt that
 loses that race is run again on the latest version, and may use the files that it has staged.
+
+A slow attempt would lose to a quick writer every time. So one that has lost for long commits an
+empty version that reserves the next, and the others wait for that. It only saves races.
 """
 
 import math
@@ -18,7 +21,7 @@ import pyarrow as pa
 
 from headrace.backoff import Backoff
 from headrace.delta import row_tracking
-from headrace.delta.actions import Action, DataFile, commit_info, transaction
+from headrace.delta.actions import ENGINE, Action, DataFile, commit_info, transaction
 from headrace.delta.data.parquet import write_data_file
 from headrace.delta.data.stored_form import StoredForm
 from headrace.delta.schema import schema_from_json
@@ -43,14 +46,21 @@ Result = TypeVar("Result")
 UNCOMMITTED_SECONDS_MAX = 1800
 _CONTENTION_SECONDS_MAX = 600
 _LOSSES_MIN = 10
+# A transaction reserves a version once it has lost so many races, for so long.
+_STARVED_LOSSES, _STARVED_SECONDS = 5, 5
+_RESERVED_SECONDS = 20  # A worker that waits for so long is still within its task's time limit.
+_RESERVE = "RESERVE"
 KEY_CHANGE = "CHANGE KEY"  # The operation that takes out every row, and gives a table another key.
 _AFTER_LOST_RACE = Backoff(first_seconds=0.001, seconds_max=0.05, jitter=1)
+_LOOK_SECONDS = 0.05
 
 # Before a data file is written. It passes the rows, or their first piece.
 STAGING_ROWS = Failpoint("staging rows")
 # Just before the log is written, and after that has succeeded. They pass the operation.
 BEFORE_COMMIT = Failpoint("before a commit")
 AFTER_COMMIT = Failpoint("after a commit")
+# Passes nothing, each time that a commit finds the next version reserved, and waits.
+GIVING_WAY = Failpoint("giving way")
 
 
 class _LostRace(Exception):
@@ -83,6 +93,7 @@ class Transaction:
         self._without_row_ids: set[str] = set()  # Data files whose rows all count as new.
         self._lock = Lock()
         self._erasure = last_erasure(view.snapshot)
+        self._reservation: int | None = None  # The version by which it has reserved the next.
 
     def __enter__(self) -> Self:
         return self
@@ -93,18 +104,19 @@ class Transaction:
 
     def run(self, attempt: Callable[["Transaction"], Result]) -> Result:
         """As `transact`, for a transaction that has staged files beforehand."""
-        deadline = time.monotonic() + _CONTENTION_SECONDS_MAX
-        losses = 0
+        started, losses = time.monotonic(), 0
         while True:
             with suppress(_LostRace):
                 return self.view.at_latest(partial(self._attempt, attempt))
-            losses += 1
-            if losses > _LOSSES_MIN and time.monotonic() > deadline:
+            losses, seconds = losses + 1, time.monotonic() - started
+            if losses > _LOSSES_MIN and seconds > _CONTENTION_SECONDS_MAX:
                 raise StorageError(
                     f"Other writers won every commit to {self.view.storage.location} for ten "
                     "minutes, so nothing was written; try again with fewer writers."
                 )
             time.sleep(_AFTER_LOST_RACE.seconds(losses))
+            if losses >= _STARVED_LOSSES and seconds >= _STARVED_SECONDS:
+                self._reserve()
 
     def retry_if_overtaken(self) -> None:
         """End the attempt here, if its commit is bound to lose the race."""
@@ -198,6 +210,7 @@ class Transaction:
         `details` has more members of `commitInfo`. After any error but `CommitUnknown`, nothing was
         committed. `renamed` has the schema's new names by the old.
         """
+        self._give_way()
         view, now_ms = self.view, self.view.now_ms()
         view.check_writable()
         if last_erasure(view.snapshot) != self._erasure:  # The attempt itself has caught up.
@@ -245,6 +258,27 @@ class Transaction:
         if DEFINITION in pointers:
             view.remember_definition(definition, pointers[DEFINITION])
         AFTER_COMMIT(operation)
+
+    def _reserve(self) -> None:
+        """The next attempt goes ahead whether or not this succeeds."""
+        view = self.view
+        for _ in range(_LOSSES_MIN if view.version is not None else 0):
+            with suppress(_LostRace, StorageError), Transaction(view) as empty:
+                view.at_latest(partial(empty.commit, _RESERVE))
+                self._reservation = view.version
+                return
+
+    def _give_way(self) -> None:
+        """Wait while another writer has reserved the next version. It may have died since."""
+        view, info = self.view, self.view.snapshot.commit_info
+        is_reserved = (info.get("engineInfo"), info.get("operation")) == (ENGINE, _RESERVE)
+        if is_reserved and view.version != self._reservation:
+            age = max(0, view.now_ms() - info["timestamp"]) / 1000
+            deadline = time.monotonic() + _RESERVED_SECONDS - age
+            while time.monotonic() < deadline:
+                self.retry_if_overtaken()
+                GIVING_WAY()
+                time.sleep(_LOOK_SECONDS)
 
     def _preserves_row_ids(self, actions: Sequence[Action]) -> bool:
         added = (action["add"]["path"] for action in actions if "add" in action)
