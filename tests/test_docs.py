@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from dataclasses import fields, is_dataclass
 from pathlib import Path
+from typing import get_origin, get_type_hints
 
 import click
 import pytest
@@ -15,7 +16,7 @@ import headrace
 from headrace.cli.main import headrace as root_command
 from headrace.cluster.core import names
 from headrace.options import Options
-from headrace.service.configuration import config
+from headrace.service.configuration import config, sections
 from support.processes import wait_until
 from support.topics import Topic
 
@@ -179,11 +180,17 @@ def test_every_key_of_the_config_file_is_documented_in_its_section():
     documented = re.split(
         r"^\| In .*", section("reference/options.md", "headrace.toml"), flags=re.MULTILINE
     )
-    top = {key for key, kind in config._TOP.items() if kind is not dict}
-    top |= {f"flower.{key}" for key in config._FLOWER}
+    hints = get_type_hints(sections.TopSection)
+    top = {key for key, kind in hints.items() if get_origin(kind) is not dict}
+    top |= {f"flower.{key}" for key in get_type_hints(sections.FlowerSection)}
+    others = (
+        sections.TableSection,
+        sections.SourceSection,
+        sections.TopicSection,
+        sections.SubscriptionSection,
+    )
 
-    sections = config._TABLE, config._SOURCE, config._TOPIC, config._SINK
-    assert list(map(first_cells, documented)) == [top, *map(set, sections)]
+    assert list(map(first_cells, documented)) == [top, *(set(get_type_hints(s)) for s in others)]
 
 
 def test_every_environment_variable_is_documented():
