@@ -1,6 +1,8 @@
-"""How long to pause before trying again."""
+"""Pausing: before another try, and between looks at the work of another process."""
 
 import random
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -17,3 +19,17 @@ class Backoff:
         """Return the pause after this many failures in a row, counting from 1."""
         pause = min(self.seconds_max, self.first_seconds * self.growth ** min(failures - 1, 64))
         return pause * (1 - self.jitter * random.random())
+
+
+def wait_while_moving(
+    look: Callable[[], object], stalled_seconds: float, pause_seconds: float = 0.05
+) -> bool:
+    """Look until nothing is left. Return False instead once what is left has stalled."""
+    last, moved_at = None, time.monotonic()
+    while left := look():
+        if left != last:
+            last, moved_at = left, time.monotonic()
+        elif time.monotonic() > moved_at + stalled_seconds:
+            return False
+        time.sleep(pause_seconds)
+    return True

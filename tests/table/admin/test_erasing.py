@@ -11,11 +11,12 @@ from deltalake import write_deltalake
 import headrace
 from headrace import InvalidUsage, Table, VersionNotFound
 from headrace.delta.log import upkeep as log_upkeep
-from headrace.table.admin.erasure.erasing import AFTER_STEP
+from headrace.table.admin.erasure.erasing import AFTER_STEP, Erasure
 from headrace.table.core import transaction
+from headrace.table.reading import stored_keys
 from support.readers import READERS, by_key, read_deltalake
 from support.residue import files_holding
-from support.tables import before_next_commit, counts, rows
+from support.tables import before_next_commit, counts, open_view, rows
 
 # It sorts last, so that it is a file's greatest value.
 SECRET = "zz-top-secret"
@@ -514,3 +515,15 @@ def test_a_later_deletes_condition_that_names_the_key_goes(path):
     table.erase([ADA])
 
     assert residue(path) == []
+
+
+def test_an_erase_follows_the_log_on_from_where_its_preview_left_it(path):
+    table = Table.create(path, key="id", sequence="at")
+    table.upsert(people([1, 2]))
+    view = open_view(path)
+    erasure = Erasure(view, stored_keys(view, [{"id": 7}]), [])
+    assert erasure.preview().versions_lost == 0
+    table.upsert(people([7]))
+    table.delete(people([7], at=5))
+
+    assert erasure.run().oldest_version == 3

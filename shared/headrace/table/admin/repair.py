@@ -15,7 +15,6 @@ from headrace.inputs.batch import Reject
 from headrace.inputs.values.arrays import Integers, Mask, groups_of, one_chunk
 from headrace.inputs.values.json_values import to_json, to_records
 from headrace.parallel import map_in_threads
-from headrace.table.core import journal
 from headrace.table.core.identity import identity_columns, row_hashes
 from headrace.table.core.journal import REJECTS
 from headrace.table.core.keys.hashing import Hashes
@@ -105,9 +104,7 @@ def repair(view: TableView) -> RepairResult:
             )
         lost = np.delete(np.arange(len(rows)), kept)
         records = rejects.reject_records(list(_as_rejects(faults, rows, lost)), {}, view.stamp_ms())
-        segments = view.state.segments(REJECTS)
-        segments = journal.append(view.storage, REJECTS, segments, records, 0, transaction.uploads)
-        state = view.state.with_journal(REJECTS, segments)
+        state = transaction.with_records(view.state, REJECTS, records)
         transaction.commit("DELETE", written.actions, state=state)
         return faults.counts
 

@@ -21,7 +21,7 @@ from headrace.table.core.result import counts_of
 from headrace.table.core.view import TableView
 from headrace.table.journals import replayable
 from headrace.table.journals.replayable import Replay, ReplayStatus, ReplayStatuses
-from headrace.table.merge.effects import EFFECTS
+from headrace.table.merge.effects import STALE
 from headrace.table.standalone import StandaloneWriter
 from headrace.table.write.planning.plan import WritePlan
 from headrace.table.write.planning.refusing import plan_without_refused
@@ -144,7 +144,7 @@ def _stale(standalone: StandaloneWriter, numbers: Integers, batch: Batch) -> lis
         if keys.grouped is not None:
             good = numbers[~np.isin(numbers, [reject.line or 0 for reject in keys.changes.rejects])]
             effects = standalone.writer.plan(keys.changes, keys.grouped, is_late=True).effects
-            return list(good[effects == EFFECTS.index("stale")].tolist())
+            return list(good[effects == STALE].tolist())
     return []
 
 

@@ -7,7 +7,7 @@ nor the cost of a commit grows with the history. No segment is written with more
 
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
@@ -99,6 +99,11 @@ def read_in_slices(storage: Storage, segment: Segment) -> Iterator[pa.Table]:
         yield from read_records_in_slices(storage, segment.path, SEGMENT_ROWS_MAX)
 
 
+def read_all_in_slices(storage: Storage, segments: Iterable[Segment]) -> Iterator[pa.Table]:
+    for segment in segments:
+        yield from read_in_slices(storage, segment)
+
+
 def merge(
     storage: Storage,
     name: str,
@@ -110,16 +115,15 @@ def merge(
     """Write the records of neighbouring segments that have not expired, in as few as hold them."""
     merged: list[Segment] = []
     waiting: list[pa.Table] = []
-    for segment in segments:
-        for records in read_in_slices(storage, segment):
-            if waiting and waiting[0].schema != records.schema:  # They hold a table's own cells.
-                merged += write_segment(storage, name, pa.concat_tables(waiting), prefix, uploads)
-                waiting = []
-            waiting.append(records.filter(pc.greater(records[0], expired)))
-            if sum(map(len, waiting)) >= SEGMENT_ROWS_MAX:
-                joined = pa.concat_tables(waiting)
-                merged.append(_write(storage, name, joined[:SEGMENT_ROWS_MAX], prefix, uploads))
-                waiting = [joined[SEGMENT_ROWS_MAX:]]
+    for records in read_all_in_slices(storage, segments):
+        if waiting and waiting[0].schema != records.schema:  # They hold a table's own cells.
+            merged += write_segment(storage, name, pa.concat_tables(waiting), prefix, uploads)
+            waiting = []
+        waiting.append(records.filter(pc.greater(records[0], expired)))
+        if sum(map(len, waiting)) >= SEGMENT_ROWS_MAX:
+            joined = pa.concat_tables(waiting)
+            merged.append(_write(storage, name, joined[:SEGMENT_ROWS_MAX], prefix, uploads))
+            waiting = [joined[SEGMENT_ROWS_MAX:]]
     if waiting:
         merged += write_segment(storage, name, pa.concat_tables(waiting), prefix, uploads)
     return merged

@@ -9,7 +9,7 @@ empty version that reserves the next, and the others wait for that. It only save
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -32,9 +32,11 @@ from headrace.errors import (
 )
 from headrace.failpoints import Failpoint
 from headrace.storage.storage import Uploads
+from headrace.table.core import journal
 from headrace.table.core.columns.other_programs import with_column_ids
 from headrace.table.core.definition import PATH, Definition, stored_names
 from headrace.table.core.documents import DEFINITION, STATE, Pointer, encode_document, last_erasure
+from headrace.table.core.journal import FOLDED, Segment
 from headrace.table.core.layout import BucketRanges
 from headrace.table.core.metadata import changes_columns, metadata_actions, stored_form
 from headrace.table.core.state import TableState
@@ -176,6 +178,18 @@ class Transaction:
             if self._form is None or not self._form.is_like(now):
                 self._form = now
             return self._form
+
+    def with_records(self, state: TableState, name: str, records: pa.Table) -> TableState:
+        """Stage a journal's new records, and return a state that has them. None expires here."""
+        storage, segments = self.view.storage, state.segments(name)
+        segments = journal.append(storage, name, segments, records, -1, self.uploads)
+        return state.with_journal(name, segments)
+
+    def stage_segments(self, name: str, slices: Iterable[pa.Table | None]) -> list[Segment]:
+        """Write a journal's records under names that vacuum leaves alone after a lost race."""
+        storage, given = self.view.storage, (each for each in slices if each is not None)
+        staged = (journal.write_segment(storage, name, s, FOLDED, self.uploads) for s in given)
+        return list(chain.from_iterable(staged))
 
     def new_vectors(self) -> VectorPack:
         """Return an empty pack, to be filled and then given to `stage_vectors`."""

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from headrace.delta.actions import DataFile
 from headrace.options import DAY
-from headrace.storage.storage import Uploads
 from headrace.table.core import journal
 from headrace.table.core.state import TableState
+from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView
 
 JOURNAL = "copies"
@@ -33,17 +33,16 @@ def all_copies(view: TableView) -> list[tuple[str, str, DataFile]]:
 
 
 def with_copies(
-    view: TableView, target: str, copies: Mapping[str, DataFile], uploads: Uploads
+    transaction: Transaction, target: str, copies: Mapping[str, DataFile]
 ) -> TableState:
+    view = transaction.view
     records = {
         journal.TIME: np.full(len(copies), view.stamp_ms()),
         "target": [target] * len(copies),
         "original": list(copies),
         "add": [json.dumps(copy.add()["add"]) for copy in copies.values()],
     }
-    segments = view.state.segments(JOURNAL)
-    segments = journal.append(view.storage, JOURNAL, segments, pa.table(records), 0, uploads)
-    return view.state.with_journal(JOURNAL, segments)
+    return transaction.with_records(view.state, JOURNAL, pa.table(records))
 
 
 def without_copies(state: TableState) -> TableState:

@@ -15,7 +15,7 @@ from headrace.inputs.batch import Notation
 from headrace.inputs.fit.casting import cast_column
 from headrace.inputs.values.arrays import Integers, one_chunk, to_mask
 from headrace.table.core.documents import STATE_ROOT, document, encode_document
-from headrace.table.core.journal import SegmentCache, read_in_slices
+from headrace.table.core.journal import SegmentCache, read_all_in_slices
 from headrace.table.core.keys.hashing import Grouped, Hashes
 from headrace.table.core.view import TableView
 from headrace.table.journals.tombstones import by_hash, hashes_in, sequence_name, tombstone_records
@@ -67,10 +67,7 @@ def sequences_in(records: pa.Table | pa.RecordBatch, sequence: pa.Schema) -> pa.
 
 def has_erased_keys(view: TableView) -> bool:
     """Say whether any key is erased, and has not been readmitted."""
-    segments = view.state.segments(JOURNAL)
-    found = [
-        hashes_in(each) for segment in segments for each in read_in_slices(view.storage, segment)
-    ]
+    found = list(map(hashes_in, read_all_in_slices(view.storage, view.state.segments(JOURNAL))))
     keys = Grouped.by_key(Hashes.concatenate(found)).keys
     return len(ErasedKeys(view).find(keys, pa.schema([]))[0]) > 0
 
@@ -78,12 +75,11 @@ def has_erased_keys(view: TableView) -> bool:
 def unfinished_erasures(view: TableView) -> tuple[Hashes, set[int]]:
     """Return the keys of the erases that are under way or were cut off, and those' versions."""
     finished, keys, versions = _finished(view), [], set()
-    for segment in view.state.segments(JOURNAL):
-        for records in read_in_slices(view.storage, segment):
-            is_done = pc.is_in(records[VERSION], pa.array([*finished, None], pa.int64()))
-            records = records.filter(pc.invert(is_done))
-            keys.append(hashes_in(records))
-            versions.update(records[VERSION].unique().to_pylist())
+    for records in read_all_in_slices(view.storage, view.state.segments(JOURNAL)):
+        is_done = pc.is_in(records[VERSION], pa.array([*finished, None], pa.int64()))
+        records = records.filter(pc.invert(is_done))
+        keys.append(hashes_in(records))
+        versions.update(records[VERSION].unique().to_pylist())
     return Hashes.concatenate(keys), versions
 
 

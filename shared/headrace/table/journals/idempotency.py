@@ -7,7 +7,7 @@ counts in the stripes of its own time, and is read as those that have its keys n
 import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from headrace.stored import Members
 from headrace.table.core.definition import Definition
 from headrace.table.core.journal import TIME, Segment, SegmentCache
 from headrace.table.core.keys.hashing import Words
-from headrace.table.core.result import WriteResult, result_from_json, result_to_json
+from headrace.table.core.result import WriteResult, combined, result_from_json, result_to_json
 from headrace.table.core.view import TableView
 
 KEY_LENGTH_MAX = 1024
@@ -53,6 +53,11 @@ def check_content(earlier: Sequence[RecordedWrite], content: str) -> None:
 
 def not_done(shards: Collection[int], earlier: Sequence[RecordedWrite]) -> frozenset[int]:
     return frozenset(shards).difference(*(done.shards for done in earlier))
+
+
+def first_result(earlier: Sequence[RecordedWrite]) -> WriteResult:
+    """Return what a repeat of a write gives."""
+    return replace(combined([done.result for done in earlier]), repeated=True)
 
 
 def write_records(view: TableView, by_name: Mapping[str, RecordedWrite]) -> pa.Table:

@@ -32,7 +32,7 @@ from headrace.table.journals.replayable import (
     replayable_records,
     status_records,
 )
-from headrace.table.merge.effects import EFFECTS
+from headrace.table.merge.effects import STALE
 from headrace.table.write.planning.plan import WritePlan
 from headrace.table.write.preparing import Prepared, Shards
 from headrace.table.write.report import Report
@@ -152,7 +152,7 @@ class Bookkeeper:
         earlier, hashing = self._overtaking, (key_schema, view.definition.hash_types)
         if earlier is None or (earlier.key_schema, earlier.definition.hash_types) != hashing:
             earlier = self._overtaking = Overtaking(view.storage, view.definition, key_schema)
-        is_applied = effects < EFFECTS.index("stale")
+        is_applied = effects < STALE
         overtaken = earlier.overtaken(segments, changes, state.misfits, grouped, is_applied, places)
         statuses = [
             (which[self.statuses.of(state, which) < status], status) for which, status in overtaken

@@ -169,9 +169,9 @@ class _Ingest(Generic[OwnPiece]):
                 has_read, size = True, sum(piece.size for piece in group)
                 if self._relay and self._relay.others:
                     if not group[0].is_truncate:  # Each group reads that for itself.
-                        prepared = self._relay.hand_out(
-                            self._at, group, self._records_of(group), prepared
-                        )
+                        records = self._records_of(self._source.combine(group))
+                        prepared = self._relay.hand_out(self._at, group, records, prepared)
+                        del records
                     self._has_read_for_all = True
                 try:
                     goes_on = self._commit(group, prepared)
@@ -204,7 +204,8 @@ class _Ingest(Generic[OwnPiece]):
         for _, alike in groupby(pieces, _likeness):
             for group in gather(alike, lambda p: p.size, self._policy.commit_bytes, ends_commit):
                 is_last, others = rejoins(group[-1]), relay.others if relay else ()
-                records, is_event = self._records_of(group), group[0].is_truncate
+                records = self._records_of(self._source.combine(group))
+                is_event = group[0].is_truncate
                 yield group, None if is_event else prepare_ahead(self._view, *records, others)
                 del records  # Or they would stay in memory beside the next.
                 if is_last or self._should_pause():
@@ -238,7 +239,7 @@ class _Ingest(Generic[OwnPiece]):
             progress = Progress(
                 source=source, name=name, pieces=pieces, start=start, end=end, claim=self._claim
             )
-        batches, shards = self._records_of(read)
+        batches, shards = self._records_of(pieces)
         write = Write(
             batches=batches,
             shards=shards,
@@ -256,9 +257,8 @@ class _Ingest(Generic[OwnPiece]):
         self._done.pieces += len(read)
         self._acknowledged = self._at = {**self._at, **end}
 
-    def _records_of(self, read: Sequence[OwnPiece]) -> tuple[list[Batch], Shards]:
+    def _records_of(self, pieces: Sequence[OwnPiece]) -> tuple[list[Batch], Shards]:
         """A source without a name cannot be read again, so it is for all keys, however divided."""
-        pieces = self._source.combine(read)
         batches = [piece.batch for piece in pieces if piece.batch is not None]
         if not batches or self._source.name is None:
             return batches, None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -62,16 +62,6 @@ class Write:
     is_handed_over: bool = False  # The batches are stand-ins, so it cannot be prepared again.
     commit_lock: Callable[[], AbstractContextManager[object]] | None = None  # It only saves races.
     precondition: Callable[[], object] | None = None  # Called before each attempt. It may raise.
-    _named_us: list[int] = field(default_factory=list, compare=False)  # At the first attempt.
-
-    def batches_for(self, view: TableView) -> Sequence[Batch]:
-        """Return the batches, whose names mean the columns that they did at the first attempt."""
-        now = view.definition.shaping.named_us
-        if not self._named_us:
-            self._named_us.append(now)
-        if (first := self._named_us[0]) == now:
-            return self.batches
-        return [replace(b, named_us=first) if b.named_us is None else b for b in self.batches]
 
     @property
     def truncation(self) -> Truncation | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from headrace.failpoints import Failpoint
-from headrace.inputs.batch import Truncation
+from headrace.inputs.batch import Batch, Truncation
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Objects
 from headrace.table.buckets.fill_counts import FillCounts
@@ -25,7 +25,7 @@ from headrace.table.core.view import TableView
 from headrace.table.journals import idempotency
 from headrace.table.journals.idempotency import RecordedWrite, WriteJournal
 from headrace.table.journals.replayable import ReplayStatus
-from headrace.table.merge.effects import EFFECTS, REJECTED
+from headrace.table.merge.effects import EFFECTS, REJECTED, STALE
 from headrace.table.write.bookkeeping import Bookkeeper
 from headrace.table.write.planning.lookup import Lookup
 from headrace.table.write.planning.plan import WritePlan, plan_write
@@ -57,9 +57,25 @@ class _Unprepared(Exception):
 
 
 @dataclass
+class _NamedBatches:
+    """A write's batches, whose names mean the columns that they did at its first attempt."""
+
+    batches: Sequence[Batch]
+    named_us: int | None = None
+
+    def at(self, view: TableView) -> Sequence[Batch]:
+        now = view.definition.shaping.named_us
+        self.named_us = first = now if self.named_us is None else self.named_us
+        if first == now:
+            return self.batches
+        return [replace(b, named_us=first) if b.named_us is None else b for b in self.batches]
+
+
+@dataclass
 class _Work:
     """What an attempt leaves for the next."""
 
+    batches: _NamedBatches
     files: StagedFiles
     prepared: Prepared | None
     locks: ExitStack
@@ -125,22 +141,22 @@ class Writer:
         earlier = view.at_latest(earlier_writes)
         idempotency.check_content(earlier, write.fingerprint(view.roles))
         if not idempotency.not_done(range(view.definition.stripes), earlier):
-            return replace(combined([done.result for done in earlier]), repeated=True)
+            return idempotency.first_result(earlier)
         # Some groups have written a push of these rows, and a push is held in memory anyway.
         return self._write_batches(replace(write, batches=[stream.whole()], stream=None))
 
     def _write_batches(self, write: Write) -> WriteResult:
-        prepared, result = write.prepared, None
+        prepared, result, batches = write.prepared, None, _NamedBatches(write.batches)
         while result is None:
             try:
                 with Transaction(self.view) as transaction, ExitStack() as locks:
                     sharding = self.view.definition.sharding
-                    work = _Work(StagedFiles(transaction), prepared, locks, sharding)
+                    work = _Work(batches, StagedFiles(transaction), prepared, locks, sharding)
                     result = transaction.run(partial(self._attempt, write, work))
             except _Unprepared as stopped:
                 shards = stopped.shards
             if result is None:
-                widen = partial(widen_and_prepare, self.view, write.batches_for(self.view), shards)
+                widen = partial(widen_and_prepare, self.view, batches.at(self.view), shards)
                 prepared = self.view.at_latest(partial(widen, may_pause=write.progress is not None))
         return result
 
@@ -156,11 +172,11 @@ class Writer:
         view.check_writable()
         if work.sharding != view.definition.sharding:
             work.files, work.sharding = StagedFiles(transaction), view.definition.sharding
-        batches, earlier = write.batches_for(view), []
+        batches, earlier = work.batches.at(view), []
         if (key := write.idempotency_key) and (earlier := self.recorded_writes([key])[key]):
             idempotency.check_content(earlier, write.fingerprint(view.roles))
             if not (shards := idempotency.not_done(range(view.definition.stripes), earlier)):
-                return replace(combined([done.result for done in earlier]), repeated=True)
+                return idempotency.first_result(earlier)
         if not (work.prepared and work.prepared.is_for(view, shards)):
             if write.is_handed_over:
                 raise PositionMoved("The table has changed since another group fitted the records.")
@@ -249,7 +265,7 @@ def _with_doubts_rejected(
     prepared: Prepared, plan: WritePlan, if_stale: Objects
 ) -> tuple[Prepared, WritePlan]:
     # A delete that finds no row may have come early, and its tombstone would stop nothing.
-    is_idle = np.isin(plan.effects, [EFFECTS.index("stale"), EFFECTS.index("absent")])
+    is_idle = np.isin(plan.effects, [STALE, EFFECTS.index("absent")])
     rows = np.flatnonzero(is_idle & if_stale.astype(np.bool_))
     effects, rejects = plan.effects.copy(), if_stale[rows].tolist()
     effects[rows] = REJECTED

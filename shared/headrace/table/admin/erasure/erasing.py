@@ -19,11 +19,10 @@ from headrace.delta.vectors import to_rows
 from headrace.errors import InvalidUsage
 from headrace.failpoints import Failpoint
 from headrace.table.admin.erasure import marking, subscribers
+from headrace.table.admin.erasure.dead_files import DeadFiles
 from headrace.table.admin.erasure.earlier_states import earlier_states
 from headrace.table.admin.erasure.leftovers import clear_first_commit, find_leftovers
-from headrace.table.admin.erasure.reach import Past
 from headrace.table.admin.erasure.scrubbing import Scrubber
-from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.finder import KeyFinder
 from headrace.table.admin.past.walk import oldest_readable
 from headrace.table.cache.purging import purge_cache
@@ -97,19 +96,19 @@ class Erasure:
         self._every_key, _ = Hashes.concatenate([self._keys, unfinished]).sort()
         self._own = KeyFinder(view, self._keys)
         self._all = KeyFinder(view, self._every_key) if len(unfinished) else self._own
-        self._scrubber = Scrubber(view, keys)
+        self._scrubber, self._dead = Scrubber(view, keys), DeadFiles(view)
 
     def preview(self) -> EraseResult:
         return self._view.at_latest(self._preview)
 
     def run(self, clear_elsewhere: Callable[[], Sequence[str]] = list) -> EraseResult:
         """`clear_elsewhere` is the last step, and returns sentences on what it has not reached."""
-        view, on_progress = self._view, self._on_progress
+        view, dead, on_progress = self._view, self._dead, self._on_progress
         on_progress("Searching the data files...")
-        holders = view.at_latest(self._holders)
+        holders = view.at_latest(self._all.present_holders)
         readable = range(oldest_readable(view), view.snapshot.version + 1)
         absent = view.at_latest(self._count_absent)
-        marked = marking.mark(view, self._keys, self._scrubber, self._own)
+        marked = marking.mark(view, self._keys, self._scrubber, self._own, dead)
         AFTER_STEP(1)
         while True:
             searched, metadata = self._rewrite_holders()
@@ -119,20 +118,19 @@ class Erasure:
                 break
         version, needed = fenced
         AFTER_STEP(3)
-        past = view.at_latest(partial(Past.read, view))
-        oldest = past.first_clean_version(self._all, searched, version - 1, on_progress)
-        oldest = max(oldest, past.after_mentions(self._scrubber.mentions.are_in, version - 1))
-        lost = subscribers.let_pass(view, oldest, past, on_progress)
+        view.at_latest(dead.catch_up)
+        oldest = self._first_clean_version(searched, version - 1)
+        lost = subscribers.let_pass(view, oldest, dead, on_progress)
         needed |= view.at_latest(partial(paths_in_use, view))
         needed |= view.at_latest(
             partial(earlier_states, view, listed.files, oldest, self._every_key)
         )
-        leftovers = find_leftovers(view, listed, needed, past, oldest, self._all)
+        leftovers = find_leftovers(view, listed, needed, dead, oldest, self._all)
         self._forget(oldest, leftovers.deleted)
         left = [f"{path} in the table's folder; delete it yourself." for path in leftovers.left]
         left += clear_elsewhere()
         note_finished(view, self._versions | {marked.version or 0})
-        if view.at_latest(partial(marking.live_rows, view, self._own)):
+        if view.at_latest(self._own.live_rows):
             left.append(_RETURNED)
         result = self._result(marked.deleted, absent, len(holders), readable, oldest, lost)
         return replace(result, unreached=(*result.unreached, *left))
@@ -141,21 +139,23 @@ class Erasure:
         view = self._view
         view.check_writable()
         self._on_progress("Searching the data files...")
-        holders, past, version = self._holders(), Past.read(view), view.snapshot.version
-        rows = sum(len(live) for _, live in marking.live_rows(view, self._own))
-        oldest = version + 1
-        if not holders:
-            oldest = past.first_clean_version(self._all, version, version, self._on_progress)
-            oldest = max(oldest, past.after_mentions(self._scrubber.mentions.are_in, version))
-        past.changes += [oldest] if rows else []
+        holders, version = self._all.present_holders(), view.snapshot.version
+        self._dead.catch_up()
+        rows = sum(len(live) for _, live in self._own.live_rows())
+        oldest = version + 1 if holders else self._first_clean_version(version, version)
         lost = [
             name
             for name, each in subscribers.behind(view, oldest).items()
             if not subscribers.is_running(each)
-            and subscribers.has_changes_ahead(each, past, oldest)
+            and (rows or subscribers.has_changes_ahead(each, self._dead, oldest))
         ]
         readable = range(oldest_readable(view), version + 1)
         return self._result(rows, self._count_absent(), len(holders), readable, oldest, lost)
+
+    def _first_clean_version(self, added_by: int, removed_by: int) -> int:
+        return self._dead.first_clean_version(
+            self._all, self._scrubber.mentions, added_by, removed_by, self._on_progress
+        )
 
     def _result(
         self, rows: int, absent: int, files: int, readable: range, oldest: int, lost: Sequence[str]
@@ -175,22 +175,19 @@ class Erasure:
 
     def _count_absent(self) -> int:
         view = self._view
-        key, live = view.columns(view.definition.key), marking.live_rows(view, self._own)
+        key, live = view.columns(view.definition.key), self._own.live_rows()
         found = (read_rows(view.storage, file, key, to_rows(rows)) for file, rows in live)
         present = marking.distinct_hashes(view, pa.concat_tables([key.empty_table(), *found]))
         return len(self._keys) - len(present)
-
-    def _holders(self) -> marking.Holders:
-        view = self._view
-        files = list(view.snapshot.files.values())
-        return self._all.holders(files, PastColumns.of(view, view.snapshot))
 
     def _rewrite_holders(self) -> tuple[int, object]:
         """Return the version that was searched, and its metadata. A live row has come since."""
         view = self._view
 
         def masking() -> list[str]:
-            return [file.path for file, rows in self._holders() if rows & view.mask(file)]
+            return [
+                file.path for file, rows in self._all.present_holders() if rows & view.mask(file)
+            ]
 
         paths = view.at_latest(masking)
         searched, total = (view.snapshot.version, view.snapshot.metadata), len(paths)

@@ -9,7 +9,7 @@ from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
 from headrace.inputs.values.arrays import Integers, one_chunk, to_indices, to_mask
-from headrace.table.admin.erasure.reach import Past
+from headrace.table.admin.erasure.dead_files import DeadFiles
 from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.finder import KeyFinder
 from headrace.table.core.identity import identity_columns, row_hashes
@@ -30,10 +30,9 @@ class LastSequences:
     A higher one that a restore has undone takes its place, or that load could come again.
     """
 
-    def __init__(self, view: TableView, keys: Hashes, finder: KeyFinder) -> None:
-        self._view, self._keys, self._finder = view, keys, finder
+    def __init__(self, view: TableView, keys: Hashes, finder: KeyFinder, dead: DeadFiles) -> None:
+        self._view, self._keys, self._finder, self._dead = view, keys, finder, dead
         self._erased, self._tombstones = ErasedKeys(view), SegmentCache(view.storage, self._own)
-        self._past: Past | None = None
 
     def of(self, live: Sequence[tuple[DataFile, BitMap]]) -> list[pa.Array]:
         view = self._view
@@ -52,9 +51,9 @@ class LastSequences:
         return list(map(one_chunk, values.columns))
 
     def _undone(self, today: PastColumns) -> Iterator[_Keyed]:
-        self._past = past = self._past or Past.read(self._view)
-        live = self._view.snapshot.files.values() if past.is_restored else ()
-        for file, columns in [*past.undone_files(), *((file, today) for file in live)]:
+        self._dead.catch_up()
+        live = self._view.snapshot.files.values() if self._dead.is_restored else ()
+        for file, columns in [*self._dead.undone_files(), *((file, today) for file in live)]:
             with suppress(FileNotFoundError):  # It is vacuumed.
                 if rows := self._finder.rows_in(file, columns):
                     yield from self._read(file, columns, rows)

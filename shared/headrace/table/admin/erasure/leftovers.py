@@ -12,7 +12,7 @@ from headrace.options import HOUR
 from headrace.storage.backend import FileEntry
 from headrace.storage.local_folder import STAGING
 from headrace.storage.storage import Storage
-from headrace.table.admin.erasure.reach import Past
+from headrace.table.admin.erasure.dead_files import DeadFiles
 from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.finder import KeyFinder
 from headrace.table.core.documents import DEFINITION, STATE_ROOT
@@ -35,15 +35,15 @@ def find_leftovers(
     view: TableView,
     listed: FolderListing,
     needed: set[str],
-    past: Past,
+    dead: DeadFiles,
     oldest: int,
     finder: KeyFinder,
 ) -> Leftovers:
     """The files were listed before a fence, and `needed` has those that its version uses."""
-    found, expired = Leftovers([], []), past.dead_before(oldest)
+    found, expired = Leftovers([], []), dead.paths_before(oldest)
     for entry in listed.files:
         path = entry.path
-        is_spared = path in past.dead or listed.is_in_inner_table(path)
+        is_spared = path in dead.by_path or listed.is_in_inner_table(path)
         if path in needed or (is_spared and path not in expired):
             continue
         if path.startswith(f"{STATE_ROOT}/"):

@@ -20,7 +20,6 @@ from headrace.inputs.values.plain_arrays import take_plain
 from headrace.table.admin.erasure.mentions import Mentions
 from headrace.table.core import journal
 from headrace.table.core.journal import (
-    FOLDED,
     IDEMPOTENCY,
     RECEIPTS,
     REJECTS,
@@ -74,12 +73,11 @@ class Scrubber:
 
     def scrubbed(self, transaction: Transaction) -> TableState:
         """Stage the segments that change, and return the state that has those in their place."""
-        storage, uploads, state = self._view.storage, transaction.uploads, self._view.state
+        state = self._view.state
         for name, old, slices in self._changes():
             new = self._staged.get(old)
             if new is None or not all(transaction.holds(each.path) for each in new):
-                staged = (journal.write_segment(storage, name, s, FOLDED, uploads) for s in slices)
-                new = self._staged[old] = [each for some in staged for each in some]
+                new = self._staged[old] = transaction.stage_segments(name, slices)
             at = (segments := state.segments(name)).index(old)
             state = state.with_journal(name, [*segments[:at], *new, *segments[at + 1 :]])
         return without_copies(without_notices(state))

@@ -1,10 +1,10 @@
 """Getting a table's named subscriptions past the history that an erase is about to take."""
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from headrace.table.admin.erasure.reach import Past
+from headrace.backoff import wait_while_moving
+from headrace.table.admin.erasure.dead_files import DeadFiles
 from headrace.table.core.subscriptions import (
     FeedPosition,
     Subscribed,
@@ -27,28 +27,28 @@ def is_running(subscribed: Subscribed) -> bool:
     return subscribed.reached is None
 
 
-def has_changes_ahead(subscribed: Subscribed, past: Past, oldest: int) -> bool:
+def has_changes_ahead(subscribed: Subscribed, dead: DeadFiles, oldest: int) -> bool:
     """Of the commits before the log's start, nobody can say that they changed nothing."""
     position = subscribed.position
-    is_unknown = position.is_snapshot or position.base_version < past.oldest > 0
-    return is_unknown or any(position.version <= n <= oldest for n in past.changes)
+    is_unknown = position.is_snapshot or position.base_version < dead.oldest > 0
+    return is_unknown or any(position.version <= n <= oldest for n in dead.changes)
 
 
 def let_pass(
-    view: TableView, oldest: int, past: Past, on_progress: Callable[[str], None]
+    view: TableView, oldest: int, dead: DeadFiles, on_progress: Callable[[str], None]
 ) -> list[str]:
     """Wait for the running ones while they move. Return those that must start again."""
-    last, moved_at = dict[str, FeedPosition](), time.monotonic()
-    while running := {n: s.position for n, s in behind(view, oldest).items() if is_running(s)}:
-        if running != last:
-            last, moved_at = running, time.monotonic()
-        elif time.monotonic() > moved_at + STALLED_SECONDS:
-            break
-        on_progress(f"Waiting for the subscription {min(running)} to read the delete...")
-        time.sleep(_LOOK_SECONDS)
+
+    def running() -> dict[str, FeedPosition]:
+        found = {name: s.position for name, s in behind(view, oldest).items() if is_running(s)}
+        if found:
+            on_progress(f"Waiting for the subscription {min(found)} to read the delete...")
+        return found
+
+    wait_while_moving(running, STALLED_SECONDS, _LOOK_SECONDS)
     lost = []
     for name, subscribed in behind(view, oldest).items():
-        if has_changes_ahead(subscribed, past, oldest):
+        if has_changes_ahead(subscribed, dead, oldest):
             lost.append(name)
         else:
             moved = replace(subscribed, position=FeedPosition(oldest + 1), last_read=None)

@@ -28,6 +28,16 @@ class KeyFinder:
         found = zip(files, map_in_threads(lambda f: self.rows_in(f, columns), files), strict=True)
         return [(file, rows) for file, rows in found if rows]
 
+    def present_holders(self) -> list[tuple[DataFile, BitMap]]:
+        """As `holders`, for the files of the view's version."""
+        snapshot = self._view.snapshot
+        return self.holders(list(snapshot.files.values()), PastColumns.of(self._view, snapshot))
+
+    def live_rows(self) -> list[tuple[DataFile, BitMap]]:
+        """As `present_holders`, without the rows that are masked."""
+        found = self.present_holders()
+        return [(file, live) for file, rows in found if (live := rows - self._view.mask(file))]
+
     def rows_in(self, file: DataFile, columns: PastColumns) -> BitMap | None:
         """Return None for a file that does not have the key's columns."""
         if file.path not in self._found:

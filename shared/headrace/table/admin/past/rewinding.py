@@ -1,6 +1,6 @@
 """The part of a table's state that a restore takes back: its tombstones and its floors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -15,7 +15,7 @@ from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.commits import commits, entry_of
 from headrace.table.core import journal
 from headrace.table.core.documents import STATE
-from headrace.table.core.journal import FOLDED, TIME, TOMBSTONES, Segment
+from headrace.table.core.journal import TIME, TOMBSTONES, Segment
 from headrace.table.core.state import Floor, TableState
 from headrace.table.core.transaction import Transaction
 from headrace.table.core.view import TableView
@@ -39,8 +39,9 @@ class Rewound:
         floor = _floor_of(state) if state else () if _is_truncated_since(view, past) else None
         if state is not None and _has_todays_cells(view, columns):
             with suppress(FileNotFoundError):
-                return cls(_stage(transaction, _records(view, state.segments(TOMBSTONES))), floor)
-        return cls(_stage(transaction, _made_by(view, past.version)), floor)
+                records = journal.read_all_in_slices(view.storage, state.segments(TOMBSTONES))
+                return cls(transaction.stage_segments(TOMBSTONES, records), floor)
+        return cls(transaction.stage_segments(TOMBSTONES, _made_by(view, past.version)), floor)
 
     def applied_to(self, view: TableView) -> TableState:
         state = view.state.with_journal(TOMBSTONES, self.tombstones)
@@ -69,22 +70,11 @@ def _floor_of(state: TableState) -> Floor:
     return floors.pop() if len(floors) == 1 else ()
 
 
-def _records(view: TableView, segments: Sequence[Segment]) -> Iterator[pa.Table]:
-    for segment in segments:
-        yield from journal.read_in_slices(view.storage, segment)
-
-
 def _made_by(view: TableView, version: int) -> Iterator[pa.Table]:
     """Yield those of today's tombstones that are no younger than a version."""
     actions = []
     with suppress(FileNotFoundError):
         actions = read_commit(view.storage, version)
     time_ms = round(entry_of(view, version, actions).time.timestamp() * 1000)
-    for records in _records(view, view.state.segments(TOMBSTONES)):
+    for records in journal.read_all_in_slices(view.storage, view.state.segments(TOMBSTONES)):
         yield records.filter(pc.less_equal(records[TIME], time_ms))
-
-
-def _stage(transaction: Transaction, records: Iterator[pa.Table]) -> list[Segment]:
-    storage, uploads = transaction.view.storage, transaction.uploads
-    staged = (journal.write_segment(storage, TOMBSTONES, r, FOLDED, uploads) for r in records)
-    return [segment for segments in staged for segment in segments]

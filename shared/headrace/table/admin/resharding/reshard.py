@@ -1,12 +1,12 @@
 """A reshard as a user asks for it. Every step is in the table, so asking again goes on with it."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from headrace.errors import HeadraceError, InvalidUsage
+from headrace.backoff import wait_while_moving
+from headrace.errors import HeadraceError
 from headrace.failpoints import Failpoint
 from headrace.table.admin.resharding.rebucketing import rebucket
 from headrace.table.admin.resharding.switch import commit_pending, switch
@@ -50,8 +50,6 @@ def reshard(
 ) -> ReshardResult:
     """Switch to a number of shards and, with `rewrite`, then move the rows into their buckets."""
     check_shards(shards)
-    if not isinstance(rewrite, bool):
-        raise InvalidUsage(f"rewrite must be True or False, not {rewrite!r}.")
     before = transact(view, partial(_ask, shards))
     _await_groups(view, shards, show)
     transact(view, partial(_switch_alone, shards))
@@ -81,19 +79,24 @@ def _ask(shards: int, transaction: Transaction) -> int:
 
 
 def _await_groups(view: TableView, shards: int, show: Callable[[str], None]) -> None:
-    seen, deadline = None, 0.0
-    while (pending := view.at_latest(lambda: view.state.reshard)) and pending.shards == shards:
-        if pending != seen:
-            seen, deadline = pending, time.monotonic() + PATIENCE_SECONDS
-            groups = counted(len({*pending.owners}), "group")
+    shown = None
+
+    def request() -> PendingReshard | None:
+        nonlocal shown
+        pending = view.at_latest(lambda: view.state.reshard)
+        if pending is None or pending.shards != shards:
+            return None
+        if pending != shown:
+            shown, groups = pending, counted(len({*pending.owners}), "group")
             show(
                 f"Indexing the new shards' keys, {len(pending.ready)} of {groups} ready."
                 if pending.owners
                 else "Waiting for the cluster to place the new shards."
             )
-        if AWAITING_GROUPS(pending) or time.monotonic() > deadline:
-            return
-        time.sleep(_LOOK_SECONDS if view.storage.is_local else _REMOTE_LOOK_SECONDS)
+        return None if AWAITING_GROUPS(pending) else pending
+
+    pause_seconds = _LOOK_SECONDS if view.storage.is_local else _REMOTE_LOOK_SECONDS
+    wait_while_moving(request, PATIENCE_SECONDS, pause_seconds)
 
 
 def _switch_alone(shards: int, transaction: Transaction) -> None:

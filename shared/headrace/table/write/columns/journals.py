@@ -34,8 +34,7 @@ def journals_after(
     def rewritten(name: str, change: Callable[[pa.Table], pa.Table]) -> TableState:
         segments = [
             segment
-            for old in state.segments(name)
-            for records in journal.read_in_slices(view.storage, old)
+            for records in journal.read_all_in_slices(view.storage, state.segments(name))
             for segment in journal.write_segment(
                 view.storage, name, change(records), uploads=uploads
             )

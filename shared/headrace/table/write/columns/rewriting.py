@@ -118,7 +118,7 @@ class Rewriting:
         check_may_copy(view, files)
         known = self._copy(transaction, files, retyped)
         if any(file.path not in known for file in files):
-            state = copies.with_copies(view, self._label, self._made, transaction.uploads)
+            state = copies.with_copies(transaction, self._label, self._made)
             copied = [copy.path for copy in self._made.values()]
             transaction.commit("COPY FILES", state=state, keeps=copied)
             return None

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
 from headrace.delta.vectors import to_rows
 from headrace.inputs.batch import Reject
 from headrace.inputs.values.arrays import Integers
-from headrace.table.core.journal import FOLDED, REJECTS, REPLAYABLE, Segment, write_segment
+from headrace.table.core.journal import REJECTS, REPLAYABLE, Segment
 from headrace.table.core.transaction import Transaction
 from headrace.table.write.bookkeeping import records_of_rejects
 from headrace.table.write.streams.spooled_rows import SpooledRows
@@ -45,7 +44,7 @@ def stage_rejects(transaction: Transaction, stream: SpooledRows, survey: Survey)
         changes = survey.types.fit(stream.batch(stream.read(chunk), chunk.arrival))
         transaction.uploads.finish()  # An upload holds its file's content until it ends.
         for name, records in records_of_rejects(changes, number, view.stamp_ms()).items():
-            segments[name] += stage_segments(transaction, name, records)
+            segments[name] += transaction.stage_segments(name, [records])
         reported += changes.rejects[: REPORTED_REJECTS_MAX - len(reported)]
         arrival.append(chunk.start + to_rows(survey.bad[chunk]).astype(np.int64))
         number += len(changes.rejects)
@@ -53,10 +52,3 @@ def stage_rejects(transaction: Transaction, stream: SpooledRows, survey: Survey)
     return StagedRejects(
         first=first, arrival=np.concatenate(arrival), segments=segments, reported=reported
     )
-
-
-def stage_segments(transaction: Transaction, name: str, records: pa.Table | None) -> list[Segment]:
-    """Write records under the kind of name that vacuum leaves alone after a lost race."""
-    if records is None:
-        return []
-    return write_segment(transaction.view.storage, name, records, FOLDED, transaction.uploads)

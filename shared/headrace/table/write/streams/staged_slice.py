@@ -32,7 +32,7 @@ from headrace.table.write.staged_files import StagedFiles
 from headrace.table.write.streams.slicing import Records, Slice
 from headrace.table.write.streams.spool import Spool, Ticket
 from headrace.table.write.streams.spooled_rows import SpooledRows
-from headrace.table.write.streams.staged_rejects import StagedRejects, stage_segments
+from headrace.table.write.streams.staged_rejects import StagedRejects
 from headrace.table.write.streams.survey import Survey, hashes_of_keys
 
 _BITMAPS = pa.schema({"path": pa.string(), "rows": pa.binary()})
@@ -99,7 +99,7 @@ class SliceStager:
             own = slice(planned.carried, None)
             counts.update(count_records(planned.changes, planned.plan.effects, own))
             transaction.uploads.finish()  # An upload holds its file's content until it ends.
-            statuses += stage_segments(transaction, REPLAY_STATUSES, self._statuses(planned))
+            statuses += transaction.stage_segments(REPLAY_STATUSES, [self._statuses(planned)])
             high = planned.grouped.keys.high
             words = high if words is None else np.union1d(words, high)
             for file, rows in zip(planned.plan.found.files, planned.plan.found.rows, strict=True):
@@ -112,7 +112,7 @@ class SliceStager:
             notices=plan.notices,
             actions=StagedFiles(transaction).stage(plan.new_rows, []).actions,
             segments={
-                TOMBSTONES: stage_segments(transaction, TOMBSTONES, plan.tombstones),
+                TOMBSTONES: transaction.stage_segments(TOMBSTONES, [plan.tombstones]),
                 REPLAY_STATUSES: statuses,
             },
             added=plan.assignment.added,

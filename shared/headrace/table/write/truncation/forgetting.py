@@ -10,7 +10,6 @@ from headrace.inputs.values.arrays import Integers
 from headrace.storage.storage import Uploads
 from headrace.table.core import journal
 from headrace.table.core.journal import REPLAYABLE, TOMBSTONES, Segment
-from headrace.table.core.keys.hashing import Hashes
 from headrace.table.core.state import TableState
 from headrace.table.journals.replayable import (
     ReplayStatus,
@@ -19,6 +18,7 @@ from headrace.table.journals.replayable import (
     status_records,
     whole_keys,
 )
+from headrace.table.journals.tombstones import hashes_in
 from headrace.table.write.sharing.shards import shards_of
 from headrace.table.write.truncation.reach import Reach
 
@@ -38,8 +38,7 @@ def _others_tombstones(
     storage, sharding = reach.view.storage, reach.view.definition.sharding
     for segment in segments:
         for records in journal.read_in_slices(storage, segment):
-            keys = Hashes(records["hash_high"].to_numpy(), records["hash_low"].to_numpy())
-            kept = records.filter(~reach.takes(sharding.stripes_of(keys), None))
+            kept = records.filter(~reach.takes(sharding.stripes_of(hashes_in(records)), None))
             if len(kept) == segment.rows:
                 yield segment
             else:
@@ -57,12 +56,11 @@ def truncated_rejects(reach: Reach, statuses: ReplayStatuses) -> pa.Table:
 def _taken_rejects(reach: Reach) -> Iterator[Integers]:
     view, definition = reach.view, reach.view.definition
     key_schema = view.columns(definition.key if view.snapshot.schema else [])
-    for segment in view.state.segments(REPLAYABLE):
-        for records in journal.read_in_slices(view.storage, segment):
-            for numbers, batch in numbered_batches(records):
-                sequences = None
-                if reach.floor and key_schema:
-                    columns = view.columns(definition.sequence)
-                    fits, sequences = whole_keys(batch, columns, definition.roles)
-                    sequences = sequences.take(pa.array(np.cumsum(fits) - 1, mask=~fits))
-                yield numbers[reach.takes(shards_of(batch, key_schema, definition), sequences)]
+    for records in journal.read_all_in_slices(view.storage, view.state.segments(REPLAYABLE)):
+        for numbers, batch in numbered_batches(records):
+            sequences = None
+            if reach.floor and key_schema:
+                columns = view.columns(definition.sequence)
+                fits, sequences = whole_keys(batch, columns, definition.roles)
+                sequences = sequences.take(pa.array(np.cumsum(fits) - 1, mask=~fits))
+            yield numbers[reach.takes(shards_of(batch, key_schema, definition), sequences)]

@@ -36,6 +36,7 @@ def ending_deletes(reach: Reach, event: Batch) -> Iterator[Batch]:
             operation=Operation.DELETE,
             is_shaped=True,
             is_strict=True,
+            named_us=view.definition.shaping.named_us,
             modified_us=event.modified_us,
             origin=event.origin,
         )

@@ -43,7 +43,7 @@ class _Repeated(Exception):
     """The write's idempotency key has been used for all shards."""
 
     def __init__(self, earlier: Sequence[RecordedWrite]) -> None:
-        self.result = replace(combined([done.result for done in earlier]), repeated=True)
+        self.result = idempotency.first_result(earlier)
 
 
 @dataclass(frozen=True)
