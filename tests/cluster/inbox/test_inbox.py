@@ -9,9 +9,10 @@ import pytest
 import headrace
 from headrace.cluster.core import names, records
 from headrace.cluster.core.transport.connection import connect
-from headrace.cluster.inbox.inbox import Inbox
-from headrace.cluster.inbox.pushes import DECODING_PUSH
+from headrace.cluster.inbox.inbox import Inbox, PushHeader
+from headrace.cluster.inbox.pushes import DECODING_PUSH, encode_push
 from headrace.cluster.rebalance import migration
+from headrace.inputs.batch import Batch
 from headrace.storage.storage import AFTER_READ
 from headrace.table.core.fence import Fenced, hand_over, keep_with
 from headrace.table.core.keys.hashing import hash_keys
@@ -164,6 +165,45 @@ def test_mistakes_are_refused_at_once_and_an_empty_push_commits_nothing(rig):
         rig.client.upsert("t", {"id": 1})
     assert counts(rig.client.upsert("t", []).wait(0)) == {}
     assert rig.groups[0].drain("t") == "0 pushes"
+
+
+def test_rows_that_take_no_bytes_count_against_the_limit(rig):
+    rig = rig(options={"push_max_bytes": "10kB"})
+
+    for keys in (pa.nulls(20_000), pa.RunEndEncodedArray.from_arrays([20_000], [1])):
+        with pytest.raises(headrace.InvalidInput, match="raise push_max_bytes"):
+            rig.client.upsert("t", pa.table({"id": keys}))
+
+
+def test_a_push_task_past_the_limit_never_reaches_the_inbox(rig):
+    rig = rig(options={"push_max_bytes": "10kB"})
+
+    with pytest.raises(headrace.InvalidInput, match="raise push_max_bytes"):
+        rig.groups[0].accept("upsert", "task", "t", rows(range(5000)))
+
+    assert rig.groups[0].drain("t") == "0 pushes"
+
+
+@pytest.mark.parametrize("keys", [pa.nulls(20_000), pa.repeat(1, 200_000)], ids=["null", "lz4"])
+def test_a_worker_refuses_a_push_that_unpacks_past_the_limit(rig, path, keys):
+    rig, content = (
+        rig(options={"push_max_bytes": "10kB"}),
+        encode_push(Batch(rows=pa.table({"id": keys}))),
+    )
+    inbox = Inbox(connect(rig.server.url, as_text=False), "t")
+    inbox.append(PushHeader("large"), content, str(path), bytes_max=10**6)
+
+    assert counts(rig.wait(rig.client.upsert("t", rows([2])))) == {"inserted": 1}
+    assert ["push_max_bytes" in reject.reason for reject in rig.rejects()] == [True]
+
+
+def test_a_push_that_was_accepted_is_written_although_the_limit_is_lowered(rig):
+    rig = rig()
+    receipt = rig.client.upsert("t", rows(range(200_000)))
+
+    rig.table.alter(options={"push_max_bytes": "10kB"})
+
+    assert counts(rig.wait(receipt)) == {"inserted": 200_000}
 
 
 def test_a_full_inbox_makes_a_push_wait_and_then_fail(rig, monkeypatch):

@@ -112,7 +112,8 @@ class ServedTable:
         return self._send(header, batch, wait_seconds)
 
     def _send(self, header: PushHeader, batch: Batch, wait_seconds: float) -> "Receipt":
-        if (size := encoded_size(batch)) > (bytes_max := self._option("push_max_bytes")):
+        size = max(encoded_size(batch), len(batch.rows))  # Nulls and runs take no bytes a row.
+        if size > (bytes_max := self._option("push_max_bytes")):
             # Each part of a sync that was split would delete the rows of the others.
             fix = "use Table.sync or a landing folder" if header.sync else "split it"
             raise InvalidInput(

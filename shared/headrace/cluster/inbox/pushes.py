@@ -132,7 +132,7 @@ def encode_push(batch: Batch) -> bytes:
     return stream + zlib.crc32(stream).to_bytes(4)
 
 
-def _decode_push(content: bytes) -> Batch:
+def _decode_push(content: bytes, bytes_max: int) -> Batch:
     # The producers of release 0.1 add no checksum.
     if not content.endswith(_END_OF_STREAM) and (
         zlib.crc32(memoryview(content)[:-4]).to_bytes(4) != content[-4:]
@@ -140,6 +140,10 @@ def _decode_push(content: bytes) -> Batch:
         raise InvalidInput("The push was damaged in Redis, and fails its checksum; send it again.")
     with refusing_unknown():
         batch = decode_batch(content)
+    if (size := max(batch.size, len(batch.rows))) > bytes_max:
+        raise InvalidInput(
+            f"The push unpacks to {size:,} bytes, which is over push_max_bytes; split it."
+        )
     if batch.is_shaped or batch.left_out is not None or batch.refusals is not None:
         raise InvalidInput(
             "The push says that it is shaped already; send it with Headrace's client."
@@ -153,7 +157,8 @@ def read_push(
     owed: Mapping[int, Position],
     verdicts: Sequence[RecordedWrite],
     earlier: Sequence[RecordedWrite],
-    roles: Roles | None = None,
+    roles: Roles,
+    bytes_max: int,
 ) -> Push:
     DECODING_PUSH(entry)
     push, header = Push(entry, frozenset(owed), verdicts=verdicts), entry.header
@@ -167,7 +172,8 @@ def read_push(
     if refusal := next((verdict.error for verdict in verdicts if verdict.error), None):
         return replace(push, error=_error_from(*refusal))
     try:
-        batch = _decode_push(rows)
+        # What the inbox has accepted at its true size stands, even if the limit is lower now.
+        batch = _decode_push(rows, max(entry.cost, bytes_max))
         push = replace(
             push,
             batch=replace(

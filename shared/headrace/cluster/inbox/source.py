@@ -194,11 +194,20 @@ class InboxSource(Source[PushPiece]):
         keyed: Recorded,
         guard: CrashGuard,
     ) -> Iterator[PushPiece]:
-        ends = _ends(start, entries)
+        view, ends = self._view, _ends(start, entries)
         for count, (entry, rows) in enumerate(self._with_rows(entries), 1):
             verdicts, earlier = answered[entry.header.push], keyed.get(entry.header.key or "", [])
             owed = {shard: start[shard] for shard in not_done(start, verdicts)}
-            read = partial(read_push, entry, rows, owed, verdicts, earlier, self._view.roles)
+            read = partial(
+                read_push,
+                entry,
+                rows,
+                owed,
+                verdicts,
+                earlier,
+                view.roles,
+                view.options.push_max_bytes,
+            )
             if (push := guard.decode(entry.header.push, read)) is None:
                 reason = f"Reading the push stopped the worker {STRIKES_MAX} times; check its rows."
                 push = Push(entry, frozenset(owed), verdicts=verdicts).refused(InvalidInput(reason))
