@@ -196,6 +196,30 @@ def test_the_key_may_come_from_the_message_and_a_tombstone_deletes_it(topic, reg
     assert ["has the key column 'id'" in reject.reason for reject in table.rejects()] == [True] * 2
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_messages_of_one_form_give_the_key_one_type_however_they_are_cut(
+    topic, tmp_path, monkeypatch, seed
+):
+    chance, outcomes = random.Random(seed), []
+    keys = chance.choice([[1, 2, 3], ["a", "b", "c"], ["1", "2", "007"], ["2026-03-01"]])
+    has_fields, is_in_value = seed % 2, seed // 2 % 2
+    for step, key in enumerate(chance.choices(keys, k=8)):
+        value = {"v": step} | ({"id": key} if is_in_value else {})
+        is_tombstone = step < 7 and chance.random() < 0.4
+        message = {"id": key} if has_fields else str(key), None if is_tombstone else value
+        topic.send(message, partition=0)
+    sequence = chance.choice([None, "_offset", "_timestamp"])
+
+    for cut in (1, chance.randrange(2, 8), 8):
+        monkeypatch.setattr(broker, "_CONSUMED_MAX", cut)
+        monkeypatch.setattr(broker, "_PIECE_MESSAGES", cut)
+        table = headrace.Table.create(tmp_path / str(cut), key="id", sequence=sequence)
+        table.load(topic.url)
+        outcomes.append((table.schema.field("id").type, rows(tmp_path / str(cut)), table.rejects()))
+
+    assert outcomes == [outcomes[0]] * 3
+
+
 @pytest.mark.parametrize("is_one_batch", [True, False])
 def test_a_message_key_that_is_not_the_rows_deletes_nothing(topic, path, is_one_batch):
     table = headrace.Table.create(path, key="id")
