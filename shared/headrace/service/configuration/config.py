@@ -129,6 +129,14 @@ def read_sections(name: str) -> Config:
                 tables = _with_topic(*fed, tables, top.tables.keys())
             else:
                 mirrors.append(_mirror(*sources.read_named(SourceSection, *named), mirrors))
+    for table, mirror in product(tables, mirrors):
+        with _noting(mistakes, section_name := f"tables.{table.name}"):
+            if overlap(resolve(table.path), mirror.lake):
+                raise at.mistake(
+                    f"{section_name}.path",
+                    f"overlaps that of the source {mirror.name}; give each its own folder.",
+                )
+    tables = [table for table in tables if f"tables.{table.name}" not in mistakes]
     for named in top.subscriptions.items():
         with _noting(mistakes, f"subscriptions.{named[0]}"):
             section = at.inner("subscriptions").read_named(SubscriptionSection, *named)
@@ -152,6 +160,10 @@ def nearby_config() -> Config | None:
     with suppress(InvalidUsage):
         return read_sections("headrace.toml")
     return None
+
+
+def overlap(one: str, other: str) -> bool:
+    return is_within(one, other) or is_within(other, one)
 
 
 @contextmanager
@@ -249,7 +261,7 @@ def _mirror(name: str, at: Heading, section: SourceSection, others: list[Mirror]
         )
         check_driver()
     for other in others:
-        if is_within(other.lake, mirror.lake) or is_within(mirror.lake, other.lake):
+        if overlap(other.lake, mirror.lake):
             raise at.mistake("path", f"overlaps that of {other.name}; give each its own folder.")
     return mirror
 
