@@ -9,7 +9,7 @@ from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.transport import settings
 from headrace.cluster.core.transport.connection import check_redis, connect, reporting_outages
 from headrace.errors import HeadraceError, InvalidUsage
-from headrace.service.configuration.checking import check_tables, topic_problems
+from headrace.service.configuration.checking import check_tables
 from headrace.service.configuration.config import read_config, read_sections
 from headrace.service.configuration.live_config import LiveConfig, state_dir_of
 from headrace.service.mirror_watch import MirrorWatch
@@ -155,8 +155,8 @@ def check_config(file: str, *, redis_url: str | None, state_dir: str | None) -> 
     changes = {name: table.changes for name, table in tables.items() if table.changes}
     warnings = {name: table.warnings for name, table in tables.items() if table.warnings}
     for name, checked in tables.items():
-        for url, problem in topic_problems(checked):
-            mistakes[f"{name} {url}"] = f"{config.file}: tables.{name}: {problem}"
+        for problem in checked.input_problems():
+            mistakes[f"{name} {problem}"] = f"{config.file}: tables.{name}: {problem}"
     known = list(tables)
     for mirror in config.mirrors:
         from headrace.sources.postgres.preview import preview

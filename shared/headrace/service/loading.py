@@ -11,10 +11,7 @@ from headrace.cluster.core.registry import Failure
 from headrace.cluster.core.transport.connection import check_redis
 from headrace.cluster.registrar import Declared
 from headrace.declaration import Declaration
-from headrace.errors import HeadraceError, InvalidInput, InvalidUsage, ServiceError, StorageError
-from headrace.inputs.fit.conform import check_batches
-from headrace.inputs.formats.input_file import ReadSettings
-from headrace.inputs.formats.readers import read_chunks
+from headrace.errors import HeadraceError, InvalidUsage, ServiceError, StorageError
 from headrace.service.reporter import Reporter
 from headrace.service.service import Service, serving
 from headrace.service.supervision.stopping import StopRequest
@@ -29,9 +26,9 @@ from headrace.sources.landing.folder import (
     check_apart,
     check_cleaning,
     check_modes,
+    check_some_file_fits,
 )
 from headrace.sources.landing.listing import Folder
-from headrace.sources.landing.parts import input_file
 from headrace.storage.storage import Storage
 from headrace.table.admin import declare
 from headrace.table.core.view import TableView
@@ -79,9 +76,7 @@ def load_folders(
     check_modes(folders, flags.format)
     listings = [_first_listing(folder, may_wait=not (once or is_new)) for folder in folders]
     if is_new or (once and flags.format != "auto"):
-        _check_some_file_fits(
-            folders, listings, view.read_settings(ReadSettings(format=flags.format))
-        )
+        check_some_file_fits(dict(zip(folders, listings, strict=True)), flags.format)
     topics = [_checked(topic, view, flags.format, once=once, is_new=is_new) for topic in topics]
     confirms_cleaning = "clean_source" in flags.options
     check_cleaning(folders, confirms_cleaning=confirms_cleaning)
@@ -180,25 +175,3 @@ def _supervise(
         told = {failure.message for failure in failures if failure.times}
         time.sleep(_TICK_SECONDS)
     return False
-
-
-def _check_some_file_fits(
-    folders: Sequence[LandingFolder], listings: Sequence[Listing], settings: ReadSettings
-) -> None:
-    """Catch a misspelt key before it is fixed, and a wrong format before it rejects all."""
-    errors = []
-    for folder, listing in zip(folders, listings, strict=True):
-        for entry in (entry for entry in listing.new if entry.size):
-            try:
-                chunk = next(read_chunks(input_file(folder.storage, entry, settings)))
-                check_batches(
-                    [chunk.batch], folder.view.snapshot.schema, folder.view.definition.roles
-                )
-            except InvalidInput as error:
-                errors.append(error)
-            except FileNotFoundError:
-                continue
-            else:
-                return
-    if errors:
-        raise errors[0]

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from headrace.cluster.core.registry import Registration
 from headrace.cluster.registrar import Declared
-from headrace.errors import HeadraceError, InvalidUsage
+from headrace.errors import HeadraceError, InvalidInput, InvalidUsage, MissingColumn, StorageError
 from headrace.options import Options, parse_options
-from headrace.service.configuration.config import Config, TableConfig, blaming
+from headrace.service.configuration.config import Config, TableConfig, blaming, overlap
 from headrace.service.reporter import Reporter
 from headrace.sources.kafka.opening import open_topic
 from headrace.sources.kafka.settings import Topic
@@ -20,9 +20,10 @@ from headrace.sources.landing.folder import (
     check_apart,
     check_cleaning,
     check_modes,
+    check_some_file_fits,
 )
 from headrace.sources.landing.listing import Folder
-from headrace.storage.storage import Storage, is_within
+from headrace.storage.storage import Storage
 from headrace.table.admin import declare
 from headrace.table.admin.columns.outdated import edits_to_make, up_to_date
 from headrace.table.core.view import TableView
@@ -45,11 +46,39 @@ class CheckedTable:
 
     def _open(self, reporter: Reporter) -> TableView:
         table = self.config
-        view, is_new = declare.open_or_define(table.path, table.flags, sets_any_option=True)
+        view, is_new = _open_or_define(table)
+        if is_new:
+            self._check_files_have_columns(view)
         view = declare.save(view, table.flags, is_new=is_new)
         reporter.attaching(landing := LandingFolder.of(view, self.folders))
         attach(landing, confirms_cleaning=_confirms_cleaning(table))
         return view
+
+    def input_problems(self) -> Iterator[str]:
+        """Ask the brokers, and try the first input on a table that is new. It can take a while."""
+        table = self.config
+        try:
+            view, is_new = _open_or_define(table)
+            if is_new:
+                self._check_files_have_columns(view)
+        except MissingColumn as error:
+            yield str(error)
+        except HeadraceError:
+            return  # It is among the warnings.
+        for topic in table.topics:
+            try:
+                open_topic(topic, view, table.flags.format).try_first_piece()
+            except HeadraceError as error:
+                yield str(error)
+
+    def _check_files_have_columns(self, view: TableView) -> None:
+        """A key cannot be corrected once the table exists. Any other fault only rejects a file."""
+        try:
+            listings = {each: each.list_files() for each in LandingFolder.of(view, self.folders)}
+            check_some_file_fits(listings, self.config.flags.format)
+        except (InvalidInput, StorageError) as error:
+            if isinstance(error, MissingColumn):
+                raise
 
 
 def check_tables(
@@ -99,7 +128,7 @@ def _check(
     check_apart([folder.storage for folder in folders], storage, Storage(state_dir))
     ours = storage.location
     for name, other in locations.items():
-        if name != table.name and (is_within(other, ours) or is_within(ours, other)):
+        if name != table.name and overlap(other, ours):
             raise InvalidUsage(f"Its path overlaps that of {name}; give each its own folder.")
     checked = CheckedTable(config=table, location=ours, folders=folders)
     checked.warnings.extend(
@@ -108,7 +137,7 @@ def _check(
         if folder.storage.is_local and not os.path.isdir(folder.storage.location)
     )
     try:
-        view, is_new = declare.open_or_define(table.path, table.flags, sets_any_option=True)
+        view, is_new = _open_or_define(table)
         landing = LandingFolder.of(view, folders)
         check_modes(landing, table.flags.format)
         check_cleaning(landing, confirms_cleaning=_confirms_cleaning(table))
@@ -128,15 +157,26 @@ def _check(
     return checked
 
 
-def topic_problems(table: CheckedTable) -> Iterator[tuple[str, str]]:
-    """Ask the brokers, and try the first messages on a table that is new. This can take a while."""
-    config = table.config
-    for topic in config.topics:
-        try:
-            view, _ = declare.open_or_define(config.path, config.flags, sets_any_option=True)
-            open_topic(topic, view, config.flags.format).try_first_piece()
-        except HeadraceError as error:
-            yield topic.url, str(error)
+def _open_or_define(table: TableConfig) -> tuple[TableView, bool]:
+    try:
+        return declare.open_or_define(table.path, table.flags, sets_any_option=True)
+    except InvalidUsage as error:
+        # The refusal of what only a new table can have. Most likely, the first was mistyped.
+        if str(error).endswith("use a new table.") and _has_had_no_row(
+            storage := Storage(table.path)
+        ):
+            raise InvalidUsage(
+                f"{error} This one has never had a row, so you can stop the service, delete "
+                f"{storage.location}, and start again. Its rejects go with it, and its files and "
+                "topics are read again."
+            ) from None
+        raise
+
+
+def _has_had_no_row(storage: Storage) -> bool:
+    view = TableView.open(storage)
+    view.catch_up()
+    return not view.snapshot.schema
 
 
 def _serving_changes(served: Registration, table: CheckedTable) -> Iterator[str]:

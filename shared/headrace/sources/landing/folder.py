@@ -1,10 +1,13 @@
 """A landing folder as one table's source: which of its files are new, too old, or done with."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from headrace.errors import InvalidUsage
+from headrace.errors import InvalidInput, InvalidUsage
+from headrace.inputs.fit.conform import check_batches
+from headrace.inputs.formats.input_file import ReadSettings
+from headrace.inputs.formats.readers import read_chunks
 from headrace.sources.landing.exports import Export, find_exports, is_marker
 from headrace.sources.landing.folder_records import (
     SourceRecord,
@@ -20,6 +23,7 @@ from headrace.sources.landing.folder_records import (
 from headrace.sources.landing.full_loads import loading_order
 from headrace.sources.landing.listing import Folder, is_ignored
 from headrace.sources.landing.outcomes import FileStatus, Logged
+from headrace.sources.landing.parts import input_file
 from headrace.sources.landing.seen_log import SeenLog
 from headrace.storage.backend import FileEntry
 from headrace.storage.storage import Storage, is_within
@@ -290,6 +294,26 @@ def check_modes(folders: Sequence[LandingFolder], format: str) -> None:
                 f"The format {chosen} says itself what each record changes, so "
                 f"{folder.storage.location} cannot be loaded as patches; use the mode upsert."
             )
+
+
+def check_some_file_fits(listings: Mapping[LandingFolder, Listing], format: str) -> None:
+    """Catch a misspelt key before it is fixed, and a wrong format before it rejects all."""
+    errors = []
+    for folder, listing in listings.items():
+        view = folder.view
+        settings = view.read_settings(ReadSettings(format=format))
+        for entry in (entry for entry in listing.new if entry.size):
+            try:
+                chunk = next(read_chunks(input_file(folder.storage, entry, settings)))
+                check_batches([chunk.batch], view.snapshot.schema, view.definition.roles)
+            except InvalidInput as error:
+                errors.append(error)
+            except FileNotFoundError:
+                continue
+            else:
+                return
+    if errors:
+        raise errors[0]
 
 
 def check_cleaning(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None:
