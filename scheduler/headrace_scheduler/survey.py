@@ -123,9 +123,8 @@ class Survey:
         before = rest.unbucketed
         rest.unbucketed = len(unbucketed_files(view)) if view.definition.reshards else 0
         if is_due := bool(view.state.reshard) or rest.unbucketed < before:
-            owners = read_routing(self._redis, name).owners
-            for group in open_groups(self._redis, owners):
-                self._jobs.wakeups.send(names.RESHARD, names.group_queue(group), name)
+            groups = open_groups(self._redis, read_routing(self._redis, name).owners)
+            self._jobs.wakeups.wake_groups(names.RESHARD, groups, name)
         return is_due
 
 

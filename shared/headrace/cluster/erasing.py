@@ -1,7 +1,7 @@
 """Clearing Redis of erased rows. Its files have each push long after it is committed."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -24,6 +24,12 @@ def forget_quotes(redis: Redis, tables: Iterable[str]) -> None:
         outcome = cast(bytes | None, redis.lindex(key, 0)) or b""
         if b'"rejects": [[' in outcome or outcome.startswith(b'{"error"'):
             redis.delete(key)
+
+
+def drop_chunks(redis: Redis, tables: Collection[str]) -> None:
+    """Drop the queued changes of these mirrored tables, or else of all. Their slots have them."""
+    for key in map(names.chunks_key, tables) if tables else redis.keys(names.chunks_key("*")):
+        redis.delete(key)
 
 
 def tables_at(redis: Redis, location: str) -> list[str]:

@@ -10,10 +10,9 @@ from typing import cast
 from redis import Redis
 
 from headrace.cluster.core import names
-from headrace.cluster.core.agenda import make_due
+from headrace.cluster.core.agenda import make_poll_due
 from headrace.cluster.core.mirror import RedisMirror, is_placed, stored_routing
 from headrace.cluster.core.registry import Failure, Registration, Registry
-from headrace.cluster.core.routing import read_routing
 from headrace.cluster.core.transport.settings import lease_seconds, round_seconds
 from headrace.cluster.inbox.inbox import SOURCE, Bookmark
 from headrace.cluster.rebalance.balancing import emptied_groups
@@ -120,7 +119,7 @@ class Registrar:
                 if table.lease_seconds is None:
                     self._registered[name] = table.to_json()
                 if is_new:  # Its folders may be other ones.
-                    make_due(self._redis, names.POLL, name, read_routing(self._redis, name).owners)
+                    make_poll_due(self._redis, name)
 
     def failures(self) -> list[tuple[str, Failure]]:
         if time.monotonic() >= self._look_at:
@@ -194,7 +193,7 @@ class Registrar:
                 view.at_latest(partial(getattr, view, "state"))
                 self._definitions[name] = number
                 # Its new options may be about its folders.
-                make_due(self._redis, names.POLL, name, read_routing(self._redis, name).owners)
+                make_poll_due(self._redis, name)
 
     def _claim_name(self, table: Registration, view: TableView) -> None:
         def has_left(location: str, table_id: str | None) -> bool:

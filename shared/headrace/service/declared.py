@@ -1,17 +1,13 @@
 """Running what a `headrace.toml` declares: the whole cluster, or its beat, feeds or readers."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
 
-from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.transport import settings
 from headrace.cluster.core.transport.connection import check_redis, connect, reporting_outages
-from headrace.errors import HeadraceError, InvalidUsage
-from headrace.service.configuration.checking import check_tables
-from headrace.service.configuration.config import read_config, read_sections
-from headrace.service.configuration.live_config import LiveConfig, state_dir_of
+from headrace.errors import InvalidUsage
+from headrace.service.configuration.config import read_config, state_dir_of
+from headrace.service.configuration.live_config import LiveConfig
 from headrace.service.mirror_watch import MirrorWatch
 from headrace.service.processes import (
     beat_part,
@@ -20,23 +16,13 @@ from headrace.service.processes import (
     reader_part,
     sink_part,
 )
-from headrace.service.reporter import Reporter
-from headrace.service.running import required_url, running_url
+from headrace.service.reporter import Reporter, Troubles
+from headrace.service.running import required_url
 from headrace.service.service import Service, serving, start_registrar
 from headrace.service.supervision.stopping import StopRequest
 from headrace.service.supervision.supervisor import Supervisor
 
 _TICK_SECONDS = 0.25
-
-
-@dataclass(frozen=True, kw_only=True)
-class ConfigReport:
-    """What serving a file would do, by table."""
-
-    changes: dict[str, list[str]]
-    unchanged: list[str]
-    warnings: dict[str, list[str]]
-    mistakes: list[str]
 
 
 def run_cluster(
@@ -143,55 +129,6 @@ def run_readers(
     keep_running([reader_part(mirror, url, state) for mirror in config.mirrors], reporter.note)
 
 
-def check_config(file: str, *, redis_url: str | None, state_dir: str | None) -> ConfigReport:
-    """Compare the file with its tables, and with the cluster if that is running."""
-    config = read_sections(file)
-    state = state_dir_of(config, state_dir)
-    served = []
-    if url := running_url(redis_url or config.redis, state):
-        with reporting_outages():
-            served = _served_from(config.file.resolve(), Registry(connect(url)).tables())
-    tables, mistakes = check_tables(config, state, {}, served)
-    changes = {name: table.changes for name, table in tables.items() if table.changes}
-    warnings = {name: table.warnings for name, table in tables.items() if table.warnings}
-    for name, checked in tables.items():
-        for problem in checked.input_problems():
-            mistakes[f"{name} {problem}"] = f"{config.file}: tables.{name}: {problem}"
-    known = list(tables)
-    for mirror in config.mirrors:
-        from headrace.sources.postgres.preview import preview
-
-        try:
-            found = preview(mirror)
-        except HeadraceError as error:
-            mistakes[f"sources.{mirror.name}"] = f"{config.file}: sources.{mirror.name}: {error}"
-        else:
-            known += found.tables
-            mistakes |= {
-                each: f"{config.file}: sources.{mirror.name}: {each}" for each in found.mistakes
-            }
-            changes |= found.changes
-            warnings |= {mirror.name: found.warnings} if found.warnings else {}
-    for table in served:
-        sections = {f"tables.{table.name}", f"sources.{table.name.partition('.')[0]}"}
-        if table.name not in known and sections.isdisjoint(mistakes):
-            changes[table.name] = ["stop serving it, and keep its files"]
-    return ConfigReport(
-        changes=changes,
-        unchanged=[name for name in known if name not in changes],
-        warnings=warnings,
-        mistakes=list(mistakes.values()),
-    )
-
-
-def _served_from(file: Path, tables: Sequence[Registration]) -> list[Registration]:
-    """A file that declares none of them is taken for a draft of the one in its folder."""
-    beside = [
-        table for table in tables if table.config and Path(table.config).parent == file.parent
-    ]
-    return [table for table in beside if table.config == str(file)] or beside
-
-
 def _supervise(
     service: Service,
     live: LiveConfig,
@@ -201,7 +138,7 @@ def _supervise(
     stop: StopRequest,
     reporter: Reporter,
 ) -> None:
-    told: set[str] = set()
+    troubles = Troubles(reporter)
     registrar, redis = service.registrar, connect(service.url)
     registrar.mistakes, registrar.sinks = list(live.mistakes.values()), list(live.sinks)
     while not stop.is_set:
@@ -212,12 +149,9 @@ def _supervise(
             registrar.mistakes, registrar.sinks = list(live.mistakes.values()), list(live.sinks)
             keep_parts()
         failures = ((f"{name}: " if name else "", failure) for name, failure in service.supervise())
-        messages = {
+        troubles.update(
             prefix + failure.message
             for prefix, failure in failures
             if failure.times and failure.message not in live.mistakes.values()
-        }
-        for message in sorted(messages - told):
-            reporter.note(f"Retrying: {message}")
-        told = messages
+        )
         time.sleep(_TICK_SECONDS)

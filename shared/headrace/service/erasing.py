@@ -9,7 +9,6 @@ from pathlib import Path
 import pyarrow as pa
 
 from headrace.cluster import erasing
-from headrace.cluster.core import names
 from headrace.cluster.core.leases import live_parts
 from headrace.cluster.core.registry import Registry
 from headrace.cluster.core.transport.connection import connect, reporting_outages
@@ -110,8 +109,10 @@ class ServiceErasure:
 
     def _served(self, url: str) -> list[str]:
         """Return the names under which a service that is running has the table."""
-        redis = connect(url)
-        tables = Registry(redis).tables() if live_parts(redis) else []
+        return self._registered(url) if live_parts(connect(url)) else []
+
+    def _registered(self, url: str) -> list[str]:
+        tables = Registry(connect(url)).tables()
         return [each.name for each in tables if each.location == self._location]
 
     @contextmanager
@@ -130,14 +131,8 @@ class ServiceErasure:
             has_waiting = any(Inbox(redis, name).backlog().pushes for name in stopped)
             for name in served:
                 has_waiting |= not erasing.await_pushes(redis, name, self._on_progress)
-            tables = Registry(connect(url)).tables()
-            known = {*stopped, *(each.name for each in tables if each.location == self._location)}
-            # A mirror's slot has these changes too, and its reader reads them again.
-            for key in (
-                map(names.chunks_key, served) if served else redis.keys(names.chunks_key("*"))
-            ):
-                redis.delete(key)
-            erasing.forget_quotes(redis, known)
+            erasing.drop_chunks(redis, served)
+            erasing.forget_quotes(redis, {*stopped, *self._registered(url)})
             if is_embedded:
                 self._on_progress("Rewriting Redis's files...")
                 erasing.rewrite_files(redis)

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from headrace.cluster.core import names
@@ -12,12 +12,12 @@ from headrace.cluster.core.transport.connection import check_redis
 from headrace.cluster.registrar import Declared
 from headrace.declaration import Declaration
 from headrace.errors import HeadraceError, InvalidUsage, ServiceError, StorageError
-from headrace.service.reporter import Reporter
+from headrace.service.reporter import Reporter, Troubles
 from headrace.service.service import Service, serving
 from headrace.service.supervision.stopping import StopRequest
 from headrace.service.supervision.supervisor import Supervisor
 from headrace.service.watch import Watch
-from headrace.sources.kafka.opening import open_topic
+from headrace.sources.kafka.opening import open_checked
 from headrace.sources.kafka.settings import Topic, declare_topic, is_topic
 from headrace.sources.landing.folder import (
     LandingFolder,
@@ -34,7 +34,6 @@ from headrace.table.admin import declare
 from headrace.table.core.view import TableView
 
 _TICK_SECONDS = 0.1
-_FAILURES_MAX = 5  # With --once, of an error that may pass.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,12 +116,7 @@ def load_folders(
 def _checked(topic: Topic, view: TableView, format: str, *, once: bool, is_new: bool) -> Topic:
     """A service waits for the broker of a table that it has had before."""
     topic.client_settings()
-    if not (once or is_new):
-        return topic
-    source = open_topic(topic, view, format)
-    ends = source.look().ends
-    source.try_first_piece()
-    return replace(topic, until=list(ends)) if once else topic
+    return open_checked(topic, view, format, once=once).topic if once or is_new else topic
 
 
 def _first_listing(folder: LandingFolder, *, may_wait: bool) -> Listing:
@@ -139,8 +133,7 @@ def _supervise(
     service: Service, watch: Watch, stop: StopRequest, reporter: Reporter, *, once: bool
 ) -> bool:
     """Return True when --once has nothing left to do, and False when asked to stop."""
-    told: set[str] = set()
-    own_failures, left = 0, 1
+    troubles, own_failures, left = Troubles(reporter), 0, 1
     while not stop.is_set:
         failures = [failure for _, failure in service.supervise()]
         try:
@@ -167,11 +160,12 @@ def _supervise(
                 return True
             reporter.waiting(files, once=once) if messages is None else reporter.consuming(messages)
         for failure in failures:
-            is_final = not failure.is_transient or failure.times >= _FAILURES_MAX
-            if once and is_final and not (left and failure.task in names.MAINTENANCE_TASKS):
+            if (
+                once
+                and failure.is_lasting
+                and not (left and failure.task in names.MAINTENANCE_TASKS)
+            ):
                 raise ServiceError(failure.message)
-            if failure.times and failure.message not in told:
-                reporter.note(f"Retrying: {failure.message}")
-        told = {failure.message for failure in failures if failure.times}
+        troubles.update(failure.message for failure in failures if failure.times)
         time.sleep(_TICK_SECONDS)
     return False

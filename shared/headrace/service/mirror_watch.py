@@ -14,7 +14,7 @@ from headrace.cluster.core.sources import (
 )
 from headrace.cluster.registrar import Declared
 from headrace.errors import HeadraceError
-from headrace.service.reporter import Reporter
+from headrace.service.reporter import Reporter, Troubles
 from headrace.sources.postgres.destination.records import MIRROR_PATH, MirrorRecord, read_record
 from headrace.sources.postgres.settings import Mirror, TableName
 from headrace.sources.postgres.status import MirrorStatus
@@ -65,7 +65,7 @@ class _Watched:
         self._ids: dict[TableName, str] = {}  # Of the tables as they were opened.
         self._first: ReaderReport | None = None
         self._heard = "", -1  # The reader, and the number of its last note that was passed on.
-        self._told: set[str] = set()
+        self._troubles = Troubles(reporter)
         with suppress(HeadraceError):  # The reader meets it too, and reports it.
             record = read_record(Storage(mirror.lake), MIRROR_PATH, MirrorRecord)
             listed = [name for name, at in record.tables if at] if record else []
@@ -90,11 +90,8 @@ class _Watched:
             if number > heard:
                 self._reporter.note(message)
                 self._heard = report.holder, number
-        troubles = {f"{t.name}: {t.trouble.message}" for t in status.tables if t.trouble}
-        troubles |= {status.trouble.message} if status.trouble else set()
-        for message in sorted(troubles - self._told):
-            self._reporter.note(f"Retrying: {message}")
-        self._told = troubles
+        troubles = [f"{t.name}: {t.trouble.message}" for t in status.tables if t.trouble]
+        self._troubles.update([*troubles, status.trouble.message] if status.trouble else troubles)
         behind = [table for table in status.tables if table.state != "following"]
         self._reporter.copying([] if status.trouble else behind)
 

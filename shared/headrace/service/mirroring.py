@@ -13,7 +13,7 @@ from headrace.cluster.core.transport.connection import check_redis, connect
 from headrace.errors import InvalidUsage, ServiceError
 from headrace.service.mirror_watch import MirrorWatch
 from headrace.service.processes import reader_part
-from headrace.service.reporter import Reporter
+from headrace.service.reporter import Reporter, Troubles
 from headrace.service.service import Service, serving
 from headrace.service.supervision.stopping import StopRequest
 from headrace.service.supervision.supervisor import Supervisor
@@ -23,7 +23,6 @@ from headrace.storage.storage import Storage, is_within
 from headrace.table.core.result import WriteResult
 
 _TICK_SECONDS = 0.1
-_FAILURES_MAX = 5  # With --once, of an error that may pass.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,20 +94,18 @@ def _supervise(
     reporter: Reporter,
 ) -> list[str] | None:
     """Return the tables' failures once the others have caught up, or None when asked to stop."""
-    redis, told = connect(service.url), set[str]()
+    redis, troubles = connect(service.url), Troubles(reporter)
     while not stop.is_set:
         if watch.follow(redis, [mirror]):
             service.declare(watch.declared, service.registrar.groups)
         failures, lasting = service.supervise(), {}
-        messages = {f"{name or 'Redis'}: {each.message}" for name, each in failures if each.times}
-        for message in sorted(messages - told):
-            reporter.note(f"Retrying: {message}")
-        told = messages
+        troubles.update(
+            f"{name or 'Redis'}: {each.message}" for name, each in failures if each.times
+        )
         for name, failure in failures if run else ():
-            is_final = not failure.is_transient or failure.times >= _FAILURES_MAX
-            if is_final and name is None:
+            if failure.is_lasting and name is None:
                 raise ServiceError(failure.message)
-            if is_final and name and failure.task == names.DRAIN:
+            if failure.is_lasting and name and failure.task == names.DRAIN:
                 lasting[name.removeprefix(f"{mirror.name}.")] = failure.message
         if run and run.is_done(status := watch.status_of(mirror.name), but_for=lasting):
             return [*failures_of(status), *(f"{name}: {why}" for name, why in lasting.items())]

@@ -1,7 +1,7 @@
 """How the service tells its caller what is happening. It prints nothing itself."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -50,3 +50,18 @@ class Reporter:
 
     def stopping(self) -> None:
         """The load has ended, and its processes are about to be stopped."""
+
+
+class Troubles:
+    """Troubles that last, of which a reporter is told once each, and again only if one returns."""
+
+    def __init__(self, reporter: Reporter, label: str = "Retrying") -> None:
+        self._reporter, self._label = reporter, label
+        self._told: dict[str, None] = {}
+
+    def update(self, messages: Iterable[str]) -> None:
+        """These are all that there are now."""
+        earlier, self._told = self._told, dict.fromkeys(messages)
+        for message in self._told:
+            if message not in earlier:
+                self._reporter.note(f"{self._label}: {message}")

@@ -24,7 +24,7 @@ from headrace.cluster.core.transport.connection import (
 from headrace.cluster.inbox.inbox import Inbox
 from headrace.cluster.registrar import Declared, Registrar
 from headrace.service.processes import beat_part, part_for
-from headrace.service.reporter import Reporter
+from headrace.service.reporter import Reporter, Troubles
 from headrace.service.supervision import embedded_redis
 from headrace.service.supervision.supervisor import ChildProcess, Supervisor
 
@@ -54,7 +54,7 @@ class Service:
         self._silent_renewals = 0  # Since beat last said that it is alive.
         self._started = self._renewed = time.monotonic()
         self._outages = 0
-        self._told: set[str] = set()
+        self._unheeded = Troubles(reporter, "Not taken up")
         binary_redis = connect(url, as_text=False)
         inboxes = (Inbox(binary_redis, name) for name in registrar.names)
         self._first_pushes = [
@@ -66,7 +66,8 @@ class Service:
         self._supervisor.restart_dead_parts()
         try:
             if time.monotonic() - self._renewed > _RENEW_SECONDS:
-                self._renew_registrations()
+                self.registrar.renew()
+                self._unheeded.update(self.registrar.unheeded)
                 self._also()
                 self._replace_frozen_beat()
                 self._renewed = time.monotonic()
@@ -98,13 +99,6 @@ class Service:
         for part in (part for part in wanted if not any(map(part.runs_as, running))):
             kept.append(part)
             self._supervisor.start(part)
-
-    def _renew_registrations(self) -> None:
-        self.registrar.renew()
-        for message in self.registrar.unheeded:
-            if message not in self._told:
-                self._reporter.note(f"Not taken up: {message}")
-        self._told = set(self.registrar.unheeded)
 
     def _replace_frozen_beat(self) -> None:
         """Renewals are counted, not seconds, so that an outage of Redis is not held against it."""

@@ -1,1 +1,1 @@
-"""Where rows come from, besides the inbox: named files and landing folders."""
+"""Where rows come from, besides the inbox: named files, landing folders, topics and databases."""

@@ -9,21 +9,21 @@ from functools import partial
 import pyarrow as pa
 
 from headrace.declaration import Rows
-from headrace.errors import InvalidUsage, StorageError, UnreadableFile
+from headrace.errors import StorageError, UnreadableFile
 from headrace.inputs.batch import Batch, Operation, count_from_one
 from headrace.inputs.formats.input_file import InputFile, Offset, ReadSettings
 from headrace.inputs.formats.readers import read_chunks
 from headrace.inputs.rows import batch_from_rows
 from headrace.inputs.streams import CHUNK_BYTES, CHUNK_ROWS, is_stream, read_stream
 from headrace.inputs.values.arrays import Integers
-from headrace.sources.files import named_files
+from headrace.sources.files import check_outside, named_files
 from headrace.sources.landing.exports import find_exports
 from headrace.sources.landing.listing import MARKER, Folder
 from headrace.sources.landing.parts import input_file
-from headrace.storage.storage import Storage, is_within
+from headrace.storage.storage import Storage
 from headrace.table.core.provenance import Provenance
 from headrace.table.core.view import TableView
-from headrace.table.sync.comparison import ExportChunk
+from headrace.table.sync.comparison import Comparison, ExportChunk
 from headrace.table.sync.differences import Difference
 from headrace.table.write.crash_guard import CrashGuard
 from headrace.table.write.source import Piece, Positions, Source
@@ -58,6 +58,17 @@ class Differences(Source[DifferencePiece]):
         return self._provenance
 
 
+def go_on_comparing(comparison: Comparison, subject: str, should_pause: Callable[[], bool]) -> bool:
+    """Take a worker's turn at a comparison. Return False if it paused before its end."""
+    try:
+        return not any(should_pause() for _ in comparison.steps)
+    except FileNotFoundError as error:
+        raise StorageError(
+            f"A file of the table went while {subject} was compared with it; if that happens "
+            "again, run 'headrace verify'."
+        ) from error
+
+
 def chunks_of_rows(rows: Rows, read_schema: Callable[[], pa.Schema]) -> Iterator[ExportChunk]:
     """A stream is opened at once, in the caller's thread, and then read only once."""
     if is_stream(rows) and not isinstance(rows := read_stream(rows), pa.Table):
@@ -89,11 +100,7 @@ def named_export(
     with named_files([path for path in paths if path not in folders], settings) as named:
         single = iter(named)
         files = [file for p in paths for file in (folders[p] if p in folders else [next(single)])]
-        for file in files:
-            if is_within(file.storage.location, view.storage.location):
-                raise InvalidUsage(
-                    f"{file.origin} is in the table's folder, which is vacuumed; move it."
-                )
+        check_outside(files, view)
         yield files
 
 

@@ -44,12 +44,7 @@ class NamedFiles(Source[Piece]):
     def __init__(self, paths: Sequence[str], view: TableView, settings: ReadSettings) -> None:
         roles, schema = view.definition.roles, view.snapshot.schema
         files = _find_files(paths, settings)
-        for file in files:
-            if is_within(file.storage.location, view.storage.location):
-                raise InvalidUsage(
-                    f"{file.origin} is in the table's folder, which is vacuumed; move it."
-                )
-
+        check_outside(files, view)
         batches = _checked_batches(files, schema, roles)
         ahead = list(islice(gather(batches, _size, settings.commit_bytes), 2))
         if len(ahead) > 1:
@@ -65,6 +60,14 @@ class NamedFiles(Source[Piece]):
 
     def read(self, at: Positions, guard: CrashGuard) -> Iterable[Piece]:
         return (Piece(batch=batch, end=at) for batch in self._batches)
+
+
+def check_outside(files: Iterable[InputFile], view: TableView) -> None:
+    for file in files:
+        if is_within(file.storage.location, view.storage.location):
+            raise InvalidUsage(
+                f"{file.origin} is in the table's folder, which is vacuumed; move it."
+            )
 
 
 def _size(batch: Batch) -> int:

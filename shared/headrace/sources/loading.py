@@ -17,7 +17,7 @@ from headrace.inputs.batch import Reject
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.streams import is_stream
 from headrace.sources.exports import Differences, chunks_of_files, chunks_of_rows, named_export
-from headrace.sources.kafka.settings import declare_topic, is_topic
+from headrace.sources.messages import MessageSource
 from headrace.storage.storage import Storage
 from headrace.table.admin import declare
 from headrace.table.core.provenance import Provenance
@@ -64,7 +64,7 @@ def load(
 
     `on_progress` gets no totals while the input is checked, and then the totals after each commit.
     """
-    mode = declaration.mode or "upsert"
+    mode, scheme = declaration.mode or "upsert", _scheme_of(locations)
     if force and mode != "sync":
         raise InvalidUsage("Only a sync can be forced; use the mode sync, or do not force it.")
     with _minding_memory():
@@ -76,16 +76,19 @@ def load(
             return _Tally(declare.save(view, declaration, is_new=is_new), on_progress)
 
         if mode != "sync":
-            source = _open_source(locations, view, settings)
-            if locations and is_topic(locations[0]):
-                return _load_topic(source, start())
+            source = resolve_name(SOURCES[scheme])(locations, view, settings)
+            if isinstance(source, MessageSource):
+                return _load_messages(source, start())
             result = (tally := start()).load(
                 source, IngestPolicy(commit_bytes=settings.commit_bytes, refuses_pieces=False)
             )
             return Loaded(tally.view, result, len(locations))
         check_syncable(view.definition, settings.format)
-        for url in filter(is_topic, locations):
-            declare_topic(url, mode=mode)
+        if scheme != "file":
+            raise InvalidUsage(
+                f"A {scheme}:// source holds changes, not the whole table; use the mode upsert or "
+                "patch."
+            )
         with named_export(locations, view, settings) as files:
             subject = files[0].origin if len(files) == 1 else Terms.subject
             terms = Terms(subject=subject, is_forced=force, how_to_force=how_to_force)
@@ -112,14 +115,10 @@ def sync(view: TableView, rows: Rows, terms: Terms) -> WriteResult:
             return _write_differences(found, start, IngestPolicy.commit_bytes, Provenance())[1]
 
 
-def _load_topic(source: Source[Any], tally: "_Tally") -> Loaded:
-    def total() -> int:
-        totals = tally.view.at_latest(lambda: tally.view.state.totals)
-        return totals.get(source.name or "", {}).get("messages", 0)
-
-    before = total()
-    result = tally.load(source, IngestPolicy(keeps_read_ahead=True))
-    return Loaded(tally.view, result, 0, total() - before)
+def _load_messages(source: MessageSource[Any], tally: "_Tally") -> Loaded:
+    before = source.count_messages(tally.view)
+    result = tally.load(source, source.policy)
+    return Loaded(tally.view, result, 0, source.count_messages(tally.view) - before)
 
 
 def _write_differences(
@@ -143,13 +142,15 @@ def _minding_memory() -> Iterator[None]:
         ) from error
 
 
-def _open_source(locations: Sequence[str], view: TableView, settings: ReadSettings) -> Source[Any]:
-    scheme, is_url, _ = locations[0].partition("://") if locations else ("", "", "")
-    if locations[1:] and any(map(is_topic, locations)):
-        raise InvalidUsage("Give a topic by itself, and load the others with another command.")
-    name = SOURCES[scheme if is_url and scheme in SOURCES else "file"]
-    source: Source[Any] = resolve_name(name)(locations, view, settings)
-    return source
+def _scheme_of(locations: Sequence[str]) -> str:
+    """Return the entry of `SOURCES` that reads them. Only files can be loaded together."""
+    parts = (location.partition("://") for location in locations)
+    schemes = [name for name, is_url, _ in parts if is_url and name in SOURCES and name != "file"]
+    if schemes and locations[1:]:
+        raise InvalidUsage(
+            f"Give a {schemes[0]}:// source by itself, and load the others with another command."
+        )
+    return schemes[0] if schemes else "file"
 
 
 class _Tally:

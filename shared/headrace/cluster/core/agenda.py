@@ -7,6 +7,7 @@ from redis import Redis
 
 from headrace.cluster.core import names
 from headrace.cluster.core.leases import lease_holders, redis_time
+from headrace.cluster.core.routing import read_routing
 
 _REST_SECONDS_MAX = 3600
 
@@ -45,3 +46,7 @@ class Agenda:
 def make_due(redis: Redis, task: str, table: str, groups: Iterable[int]) -> None:
     for holder in lease_holders(redis, groups).values():
         Agenda(redis, task, holder).make_due(table)
+
+
+def make_poll_due(redis: Redis, table: str) -> None:
+    make_due(redis, names.POLL, table, read_routing(redis, table).owners)

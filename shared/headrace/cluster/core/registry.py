@@ -17,6 +17,7 @@ from headrace.stored import Members
 
 # Whoever registered a table does so again every second, which mends a Redis that has lost its data.
 REGISTRATION_SECONDS = 15
+_TRANSIENT_FAILURES_MAX = 5
 
 # Given a location, and the id of the table that was there if that is known: whether it was the
 # table in hand, and has moved.
@@ -82,6 +83,11 @@ class Failure:
     is_transient: bool
     times: int
     task: str | None = None
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether a run that is to end should give up on it."""
+        return not self.is_transient or self.times >= _TRANSIENT_FAILURES_MAX
 
 
 class Registry:

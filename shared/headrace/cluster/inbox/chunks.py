@@ -29,8 +29,8 @@ class RedisChunkQueue:
             pipeline.hset(self._key, _field(span), content)
             pipeline.expire(self._key, _KEPT_SECONDS)
             pipeline.execute()
-        for group in set(read_routing(self._redis, self._table).owners):
-            self._wakeups.send(names.DRAIN, names.group_queue(group), self._table)
+        owners = read_routing(self._redis, self._table).owners
+        self._wakeups.wake_groups(names.DRAIN, owners, self._table)
 
     @reporting_outages()
     def spans(self) -> Collection[Span]:

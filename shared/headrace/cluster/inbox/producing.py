@@ -58,10 +58,8 @@ class ServedTable:
         stored, routing, self._schema = cast(list[bytes | None], redis.mget(keys))
         if stored is None:
             raise self._why_unknown()
-        self._registration, self._routing = (
-            Registration.from_json(stored),
-            Routing.from_json(routing),
-        )
+        self._registration = Registration.from_json(stored)
+        self._routing = Routing.from_json(routing)
         self.inbox = Inbox(redis, name)
 
     def reread(self) -> "ServedTable":
@@ -135,8 +133,7 @@ class ServedTable:
         location, bytes_max = self._registration.location, self._option("inbox_max_bytes")
         entry = self.inbox.append(header, content, location, bytes_max, size)
         with suppress(RedisError):  # It is accepted, and beat wakes the groups too.
-            for group in set(self._routing.owners):
-                self._wakeups.send(names.DRAIN, names.group_queue(group), self.name)
+            self._wakeups.wake_groups(names.DRAIN, self._routing.owners, self.name)
         return entry
 
     def _option(self, name: str) -> int:

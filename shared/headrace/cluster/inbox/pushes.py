@@ -48,9 +48,8 @@ _ERRORS: dict[str, type[HeadraceError]] = {
     "ReceiptExpired": ReceiptExpired,
 }
 _ERROR_NAMES: dict[type, str] = {kind: name for name, kind in _ERRORS.items()}
-_SYNC = (
-    "sync"  # As a reject's operation, and before a fingerprint, which an upsert's must not equal.
-)
+# As a reject's operation, and before a fingerprint, which an upsert's must not equal.
+_SYNC = "sync"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # Arrow's. Its readers look no further.
 # From here on, each byte costs Redis about three times what compressing it costs a producer.
 _COMPRESSED_BYTES_MIN = 1 << 20

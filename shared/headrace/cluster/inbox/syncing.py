@@ -12,9 +12,9 @@ from pathlib import Path
 from headrace.cluster.inbox.inbox import SOURCE, InboxEntry
 from headrace.cluster.inbox.pushes import Push
 from headrace.cluster.inbox.source import COMMIT_BYTES, InboxSource, PushPiece
-from headrace.errors import InvalidInput, InvalidUsage, StorageError
+from headrace.errors import InvalidInput, InvalidUsage
 from headrace.inputs.batch import Batch
-from headrace.sources.exports import DifferencePiece
+from headrace.sources.exports import DifferencePiece, go_on_comparing
 from headrace.table.core.fence import PositionMoved, ShardFence
 from headrace.table.core.journal import IDEMPOTENCY, RECEIPTS
 from headrace.table.core.provenance import Provenance
@@ -159,15 +159,10 @@ class _SyncSource(Source[_SyncPiece]):
             return True
         try:
             self._check_applies()
-            return not any(should_pause() for _ in self._comparison.steps)
+            return go_on_comparing(self._comparison, f"push {self._push.id}", should_pause)
         except InvalidInput as error:
             self._push = self._push.refused(error)
             return True
-        except FileNotFoundError as error:
-            raise StorageError(
-                f"A file of the table went while push {self._push.id} was compared with it; "
-                "if that happens again, run 'headrace verify'."
-            ) from error
 
     def read(self, at: Positions, guard: CrashGuard) -> Iterable[_SyncPiece]:
         self._attempted = None  # If one is left, it has failed.

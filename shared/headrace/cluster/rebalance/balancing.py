@@ -17,9 +17,8 @@ from headrace.errors import InvalidUsage, MigrationRefused
 _MEASURED_SECONDS = 300
 _BUSY_SHARE_MIN = 0.25  # Of a worker's time. Below that, no write would notice a move.
 _AUTOMATIC_GAIN_MIN = 0.2
-_PINNED_INTERVALS = (
-    10  # A shard that has moved stays for so long, as does what an operator stopped.
-)
+# A shard that has moved stays for so long, as does what an operator stopped.
+_PINNED_INTERVALS = 10
 
 
 def plan_for_groups(redis: Redis, current_groups: int, target_groups: int, strategy: str) -> Plan:

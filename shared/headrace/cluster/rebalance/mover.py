@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from redis import Redis, RedisError
 
 from headrace.cluster.core import names
-from headrace.cluster.core.agenda import make_due
+from headrace.cluster.core.agenda import make_due, make_poll_due
 from headrace.cluster.core.leases import lease_holders
 from headrace.cluster.core.mirror import stored_routing
 from headrace.cluster.core.registry import Registration, Registry
-from headrace.cluster.core.routing import Routing, read_routing
+from headrace.cluster.core.routing import Routing
 from headrace.cluster.core.transport.connection import describe_outage
 from headrace.cluster.core.transport.wakeups import Failed, Wakeups
 from headrace.cluster.rebalance.migration import Migration, Migrations, Step
@@ -190,9 +190,7 @@ class Mover:
         if self._group == task.migration.move.target and not task.warm():
             return self._go_to(task.migration, Step.SWEEP, "catching up")
         self._go_to(task.migration, Step.CLEANUP)
-        self._wakeups.send(
-            names.DRAIN, names.group_queue(task.migration.move.target), task.table.name
-        )
+        self._wakeups.wake_groups(names.DRAIN, [task.migration.move.target], task.table.name)
         return f"caught up to version {task.view.version}"
 
     def _clean_up(self, task: _Task) -> str:
@@ -250,7 +248,7 @@ class Mover:
         if error or self._group != (move.source if is_done else move.target):
             make_due(self._redis, names.RECONCILE, move.table, [move.source, move.target])
         # The target may have files to load, or the folders to watch.
-        make_due(self._redis, names.POLL, move.table, read_routing(self._redis, move.table).owners)
+        make_poll_due(self._redis, move.table)
 
     def let_go(self) -> None:
         """Close the runs that an export holds open."""

@@ -13,13 +13,11 @@ from headrace.errors import HeadraceError
 from headrace.sources.kafka.opening import open_topic
 from headrace.sources.kafka.settings import Topic
 from headrace.table.core.fence import ShardFence
-from headrace.table.write.ingest import Ingested, IngestPolicy, ingest
+from headrace.table.write.ingest import Ingested, ingest
 from headrace.table.write.writer import Writer
 
 if TYPE_CHECKING:
     from headrace.sources.kafka.source import TopicSource
-
-_POLICY = IngestPolicy(keeps_read_ahead=True)
 
 
 class Consumers:
@@ -55,7 +53,7 @@ class Consumers:
     def _consume(self, source: "TopicSource", should_pause: Callable[[], bool]) -> Ingested:
         try:
             source.look()
-            return ingest(source, self._writer, self._fence, _POLICY, should_pause)
+            return ingest(source, self._writer, self._fence, source.policy, should_pause)
         finally:
             with suppress(HeadraceError):
                 self._send_lag(source)

@@ -288,10 +288,8 @@ class Group:
             warm = partial(writer.index.warm, shard, partial(turn.should_pause, STEP_SECONDS))
             if not writer.view.at_latest(warm):
                 return True
-        source, should_pause = (
-            ChunkSource(queue, writer.view),
-            partial(turn.should_pause, DRAIN_SECONDS),
-        )
+        source = ChunkSource(queue, writer.view)
+        should_pause = partial(turn.should_pause, DRAIN_SECONDS)
         return ingest(source, writer, table.fence, POLICY, should_pause).has_paused
 
     def _sync(self, name: str, table: _Served, turn: Turn) -> SyncOutcome:
@@ -304,8 +302,7 @@ class Group:
                 SyncOutcome.PAUSED: {self._number},
                 SyncOutcome.DONE: set(owners),
             }
-            for group in woken[outcome]:
-                self._wakeups.send(names.DRAIN, names.group_queue(group), name)
+            self._wakeups.wake_groups(names.DRAIN, woken[outcome], name)
         return outcome
 
     def _exchange(self, task: str, name: str, table: _Served, source: str) -> RedisExchange | None:
@@ -320,8 +317,8 @@ class Group:
 
     def _wake_loaders(self, name: str, table: _Served) -> None:
         behind, owners = table.loader.shards_behind(), read_routing(self._redis, name).owners
-        for group in {owner for shard, owner in enumerate(owners) if shard in behind}:
-            self._wakeups.send(names.LOAD, names.group_queue(group), name)
+        groups = (owner for shard, owner in enumerate(owners) if shard in behind)
+        self._wakeups.wake_groups(names.LOAD, groups, name)
         logs = [folder.log for folder in table.folders if folder.log.waiting]
         nexts = (log.batches[log.position.batch][log.position.file] for log in logs)
         status = {

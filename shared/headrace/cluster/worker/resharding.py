@@ -147,5 +147,4 @@ class Resharder:
         make_due(self._redis, names.POLL, table.name, groups)
 
     def _wake(self, task: str, groups: Iterable[int]) -> None:
-        for group in set(groups):
-            self._wakeups.send(task, names.group_queue(group), self._table.name)
+        self._wakeups.wake_groups(task, groups, self._table.name)

@@ -12,7 +12,7 @@ from headrace.errors import HeadraceError, InvalidInput, InvalidUsage, MissingCo
 from headrace.options import Options, parse_options
 from headrace.service.configuration.config import Config, TableConfig, blaming, overlap
 from headrace.service.reporter import Reporter
-from headrace.sources.kafka.opening import open_topic
+from headrace.sources.kafka.opening import open_checked
 from headrace.sources.kafka.settings import Topic
 from headrace.sources.landing.folder import (
     LandingFolder,
@@ -67,7 +67,7 @@ class CheckedTable:
             return  # It is among the warnings.
         for topic in table.topics:
             try:
-                open_topic(topic, view, table.flags.format).try_first_piece()
+                open_checked(topic, view, table.flags.format, once=False)
             except HeadraceError as error:
                 yield str(error)
 

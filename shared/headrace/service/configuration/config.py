@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any, get_origin, get_type_hints
+from typing import Any
 
 from headrace.cluster.core import names
 from headrace.cluster.core.sinks import Sink
+from headrace.cluster.core.transport.settings import DEFAULT_STATE_DIR
 from headrace.declaration import (
     FORMATS,
     MODES,
@@ -39,18 +40,6 @@ from headrace.sources.postgres.settings import Mirror, TableName, check_driver, 
 from headrace.storage.storage import is_within, resolve
 from headrace.table.core.subscriptions import check_name
 
-# The keys of each section, which the manual must list.
-_TOP, _FLOWER, _TABLE, _SOURCE, _TOPIC, _SINK = (
-    {key: get_origin(kind) for key, kind in get_type_hints(section).items()}
-    for section in (
-        TopSection,
-        FlowerSection,
-        TableSection,
-        SourceSection,
-        TopicSection,
-        SubscriptionSection,
-    )
-)
 _KEYS_OF_FLAGS = {"--set": "options", "--type": "types", "--partition-by": "partition_by"}
 _KEYS_OF_FLAGS |= {"--scd2-ignore": "scd2_ignore", "--sequence-group": "sequence_groups"}
 _BROKER = re.compile(r"(rediss?|(py)?amqps?)://([^/]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/|$)")
@@ -160,6 +149,11 @@ def nearby_config() -> Config | None:
     with suppress(InvalidUsage):
         return read_sections("headrace.toml")
     return None
+
+
+def state_dir_of(config: Config, given: str | None) -> Path:
+    default = config.file.parent / DEFAULT_STATE_DIR
+    return Path(given or config.state_dir or default).absolute()
 
 
 def overlap(one: str, other: str) -> bool:

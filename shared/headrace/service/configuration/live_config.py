@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from headrace.cluster.core.sinks import Sink
-from headrace.cluster.core.transport import settings
 from headrace.cluster.registrar import Declared
 from headrace.errors import InvalidUsage
 from headrace.service.configuration.checking import CheckedTable, check_tables
-from headrace.service.configuration.config import Config, read_sections
-from headrace.service.reporter import Reporter
+from headrace.service.configuration.config import Config, read_sections, state_dir_of
+from headrace.service.reporter import Reporter, Troubles
 from headrace.sources.postgres.settings import Mirror
 
 # An editor may be halfway through the file, which then lacks some tables.
@@ -41,7 +40,8 @@ class LiveConfig:
         self._take_up(self.config)
         if not (self.tables or self.mirrors):
             raise InvalidUsage(next(iter(self.mistakes.values())))
-        self._report_mistakes({})
+        self._unheeded = Troubles(reporter, "Not taken up")
+        self._unheeded.update(self.mistakes.values())
 
     @property
     def declared(self) -> list[Declared]:
@@ -62,7 +62,7 @@ class LiveConfig:
             self._seen, self._seen_at = content, time.monotonic()
         if content == self._applied or time.monotonic() < self._seen_at + _SETTLE_SECONDS:
             return False
-        self._applied, before, mistakes = content, self.tables, self.mistakes
+        self._applied, before = content, self.tables
         sinks, mirrors = self.sinks, self.mirrors
         try:
             config = read_sections(str(self._file))
@@ -73,7 +73,7 @@ class LiveConfig:
                 if getattr(config, key) != getattr(self.config, key):
                     self._reporter.note(f"The change of {key} takes effect at the next start.")
             self._take_up(config)
-        self._report_mistakes(mistakes)
+        self._unheeded.update(self.mistakes.values())
         self._report_tables(before)
         for name in sorted(sinks.keys() - self.sinks.keys()):
             self._reporter.note(
@@ -116,11 +116,6 @@ class LiveConfig:
         ]
         return replace(config, tables=tables)
 
-    def _report_mistakes(self, earlier: Mapping[str, str]) -> None:
-        for section, message in self.mistakes.items():
-            if earlier.get(section) != message:
-                self._reporter.note(f"Not taken up: {message}")
-
     def _report_tables(self, before: Mapping[str, Declared]) -> None:
         changed = [n for n, table in self.tables.items() if before.get(n, table) is not table]
         for verb, tables in [
@@ -142,8 +137,3 @@ class LiveConfig:
 
 def _refuse(mistake: str) -> NoReturn:
     raise InvalidUsage(mistake)
-
-
-def state_dir_of(config: Config, given: str | None) -> Path:
-    default = config.file.parent / settings.DEFAULT_STATE_DIR
-    return Path(given or config.state_dir or default).absolute()

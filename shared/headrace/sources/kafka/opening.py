@@ -20,13 +20,19 @@ def open_topic(topic: Topic, view: TableView, format: str) -> "TopicSource":
     return TopicSource(topic, view, ReadSettings(format=format))
 
 
-def open_once(locations: Sequence[str], view: TableView, settings: ReadSettings) -> "TopicSource":
-    """Return a source that reads a topic as far as it goes now. A patched one stays so."""
-    topic = Topic(url=locations[0], mode="patch" if settings.mode == "patch" else None)
-    source = open_topic(topic, view, settings.format)
-    source.topic = replace(topic, until=list(source.look().ends))
+def open_checked(topic: Topic, view: TableView, format: str, *, once: bool) -> "TopicSource":
+    """Raise if the table cannot read it. With `once`, the source ends where the topic does now."""
+    source = open_topic(topic, view, format)
+    if once:
+        source.topic = replace(topic, until=list(source.look().ends))
     source.try_first_piece()
     return source
+
+
+def open_once(locations: Sequence[str], view: TableView, settings: ReadSettings) -> "TopicSource":
+    """Open a topic for `load`. One that has been read as patches stays so."""
+    topic = Topic(url=locations[0], mode="patch" if settings.mode == "patch" else None)
+    return open_checked(topic, view, settings.format, once=True)
 
 
 def seek_topic(

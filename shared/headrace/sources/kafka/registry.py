@@ -7,12 +7,18 @@ import os
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
 from urllib.parse import quote
 
 from headrace.errors import ServiceError
-from headrace.inputs.formats.avro.schemas import Schema, UnusableSchema, parse_schema
+from headrace.inputs.formats.avro.schemas import (
+    Schema,
+    UnusableSchema,
+    connect_schema,
+    parse_schema,
+)
 
 AUTH_VARIABLE = "HEADRACE_SCHEMA_REGISTRY_AUTH"
 _SECONDS = 10
@@ -23,11 +29,17 @@ _NO_SCHEMA = "The registry has no schema {}, which it names."
 _NOT_FOUND = range(40400, 40500)  # The registry's own codes, which a wrong path does not give.
 
 
-class Registered(NamedTuple):
+@dataclass(frozen=True)
+class Registered:
     """What a schema's id says of its messages. With neither of the two, they are JSON."""
 
     avro: Schema | None = None
     refusal: str | None = None  # Why they cannot be read.
+
+    @cached_property
+    def connect(self) -> dict[str, Any]:
+        """The Avro schema as Kafka Connect would describe it."""
+        return connect_schema(self.avro) if self.avro else {}
 
 
 class _NotFound(Exception):

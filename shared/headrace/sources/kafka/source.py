@@ -27,13 +27,13 @@ from headrace.sources.kafka.position import (
 )
 from headrace.sources.kafka.settings import Topic, declare_topic
 from headrace.sources.kafka.status import TopicLag
+from headrace.sources.messages import MESSAGES, MessageSource
 from headrace.table.core.provenance import Provenance
 from headrace.table.core.view import TableView
 from headrace.table.write.crash_guard import CrashGuard
 from headrace.table.write.report import Report
-from headrace.table.write.source import Piece, Positions, Source, SourceRecords
+from headrace.table.write.source import Piece, Positions, SourceRecords
 
-MESSAGES = "messages"  # Among a source's totals.
 _NONE = np.zeros(0, np.int64)
 _SETTINGS_SECONDS = 300  # Between two looks at the topic's own settings.
 
@@ -59,7 +59,7 @@ class _Recent:
         return _Recent(self.since, self.end._replace(offsets=end), Messages.joined(last))
 
 
-class TopicSource(Source[TopicPiece]):
+class TopicSource(MessageSource[TopicPiece]):
     """Each round reads a topic as far as it went at the `look` before."""
 
     def __init__(self, topic: Topic, view: TableView, settings: ReadSettings) -> None:

@@ -9,15 +9,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
 import pyarrow as pa
 
-from headrace.errors import InvalidInput, InvalidUsage, StorageError
+from headrace.errors import InvalidInput, InvalidUsage
 from headrace.inputs.batch import Batch, Reject
 from headrace.inputs.formats.input_file import ReadSettings
-from headrace.sources.exports import DifferencePiece, chunks_of_files
+from headrace.sources.exports import DifferencePiece, chunks_of_files, go_on_comparing
 from headrace.sources.landing.folder import LandingFolder
 from headrace.sources.landing.outcomes import FileStatus, Logged, to_records
 from headrace.sources.landing.parts import input_file, what_changed
@@ -65,7 +66,7 @@ class ExportSource(Source[ExportPiece]):
             self._view,
             local_dir,
             self._chunks(),
-            self._terms(),
+            self._terms,
             written=self._position.at,
             reads_ahead=not self._guard.is_careful,
         )
@@ -88,16 +89,10 @@ class ExportSource(Source[ExportPiece]):
     def compare(self, should_pause: Callable[[], bool]) -> bool:
         """Go on with the comparison. Return False if it paused first."""
         try:
-            for _ in self._comparison.steps:
-                if should_pause():
-                    return False
+            if not go_on_comparing(self._comparison, self._terms.subject, should_pause):
+                return False
         except (InvalidInput, InvalidUsage) as error:
             self._refusal = str(error)
-        except FileNotFoundError as error:
-            raise StorageError(
-                f"A file of the table went while {self._terms().subject} was compared with it; "
-                "if that happens again, run 'headrace verify'."
-            ) from error
         self._guarding.close()
         return True
 
@@ -178,6 +173,7 @@ class ExportSource(Source[ExportPiece]):
             batch=batch, end=dict.fromkeys(shards, end), number=number, outcomes=outcomes
         )
 
+    @cached_property
     def _terms(self) -> Terms:
         paths = [file.entry.path for file in self._files]
         shared = posixpath.commonpath([path.lstrip("/") for path in paths])

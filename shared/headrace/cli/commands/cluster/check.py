@@ -1,7 +1,7 @@
 """`headrace check`: what `up` would change or refuse."""
 
 from headrace.cli.output import DONE, WRONG_USAGE, counted, note, say, say_json
-from headrace.service.declared import check_config
+from headrace.service.configuration.preview import check_config
 
 
 def check(file: str, redis_url: str | None, state_dir: str | None, *, as_json: bool) -> int:

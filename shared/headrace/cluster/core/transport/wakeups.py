@@ -5,7 +5,7 @@ import hashlib
 import json
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import cast
 
@@ -85,6 +85,10 @@ class Wakeups:
             self._publish(task, queue, arguments)
             if AFTER_SEND(task, queue):
                 self._publish(task, queue, arguments)
+
+    def wake_groups(self, task: str, groups: Iterable[int], table: str) -> None:
+        for group in set(groups):
+            self.send(task, names.group_queue(group), table)
 
     def note_started(self, task: str, queue: str, *arguments: object) -> None:
         self._redis.delete(_key(task, queue, arguments))

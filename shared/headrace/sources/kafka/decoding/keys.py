@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.inputs.formats.avro.decoding import decode_values
-from headrace.inputs.formats.avro.schemas import connect_schema
 from headrace.inputs.formats.debezium.values.connect_types import UNTYPED, field_types
 from headrace.inputs.formats.debezium.values.mixed import Member, assemble, pick
 from headrace.inputs.formats.json_records import DIGITS_KEPT, parse_lines
@@ -67,14 +66,13 @@ def read_keys(contents: pa.Array, needed: Mask, registry: SchemaRegistry) -> Key
             contents = without_headers(contents, rows)
             continue
         is_left[rows] = False
-        if schema.avro and len(
-            rows := rows[needed[rows] | ("fields" not in connect_schema(schema.avro))]
-        ):
+        rows = rows[needed[rows] | ("fields" not in schema.connect)]
+        if schema.avro and len(rows):
             values, sound = decode_values(given.take(rows), schema.avro, HEADER_BYTES)
             columns = {PLAIN: values}
             if pa.types.is_struct(values.type):
                 columns = dict(zip(values.type.names, children_of(values), strict=True))
-            keys.add(rows[sound], columns, connect_schema(schema.avro))
+            keys.add(rows[sound], columns, schema.connect)
     has_fields = is_left & are_objects(contents)
     is_wrapped = to_mask(pc.match_substring_regex(contents, _WRAPPED_PLAIN))
     _read_objects(keys, contents, np.flatnonzero(has_fields & (needed | is_wrapped)))

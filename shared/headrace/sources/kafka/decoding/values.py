@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from headrace.inputs.batch import Batch, Located, Reject
 from headrace.inputs.formats.avro.decoding import ELEMENTS_MAX, decode_values
-from headrace.inputs.formats.avro.schemas import Schema, connect_schema
+from headrace.inputs.formats.avro.schemas import Schema
 from headrace.inputs.formats.debezium.reading import batch_of_lines
 from headrace.inputs.formats.debezium.typed import batch_of_records
 from headrace.inputs.formats.input_file import InputFile
@@ -65,11 +66,11 @@ def read_values(
         found.rejects += rejects(np.array([row]), reason)
     for schema, rows in framed(given, registry):
         rows = rows[is_left[rows]]
-        if schema.refusal or (schema.avro and not connect_schema(schema.avro).get("fields")):
+        if schema.refusal or (schema.avro and not schema.connect.get("fields")):
             found.foreign += rejects(rows, schema.refusal or _NO_RECORD)
         elif schema.avro:
             is_left[rows] = False
-            parts, nulls, bad = _read_avro(given, rows, schema.avro, file)
+            parts, nulls, bad = _read_avro(given, rows, schema.avro, schema.connect, file)
             found.parts, is_tombstone[nulls] = [*found.parts, *parts], True
             found.rejects += rejects(bad, _NOT_AVRO)
         else:
@@ -105,7 +106,7 @@ def _read_json(contents: pa.Array, rows: Integers, file: InputFile) -> Batch:
 
 
 def _read_avro(
-    contents: pa.Array, rows: Integers, schema: Schema, file: InputFile
+    contents: pa.Array, rows: Integers, schema: Schema, connect: dict[str, Any], file: InputFile
 ) -> tuple[list[Batch], Integers, Integers]:
     """Return any batch of the records, and the rows of the nulls and of those that are bad."""
     own = contents if len(rows) == len(contents) else contents.take(rows)
@@ -115,7 +116,7 @@ def _read_avro(
         return [], rows, bad
     values = values.drop_null()
     records = pa.table(children_of(values), names=values.type.names)
-    batch = batch_of_records(file, records, connect_schema(schema))
+    batch = batch_of_records(file, records, connect)
     file = replace(file, settings=replace(file.settings, format="debezium"))
     batch = _renumbered(with_reading_options(batch, file), rows[~is_null], first_line=1)
     return [batch], rows[is_null], bad
