@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Balancer:
-    """It takes the lock that an operator's migration takes, so a second beat is harmless."""
+    """Beat's look at the load. It takes an operator's lock, so a second beat is harmless."""
 
     def __init__(self, redis: Redis, wakeups: Wakeups, interval: float) -> None:
         self._redis, self._migrations, self._interval = redis, Migrations(redis, wakeups), interval

@@ -22,7 +22,7 @@ def test_a_load_is_reported_once_as_a_value_and_nothing_is_printed(landing, path
     Table.create(path, key="id", options=AT_ONCE)
     drop(landing, "a.csv", "id,v\n1,a\n,b\n,c\n")
     folder, recorder = Landing(landing, path).folder, Recorder()
-    watch = Watch([folder], [folder.list_files()], recorder)
+    watch = Watch([folder], [folder.list_files()], recorder, folder.view)
     Landing(landing, path).run()
 
     watch.report()

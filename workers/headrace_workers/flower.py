@@ -1,4 +1,4 @@
-"""Flower, read-only and behind a password. Its `/metrics` has Headrace's figures too."""
+"""Flower, read-only and behind a password. Its `/metrics` has Headrace's metrics too."""
 
 import os
 

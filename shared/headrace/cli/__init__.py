@@ -1,1 +1,1 @@
-"""The `headrace` command, and the supervisor that runs the service as processes."""
+"""The `headrace` command. It parses, calls the library and prints."""

@@ -6,20 +6,20 @@ from pathlib import Path
 
 import click
 
-from headrace.cli.flags import group_count_flag, groups_flag, json_flag, redis_flag, state_dir_flag
+from headrace.cli.flags import (
+    config_argument,
+    group_count_flag,
+    groups_flag,
+    json_flag,
+    redis_flag,
+    state_dir_flag,
+    state_dir_if_given,
+)
 from headrace.cli.output import DONE, FAILED, note, say
 from headrace.cluster.core.transport.settings import GROUPS_MAX
 from headrace.cluster.rebalance.planning import STRATEGIES
 from headrace.errors import InvalidUsage
 from headrace.service.supervision.stopping import StopRequest
-
-config_argument = click.argument("config", default="headrace.toml")
-
-
-def if_given(state_dir: str) -> str | None:
-    """The flag's default must not hide the file's `state_dir`."""
-    source = click.get_current_context().get_parameter_source("state_dir")
-    return None if source is click.core.ParameterSource.DEFAULT else state_dir
 
 
 @click.command()
@@ -42,7 +42,7 @@ def up(config: str, groups: int | None, redis_url: str | None, state_dir: str) -
     from headrace.cli.commands.cluster.reporting import TerminalReporter
     from headrace.service.declared import run_cluster
 
-    given = if_given(state_dir)
+    given = state_dir_if_given(state_dir)
     run_cluster(
         config, stop, TerminalReporter(), groups=groups, redis_url=redis_url, state_dir=given
     )
@@ -58,7 +58,7 @@ def check(config: str, redis_url: str | None, state_dir: str, as_json: bool) -> 
     """Say what serving CONFIG (headrace.toml) would change or refuse. It changes nothing."""
     from headrace.cli.commands.cluster.check import check
 
-    return check(config, redis_url, if_given(state_dir), as_json=as_json)
+    return check(config, redis_url, state_dir_if_given(state_dir), as_json=as_json)
 
 
 @click.command()
@@ -98,7 +98,7 @@ def beat(config: str, groups: int | None, redis_url: str | None, state_dir: str)
     from headrace.cli.commands.cluster.reporting import TerminalReporter
     from headrace.service.declared import run_beat
 
-    given = if_given(state_dir)
+    given = state_dir_if_given(state_dir)
     run_beat(config, stop, TerminalReporter(), groups=groups, redis_url=redis_url, state_dir=given)
     return DONE
 
@@ -112,7 +112,9 @@ def feed(config: str, redis_url: str | None, state_dir: str) -> int:
     from headrace.cli.commands.cluster.reporting import TerminalReporter
     from headrace.service.declared import run_feeds
 
-    run_feeds(config, TerminalReporter(), redis_url=redis_url, state_dir=if_given(state_dir))
+    run_feeds(
+        config, TerminalReporter(), redis_url=redis_url, state_dir=state_dir_if_given(state_dir)
+    )
     return DONE
 
 

@@ -106,6 +106,12 @@ drop_column_flag = click.option(
     multiple=True,
     help="Take a column and its values out of the table. Repeatable.",
 )
+scd2_flag = click.option(
+    "--scd2", is_flag=True, default=None, help="Keep every version of each row."
+)
+shards_flag = click.option(
+    "--shards", type=int, metavar="N", help="Slices of the keys.  [default: 1]"
+)
 vectors_flag = click.option(
     "--deletion-vectors/--no-deletion-vectors",
     default=None,
@@ -126,7 +132,7 @@ _SHAPING_FLAGS = [
     columns_flag("--drop", "Leave these columns out."),
 ]
 _MERGING_FLAGS = [
-    click.option("--scd2", is_flag=True, default=None, help="Keep every version of each row."),
+    scd2_flag,
     columns_flag("--scd2-ignore", "The columns whose changes start no new version."),
     _pairs_flag(
         "--aggregate", "COLUMN=FUNCTION", "Merge a column by sum, min, max, first or last_non_null."
@@ -146,7 +152,7 @@ _TABLE_FLAGS = [
         "--sequence", "The columns that say which of two rows is newer, such as updated_at."
     ),
     columns_flag("--partition-by", "The columns to partition the table by."),
-    click.option("--shards", type=int, metavar="N", help="Slices of the keys.  [default: 1]"),
+    shards_flag,
     vectors_flag,
     type_flag,
     click.option(
@@ -228,3 +234,10 @@ def group_count_flag(meaning: str) -> Callable[[Command], Command]:
 groups_flag = group_count_flag(
     "Keep N group workers alive. A new table's shards are spread over them.  [default: 1]"
 )
+config_argument = click.argument("config", default="headrace.toml")
+
+
+def state_dir_if_given(state_dir: str) -> str | None:
+    """The flag's default must not hide the file's `state_dir`."""
+    source = click.get_current_context().get_parameter_source("state_dir")
+    return None if source is click.core.ParameterSource.DEFAULT else state_dir

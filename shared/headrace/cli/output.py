@@ -12,6 +12,7 @@ from headrace.wording import describe_seconds as describe_seconds
 from headrace.wording import describe_size as describe_size
 
 DONE, FAILED, WRONG_USAGE, DONE_WITH_REJECTS = 0, 1, 2, 3
+STOPPED_EARLY = "headrace: Stopped before the work was done; run the command again to carry on."
 
 # Control characters, the marks that reverse the direction of text, and halves of surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

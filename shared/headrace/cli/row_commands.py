@@ -26,17 +26,7 @@ from headrace.service.supervision.stopping import StopRequest
 @redis_flag
 @state_dir_flag
 @json_flag
-def run(
-    landing: tuple[str, ...],
-    table: str,
-    flags: Declaration,
-    glob: str | None,
-    once: bool,
-    groups: int | None,
-    redis_url: str | None,
-    state_dir: str,
-    as_json: bool,
-) -> int:
+def run(landing: tuple[str, ...], table: str, flags: Declaration, **keywords: Any) -> int:
     """Keep TABLE up to date from the files dropped in LANDING folders, or from Kafka topics.
 
     Starts Redis, Celery workers and beat, and loads each CSV, JSON, Parquet or Arrow file exactly
@@ -51,18 +41,7 @@ def run(
     stop = StopRequest()
     from headrace.cli.commands.cluster.run import run_service
 
-    return run_service(
-        landing,
-        table,
-        flags,
-        stop,
-        glob=glob,
-        once=once,
-        groups=groups,
-        redis_url=redis_url,
-        state_dir=state_dir,
-        as_json=as_json,
-    )
+    return run_service(landing, table, flags, stop, **keywords)
 
 
 @click.command()

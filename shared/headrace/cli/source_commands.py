@@ -6,13 +6,16 @@ from typing import Any
 
 import click
 
-from headrace.cli.cluster_commands import config_argument, if_given
 from headrace.cli.flags import (
+    config_argument,
     groups_flag,
     json_flag,
     redis_flag,
+    scd2_flag,
     set_flag,
+    shards_flag,
     state_dir_flag,
+    state_dir_if_given,
     vectors_flag,
 )
 from headrace.cli.output import DONE
@@ -40,8 +43,8 @@ _URL_VARIABLE = "HEADRACE_HIDDEN_URL"  # The command passes it only to itself.
     metavar="SIZE",
     help="Copy a table again rather than retain more of the server's log.  [default: 10GiB]",
 )
-@click.option("--scd2", is_flag=True, default=None, help="Keep every version of each row.")
-@click.option("--shards", type=int, metavar="N", help="Slices of the keys.  [default: 1]")
+@scd2_flag
+@shards_flag
 @vectors_flag
 @set_flag
 @groups_flag
@@ -104,7 +107,9 @@ def reader(config: str, redis_url: str | None, state_dir: str) -> int:
     from headrace.cli.commands.cluster.reporting import TerminalReporter
     from headrace.service.declared import run_readers
 
-    run_readers(config, TerminalReporter(), redis_url=redis_url, state_dir=if_given(state_dir))
+    run_readers(
+        config, TerminalReporter(), redis_url=redis_url, state_dir=state_dir_if_given(state_dir)
+    )
     return DONE
 
 

@@ -87,17 +87,15 @@ def read_status(redis: Redis, binary_redis: Redis) -> Status:
 
 
 def _source_status(redis: Redis, name: str, tables: list[Status], now: float) -> Status:
-    """Describe a mirror, and add what its reader knows to the figures of its tables."""
+    """Describe a mirror, and add what its reader knows to the status of its tables."""
     report = read_report(redis, name)
     status, silence = (report.status, max(0.0, now - report.at)) if report else (MirrorStatus(), 0)
     served, failures = {table["name"]: table for table in tables}, []
     mirrored = []
     for each in status.tables:
         lag = round(each.lag_seconds + (silence if silence > _SILENCE_SECONDS else 0), 3)
-        figures = {"copied_rows": each.copied_rows, "copied_share": each.copied_share}
-        mirrored.append(
-            {"name": str(each.name), "state": each.state, "lag_seconds": lag, **figures}
-        )
+        copied = {"copied_rows": each.copied_rows, "copied_share": each.copied_share}
+        mirrored.append({"name": str(each.name), "state": each.state, "lag_seconds": lag, **copied})
         if table := served.get(f"{name}.{each.name}"):
             table["lag_seconds"] = max(table["lag_seconds"], lag)
             table["failures"] += [each.trouble.message] if each.trouble else []

@@ -41,7 +41,7 @@ class FileChange(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Commit:
-    """A snapshot counts as a commit that added every file."""
+    """What one version did to the files. A snapshot counts as a commit that added every file."""
 
     version: int
     time: float  # It only paces the scans: it never falls, and is never in the future.

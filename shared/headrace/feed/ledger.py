@@ -24,7 +24,7 @@ class Delivery:
 
 
 class Ledger:
-    """Threads may share it."""
+    """The batches of one table that await their ack, and its position. Threads may share it."""
 
     def __init__(self, storage: Storage, name: str | None, start: FeedPosition) -> None:
         self._storage, self._name = storage, name

@@ -80,12 +80,12 @@ def unsubscribe(
 ) -> bool:
     """Delete a name's positions, so that vacuum stops sparing them. Return whether it had any."""
     check_name(name)
-    stores = _open_tables(tables, storage_options).values()
-    return sum(delete_subscription(view.storage, name) for view in stores) > 0
+    views = _open_tables(tables, storage_options).values()
+    return sum(delete_subscription(view.storage, name) for view in views) > 0
 
 
 def open_broker(
-    stores: Mapping[str, TableView],
+    views: Mapping[str, TableView],
     *,
     name: str | None = None,
     follow: bool = False,
@@ -101,9 +101,9 @@ def open_broker(
     seconds = max(
         parse_argument("syncpoint_interval", syncpoint_interval, duration), _SYNCPOINT_SECONDS_MIN
     )
-    starts = _starts_by_table(stores, since)
+    starts = _starts_by_table(views, since)
     dispatchers = []
-    for table, view in stores.items():
+    for table, view in views.items():
         view.catch_up()
         position = _first_position(starts[table], view.snapshot.version)
         stored = read_subscription(view.storage, name) if name else None
@@ -173,7 +173,10 @@ class Subscription:
 
 
 class _Pump:
-    """It must not refer to its subscription, which stops it by being let go of."""
+    """The thread that steps a broker.
+
+    It must not refer to its subscription, which stops it by being let go of.
+    """
 
     def __init__(self, broker: Broker) -> None:
         self._broker, self._is_stopping = broker, False
@@ -221,14 +224,14 @@ def _open_tables(
     }
 
 
-def _starts_by_table(stores: Mapping[str, TableView], since: Since) -> dict[str, object]:
+def _starts_by_table(views: Mapping[str, TableView], since: Since) -> dict[str, object]:
     """A table that a dict leaves out starts from a snapshot."""
     if not isinstance(since, Mapping):
-        return dict.fromkeys(stores, since)
-    tables = {view.storage.location: table for table, view in stores.items()}
-    starts: dict[str, object] = dict.fromkeys(stores, "snapshot")
+        return dict.fromkeys(views, since)
+    tables = {view.storage.location: table for table, view in views.items()}
+    starts: dict[str, object] = dict.fromkeys(views, "snapshot")
     for given, start in since.items():
-        if (table := given if given in stores else tables.get(resolve(given))) is None:
+        if (table := given if given in views else tables.get(resolve(given))) is None:
             raise InvalidUsage(f"since names {given}, which is not among the tables.")
         starts[table] = start
     return starts

@@ -60,11 +60,11 @@ def run_cluster(
 
             def keep_parts() -> None:
                 sinks = (sink_part(sink, service.url, state) for sink in live.sinks.values())
-                service.keep_running("feeds", list(sinks))
+                service.set_parts("feeds", list(sinks))
                 readers = (reader_part(each, service.url, state) for each in live.mirrors.values())
-                service.keep_running("readers", list(readers))
+                service.set_parts("readers", list(readers))
                 beat = beat_part(service.url, state, live.config.rebalance_seconds)
-                service.keep_running("beat", [beat])
+                service.set_parts("beat", [beat])
 
             where = "" if redis_url else f" Redis's URL is in {state / settings.URL_FILE}."
             keep_parts()
@@ -97,7 +97,7 @@ def run_beat(
 
         def keep_parts() -> None:
             beat = beat_part(url, live.state_dir, live.config.rebalance_seconds)
-            service.keep_running("beat", [beat])
+            service.set_parts("beat", [beat])
 
         keep_parts()
         _supervise(service, live, watch, groups, keep_parts, stop, reporter)

@@ -67,14 +67,14 @@ def run_mirror(
             maintains_on_demand=once,
         ) as service,
     ):
-        service.keep_running("readers", [reader_part(mirror, service.url, state)])
+        service.set_parts("readers", [reader_part(mirror, service.url, state)])
         ending = "" if once else " Ctrl-C stops."
         reporter.note(f"Mirroring {without_secrets(mirror.url)} into {mirror.lake}.{ending}")
         try:
             failures = _supervise(service, watch, mirror, run if once else None, stop, reporter)
         finally:
             reporter.stopping()
-            service.keep_running("readers", [])
+            service.set_parts("readers", [])
             with suppress(RedisError):
                 withdraw_source(connect(service.url), mirror.name)
     return MirrorOutcome(

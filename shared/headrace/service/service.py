@@ -90,7 +90,7 @@ class Service:
         self.registrar.declare(tables, groups)
         self._renewed = 0
 
-    def keep_running(self, kind: str, wanted: Sequence[ChildProcess]) -> None:
+    def set_parts(self, kind: str, wanted: Sequence[ChildProcess]) -> None:
         """Make these the parts of a kind. Those that already run as they should are left alone."""
         running = self.parts.get(kind, [])
         kept = [part for part in running if any(map(part.runs_as, wanted))]
@@ -178,7 +178,7 @@ def serving(
     for part in parts:
         supervisor.start(part)
     try:
-        service.keep_running("beat", [beat])
+        service.set_parts("beat", [beat])
         start_missing_groups()
         yield service
     finally:

@@ -28,12 +28,12 @@ class Watch:
         self,
         folders: Sequence[LandingFolder],
         listings: Sequence[Listing],
-        reporter: Reporter | None = None,
-        view: TableView | None = None,
+        reporter: Reporter,
+        view: TableView,
         topics: Sequence[Topic] = (),
     ) -> None:
-        self._reporter = reporter or Reporter()
-        self._folders, self._topics, self._view = folders, topics, view or folders[0].view
+        self._reporter = reporter
+        self._folders, self._topics, self._view = folders, topics, view
         self._upkeep = Upkeep(self._view)
         self._before = self._stored_totals()
         self._reported: Counter[str] = Counter()
@@ -102,14 +102,14 @@ class Watch:
             unlogged = [
                 path
                 for path, entry in awaited.items()
-                if folder.log.latest_fate(entry) is FileStatus.SKIPPED
+                if folder.log.latest_status(entry) is FileStatus.SKIPPED
             ]
             if unlogged and is_time_to_list:
                 self._look_again(folder, awaited, unlogged)
             for path in [
                 p
                 for p, e in awaited.items()
-                if folder.log.latest_fate(e) in (FileStatus.LOADED, FileStatus.REJECTED)
+                if folder.log.latest_status(e) in (FileStatus.LOADED, FileStatus.REJECTED)
             ]:
                 del awaited[path]
             left += sum(path in awaited for path in unlogged)
@@ -138,7 +138,9 @@ class Watch:
         self, folder: LandingFolder, awaited: dict[str, FileEntry], paths: list[str]
     ) -> None:
         new = folder.list_files().new
-        waiting = [e for e in folder.log.latest if folder.log.latest_fate(e) is FileStatus.WAITING]
+        waiting = [
+            e for e in folder.log.latest if folder.log.latest_status(e) is FileStatus.WAITING
+        ]
         now = {entry.path: entry for entry in (*waiting, *new)}
         for path in paths:
             if path not in now:

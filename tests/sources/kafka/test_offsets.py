@@ -7,7 +7,7 @@ from confluent_kafka import Consumer, TopicPartition
 
 import headrace
 from headrace.inputs.formats.input_file import ReadSettings
-from headrace.sources.kafka.broker import Fetcher, broker_of
+from headrace.sources.kafka.broker import TopicFetcher, broker_of
 from headrace.sources.kafka.position import positions_of
 from headrace.sources.kafka.settings import Topic as Declared
 from headrace.sources.kafka.source import TopicSource
@@ -135,7 +135,7 @@ def test_a_late_reader_of_a_compacted_topic_is_warned(kafka, path):
 
     def has_lost_its_tombstone():
         topic.send(("2", {"id": 2}))
-        state, fetcher = broker_of(declared).state(declared), Fetcher(declared)
+        state, fetcher = broker_of(declared).state(declared), TopicFetcher(declared)
         ((messages, _),) = fetcher.fetch(state.identity, (1,), state.ends, is_exact=True)
         fetcher.close()
         return messages.values.null_count == 0

@@ -297,7 +297,7 @@ def test_once_waits_for_the_new_content_of_a_file_that_changed_after_it_was_logg
     Table.create(path, key="id", options=AT_ONCE)
     drop(landing, "a.csv", "id,v\n1,old\n")
     worker, folder = Landing(landing, path), Landing(landing, path).folder
-    watching = watch.Watch([folder], [folder.list_files()])
+    watching = watch.Watch([folder], [folder.list_files()], watch.Reporter(), folder.view)
     worker.poll()
     assert watching.files_left() == 1
     drop(landing, "a.csv", "id,v\n1,new\n")

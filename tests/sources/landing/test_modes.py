@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from headrace import InvalidUsage, Table
-from headrace.sources.landing.polling.watcher import Subscription, _note
+from headrace.sources.landing.polling.watcher import FolderSubscription, _note
 from headrace.table.core.transaction import AFTER_COMMIT
 from headrace.table.sync.comparison import COMPARED
 from support.files import drop
@@ -132,7 +132,7 @@ def test_last_nights_marker_releases_nothing_and_unchanged_parts_count(path, lan
 
 
 def test_the_watcher_tells_of_a_marker_but_not_of_one_in_a_hidden_folder(landing):
-    subscription = Subscription(str(landing), lambda: None)
+    subscription = FolderSubscription(str(landing), lambda: None)
     watched = {str(landing): [subscription]}
 
     assert _note(watched, f"{landing}/night/_SUCCESS") == [subscription]

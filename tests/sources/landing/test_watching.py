@@ -10,7 +10,7 @@ import pytest
 from headrace import Table
 from headrace.sources.landing.polling import lister, mounts
 from headrace.sources.landing.polling.poller import Poller
-from headrace.sources.landing.polling.watcher import FolderWatcher, Subscription
+from headrace.sources.landing.polling.watcher import FolderSubscription, FolderWatcher
 from headrace.sources.landing.reports import queue_again
 from headrace.storage.storage import AFTER_LISTING
 from support.files import drop
@@ -56,7 +56,7 @@ def mounted(monkeypatch, tmp_path_factory):
 
 def deaf(location, wake):
     """Return a subscription that seems to be watched, and is told nothing."""
-    subscription = Subscription(location, wake)
+    subscription = FolderSubscription(location, wake)
     if os.path.isdir(location):
         subscription.begin((os.stat(location).st_dev, os.stat(location).st_ino))
     return subscription

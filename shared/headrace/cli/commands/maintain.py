@@ -8,12 +8,10 @@ from headrace.cli.tables import open_table
 from headrace.cluster.core.transport.settings import group_cache_dirs
 from headrace.mirroring import source_differences
 from headrace.options import parse_retention
-from headrace.service.configuration.config import nearby_config
+from headrace.service.configuration.config import nearby_mirror_url
 from headrace.service.running import running_fills
-from headrace.storage.storage import is_within
 from headrace.table.admin.compacting import compact_now
 from headrace.table.buckets.refresh import Refresher
-from headrace.table.core.view import TableView
 from headrace.table.index.index_folder import default_cache_dir
 from headrace.table.maintenance.vacuum import vacuum
 from headrace.table.maintenance.verify import verify
@@ -75,7 +73,9 @@ def verify_table(
     table: str, redis_url: str | None, state_dir: str, *, repair: bool, source: bool, as_json: bool
 ) -> int:
     view = open_table(table)
-    differences = source_differences(view, _declared_url(view)) if source else ()
+    differences = (
+        source_differences(view, nearby_mirror_url(view.storage.location)) if source else ()
+    )
     caches = [default_cache_dir(), *group_cache_dirs(Path(state_dir))]
     found = verify(view, caches, running_fills(view, redis_url, Path(state_dir)), repair=repair)
     found = replace(found, problems=(*found.problems, *differences))
@@ -88,9 +88,3 @@ def verify_table(
         checked = f"{counted(found.rows, 'row')} in {counted(found.files, 'file')}"
         say(f"Checked {checked}{' against the source' * source}: {verdict}.")
     return DONE if found.ok else FAILED
-
-
-def _declared_url(view: TableView) -> str | None:
-    """The working folder's file may have the password, which the table does not keep."""
-    mirrors = getattr(nearby_config(), "mirrors", ())
-    return next((each.url for each in mirrors if is_within(view.storage.location, each.lake)), None)

@@ -32,7 +32,7 @@ def print_status(table: str, redis_url: str | None, state_dir: str, *, as_json: 
 
 
 def _cluster_status(url: str, name: str) -> object:
-    from headrace.cli.commands.cluster.cluster_status import fetch_status
+    from headrace.cluster.status import fetch_status
 
     return next((table for table in fetch_status(url)["tables"] if table["name"] == name), None)
 

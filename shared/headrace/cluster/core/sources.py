@@ -13,7 +13,7 @@ from headrace.cluster.core.registry import REGISTRATION_SECONDS
 from headrace.sources.postgres.status import MirrorStatus
 from headrace.stored import Members
 
-_KEPT_SECONDS = 7 * 86_400  # A reader that is down leaves its last figures.
+_KEPT_SECONDS = 7 * 86_400  # A reader that is down leaves its last status.
 _MEMBERS = Members("holder", "at", "status", "notes")
 
 

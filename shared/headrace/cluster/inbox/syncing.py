@@ -41,7 +41,7 @@ class SyncOutcome(Enum):
 
 
 class Syncer:
-    """One group's dealings with the syncs in a table's inbox."""
+    """The part of a group that compares and writes the syncs in a table's inbox."""
 
     def __init__(
         self, inbox: InboxSource, writer: Writer, fence: ShardFence, local_dir: Path

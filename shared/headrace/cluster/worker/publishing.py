@@ -73,8 +73,8 @@ class Publisher:
         sink, channel = self._sink, connection.default_channel
         queue = Queue(sink.queue, Exchange(sink.exchange, "direct"), sink.name, channel=channel)
         queue.declare()
-        stores = {name: TableView.open(Storage(at)) for name, at in sink.tables.items()}
-        broker = open_broker(stores, name=sink.name, follow=True, **sink.keywords)
+        views = {name: TableView.open(Storage(at)) for name, at in sink.tables.items()}
+        broker = open_broker(views, name=sink.name, follow=True, **sink.keywords)
         # A crash repeats two seconds more, and each batch is quicker.
         broker.stores_each_ack = False
         producer = Producer(channel, queue.exchange, sink.name, auto_declare=False)

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 class ReaderPart:
-    """One process's standing with one mirror. The lease only saves work: a slot has one reader."""
+    """A mirror's reader, or its standby. The lease only saves work: a slot has one reader."""
 
     def __init__(self, url: str, mirror: Mirror, seat: str) -> None:
         self._mirror, self._seat = mirror, seat

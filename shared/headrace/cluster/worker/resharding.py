@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 class Resharder:
-    """One group's dealings with the reshards of one table."""
+    """The part of a group that plans, prepares and completes the reshards of one table."""
 
     def __init__(
         self,

@@ -151,6 +151,12 @@ def nearby_config() -> Config | None:
     return None
 
 
+def nearby_mirror_url(location: str) -> str | None:
+    """The working folder's file may have the password, which a mirrored table does not keep."""
+    mirrors = config.mirrors if (config := nearby_config()) else []
+    return next((each.url for each in mirrors if is_within(location, each.lake)), None)
+
+
 def state_dir_of(config: Config, given: str | None) -> Path:
     default = config.file.parent / DEFAULT_STATE_DIR
     return Path(given or config.state_dir or default).absolute()

@@ -40,7 +40,7 @@ _CONSUMING |= {"fetch.max.bytes": PIECE_BYTES}
 _PASSING = {KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError._TRANSPORT}
 
 
-class Identity(NamedTuple):
+class TopicIdentity(NamedTuple):
     """What tells a topic from any other of its name. Each is a hash."""
 
     cluster: int
@@ -50,7 +50,7 @@ class Identity(NamedTuple):
 class TopicState(NamedTuple):
     """A topic at one moment. It ends before any transaction that is still open."""
 
-    identity: Identity
+    identity: TopicIdentity
     starts: Offsets
     ends: Offsets
 
@@ -95,7 +95,7 @@ class Broker:
         self._admin = self._client.make(AdminClient, {}, {"allow.auto.create.topics": "false"})
         self._down: tuple[float, str] = 0.0, ""
 
-    def identity(self, topic: Topic) -> Identity:
+    def identity(self, topic: Topic) -> TopicIdentity:
         return self._described(topic)[0]
 
     def state(self, topic: Topic) -> TopicState:
@@ -123,11 +123,13 @@ class Broker:
         is_compacted = "compact" in getattr(found.get("cleanup.policy"), "value", "")
         return int(found["delete.retention.ms"].value) / 1000 if is_compacted else None
 
-    def _described(self, topic: Topic) -> tuple[Identity, int]:
+    def _described(self, topic: Topic) -> tuple[TopicIdentity, int]:
         with self._asking(topic):  # It also has the client learn of new partitions and leaders.
             cluster = self._admin.list_topics(topic.name, ANSWER_SECONDS)
         (found,) = self._answers(topic, self._admin.describe_topics, TopicCollection([topic.name]))
-        return Identity(_hash(cluster.cluster_id), _hash(found.topic_id)), len(found.partitions)
+        return TopicIdentity(_hash(cluster.cluster_id), _hash(found.topic_id)), len(
+            found.partitions
+        )
 
     def _offsets(self, topic: Topic, count: int, spec: OffsetSpec) -> Offsets:
         asked = {TopicPartition(topic.name, number): spec for number in range(count)}
@@ -183,15 +185,19 @@ def _shared_broker(settings: tuple[tuple[str, str], ...]) -> Broker:
     return Broker(dict(settings))
 
 
-class Fetcher:
+class TopicFetcher:
     """A consumer of one topic. It goes on fetching between two reads that follow each other."""
 
     def __init__(self, topic: Topic) -> None:
         self._topic, self._client = topic, _Client(topic.client_settings())
         self._consumer: Any = None
         self._patience = _SILENCE_SECONDS
-        self._known: tuple[Identity, int] | None = None  # The topic, with its number of partitions.
-        self._next: tuple[Identity, Offsets] | None = None  # What it would give next, if known.
+        self._known: tuple[TopicIdentity, int] | None = (
+            None  # The topic, with its number of partitions.
+        )
+        self._next: tuple[TopicIdentity, Offsets] | None = (
+            None  # What it would give next, if known.
+        )
 
     def close(self) -> None:
         consumer, self._consumer, self._next = self._consumer, None, None
@@ -199,7 +205,7 @@ class Fetcher:
             consumer.close()
 
     def fetch(
-        self, identity: Identity, start: Offsets, goal: Offsets, *, is_exact: bool
+        self, identity: TopicIdentity, start: Offsets, goal: Offsets, *, is_exact: bool
     ) -> Iterator[tuple[Messages, Offsets]]:
         """Yield pieces, each with the offsets after it, as far as the goal or a little further."""
         if self._next != (identity, start):
@@ -229,7 +235,7 @@ class Fetcher:
                 moved_at = time.monotonic()
                 self._next = None if is_behind else self._next
 
-    def _assign(self, identity: Identity, offsets: Offsets) -> None:
+    def _assign(self, identity: TopicIdentity, offsets: Offsets) -> None:
         if self._consumer is None or self._known != (identity, len(offsets)):
             self.close()  # What it knows of the topic would last for minutes.
             self._consumer = self._client.make(Consumer, _CONSUMING, FIXED)

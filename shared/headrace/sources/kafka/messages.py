@@ -13,7 +13,7 @@ Offsets = tuple[int, ...]  # By partition.
 
 @dataclass(frozen=True)
 class Messages:
-    """Those of one partition are in order. A tombstone has a null value."""
+    """Messages as columns, in order within each partition. A tombstone has a null value."""
 
     values: pa.Array
     keys: pa.Array

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from headrace.errors import HeadraceError, InvalidUsage
 from headrace.options import moment
-from headrace.sources.kafka.broker import Identity, TopicState, broker_of
+from headrace.sources.kafka.broker import TopicIdentity, TopicState, broker_of
 from headrace.sources.kafka.messages import Offsets
 from headrace.sources.kafka.settings import Topic
 from headrace.table.core.state import Position
@@ -19,7 +19,7 @@ from headrace.wording import counted
 class TopicPosition(NamedTuple):
     """The topic, the mode in which it is read, and each partition's next offset."""
 
-    identity: Identity
+    identity: TopicIdentity
     is_patch: bool
     offsets: Offsets
 
@@ -28,7 +28,7 @@ class TopicPosition(NamedTuple):
         """A partition that has been added since is read from its start."""
         cluster, topic, is_patch, *offsets = stored
         offsets += [0] * (partitions - len(offsets))
-        return cls(Identity(cluster, topic), bool(is_patch), tuple(offsets))
+        return cls(TopicIdentity(cluster, topic), bool(is_patch), tuple(offsets))
 
     @property
     def stored(self) -> Position:

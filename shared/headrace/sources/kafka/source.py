@@ -12,7 +12,7 @@ from headrace.errors import InvalidInput, ServiceError
 from headrace.inputs.batch import Batch
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.values.arrays import Integers
-from headrace.sources.kafka.broker import Fetcher, TopicState, broker_of
+from headrace.sources.kafka.broker import TopicFetcher, TopicState, broker_of
 from headrace.sources.kafka.decoding.decoder import Decoder
 from headrace.sources.kafka.decoding.tombstones import DISTANCE_MAX, may_be_tombstones
 from headrace.sources.kafka.lag import Lag
@@ -60,11 +60,11 @@ class _Recent:
 
 
 class TopicSource(MessageSource[TopicPiece]):
-    """Each round reads a topic as far as it went at the `look` before."""
+    """A topic as one table's source. Each round reads as far as it went at the `look` before."""
 
     def __init__(self, topic: Topic, view: TableView, settings: ReadSettings) -> None:
         self.topic, self._view, self._settings = topic, view, settings
-        self._fetcher, self._lag = Fetcher(topic), Lag()
+        self._fetcher, self._lag = TopicFetcher(topic), Lag()
         self._state: TopicState | None = None
         self._settings_at = 0.0
         self._recent: _Recent | None = None
@@ -96,7 +96,7 @@ class TopicSource(MessageSource[TopicPiece]):
             return
         offsets = offsets_from(self.topic, state, self._view.options.start_from)
         at = TopicPosition(state.identity, self.topic.mode == "patch", offsets)
-        with closing(Fetcher(self.topic)) as fetcher:
+        with closing(TopicFetcher(self.topic)) as fetcher:
             for messages, _ in fetcher.fetch(state.identity, offsets, state.ends, is_exact=True):
                 next(self._decoder(at).batches(messages))
                 return
@@ -214,7 +214,7 @@ class TopicSource(MessageSource[TopicPiece]):
 
     def _fetched(self, at: TopicPosition, start: Offsets, end: Offsets) -> Messages | None:
         """Read some messages apart from the consumer, which another thread may be using."""
-        with closing(Fetcher(self.topic)) as fetcher:
+        with closing(TopicFetcher(self.topic)) as fetcher:
             parts = [some for some, _ in fetcher.fetch(at.identity, start, end, is_exact=True)]
         return Messages.joined(parts) if parts else None
 

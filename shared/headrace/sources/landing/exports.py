@@ -14,7 +14,7 @@ _PART_PREFIX = "part-"  # Spark's, Flink's and Hive's name for one file of sever
 
 @dataclass(frozen=True)
 class Export:
-    """One file, or all the files under a folder."""
+    """A whole table as it has landed: one file, or all the files under a folder."""
 
     prefix: str | None  # Its folder with a slash, empty for the landing folder. None for a file.
     marker: FileEntry | None

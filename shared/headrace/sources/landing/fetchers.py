@@ -84,7 +84,7 @@ class Fetcher(Generic[Item]):
 
 
 class FetcherPool(Generic[Item]):
-    """Files are taken in order, so the one that the consumer needs always has a fetcher."""
+    """The fetchers of one loader. They take files in order, so the next one always has one."""
 
     def __init__(self, fetchers_max: int, queue: HandoverQueue[Fetched[Item]]) -> None:
         self.queue, self._fetchers_max = queue, fetchers_max

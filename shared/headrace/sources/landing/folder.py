@@ -10,7 +10,7 @@ from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.formats.readers import read_chunks
 from headrace.sources.landing.exports import Export, find_exports, is_marker
 from headrace.sources.landing.folder_records import (
-    SourceRecord,
+    FolderRecord,
     compare_content,
     find_sources,
     forget_deleted_sources,
@@ -55,7 +55,7 @@ class Listing:
 class LandingFolder:
     """A folder that feeds a table, with its seen log."""
 
-    def __init__(self, view: TableView, folder: Folder, record: SourceRecord | None) -> None:
+    def __init__(self, view: TableView, folder: Folder, record: FolderRecord | None) -> None:
         """Get one from `of` or `all_of`."""
         self.view, self.folder, self.storage = view, folder, folder.storage
         self._record = record
@@ -99,7 +99,7 @@ class LandingFolder:
 
     def record(self) -> None:
         """Note where it is. Commands go through `attach`, which checks first."""
-        record = SourceRecord(
+        record = FolderRecord(
             name=self.log.source,
             location=self.storage.location,
             glob=self.folder.glob,
@@ -175,11 +175,11 @@ class LandingFolder:
             for entry in reversed(log.latest)
             if own_ns < entry.modified_ns <= newest_ns
             and not export.has_place_for(entry.path)
-            and log.latest_fate(entry) in (FileStatus.LOADED, FileStatus.WAITING)
+            and log.latest_status(entry) in (FileStatus.LOADED, FileStatus.WAITING)
         )
         return next(newer, None)
 
-    def _check_repointed(self, running: Collection[SourceRecord | None]) -> None:
+    def _check_repointed(self, running: Collection[FolderRecord | None]) -> None:
         """Following a link to another folder must leave no file behind, and load none again."""
         last = last_behind(self.view.storage, self.folder.link)
         if last is None or last == self._record:
@@ -190,7 +190,7 @@ class LandingFolder:
 
     def _check_loaded(self, successor: Folder) -> None:
         listing = self.list_files()
-        waiting = (e for e in listing.undone if self.log.latest_fate(e) is FileStatus.WAITING)
+        waiting = (e for e in listing.undone if self.log.latest_status(e) is FileStatus.WAITING)
         if owed := [*waiting, *listing.new, *listing.held]:
             raise InvalidUsage(
                 f"{successor.link} now leads to {successor.storage.location}, but "
@@ -209,7 +209,7 @@ class LandingFolder:
                     refuse_copy(self.folder, other.storage.location, copies[0])
 
     def _loaded(self) -> Iterator[FileEntry]:
-        return (e for e in self.log.latest if self.log.latest_fate(e) is FileStatus.LOADED)
+        return (e for e in self.log.latest if self.log.latest_status(e) is FileStatus.LOADED)
 
     def _sorted_out(self, entries: list[FileEntry]) -> Listing:
         entries.sort(key=self.order)
@@ -218,12 +218,12 @@ class LandingFolder:
         for entry in (entry for entry in entries if entry not in restored):
             logged = self.log.latest.get(entry)
             # One that was skipped had gone, or changed, and is now back as it was.
-            if logged is None or self.log.fate_of(logged) is FileStatus.SKIPPED:
+            if logged is None or self.log.status_of(logged) is FileStatus.SKIPPED:
                 if reason := next((why for ns, why in limits if entry.modified_ns < ns), None):
                     listing.too_old[entry] = reason
                 else:
                     listing.new.append(entry)
-            elif self.log.fate_of(logged) is not FileStatus.LOADED or logged.has_only_rejects:
+            elif self.log.status_of(logged) is not FileStatus.LOADED or logged.has_only_rejects:
                 listing.undone.append(entry)
             elif self._is_done_with(logged):
                 listing.loaded.append(entry)
@@ -318,7 +318,9 @@ def check_some_file_fits(listings: Mapping[LandingFolder, Listing], format: str)
 
 def check_cleaning(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None:
     """A stored clean_source must not reach a folder that was only meant for a backfill."""
-    for folder in folders if not confirms_cleaning else ():
+    if confirms_cleaning:
+        return
+    for folder in folders:
         how = folder.view.options.clean_source
         if how != "off" and not folder.is_known and read_sources(folder.view.storage):
             raise InvalidUsage(

@@ -24,7 +24,7 @@ _COMPARED_BYTES_MAX = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class SourceRecord:
+class FolderRecord:
     """Where a source's folder was when the table was last run with it."""
 
     name: str
@@ -56,13 +56,13 @@ class SourceRecord:
         return os.path.relpath(self.location, self.table) == os.path.relpath(location, table)
 
 
-def read_sources(storage: Storage) -> list[SourceRecord]:
+def read_sources(storage: Storage) -> list[FolderRecord]:
     records = []
     for name in (f"{SOURCES}/{name}" for name in storage.names(f"{STATE_ROOT}/{SOURCES}")):
         subject = f"{storage.location}/{_path(name)}"
         try:
             with document(storage, _path(name)) as stored:
-                records.append(SourceRecord(name=name, **_MEMBERS.load(stored, subject)))
+                records.append(FolderRecord(name=name, **_MEMBERS.load(stored, subject)))
         except FileNotFoundError:
             files = storage.names(f"{STATE_ROOT}/{name}")
             if any(file.endswith((".json", ".parquet")) for file in files):
@@ -73,7 +73,7 @@ def read_sources(storage: Storage) -> list[SourceRecord]:
     return records
 
 
-def find_sources(view: TableView, folders: Sequence[Folder]) -> list[SourceRecord | None]:
+def find_sources(view: TableView, folders: Sequence[Folder]) -> list[FolderRecord | None]:
     """Return the record of each folder, at this location or an earlier one. Nothing is written."""
     unclaimed = {record.location: record for record in read_sources(view.storage)}
     found = [unclaimed.pop(folder.storage.location, None) for folder in folders]
@@ -83,7 +83,7 @@ def find_sources(view: TableView, folders: Sequence[Folder]) -> list[SourceRecor
     return found
 
 
-def last_behind(storage: Storage, link: str | None) -> SourceRecord | None:
+def last_behind(storage: Storage, link: str | None) -> FolderRecord | None:
     """Return the source that a link led to when the table was last run with it."""
     records = read_sources(storage) if link else []
     return next((record for record in records if record.link == link), None)
@@ -125,8 +125,8 @@ def forget_deleted_sources(view: TableView) -> None:
 
 
 def _moved_here(
-    view: TableView, folder: Folder, records: Collection[SourceRecord]
-) -> SourceRecord | None:
+    view: TableView, folder: Folder, records: Collection[FolderRecord]
+) -> FolderRecord | None:
     table, location = view.storage.location, folder.storage.location
     listed = folder.list_files() if records else []
     last = last_behind(view.storage, folder.link)

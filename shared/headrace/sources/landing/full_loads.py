@@ -24,7 +24,9 @@ def follows_full_load(options: Options, entry: FileEntry) -> bool:
 
 def has_waiting_full_load(log: SeenLog) -> bool:
     pending = (file for n in range(log.position.batch, log.end) for file in log.batches[n])
-    return any(is_full_load(f.entry.path) and log.fate_of(f) is FileStatus.WAITING for f in pending)
+    return any(
+        is_full_load(f.entry.path) and log.status_of(f) is FileStatus.WAITING for f in pending
+    )
 
 
 def check_not_late(view: TableView, log: SeenLog, parts: Sequence[FilePart]) -> None:

@@ -140,7 +140,7 @@ def _reports(folder: LandingFolder, path: str | None, warn: Warn) -> Iterator[La
         )
 
     def of_logged(file: Logged) -> LandedFile:
-        plain = report(file.entry, folder.log.fate_of(file), file.reason)
+        plain = report(file.entry, folder.log.status_of(file), file.reason)
         return replace(plain, rows=file.rows, rejected=file.rejected, version=file.version)
 
     try:

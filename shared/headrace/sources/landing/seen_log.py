@@ -74,7 +74,7 @@ class SeenLog:
     def __init__(self, view: TableView, source: str) -> None:
         self._view, self.source = view, source
         self._folder = f"{STATE_ROOT}/{source}"
-        self._subject = f"{view.storage.location}/{self._folder}"
+        self.location = f"{view.storage.location}/{self._folder}"
         self.journal = f"{source}/outcomes"
         self._followed = view.snapshot
         self.position = FilePosition()  # Of the shard that is furthest behind.
@@ -82,24 +82,20 @@ class SeenLog:
         self._start_from(0, Compacted(), [])
 
     @property
-    def location(self) -> str:
-        return self._subject
-
-    @property
     def end(self) -> int:
         return self.compacted.through + len(self.batches)
 
-    def fate_of(self, file: Logged) -> FileStatus:
+    def status_of(self, file: Logged) -> FileStatus:
         """A file waits until every shard is past it."""
         if (file.batch, file.number) >= self.position[:2]:
             return FileStatus.WAITING
         # Format 1 could log a file behind the position of a table that had been restored.
         return FileStatus.SKIPPED if file.fate is FileStatus.WAITING else file.fate
 
-    def latest_fate(self, entry: FileEntry) -> FileStatus:
+    def latest_status(self, entry: FileEntry) -> FileStatus:
         """A file that is not in the log counts as skipped: either way, it is still to be logged."""
         logged = self.latest.get(entry)
-        return FileStatus.SKIPPED if logged is None else self.fate_of(logged)
+        return FileStatus.SKIPPED if logged is None else self.status_of(logged)
 
     def files(self) -> Iterator[Logged]:
         """Yield the files in the order of their logging. One that was logged again comes twice."""
@@ -144,7 +140,7 @@ class SeenLog:
             document(self._view.storage, f"{self._folder}/{FOLDER_RECORD}") as stored,
         ):
             refuse_unknown(
-                "mode", [mode := str(stored.get("mode", "upsert"))], MODES, self._subject
+                "mode", [mode := str(stored.get("mode", "upsert"))], MODES, self.location
             )
             return mode
         return "upsert"
@@ -248,7 +244,7 @@ class SeenLog:
 
     def _mismatch(self, how: str) -> CorruptTable:
         return CorruptTable(
-            f"The seen log in {self._subject} {how}. Restore the table's whole folder from one "
+            f"The seen log in {self.location} {how}. Restore the table's whole folder from one "
             "backup, or delete that seen log and restart, to load every landed file again."
         )
 
@@ -265,7 +261,7 @@ class SeenLog:
         with suppress(FileNotFoundError):
             if generation != self._generation:
                 records, notes = read_annotated_records(storage, self._compaction_path(generation))
-                compacted = Compacted(**_COMPACTED_MEMBERS.load(notes, self._subject))
+                compacted = Compacted(**_COMPACTED_MEMBERS.load(notes, self.location))
                 self._start_from(generation, compacted, list(from_records(records)))
             while self.end in stored:
                 self._remember(*self._read_batch(self.end))
@@ -278,7 +274,7 @@ class SeenLog:
             mode = BatchMode(**_MODE_MEMBERS.load(others, subject))
             refuse_unknown("mode", [mode.mode], MODES, subject)
             files = (dict(zip(_ENTRY_MEMBERS.names, file, strict=True)) for file in stored["files"])
-            entries = [FileEntry(**_ENTRY_MEMBERS.load(file, self._subject)) for file in files]
+            entries = [FileEntry(**_ENTRY_MEMBERS.load(file, self.location)) for file in files]
             return entries, int(stored["logged_ms"]), mode
 
     def _start_from(self, generation: int, compacted: Compacted, files: list[Logged]) -> None:

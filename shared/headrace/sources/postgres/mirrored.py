@@ -29,7 +29,7 @@ from headrace.sources.postgres.relations import Relation, has_only_gained, keeps
 from headrace.sources.postgres.server.catalog import Described, is_empty
 from headrace.sources.postgres.server.connection import reporting_errors
 from headrace.sources.postgres.server.publication import Publication
-from headrace.sources.postgres.server.slot import Identity, log_end, mark_log
+from headrace.sources.postgres.server.slot import ServerIdentity, log_end, mark_log
 from headrace.sources.postgres.server.snapshot import Snapshots
 from headrace.sources.postgres.session import Note, Session
 from headrace.sources.postgres.settings import TableName
@@ -81,7 +81,7 @@ class MirroredTable:
         self._ending: _Ending | None = None
         self._rename: Rename | None = None  # Until it starts.
         self._renaming: Future[None] | None = None
-        self._renamed_under: Identity | None = None
+        self._renamed_under: ServerIdentity | None = None
         # It came before the table's position, and holds on.
         self._passed: Description | None = None
         self._table: LakeTable | None = None
@@ -121,7 +121,11 @@ class MirroredTable:
         return self._renaming is not None and not self._renaming.done()
 
     def resume(
-        self, identity: Identity, confirmed: int | None, listed: LogPosition | None, floor: int
+        self,
+        identity: ServerIdentity,
+        confirmed: int | None,
+        listed: LogPosition | None,
+        floor: int,
     ) -> int | None:
         """Follow on from the table's own position. Return from where it needs the stream.
 
@@ -166,7 +170,7 @@ class MirroredTable:
             return needed
         return None
 
-    def unpark(self, identity: Identity, parked: Parked, confirmed: int) -> None:
+    def unpark(self, identity: ServerIdentity, parked: Parked, confirmed: int) -> None:
         if identity is self._renamed_under:  # It has followed this very stream since that began.
             identity = identity._replace(flushed=log_end(self.session.connection))
         needed = self.resume(identity, confirmed, *parked)
@@ -235,7 +239,7 @@ class MirroredTable:
             table.store_relation(relation, log_end(connection))
         follower.describe(relation)
 
-    def start_rename_if_due(self, identity: Identity, floor: int) -> None:
+    def start_rename_if_due(self, identity: ServerIdentity, floor: int) -> None:
         """The table has every change before the floor. The slot keeps the rest meanwhile."""
         if (rename := self._rename) and (parked := self.parked):
             self._note(f"Renaming {rename} in {self.name}.")
@@ -308,11 +312,8 @@ class MirroredTable:
         pairs = list(zip(event.columns, relation.columns, strict=False))
         has_names = all(name == known.name for (name, _), known in pairs)
         if not has_names and is_compared and follower.trusts_names and self._table:
-            names, shaping = (
-                [name for name, _ in event.columns],
-                self._table.view.definition.shaping,
-            )
-            has_names = are_earlier_names(names, relation, shaping)
+            names = [name for name, _ in event.columns]
+            has_names = are_earlier_names(names, relation, self._table.view.definition.shaping)
         key = {known.name for (name, _), known in pairs if name in event.key}
         lacking = len(relation.columns) - len(event.columns)
         return (
@@ -360,7 +361,7 @@ class MirroredTable:
         self.copy = Copy(self.session, self.name, floor, self._note)
         self.copy.start(snapshots, self._asked_at, cache_dir)
 
-    def finish_copy(self, copy: Copy, identity: Identity, floor: int, router: Router) -> None:
+    def finish_copy(self, copy: Copy, identity: ServerIdentity, floor: int, router: Router) -> None:
         self.copy, self._asked_at = None, time.monotonic()
         self._table_id = copy.table_id or self._table_id
         self._table = table = copy.outcome.result()

@@ -1,4 +1,4 @@
-"""A mirror's standing with its database: the checks, the slot and the publication."""
+"""A mirror's connection to its database: the checks, the slot and the publication."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager

@@ -8,6 +8,7 @@ from headrace.cli.output import (
     DONE,
     DONE_WITH_REJECTS,
     FAILED,
+    STOPPED_EARLY,
     counted,
     describe_counts,
     note,
@@ -61,7 +62,7 @@ def mirror_database(
     for failure in outcome.failures:
         note(f"headrace: {failure}")
     if once and not outcome.is_done:
-        note("headrace: Stopped before the work was done; run the command again to carry on.")
+        note(STOPPED_EARLY)
     if not once:
         note("Its slot retains the server's log until it runs again, or until --remove.")
         return DONE

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.cli.commands.cluster.reporting import TerminalReporter
-from headrace.cli.output import DONE, FAILED, note, show_status
+from headrace.cli.output import DONE, FAILED, STOPPED_EARLY, note, show_status
 from headrace.cli.summary import note_unused_flags, summarise
 from headrace.declaration import Declaration
 from headrace.service.loading import load_folders
@@ -40,6 +40,6 @@ def run_service(
     note_unused_flags(outcome.view, flags.types)
     status = summarise(outcome.view, outcome.totals, as_json=as_json)
     if once and not outcome.is_done:
-        note("headrace: Stopped before the work was done; run the command again to carry on.")
+        note(STOPPED_EARLY)
         return FAILED
     return status if once else DONE

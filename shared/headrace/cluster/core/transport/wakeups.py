@@ -39,10 +39,8 @@ def publisher(url: str) -> Publish:
     """It needs no Celery app, which in a producer's process would obey that program's settings."""
     url, options = for_kombu(url)
     options |= {"socket_timeout": 5, "max_retries": 0}
-    lock, producer = (
-        threading.Lock(),
-        cache(lambda: Producer(Connection(url, transport_options=options))),
-    )
+    lock = threading.Lock()
+    producer = cache(lambda: Producer(Connection(url, transport_options=options)))
 
     def publish(task: str, queue: str, arguments: Sequence[object]) -> None:
         headers = {

@@ -59,14 +59,14 @@ class FolderHealth:
             known.update(folder.folder.look_at(e.path for e in earlier) or ())
         rejected = {entry for entry in known if _is_rejected(log, entry)}
         self._waiting[folder] = {
-            entry for entry in known if log.latest_fate(entry) is FileStatus.WAITING
+            entry for entry in known if log.latest_status(entry) is FileStatus.WAITING
         }.union(listing.new)
         self._rejected[folder] = rejected
         since, now = self._unlogged.get(folder, {}), time.monotonic()
         self._unlogged[folder] = {
             entry.path: since.get(entry.path, now)
             for entry in listing.new
-            if log.latest_fate(entry) is not FileStatus.WAITING
+            if log.latest_status(entry) is not FileStatus.WAITING
         }
         for entry in sorted(rejected - earlier, key=folder.order)[:_NAMED_MAX]:
             reason = log.latest[entry].reason or f"{entry.path}: All of its rows are rejects."
@@ -92,7 +92,7 @@ class FolderHealth:
 
 
 def _is_rejected(log: SeenLog, entry: FileEntry) -> bool:
-    fate = log.latest_fate(entry)
+    fate = log.latest_status(entry)
     return fate is FileStatus.REJECTED or (
         fate is FileStatus.LOADED and log.latest[entry].has_only_rejects
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from headrace.sources.landing.folder import LandingFolder, Listing
 from headrace.sources.landing.polling.mounts import is_on_own_disk
-from headrace.sources.landing.polling.watcher import Subscription
+from headrace.sources.landing.polling.watcher import FolderSubscription
 
 _SMALL_FILES_MAX = 1000  # A whole listing of so many costs little, and can miss nothing.
 _REST_SECONDS_MIN = 0.5
@@ -21,7 +21,7 @@ class Lister:
     """Lists one folder: whole now and then, and in between only what the watcher has named."""
 
     def __init__(
-        self, folder: LandingFolder, subscribe: Callable[[str], Subscription] | None
+        self, folder: LandingFolder, subscribe: Callable[[str], FolderSubscription] | None
     ) -> None:
         self._folder, self._subscription = folder, None
         if subscribe and folder.storage.is_local:

@@ -14,7 +14,7 @@ from headrace.sources.landing.outcomes import FileStatus
 from headrace.sources.landing.polling.cleaning import clean
 from headrace.sources.landing.polling.health import FolderHealth
 from headrace.sources.landing.polling.lister import Lister
-from headrace.sources.landing.polling.watcher import Subscription
+from headrace.sources.landing.polling.watcher import FolderSubscription
 from headrace.sources.landing.seen_log import BatchMode
 from headrace.storage.backend import FileEntry
 
@@ -27,7 +27,7 @@ class Poller:
     def __init__(
         self,
         folders: Sequence[LandingFolder],
-        subscribe: Callable[[str], Subscription] | None = None,
+        subscribe: Callable[[str], FolderSubscription] | None = None,
     ) -> None:
         """`subscribe` has a local folder watched, from the first poll on."""
         self._folders, self._subscribe = folders, subscribe
@@ -81,7 +81,7 @@ def log_again(folder: LandingFolder, files: Sequence[FileEntry]) -> None:
     log = folder.log
     for batch in split_into_batches(files, folder.view.options):
         while owed := [
-            entry for entry in batch if log.latest_fate(entry) is not FileStatus.WAITING
+            entry for entry in batch if log.latest_status(entry) is not FileStatus.WAITING
         ]:
             if log.append(owed, BatchMode(folder.mode)):
                 break

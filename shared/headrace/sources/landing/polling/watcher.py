@@ -26,7 +26,7 @@ _Events = Generator[set[tuple[Any, str]], None, None]
 _Identity = tuple[int, int]
 
 
-class Subscription:
+class FolderSubscription:
     """What the watcher has seen in one folder. It ends when nothing refers to it any more."""
 
     def __init__(self, location: str, wake: Callable[[], None]) -> None:
@@ -66,18 +66,18 @@ class FolderWatcher:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._subscriptions: WeakSet[Subscription] = WeakSet()
+        self._subscriptions: WeakSet[FolderSubscription] = WeakSet()
         self._is_running = False
         self._failures = 0
-        self._unwoken: WeakSet[Subscription] = WeakSet()
+        self._unwoken: WeakSet[FolderSubscription] = WeakSet()
 
-    def subscribe(self, location: str, wake: Callable[[], None]) -> Subscription:
+    def subscribe(self, location: str, wake: Callable[[], None]) -> FolderSubscription:
         """The watcher's thread calls `wake` after changes, and when the watching begins.
 
         It calls it again if it raises `ServiceError`.
         """
         with self._lock:
-            self._subscriptions.add(subscription := Subscription(location, wake))
+            self._subscriptions.add(subscription := FolderSubscription(location, wake))
             if not self._is_running:
                 self._is_running = True
                 threading.Thread(target=self._run, name="headrace-watcher", daemon=True).start()
@@ -118,7 +118,7 @@ class FolderWatcher:
             self._is_running = bool(self._subscriptions)
             return self._is_running
 
-    def _all(self) -> list[Subscription]:
+    def _all(self) -> list[FolderSubscription]:
         with self._lock:
             return list(self._subscriptions)
 
@@ -155,7 +155,9 @@ class FolderWatcher:
         self._unwoken.update(told for path in paths for told in _note(by_location, path))
 
 
-def _note(by_location: Mapping[str, list[Subscription]], path: str) -> list[Subscription]:
+def _note(
+    by_location: Mapping[str, list[FolderSubscription]], path: str
+) -> list[FolderSubscription]:
     """Tell those whose folder holds a path, and return them."""
     # The folder itself may have been deleted, and a new one often gets the same inode.
     for subscription in (told := list(by_location.get(path, ()))):

@@ -19,7 +19,7 @@ EPOCH_US = 946_684_800 * 10**6  # PostgreSQL's times count from 2000.
 _PADDING = bytes(48)  # A field may be read past the end of the last message, and then ignored.
 
 
-class Messages:
+class MessageBuffer:
     """Some messages in one buffer."""
 
     def __init__(self, content: bytes | bytearray, offsets: Integers) -> None:
@@ -27,7 +27,7 @@ class Messages:
         self.offsets, self.starts = offsets, offsets[:-1]
 
     @classmethod
-    def of(cls, array: pa.Array) -> "Messages":
+    def of(cls, array: pa.Array) -> "MessageBuffer":
         _, offsets, content = array.buffers()
         ends = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
         return cls(content[int(ends[0]) : int(ends[-1])], ends - ends[0])
@@ -109,7 +109,7 @@ class Router:
         self._open = np.zeros(3, np.int64)  # The last transaction's position, time and id.
         self._described: int | None = None  # The table of the last message, if it described one.
 
-    def route(self, messages: Messages) -> Iterator[tuple[int, Event]]:
+    def route(self, messages: MessageBuffer) -> Iterator[tuple[int, Event]]:
         """Yield events with their tables' oids. Those of one table are in order."""
         starts, read = messages.starts, messages.numbers
         is_keepalive = read(starts, "u1") == ord("k")

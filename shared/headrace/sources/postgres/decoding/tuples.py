@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.inputs.values.arrays import Integers, Mask, to_indices, to_mask
-from headrace.sources.postgres.decoding.pgoutput import HEADER_BYTES, Messages
+from headrace.sources.postgres.decoding.pgoutput import HEADER_BYTES, MessageBuffer
 
 _TEXT, _UNCHANGED = b"tu"
 _CACHED_MESSAGES = 8192  # Each column visits them all, so they should stay in the CPU's cache.
@@ -38,7 +38,7 @@ def decode_rows(messages: pa.Array, names: Sequence[str], key: Sequence[str]) ->
     """A tuple may lack the last columns, which were added later, and are then null."""
     starts = range(0, len(messages), _CACHED_MESSAGES)
     parts = [
-        _decode(Messages.of(messages[at : at + _CACHED_MESSAGES]), names, key) for at in starts
+        _decode(MessageBuffer.of(messages[at : at + _CACHED_MESSAGES]), names, key) for at in starts
     ]
     return TextRows(
         rows=pa.concat_tables(part.rows for part in parts),
@@ -53,7 +53,7 @@ def decode_rows(messages: pa.Array, names: Sequence[str], key: Sequence[str]) ->
     )
 
 
-def _decode(messages: Messages, names: Sequence[str], key: Sequence[str]) -> TextRows:
+def _decode(messages: MessageBuffer, names: Sequence[str], key: Sequence[str]) -> TextRows:
     body = messages.starts + HEADER_BYTES
     kinds = messages.numbers(body, "u1")
     has_old = (kinds == ord("U")) & (messages.numbers(body + 5, "u1") != ord("N"))
@@ -98,7 +98,7 @@ def _decode(messages: Messages, names: Sequence[str], key: Sequence[str]) -> Tex
     )
 
 
-def _columns(messages: Messages, tuples: Integers, count: int) -> Iterator[_Cells]:
+def _columns(messages: MessageBuffer, tuples: Integers, count: int) -> Iterator[_Cells]:
     widths, at = messages.numbers(tuples, "i2"), tuples + 2
     narrowest = widths.min()
     for number in range(count):

@@ -9,7 +9,7 @@ import numpy as np
 import psycopg
 
 from headrace.sources.postgres.chunks import format_lsn, parse_lsn
-from headrace.sources.postgres.decoding.pgoutput import EPOCH_US, Messages
+from headrace.sources.postgres.decoding.pgoutput import EPOCH_US, MessageBuffer
 from headrace.sources.postgres.server.connection import (
     GATHER_SECONDS,
     Connection,
@@ -41,7 +41,7 @@ class Slot(NamedTuple):
     is_lost: bool
 
 
-class Identity(NamedTuple):
+class ServerIdentity(NamedTuple):
     """Which server's log this is. A failover begins a new timeline."""
 
     system: int
@@ -91,14 +91,14 @@ def mark_log(connection: Connection) -> int:
     return parse_lsn(inserted)
 
 
-def identify(connection: Connection) -> Identity:
+def identify(connection: Connection) -> ServerIdentity:
     system, timeline, flushed, _ = connection.execute("IDENTIFY_SYSTEM").fetchall()[0]
     lines = []
     if int(timeline) > 1:
         history = connection.execute(f"TIMELINE_HISTORY {int(timeline)}").fetchall()[0][1]
         lines = [line.split() for line in history.splitlines() if line[:1].isdigit()]
     forks = {int(line[0]): parse_lsn(line[1]) for line in lines}
-    return Identity(int(system), int(timeline), parse_lsn(flushed), forks)
+    return ServerIdentity(int(system), int(timeline), parse_lsn(flushed), forks)
 
 
 class Stream:
@@ -129,7 +129,7 @@ class Stream:
             f"(proto_version '1', publication_names {names})",
         )
 
-    def read(self, seconds: float) -> Messages | None:
+    def read(self, seconds: float) -> MessageBuffer | None:
         """Return what arrives within this long, or less if that fills a block."""
         content, ends, deadline = bytearray(), [0], time.monotonic() + seconds
         while len(content) < _BLOCK_BYTES and (left := deadline - time.monotonic()) > 0:
@@ -139,7 +139,7 @@ class Stream:
             if len(content) == size:
                 time.sleep(GATHER_SECONDS if size else 0)
                 wait(self._connection, left)
-        return Messages(content, np.array(ends)) if content else None
+        return MessageBuffer(content, np.array(ends)) if content else None
 
     def send_status(self, received: int, acknowledged: int, *, wants_reply: bool) -> None:
         """The server may let go of the log before `acknowledged`.
