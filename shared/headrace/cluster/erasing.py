@@ -7,8 +7,9 @@ from typing import Any, cast
 
 from redis import Redis, ResponseError
 
+from headrace.backoff import wait_while_moving
 from headrace.cluster.core import names
-from headrace.cluster.inbox.inbox import Inbox
+from headrace.cluster.inbox.inbox import EntryId, Inbox
 from headrace.errors import ServiceError
 
 _LOOK_SECONDS = 0.05
@@ -43,15 +44,15 @@ def tables_at(redis: Redis, location: str) -> list[str]:
 def await_pushes(redis: Redis, table: str, on_progress: Callable[[str], None]) -> bool:
     """Wait for the pushes that are in an inbox now, while they move. Return whether they went."""
     inbox = Inbox(redis, table)
-    last, first, moved_at = inbox.backlog().newest, None, time.monotonic()
-    while last and (oldest := inbox.backlog().oldest) and oldest <= last:
-        if oldest != first:
-            first, moved_at = oldest, time.monotonic()
-        elif time.monotonic() > moved_at + _STALLED_SECONDS:
-            return False
+    last = inbox.backlog().newest
+
+    def oldest_awaited() -> EntryId | None:
+        if not (last and (oldest := inbox.backlog().oldest) and oldest <= last):
+            return None
         on_progress("Waiting for the pushes that were accepted before...")
-        time.sleep(_LOOK_SECONDS)
-    return True
+        return oldest
+
+    return wait_while_moving(oldest_awaited, _STALLED_SECONDS)
 
 
 def start_rewrite(redis: Redis) -> bool:
