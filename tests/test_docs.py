@@ -115,6 +115,14 @@ def test_a_pages_examples_do_what_it_says(page, cli, monkeypatch, request):
         reader.follow(language, code.replace("localhost:9092", address), output)
 
 
+@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=name_of)
+def test_a_page_that_needs_deltalake_says_so(page):
+    """The tests have it, but a reader's install does not."""
+    code = "".join(code for _, code, _ in examples_of(page))
+
+    assert not re.search(r"deltalake|_delta\(", code) or "pip install deltalake" in page.read_text()
+
+
 def flags_of(command):
     options = (each for each in command.params if isinstance(each, click.Option))
     return {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
