@@ -104,3 +104,8 @@ def did_you_mean(given: str, known: Iterable[str]) -> str | None:
     """Return the end of a message about a misspelt name, if a known one is close to it."""
     close = difflib.get_close_matches(given, known, n=1)
     return f"did you mean {close[0]!r}?" if close else None
+
+
+def first_line(error: object) -> str:
+    """Return what to quote of another library's error, inside a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(". ")

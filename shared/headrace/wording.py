@@ -1,9 +1,9 @@
-"""Amounts as people read them, for the command and for the Tables page."""
+"""Amounts and lists as people read them, for messages and for the Tables page."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-_PARTITIONS_SHOWN = 12
+_ITEMS_SHOWN = 12
 
 
 def describe_topic(topic: Mapping[str, Any]) -> str:
@@ -12,13 +12,17 @@ def describe_topic(topic: Mapping[str, Any]) -> str:
         return f"The topic {topic['topic']} has not been read yet."
     partitions = sorted(topic["partitions"], key=lambda each: -each["lag_messages"])
     behind = [f"{p['partition']}: {p['lag_messages']:,}" for p in partitions if p["lag_messages"]]
-    listed = ", ".join(behind[:_PARTITIONS_SHOWN]) + ", ..." * (len(behind) > _PARTITIONS_SHOWN)
+    shown = ", ".join(behind[:_ITEMS_SHOWN]) + ", ..." * (len(behind) > _ITEMS_SHOWN)
     waiting = f"The topic {topic['topic']} has {counted(messages, 'message')} waiting"
-    return f"{waiting}, by partition {listed}." if behind else f"{waiting}."
+    return f"{waiting}, by partition {shown}." if behind else f"{waiting}."
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:_ITEMS_SHOWN])) + ", ..." * (len(names) > _ITEMS_SHOWN)
 
 
 def describe_size(size: float) -> str:

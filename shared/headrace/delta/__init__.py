@@ -1,1 +1,1 @@
-"""The Delta format alone: storage, log, actions, statistics and deletion vectors."""
+"""The Delta format alone: log, data files, actions, statistics and deletion vectors."""

@@ -6,6 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 from headrace.inputs.learned import Learned
@@ -144,6 +145,10 @@ class Batch(RowMarks):
         """Roughly the bytes that it holds."""
         rejects = sum(len(reject.record) + len(reject.reason) + 200 for reject in self.unparsed)
         return int(self.rows.get_total_buffer_size()) + self.text_bytes + rejects
+
+    def are_deletes(self) -> Mask:
+        is_delete = self.operation is Operation.DELETE
+        return np.full(len(self.rows), is_delete) if self.deletes is None else self.deletes
 
     def head(self, count: int) -> "Batch":
         rows = self.rows.slice(0, min(count, len(self.rows)))

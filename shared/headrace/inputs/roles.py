@@ -12,6 +12,7 @@ from headrace.errors import InvalidInput, MissingColumn, did_you_mean
 from headrace.inputs.learned import Learned
 from headrace.inputs.merging import Merging
 from headrace.inputs.shaping import Shaping
+from headrace.wording import listed
 
 COLUMNS_MAX = 5_000
 
@@ -65,8 +66,7 @@ def check_columns(names: Sequence[str], roles: Roles, origin: str, *, first: boo
     for role, columns in needed.items():
         for name in columns:
             if name.lower() not in seen:
-                listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
-                fix = did_you_mean(name, names) or f"its columns are {listed}."
+                fix = did_you_mean(name, names) or f"its columns are {listed(names)}."
                 if {"before", "after", "op"} <= seen.keys() or {"schema", "payload"} == seen.keys():
                     fix = "if it holds Debezium's events, say so with --format debezium."
                 raise MissingColumn(f"{subject} lacks the {role} column {name!r}; {fix}")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from headrace.errors import CorruptTable
+from headrace.errors import CorruptTable, first_line
 from headrace.storage.storage import Storage
 
 RESTORE = "restore it from a backup"
@@ -14,8 +14,7 @@ _OF_DECODERS = pa.ArrowException, OSError, ValueError, LookupError, TypeError, A
 
 
 def damaged(storage: Storage, path: str, cause: object, way_back: str = RESTORE) -> CorruptTable:
-    reason = str(cause).strip().partition("\n")[0].rstrip(".")
-    return CorruptTable(f"{storage.location}/{path} is damaged ({reason}); {way_back}.")
+    return CorruptTable(f"{storage.location}/{path} is damaged ({first_line(cause)}); {way_back}.")
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError, PermissionDeniedEr
 from obstore.store import ObjectStore, S3Store, from_url
 
 from headrace.backoff import Backoff
-from headrace.errors import InvalidUsage, UnsupportedTable
+from headrace.errors import InvalidUsage, UnsupportedTable, first_line
 from headrace.forking import OBSTORE
 from headrace.options import duration, parse_argument
 from headrace.parallel import map_in_threads
@@ -75,7 +75,7 @@ class ObjectPrefix:
             try:
                 self._stores[timeouts] = from_url(self._url, client_options=patient, **options)
             except (BaseError, ValueError, TypeError) as error:
-                cause = str(error).partition("\n")[0]
+                cause = first_line(error)
                 raise InvalidUsage(
                     f"Cannot use {self._url}: {cause}; check the URL and storage_options."
                 ) from None

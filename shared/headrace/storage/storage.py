@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 
-from headrace.errors import InvalidUsage, StorageError
+from headrace.errors import InvalidUsage, StorageError, first_line
 from headrace.failpoints import Failpoint
 from headrace.parallel import Item, Result, map_in_threads
 from headrace.storage.backend import Backend, Bytes, FileEntry
@@ -321,7 +321,7 @@ class Storage:
             raise self.failure("write", path, error) from error
 
     def failure(self, verb: str, path: str, error: OSError) -> StorageError:
-        cause = error.strerror or str(error).partition("\n")[0]
+        cause = error.strerror or first_line(error)
         where = error.filename or f"{self.location}/{path}".rstrip("/")
         return StorageError(f"Cannot {verb} {where}: {cause}.")
 

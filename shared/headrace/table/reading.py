@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from headrace.declaration import Rows
 from headrace.delta.actions import DataFile
-from headrace.delta.data.parquet import read_data_file, read_rows
+from headrace.delta.data.parquet import read_data_file
 from headrace.delta.log.log import Log
 from headrace.delta.protocol import check_readable
 from headrace.delta.snapshot import Snapshot
@@ -19,7 +19,6 @@ from headrace.inputs.fit.conform import conform
 from headrace.inputs.roles import Roles, is_among
 from headrace.inputs.rows import batch_from_rows
 from headrace.inputs.shaping import Shaping
-from headrace.inputs.values.arrays import Integers
 from headrace.inputs.values.python_values import table_from_records
 from headrace.parallel import map_in_threads
 from headrace.storage.storage import Storage
@@ -160,21 +159,9 @@ def rows_of_keys(view: TableView, index: KeyIndex, keys: pa.Table, columns: pa.S
     """As `find_rows`, for keys as the table stores them."""
     grouped = Grouped.by_key(hash_keys(keys, view.definition.hash_types))
     found = index.find(grouped.keys)
-    groups = [
-        (file, probes[np.argsort(found.row[probes])])
-        for file, probes in found.rows_by_file(np.flatnonzero(found.file >= 0))
-    ]
-    if not groups:
-        return columns.empty_table()
-
-    def read(group: tuple[DataFile, Integers]) -> pa.Table:
-        file, probes = group
-        return read_rows(view.storage, file, columns, found.row[probes])
-
-    rows = pa.concat_tables(map_in_threads(read, groups, _FILES_AT_ONCE))
-    if len(rows) == 1:
+    rows, keys_read = found.read(view.storage, np.flatnonzero(found.file >= 0), columns)
+    if len(rows) <= 1:
         return rows
-    keys_read = np.concatenate([probes for _, probes in groups])
     first_asked = grouped.record[grouped.key.searchsorted(keys_read)]
     return rows.take(np.argsort(first_asked))
 

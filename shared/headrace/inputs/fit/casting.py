@@ -8,7 +8,14 @@ import pyarrow.compute as pc
 
 from headrace.delta.schema import TIMESTAMP
 from headrace.inputs.batch import Notation
-from headrace.inputs.values.arrays import Mask, children_of, one_chunk, to_mask
+from headrace.inputs.values.arrays import (
+    Mask,
+    children_of,
+    list_lengths,
+    list_offsets,
+    one_chunk,
+    to_mask,
+)
 from headrace.inputs.values.kinds import (
     is_moment,
     is_number,
@@ -102,6 +109,14 @@ def cast_column(
         converted = _cast(respell(values, target, locale), target, rules)
     misfits = _misfits(values, converted)
     return converted, misfits if misfits.any() else None
+
+
+def recast(
+    values: pa.Array | pa.ChunkedArray, target: pa.DataType
+) -> tuple[pa.Array | pa.ChunkedArray, Mask | None]:
+    """As `cast_column`, for values that have been in their column's type, which has changed."""
+    column = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
+    return cast_column(column, target, Notation.TYPED, declared=True)
 
 
 def _misfits(values: pa.Array, converted: pa.Array) -> Mask:
@@ -262,18 +277,18 @@ def _cast_struct(values: pa.StructArray, target: pa.DataType, rules: _Rules) -> 
 
 
 def _cast_list(values: pa.Array, target: pa.DataType, rules: _Rules) -> pa.Array:
-    lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+    lengths = list_lengths(values)
     elements = values.flatten()
     converted = _cast(elements, target.value_type, rules)
     nulls = to_mask(values.is_null()).copy()
     nulls[np.repeat(np.arange(len(values)), lengths)[_misfits(elements, converted)]] = True
-    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+    offsets = list_offsets(lengths)
     return pa.ListArray.from_arrays(offsets, converted, target, mask=pa.array(nulls))
 
 
 def _cast_map(values: pa.MapArray, target: pa.DataType, rules: _Rules) -> pa.Array:
     entries = map_entries(values)
-    lengths = pc.list_value_length(entries).fill_null(0).to_numpy()
+    lengths = list_lengths(entries)
     keys, items = children_of(entries.flatten())
     new_keys = _cast(keys, target.key_type, rules)
     new_items = _cast(items, target.item_type, rules)
@@ -282,7 +297,7 @@ def _cast_map(values: pa.MapArray, target: pa.DataType, rules: _Rules) -> pa.Arr
     nulls[owners[_misfits(keys, new_keys) | _misfits(items, new_items)]] = True
     # A map may hold no null key, even where it is null itself.
     kept = ~nulls[owners]
-    offsets = pa.array(np.concatenate([[0], np.cumsum(np.where(nulls, 0, lengths))]), pa.int32())
+    offsets = list_offsets(np.where(nulls, 0, lengths))
     return pa.MapArray.from_arrays(
         offsets, new_keys.filter(kept), new_items.filter(kept), target, mask=pa.array(nulls)
     )

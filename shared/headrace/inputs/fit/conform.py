@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import BadRows, InvalidInput
+from headrace.errors import BadRows, InvalidInput, first_line
 from headrace.inputs.batch import (
     Batch,
-    Notation,
     Operation,
     Reject,
     ReplayableRejects,
     count_from_one,
 )
-from headrace.inputs.fit.casting import cast_column
+from headrace.inputs.fit.casting import recast
 from headrace.inputs.fit.feed_rows import with_feed_changes
 from headrace.inputs.fit.fitting import Changes, Share, fit_batch
 from headrace.inputs.fit.growth import THREADED_ROWS_MIN
@@ -207,7 +206,7 @@ def _fit_one(batch: Batch, schema: pa.Schema, roles: Roles) -> Changes:
     try:
         part = fit_batch(batch, schema, roles) if len(batch.rows) else _conform([], schema, roles)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise InvalidInput(
             f"{subject} has a column that cannot be converted ({cause}); cast it."
         ) from error
@@ -259,9 +258,7 @@ def _with_schema(rows: pa.Table, schema: pa.Schema) -> pa.Table:
     for column in schema:
         values = pa.nulls(len(rows), column.type)
         if column.name in typed:
-            values, lost = cast_column(
-                rows[column.name], column.type, Notation.TYPED, declared=True
-            )
+            values, lost = recast(rows[column.name], column.type)
             if lost is not None:
                 raise _SpoilsEarlierRows(column.name)
         arrays.append(values)

@@ -155,12 +155,7 @@ def as_read(batch: Batch, rows: Integers, schema: pa.Schema, roles: Roles) -> Ba
 
 
 def _fit(batch: Batch, schema: pa.Schema, roles: Roles) -> tuple[Changes, dict[int, Reject]]:
-    count = len(batch.rows)
-    deletes = (
-        np.full(count, batch.operation is Operation.DELETE)
-        if batch.deletes is None
-        else batch.deletes
-    )
+    count, deletes = len(batch.rows), batch.are_deletes()
     check_columns(batch.rows.column_names, roles, batch.origin, first=not (schema or deletes.all()))
     columns = _usable_columns(batch, schema, roles, deletes)
     grown = grow_schema(schema, columns, batch, roles)

@@ -8,14 +8,14 @@ import pyarrow as pa
 
 from headrace.delta.schema import TIMESTAMP
 from headrace.errors import InvalidInput
-from headrace.inputs.batch import Batch
+from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.merging import PERIOD
 from headrace.inputs.roles import Roles, is_among
 
 
 def for_history(batch: Batch, roles: Roles) -> Batch:
     for name in (name for name in batch.rows.column_names if is_among(name, PERIOD)):
-        if batch.deletes is None and batch.operation == "delete":
+        if batch.deletes is None and batch.operation is Operation.DELETE:
             continue  # Such as rows that were read from the table. Only their keys count.
         raise InvalidInput(
             f"{batch.origin or 'The batch'} has a column {name!r}, which a table with scd2 fills "

@@ -4,11 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace.inputs.batch import Batch, Notation
 from headrace.inputs.roles import Roles
-from headrace.inputs.values.arrays import Integers, children_of, groups_of, one_chunk
+from headrace.inputs.values.arrays import (
+    Integers,
+    children_of,
+    groups_of,
+    list_lengths,
+    list_offsets,
+    one_chunk,
+)
 from headrace.inputs.values.plain_arrays import take_plain
 from headrace.inputs.values.python_values import (
     DECIMAL_SCALE_MIN,
@@ -80,8 +86,8 @@ def _narrowed(values: pa.Array) -> pa.Array:
         children = [_narrowed(child) for child in children_of(values)]
         return pa.StructArray.from_arrays(children, kind.names, mask=values.is_null())
     if pa.types.is_list(kind):
-        lengths = pc.list_value_length(values).fill_null(0).to_numpy()
-        starts = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+        lengths = list_lengths(values)
+        starts = list_offsets(lengths)
         return pa.ListArray.from_arrays(starts, _narrowed(values.flatten()), mask=values.is_null())
     if pa.types.is_decimal(kind):
         for scale in range(DECIMAL_SCALE_MIN, min(kind.scale, 38)):

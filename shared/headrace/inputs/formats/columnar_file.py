@@ -6,6 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from headrace.delta.arrow_reading import open_parquet
+from headrace.errors import first_line
 from headrace.inputs.batch import Batch, Located, count_from_one
 from headrace.inputs.formats.input_file import Chunk, InputFile, Offset
 from headrace.inputs.formats.json_records import DEPTH_MAX
@@ -57,7 +58,7 @@ def _read(
         raise
     except (pa.ArrowException, OSError, UnicodeDecodeError, MemoryError) as error:
         file.check_memory(error)
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        cause = first_line(error).partition(". ")[0]
         raise file.unreadable(f"is not a whole {kind} file ({cause}); copy it again.") from error
 
 

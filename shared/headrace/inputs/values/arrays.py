@@ -1,11 +1,12 @@
 """The NumPy array types that cross module boundaries, and their conversion from Arrow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 Mask = npt.NDArray[np.bool_]
 Objects = npt.NDArray[np.object_]
@@ -29,6 +30,28 @@ def one_chunk(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(column, pa.Array):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def are_complete(columns: Sequence[pa.Array | pa.ChunkedArray]) -> Mask:
+    """Mark the rows that have a value in each of one or more columns."""
+    is_complete = np.ones(len(columns[0]), np.bool_)
+    for column in (column for column in columns if column.null_count):
+        is_complete &= to_mask(column.is_valid())
+    return is_complete
+
+
+def numbered_table(columns: Sequence[object]) -> pa.Table:
+    """Name columns by their positions, since Arrow may take a real name for a field's path."""
+    return pa.table(list(columns), names=list(map(str, range(len(columns)))))
+
+
+def list_lengths(lists: pa.Array) -> Integers:
+    """A null list has none."""
+    return np.asarray(pc.list_value_length(lists).fill_null(0).to_numpy())
+
+
+def list_offsets(lengths: Integers) -> pa.Array:
+    return pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
 
 
 def children_of(values: pa.StructArray) -> list[pa.Array]:

@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 from headrace.errors import InvalidInput
 from headrace.inputs.values.arrays import Mask, to_mask
 
-FieldPath = tuple[
-    str, ...
-]  # A column, and the struct fields below it. Lists and maps take no step.
+# A column, and the struct fields below it. Lists and maps take no step.
+FieldPath = tuple[str, ...]
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 # Readers add columns of these names to apply deletion vectors.

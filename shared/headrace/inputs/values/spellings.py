@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import InvalidInput
+from headrace.inputs.values.kinds import is_number
 from headrace.inputs.values.text_values import NUMBER, matches, without_null_spellings
 from headrace.options import Options
 
@@ -92,7 +93,7 @@ def respell(cells: pa.Array, target: pa.DataType, locale: Locale) -> pa.Array:
         return _plain_booleans(cells)
     if pa.types.is_temporal(target):
         return _plain_dates(cells, locale, [*_DATES, *_SHORT_DATES])
-    if pa.types.is_integer(target) or pa.types.is_floating(target) or pa.types.is_decimal(target):
+    if is_number(target):
         return _plain_numbers(cells, locale)
     return cells
 

@@ -8,7 +8,7 @@ from headrace.declaration import DeclaredMerging
 from headrace.errors import InvalidInput, InvalidUsage, did_you_mean
 from headrace.inputs.merging import FUNCTIONS, PERIOD, Merging
 from headrace.inputs.roles import check_merged_types, is_among
-from headrace.table.core.definition import Definition, column_names
+from headrace.table.core.definition import Definition, by_column, column_names
 
 
 def with_merging(definition: Definition, given: DeclaredMerging) -> Definition:
@@ -45,8 +45,8 @@ def flag_differences(stored: Merging, given: DeclaredMerging) -> Iterator[tuple[
 def parse_merging(given: DeclaredMerging) -> Merging:
     if not isinstance(given.scd2, bool | None):
         raise InvalidUsage(f"scd2 must be True or False, not {given.scd2!r}.")
-    aggregate = _by_column("aggregate", given.aggregate, '{"clicks": "sum"}')
-    groups = _by_column("sequence_groups", given.sequence_groups, '{"crm_at": ["name"]}')
+    aggregate = by_column("aggregate", given.aggregate, '{"clicks": "sum"}')
+    groups = by_column("sequence_groups", given.sequence_groups, '{"crm_at": ["name"]}')
     functions = {name: str(function).strip().lower() for name, function in aggregate.items()}
     for name, function in functions.items():
         if function not in FUNCTIONS:
@@ -61,15 +61,6 @@ def parse_merging(given: DeclaredMerging) -> Merging:
             for name, columns in groups.items()
         },
     )
-
-
-def _by_column(keyword: str, given: object, example: str) -> Mapping[str, Any]:
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping):
-        raise InvalidUsage(f"{keyword} must be a dict such as {example}, not {given!r}.")
-    column_names(keyword, list(given))
-    return given
 
 
 def _conflicts(definition: Definition) -> Iterator[str]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace.delta.actions import DataFile
 from headrace.delta.data.parquet import read_data_file, read_rows
@@ -21,7 +20,7 @@ from headrace.table.core.keys.hashing import Hashes
 from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 from headrace.table.journals import rejects
-from headrace.table.merge.ordering import is_open_text, sort_keys
+from headrace.table.merge.ordering import ranks
 from headrace.table.write.staged_files import StagedFiles
 
 
@@ -112,14 +111,9 @@ def repair(view: TableView) -> RepairResult:
 
 
 def _winners(view: TableView, faults: Faults, rows: pa.Table) -> Integers:
-    columns = [faults.key]
-    for column in view.columns(view.definition.sequence):
-        values = one_chunk(rows[column.name])
-        is_open = is_open_text(view.definition, column.name, column.type)
-        columns += sort_keys(column.name, values, faults.key + 1) if is_open else [values]
-    ranked = pa.table(columns, names=list(map(str, range(len(columns)))))
-    keys = [(name, "ascending", "at_start") for name in ranked.column_names]
-    order = pc.sort_indices(ranked, keys).to_numpy().astype(np.int64)  # It is stable.
+    names = view.columns(view.definition.sequence).names
+    rank = ranks(view.definition, names, [one_chunk(rows[n]) for n in names], faults.key + 1)
+    order = np.argsort(rank, kind="stable")
     key = faults.key[order]
     winners: Integers = np.sort(order[(key >= 0) & (np.diff(key, append=-2) != 0)])
     return winners

@@ -17,7 +17,7 @@ from headrace.inputs.fit.shaping.sql import parse
 from headrace.inputs.roles import is_among
 from headrace.inputs.shaping import FILE, STEPS, WHERE, Shaping
 from headrace.table.core.columns.rules import without_former
-from headrace.table.core.definition import Definition, column_names
+from headrace.table.core.definition import Definition, by_column, column_names
 from headrace.table.core.documents import read_records
 from headrace.table.core.journal import REPLAYABLE
 from headrace.table.core.view import TableView
@@ -51,10 +51,10 @@ def with_steps(shaping: Shaping, given: DeclaredShaping) -> Shaping:
     """Each step that is given replaces that step, and an empty one ends it."""
     if not isinstance(given.where, str | None):
         raise InvalidUsage(f"where must be SQL, such as \"country = 'DE'\", not {given.where!r}.")
-    rename = _by_column("rename", given.rename, '{"Cust No": "id"}')
+    rename = _texts_by_column("rename", given.rename, '{"Cust No": "id"}')
     steps: dict[str, Any] = {
         "rename": {old.strip(): new for old, new in rename.items()},
-        "derive": _by_column("derive", given.derive, '{"day": "CAST(created_at AS DATE)"}'),
+        "derive": _texts_by_column("derive", given.derive, '{"day": "CAST(created_at AS DATE)"}'),
         "where": (given.where or "").strip() or None,
         "hash": [name.strip() for name in column_names("hash", given.hash or None)],
         "drop": [name.strip() for name in column_names("drop", given.drop or None)],
@@ -159,15 +159,14 @@ def describe_changes(stored: Shaping, wanted: Shaping) -> Iterator[str]:
         yield f"{step} from {shown(stored, step)} to {shown(wanted, step)}{warning}"
 
 
-def _by_column(keyword: str, given: object, example: str) -> dict[str, str]:
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping) or not all(isinstance(v, str) for v in given.values()):
-        raise InvalidUsage(f"{keyword} must be a dict such as {example}, not {given!r}.")
-    column_names(keyword, list(given))
-    for name in (name for name, value in given.items() if not value.strip()):
-        raise InvalidUsage(f"{keyword} has nothing for {name!r}; write it as in {example}.")
-    return {name: value.strip() for name, value in given.items()}
+def _texts_by_column(keyword: str, given: object, example: str) -> dict[str, str]:
+    texts = by_column(keyword, given, example)
+    for name, value in texts.items():
+        if not isinstance(value, str):
+            raise InvalidUsage(f"{keyword} must be a dict such as {example}, not {given!r}.")
+        if not value.strip():
+            raise InvalidUsage(f"{keyword} has nothing for {name!r}; write it as in {example}.")
+    return {name: value.strip() for name, value in texts.items()}
 
 
 def _plain(shaping: Shaping, step: str) -> Any:

@@ -224,7 +224,22 @@ def column_names(role: str, given: str | Sequence[str] | None) -> list[str]:
     return names
 
 
+def by_column(keyword: str, given: object, example: str) -> Mapping[str, Any]:
+    """Check that a user gave a dict by columns' names, or nothing."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise InvalidUsage(f"{keyword} must be a dict such as {example}, not {given!r}.")
+    column_names(keyword, list(given))
+    return given
+
+
 def stored_names(names: Sequence[str], columns: Sequence[str]) -> list[str]:
     """Spell role columns as the table's schema does."""
     by_lower = {column.lower(): column for column in columns}
     return [by_lower.get(name.lower(), name) for name in names]
+
+
+def select_named(rows: pa.Table, names: Sequence[str]) -> pa.Table:
+    """Return some role columns of rows, however those spell them."""
+    return rows.select(stored_names(names, rows.column_names))

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.inputs.merging import END_AT
-from headrace.inputs.values.arrays import Mask, children_of, one_chunk
-from headrace.table.core.definition import Definition, stored_names
+from headrace.inputs.values.arrays import Mask, children_of, numbered_table, one_chunk
+from headrace.table.core.definition import Definition, select_named
 from headrace.table.core.keys.hashing import Hashes, hashes_of
 
 
@@ -19,7 +19,7 @@ def identity_columns(definition: Definition) -> list[str]:
 
 def row_hashes(definition: Definition, rows: pa.Table) -> tuple[Mask, Hashes]:
     """Return which rows have a key, and those rows' hashes. A foreign row may have none."""
-    keys = rows.select(stored_names(definition.key, rows.column_names))
+    keys = select_named(rows, definition.key)
     has_key, hashes = hashes_of(keys, definition.hash_types)
     if not definition.merging.scd2 or rows[END_AT].null_count == len(rows):
         return has_key, hashes
@@ -29,7 +29,7 @@ def row_hashes(definition: Definition, rows: pa.Table) -> tuple[Mask, Hashes]:
 def of_versions(keys: Hashes, edges: pa.ChunkedArray) -> Hashes:
     """Tell a key's versions apart by their starts or ends. Null leaves a hash as it is."""
     parts = period_parts(edges)
-    is_given, hashes = hashes_of(pa.table(parts, names=list(map(str, range(len(parts))))))
+    is_given, hashes = hashes_of(numbered_table(parts))
     low = np.array(keys.low)
     low[is_given] ^= hashes.low
     return Hashes(keys.high, low)

@@ -26,6 +26,7 @@ from headrace.delta.vectors import Vector, read_vector
 from headrace.errors import (
     CorruptTable,
     UnsupportedTable,
+    first_line,
 )
 from headrace.inputs.column_change import ColumnChange
 from headrace.inputs.formats.input_file import ReadSettings
@@ -237,7 +238,7 @@ class TableView:
                 tried = seen
 
     def lost_file(self, error: FileNotFoundError) -> CorruptTable:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         return CorruptTable(f"Table {self.storage.location} has lost a file ({cause}); restore it.")
 
     def remember_state(self, number: int, state: TableState) -> None:

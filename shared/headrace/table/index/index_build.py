@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
@@ -12,7 +11,7 @@ from headrace.delta.data.parquet import read_data_file
 from headrace.delta.vectors import unmasked
 from headrace.errors import DuplicateKeys
 from headrace.failpoints import Failpoint
-from headrace.inputs.values.arrays import one_chunk, to_mask
+from headrace.inputs.values.arrays import are_complete, one_chunk
 from headrace.parallel import map_in_threads
 from headrace.table.core.identity import identity_columns, row_hashes
 from headrace.table.core.view import TableView
@@ -28,10 +27,8 @@ def file_entries(view: TableView, rows: pa.Table, left_out: BitMap, number: int 
     definition = view.definition
     schema, key_count = _indexed_columns(view), len(definition.key)
     rows = rows.select(schema.names).cast(schema)
-    kept = unmasked(left_out, len(rows))
-    for column in rows.columns[:key_count]:
-        if column.null_count:  # Another program's row without a key can match no write.
-            kept &= to_mask(pc.is_valid(column))
+    # Another program's row without a key can match no write.
+    kept = unmasked(left_out, len(rows)) & are_complete(rows.columns[:key_count])
     rows = rows if kept.all() else rows.filter(kept)
     return Entries(
         row_hashes(definition, rows)[1],

@@ -11,8 +11,11 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
+from headrace.delta.data.parquet import read_rows
 from headrace.delta.snapshot import NO_VERSION, Snapshot
 from headrace.inputs.values.arrays import Integers, groups_of
+from headrace.parallel import map_in_threads
+from headrace.storage.storage import Storage
 from headrace.table.core.keys.hashing import Hashes
 from headrace.table.core.keys.sharding import Sharding
 from headrace.table.core.view import TableView
@@ -43,6 +46,19 @@ class Found:
         """Group probes that were found by their file."""
         for number, members in groups_of(self.file[probes]):
             yield self.files[number], probes[members]
+
+    def in_stored_order(self, probes: Integers) -> list[tuple[DataFile, Integers]]:
+        """As `rows_by_file`, with each file's probes in the order of their rows."""
+        return [(file, own[np.argsort(self.row[own])]) for file, own in self.rows_by_file(probes)]
+
+    def read(
+        self, storage: Storage, probes: Integers, schema: pa.Schema
+    ) -> tuple[pa.Table, Integers]:
+        """Return the rows of some probes that were found, and the probes in that order."""
+        groups = self.in_stored_order(probes)
+        pieces = map_in_threads(lambda g: read_rows(storage, g[0], schema, self.row[g[1]]), groups)
+        order = np.concatenate([probes[:0], *(own for _, own in groups)])
+        return pa.concat_tables(pieces or [schema.empty_table()]), order
 
 
 class KeyIndex:

@@ -1,1 +1,1 @@
-"""Records that commit with the rows and later expire: idempotency keys and rejects."""
+"""Records that commit with the rows, such as tombstones, idempotency keys and rejects."""

@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import CorruptTable
-from headrace.inputs.batch import Notation
-from headrace.inputs.fit.casting import cast_column
+from headrace.inputs.fit.casting import recast
 from headrace.inputs.values.arrays import Integers, one_chunk, to_mask
 from headrace.table.core.documents import STATE_ROOT, document, encode_document
 from headrace.table.core.journal import SegmentCache, read_all_in_slices
@@ -58,10 +57,7 @@ def sequences_in(records: pa.Table | pa.RecordBatch, sequence: pa.Schema) -> pa.
     for number, column in enumerate(sequence):
         name = sequence_name(number)
         stored = records[name] if name in records.schema.names else pa.nulls(len(records))
-        cast = cast_column(
-            pa.chunked_array([one_chunk(stored)]), column.type, Notation.TYPED, declared=True
-        )
-        columns.append(one_chunk(cast[0]))
+        columns.append(one_chunk(recast(stored, column.type)[0]))
     return pa.Table.from_arrays(columns, schema=sequence)
 
 

@@ -16,7 +16,7 @@ from headrace.inputs.batch import Batch, ReplayableRejects
 from headrace.inputs.batch_bytes import decode_batch, encode_batch
 from headrace.inputs.fit.fitting import Changes, cast_cells
 from headrace.inputs.roles import Roles
-from headrace.inputs.values.arrays import Integers, Mask, to_mask
+from headrace.inputs.values.arrays import Integers, Mask, are_complete
 from headrace.storage.storage import Storage
 from headrace.table.core.definition import Definition
 from headrace.table.core.journal import REPLAY_STATUSES, TIME, Segment, SegmentCache
@@ -180,5 +180,5 @@ def whole_keys(batch: Batch, key_schema: pa.Schema, roles: Roles) -> tuple[Mask,
         except (InvalidInput, pa.ArrowException):  # Then no replay can read these keys either.
             values = pa.nulls(len(batch.rows), column.type)
         columns.append(values)
-    is_whole = np.logical_and.reduce([to_mask(column.is_valid()) for column in columns])
+    is_whole = are_complete(columns)
     return is_whole, pa.table(columns, schema=key_schema).filter(is_whole)

@@ -14,7 +14,7 @@ from headrace.delta.log.checkpoint import read_checkpoint
 from headrace.delta.log.listing import LAST_CHECKPOINT, LogListing
 from headrace.delta.log.log import read_commit
 from headrace.delta.vectors import read_vector
-from headrace.errors import CorruptTable
+from headrace.errors import CorruptTable, first_line
 from headrace.table.buckets.fill_counts import FillStore
 from headrace.table.buckets.refresh import Refresher
 from headrace.table.core.definition import PATH
@@ -188,7 +188,7 @@ def _state_problems(view: TableView) -> Iterator[str]:
             except CorruptTable as error:
                 yield str(error)
     except FileNotFoundError as error:
-        name = error.filename or str(error).partition("\n")[0]
+        name = error.filename or first_line(error)
         yield f"A file of the state under _headrace/ is missing ({name}); restore it from a backup."
     except CorruptTable as error:
         yield str(error)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_mask
+from headrace.inputs.values.arrays import Integers, Mask, numbered_table, one_chunk, to_mask
 from headrace.table.core.keys.hashing import Grouped
 
 EFFECTS = ("inserted", "updated", "absent", "deleted", "stale")
@@ -108,9 +108,9 @@ def _is_behind_earlier(
 ) -> Mask:
     repeated = np.flatnonzero(np.bincount(grouped.key)[grouped.key] > 1)
     columns = [grouped.key[repeated], *(c.take(grouped.record[repeated]) for c in sequence)]
-    names = [str(number) for number in range(len(columns))]
+    table = numbered_table(columns)
     # The sort is stable, so of two equal sequences the later arrival ranks higher. Nulls go last.
-    order = pc.sort_indices(pa.table(columns, names), [(name, "ascending") for name in names])
+    order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names])
     rank = np.empty(len(repeated), np.int64)
     rank[order.to_numpy()] = np.arange(len(repeated))
     behind = np.zeros(len(grouped.record), np.bool_)

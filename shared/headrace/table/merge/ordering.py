@@ -15,7 +15,7 @@ from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
 from headrace.inputs.fit.casting import plain_times
 from headrace.inputs.fit.sequences import doubtful_order
 from headrace.inputs.roles import is_among
-from headrace.inputs.values.arrays import Integers, Mask, to_mask
+from headrace.inputs.values.arrays import Integers, Mask, numbered_table, to_mask
 from headrace.inputs.values.equality import are_same
 from headrace.inputs.values.text_values import (
     cut_to_microseconds,
@@ -53,7 +53,7 @@ def ranks(
         elif values.type != pa.null():
             # Adding zero makes -0 equal to 0.
             plain += [pc.add(values, 0.0) if pa.types.is_floating(values.type) else values]
-    table = pa.table(plain, names=list(map(str, range(len(plain)))))
+    table = numbered_table(plain)
     order = pc.sort_indices(table, [(name, "ascending", "at_start") for name in table.column_names])
     is_same = np.logical_and.reduce([are_same(c[1:], c[:-1]) for c in table.take(order).columns])
     rank = np.empty(len(key), np.int64)

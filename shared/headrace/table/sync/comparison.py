@@ -17,15 +17,15 @@ import pyarrow.compute as pc
 
 from headrace.errors import InvalidInput
 from headrace.failpoints import Failpoint
-from headrace.inputs.batch import Batch, Notation, Operation, Reject
-from headrace.inputs.fit.casting import cast_column
+from headrace.inputs.batch import Batch, Operation, Reject
+from headrace.inputs.fit.casting import recast
 from headrace.inputs.fit.conform import check_bare_header, conform, shaped
 from headrace.inputs.fit.fitting import Changes, as_read
 from headrace.inputs.formats.zip_archive import file_of
 from headrace.inputs.roles import Roles
-from headrace.inputs.values.arrays import Integers, Mask, to_mask
+from headrace.inputs.values.arrays import Integers, Mask, are_complete, to_mask
 from headrace.parallel import Item, one_ahead
-from headrace.table.core.definition import stored_names
+from headrace.table.core.definition import select_named
 from headrace.table.core.documents import read_records
 from headrace.table.core.journal import REPLAYABLE
 from headrace.table.core.keys.hashing import Words
@@ -233,7 +233,7 @@ class Comparison:
         if batch.modified_us is not None:
             self._modified_us = max(batch.modified_us, self._modified_us or batch.modified_us)
         if definition.sequence and stored.count and len(changes.rows):
-            own = changes.rows.select(stored_names(definition.sequence, changes.rows.column_names))
+            own = select_named(changes.rows, definition.sequence)
             self._highest = sequences.highest(definition, own, self._highest)
 
     def _find_deletes(self, stored: StoredRows) -> Iterator[None]:
@@ -241,7 +241,9 @@ class Comparison:
         key = self._view.columns(definition.key).names
         sequence = self._view.columns(definition.sequence).names
         for rows in stored.unnamed(self._view.columns(list(dict.fromkeys(key + sequence)))):
-            rows = rows.filter(_have_key(rows.select(key)))  # Another program's row may have none.
+            rows = rows.filter(
+                are_complete(rows.select(key).columns)
+            )  # A foreign row may lack one.
             if self._highest is not None and len(rows):
                 newer = sequences.are_newer(definition, rows.select(sequence), self._highest)
                 rows = rows.filter(~newer)
@@ -272,7 +274,7 @@ def _unchanged(chunk: _Fitted, keys: pa.Table, stored: StoredRows, *, is_written
     """Say which good records equal their row, and follow no kept record of their key."""
     places = stored.guess_places(keys, chunk.digests)
     is_equal = places >= 0
-    others = np.flatnonzero(~is_equal & _have_key(keys))
+    others = np.flatnonzero(~is_equal & are_complete(keys.columns))
     places[others] = found = stored.find_places(keys.take(others))
     is_equal[others] = stored.equal(found, chunk.digests[others])
     is_equal &= chunk.may_equal & stored.are_untouched(places)
@@ -294,13 +296,6 @@ def _shaping(reread: Reread, schema: pa.Schema, roles: Roles) -> Reread:
     return lambda: shaped([reread()], schema, roles)[0][0]
 
 
-def _have_key(keys: pa.Table) -> Mask:
-    has_key = np.ones(len(keys), np.bool_)
-    for column in (column for column in keys.columns if column.null_count):
-        has_key &= to_mask(column.is_valid())
-    return has_key
-
-
 def _narrowed(rows: pa.Table, schema: pa.Schema) -> tuple[pa.Table, Mask]:
     """Return rows in the columns that the table has now, and which of them lose nothing by that."""
     is_whole, columns = np.ones(len(rows), np.bool_), {}
@@ -318,8 +313,8 @@ def _cast_back(values: pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.Chun
     if kind == pa.null() or pa.types.is_nested(kind) or values.null_count == len(values):
         return nulls
     try:
-        narrow = cast_column(values, kind, Notation.TYPED, declared=True)[0]
-        widened = cast_column(pa.chunked_array(narrow), values.type, Notation.TYPED, declared=True)
+        narrow = recast(values, kind)[0]
+        widened = recast(narrow, values.type)
     except InvalidInput:
         return nulls
     return pc.if_else(to_mask(pc.equal(widened[0], values)), narrow, nulls)

@@ -4,10 +4,9 @@ from typing import cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace.forking import POLARS
-from headrace.inputs.values.arrays import one_chunk, to_mask
+from headrace.inputs.values.arrays import list_lengths, numbered_table, one_chunk, to_mask
 from headrace.table.core.keys.hashing import Words
 
 ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -24,7 +23,7 @@ def _digest_flat(columns: list[pa.Array | pa.ChunkedArray], seed: int) -> Words:
     POLARS.check()
     import polars
 
-    rows = pa.table(columns, names=list(map(str, range(len(columns)))))
+    rows = numbered_table(columns)
     frame = cast(polars.DataFrame, polars.from_arrow(rows, rechunk=False))
     return frame.hash_rows(seed).to_numpy()
 
@@ -50,7 +49,7 @@ def _flat(column: pa.Array | pa.ChunkedArray, seed: int) -> pa.Array | pa.Chunke
         return pa.array(digest_rows(fields, seed))
     if pa.types.is_map(kind):
         values = values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
-    lengths = pc.list_value_length(values).fill_null(0).to_numpy().astype(np.int64)
+    lengths = list_lengths(values).astype(np.int64)
     ends, elements = np.cumsum(lengths), values.flatten()
     places = np.arange(len(elements)) - np.repeat(ends - lengths, lengths)
     words = digest_rows(pa.table([places, elements], names=["place", "element"]), seed)

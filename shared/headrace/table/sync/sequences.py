@@ -4,8 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.inputs.batch import Notation
-from headrace.inputs.fit.casting import cast_column
+from headrace.inputs.fit.casting import recast
 from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_mask
 from headrace.table.core.definition import Definition
 from headrace.table.merge.ordering import is_open_text, sort_keys
@@ -48,7 +47,7 @@ def _in_true_order(definition: Definition, sequences: pa.Table, key: Integers) -
 
 def _widened(sequences: pa.Table, schema: pa.Schema) -> pa.Table:
     columns = [
-        cast_column(column, kind, Notation.TYPED, declared=True)[0]
+        recast(column, kind)[0]
         for column, kind in zip(sequences.columns, schema.types, strict=True)
     ]
     return pa.Table.from_arrays(columns, schema=schema)

@@ -21,7 +21,7 @@ from headrace.errors import StorageError
 from headrace.inputs.merging import END_AT
 from headrace.inputs.values.arrays import Integers, Mask, to_mask
 from headrace.parallel import CORES, gather, map_in_threads
-from headrace.table.core.definition import stored_names
+from headrace.table.core.definition import select_named
 from headrace.table.core.keys.hashing import Grouped, Words, hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.index.key_index import KeyIndex
@@ -73,7 +73,7 @@ class StoredRows:
                 yield
 
     def keys_of(self, rows: pa.Table) -> pa.Table:
-        return rows.select(stored_names(self._view.definition.key, rows.column_names))
+        return select_named(rows, self._view.definition.key)
 
     def digests_of(self, rows: pa.Table) -> Words:
         return digest_rows(rows, self._seed)

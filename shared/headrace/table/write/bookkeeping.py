@@ -9,7 +9,7 @@ from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.values.arrays import Integers
 from headrace.storage.storage import Uploads
 from headrace.table.core import journal
-from headrace.table.core.definition import stored_names
+from headrace.table.core.definition import select_named
 from headrace.table.core.journal import (
     IDEMPOTENCY,
     REJECTS,
@@ -147,8 +147,7 @@ class Bookkeeper:
         view, state = self._view, self._view.state
         if not (segments or changes.replayable):
             return None
-        names = stored_names(view.definition.key, changes.rows.column_names)
-        key_schema = changes.rows.select(names).schema
+        key_schema = select_named(changes.rows, view.definition.key).schema
         earlier, hashing = self._overtaking, (key_schema, view.definition.hash_types)
         if earlier is None or (earlier.key_schema, earlier.definition.hash_types) != hashing:
             earlier = self._overtaking = Overtaking(view.storage, view.definition, key_schema)

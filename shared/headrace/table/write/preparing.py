@@ -16,8 +16,8 @@ from headrace.inputs.fit.conform import conform
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.fit.widening import changed_columns
 from headrace.inputs.values.names import FieldPath
-from headrace.table.core.definition import Definition, stored_names
-from headrace.table.core.keys.hashing import Grouped, hash_keys
+from headrace.table.core.definition import Definition, select_named
+from headrace.table.core.keys.hashing import Grouped, Hashes, hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.write.partition_notice import with_partition_notice
 from headrace.table.write.sharing.shards import only_shards
@@ -97,11 +97,15 @@ def handed_over(
 ) -> Prepared:
     """Take records that another group has fitted to the table as it is."""
     definition = view.definition
-    hashes = hash_keys(_keys_of(changes, definition), definition.hash_types)
+    hashes = hashes_of_keys(definition, changes)
     grouped = Grouped.by_key(hashes) if len(hashes) else None
     return Prepared(view.snapshot.schema, definition, shards, changes, grouped, all_rejects)
 
 
+def hashes_of_keys(definition: Definition, changes: Changes) -> Hashes:
+    return hash_keys(_keys_of(changes, definition), definition.hash_types)
+
+
 def _keys_of(changes: Changes, definition: Definition) -> pa.Table:
-    names = changes.rows.column_names
-    return changes.rows.select(stored_names(definition.key, names) if names else [])
+    """Without records, a table may have no columns yet."""
+    return select_named(changes.rows, definition.key if changes.rows.num_columns else [])

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from headrace.errors import first_line
 from headrace.inputs.fit.shaping.sql import (
     DATE_TRUNC,
     TIME_ZONE,
     Expression,
     Node,
     children_of,
-    first_line,
     to_polars,
 )
 

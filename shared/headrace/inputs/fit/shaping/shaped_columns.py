@@ -28,8 +28,7 @@ class ShapedColumns:
         self._source, self._schema, self._roles = batch, schema, roles
         self._changed: set[str] = set()
         self.underived = {name.lower() for name in roles.shaping.derive}
-        is_delete = np.full(self.count, batch.operation is Operation.DELETE)
-        self.deletes: Mask = is_delete if batch.deletes is None else batch.deletes
+        self.deletes = batch.are_deletes()
 
     def name_of(self, name: str) -> str | None:
         """Return the batch's column that is, or that holds, an input."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from headrace.errors import InvalidUsage
+from headrace.errors import InvalidUsage, first_line
 from headrace.forking import POLARS
 from headrace.inputs.shaping import FILE
 
@@ -121,10 +121,6 @@ def _quoted(name: str) -> str:
 def _unquoted(text: str) -> str:
     names = re.findall(_NAME, text)
     return ".".join(n[1:-1].replace('""', '"') if n.startswith('"') else n for n in names)
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).partition("\n")[0].strip().rstrip(".")
 
 
 def children_of(node: Node) -> list[Node]:

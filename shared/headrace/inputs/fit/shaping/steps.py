@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import InvalidInput, MissingColumn, did_you_mean
+from headrace.errors import InvalidInput, MissingColumn, did_you_mean, first_line
 from headrace.inputs.batch import Batch, Operation
 from headrace.inputs.fit.feed_rows import with_feed_changes
 from headrace.inputs.fit.shaping.columns import Part, joined, parts_of, text_of
@@ -47,7 +47,7 @@ def shape_batches(batches: Sequence[Batch], schema: pa.Schema, roles: Roles) -> 
             else:
                 shaped.append(keyless.without(_shaped(batch, schema, roles)))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-            cause = type(error).__name__ if roles.shaping.secrets else str(error).partition("\n")[0]
+            cause = type(error).__name__ if roles.shaping.secrets else first_line(error)
             raise InvalidInput(
                 f"{given.origin or 'The batch'} has a column that cannot be shaped ({cause}); "
                 "cast it."

@@ -30,7 +30,14 @@ from headrace.inputs.formats.json_records import (
     with_text_for_times,
 )
 from headrace.inputs.roles import is_among
-from headrace.inputs.values.arrays import Integers, Mask, groups_of, one_chunk, to_mask
+from headrace.inputs.values.arrays import (
+    Integers,
+    Mask,
+    groups_of,
+    list_lengths,
+    one_chunk,
+    to_mask,
+)
 
 _PIECE_BYTES = 4 << 20
 # Types are inferred from this much at a time, and a bad line sends this much to the careful parser.
@@ -268,7 +275,7 @@ def _may_be_placeholder(values: pa.Array) -> Mask:
             raise NotApplied
         found = np.zeros(len(member), np.bool_)
         if pa.types.is_list(member.type):
-            lengths = pc.list_value_length(member).fill_null(0).to_numpy()
+            lengths = list_lengths(member)
             rows = np.flatnonzero((lengths == 1) | (lengths == len(events.UNAVAILABLE)))
             firsts = pc.list_element(member.take(rows), 0)
             found[rows] = is_one_of(firsts, events.FIRST_ELEMENTS)

@@ -1,10 +1,10 @@
 """Finding a sheet's header, below any title."""
 
-import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+from headrace.inputs.fit.shaping.dependencies import inputs_of
 from headrace.inputs.formats.csv_header import bare_name
 from headrace.inputs.formats.excel.cells import text_of
 from headrace.inputs.formats.input_file import InputFile
@@ -34,26 +34,21 @@ def find_header(file: InputFile, rows: Iterable[NumberedRow]) -> SheetHeader | N
     roles = file.settings.roles
     key = [name for name in roles.key if not is_among(name, file.constants)]
     stored = {name.lower() for name in key if not is_among(name, roles.shaping.derive)}
-    derived = [sql for name, sql in roles.shaping.derive.items() if is_among(name, key)]
-    words = {quoted or word for sql in derived for quoted, word in _words(sql.lower())}
+    derived = (name for name in key if is_among(name, roles.shaping.derive))
+    inputs = {each.lower() for name in derived for each in inputs_of(roles.shaping, name)}
+    inputs -= set(map(str.lower, file.constants))
     renamed = [{roles.shaping.renamed(name).lower() for name in names} for _, names in top]
     keyed = [position for position, names in enumerate(renamed) if stored <= names]
 
     def likeness(position: int) -> tuple[int, int]:
         """A derived key is in no header, but the columns that it is made of are."""
-        count = len(words & renamed[position])
+        count = len(inputs & renamed[position])
         return count, count and len(renamed[position] - {""})
 
     best = max(keyed, key=likeness, default=0)
     row, names = top[best]
-    is_made = not words or "_file" in words or bool(words & renamed[best])
+    is_made = not inputs or bool(inputs & renamed[best])
     return SheetHeader(names, row, has_key=bool(keyed) and is_made)
-
-
-def _words(sql: str) -> list[tuple[str, str]]:
-    """Return the quoted and the bare names in an expression, passing over its texts."""
-    found = re.findall(r"""'[^']*'|"([^"]+)"|\b([^\W\d]\w*)""", sql)
-    return [names for names in found if any(names)]
 
 
 def _header_with(given: Sequence[str], top: list[tuple[int, list[str]]]) -> SheetHeader:

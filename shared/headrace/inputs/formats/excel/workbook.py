@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from xml.etree.ElementTree import ParseError
 from zipfile import ZipFile
 
-from headrace.errors import StorageError
+from headrace.errors import StorageError, first_line
 from headrace.inputs.formats.excel.header import NumberedRow, SheetHeader, find_header
 from headrace.inputs.formats.excel.survey import (
     WORKBOOK_PART,
@@ -17,6 +17,7 @@ from headrace.inputs.formats.excel.survey import (
     member_key,
 )
 from headrace.inputs.formats.input_file import InputFile
+from headrace.wording import listed
 
 if TYPE_CHECKING:
     from python_calamine import CalamineSheet
@@ -91,14 +92,14 @@ def open_sheet(file: InputFile, archive: ZipFile) -> tuple[Sheet | None, list[st
             chosen = sheet if chosen is None or keyed == [sheet.name] else chosen
         if not filled and (hidden := [n for n in names if n not in tabs and load(n)]):
             raise file.unreadable(
-                f"has data only in hidden sheets ({_listed(hidden)}); choose one with "
+                f"has data only in hidden sheets ({listed(hidden)}); choose one with "
                 "--set sheet=NAME."
             )
     if len(filled) <= 1:
         return chosen, []
     if len(keyed) != 1:
         raise file.unreadable(
-            f"has several sheets with data ({_listed(keyed or filled)})"
+            f"has several sheets with data ({listed(keyed or filled)})"
             f"{'' if keyed else ', and none names the key'}; choose one with --set sheet=NAME."
         )
     return chosen, [f"Only sheet {keyed[0]!r} was read, because no other names the key."]
@@ -111,7 +112,7 @@ def reporting_faults(file: InputFile) -> Iterator[None]:
     try:
         yield
     except (CalamineError, ParseError, LookupError, ValueError, OverflowError) as error:
-        cause = str(error).partition("\n")[0][:200]
+        cause = first_line(error)[:200]
         raise file.unreadable(
             f"is not a valid workbook ({cause}); open it in Excel and save it again."
         ) from error
@@ -124,7 +125,7 @@ def _named_sheet(file: InputFile, wanted: str, names: list[str], tabs: list[str]
     if found := known.get(wanted) or known.get(wanted.strip().lower()):
         return found
     raise file.unreadable(
-        f"has no sheet {wanted!r}; choose among {_listed(names)} with --set sheet=NAME."
+        f"has no sheet {wanted!r}; choose among {listed(names)} with --set sheet=NAME."
     )
 
 
@@ -132,7 +133,3 @@ def _filled_rows(cells: "CalamineSheet") -> Iterator[NumberedRow]:
     if cells.start is not None:
         rows = enumerate(cells.iter_rows(preserve_errors=True, empty_as_none=True), 1)
         yield from ((number, row) for number, row in rows if row.count(None) < len(row))
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")

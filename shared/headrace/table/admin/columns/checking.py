@@ -15,7 +15,7 @@ from headrace.inputs.roles import is_among
 from headrace.inputs.shaping import FILE
 from headrace.inputs.values.names import check_new_names
 from headrace.table.core.columns.rules import roles_after
-from headrace.table.core.definition import Definition, column_names, stored_names
+from headrace.table.core.definition import Definition, by_column, column_names, stored_names
 from headrace.table.core.view import TableView
 from headrace.table.write.columns.rewriting import schema_after
 
@@ -24,13 +24,9 @@ def parse_column_change(
     renamed: Mapping[str, str] | None, dropped: str | Sequence[str] | None
 ) -> ColumnChange:
     """Check the renames and drops that a user gave, apart from any table."""
-    renamed = {} if renamed is None else renamed
-    if not isinstance(renamed, Mapping):
-        raise InvalidUsage(
-            f'rename_columns must be a dict such as {{"old": "new"}}, not {renamed!r}.'
-        )
+    renamed = by_column("rename_columns", renamed, '{"old": "new"}')
     names = column_names("drop_columns", dropped)
-    for old in column_names("rename_columns", list(renamed)):
+    for old in renamed:
         if not (isinstance(renamed[old], str) and renamed[old].strip()):
             raise InvalidUsage(f"Give the column {old!r} a new name, not {renamed[old]!r}.")
         if is_among(old, names):

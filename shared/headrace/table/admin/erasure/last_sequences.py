@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.actions import DataFile
-from headrace.inputs.values.arrays import Integers, one_chunk, to_indices, to_mask
+from headrace.inputs.values.arrays import Integers, are_complete, one_chunk, to_indices
 from headrace.table.admin.erasure.dead_files import DeadFiles
 from headrace.table.admin.past.columns import PastColumns
 from headrace.table.admin.past.finder import KeyFinder
@@ -67,7 +67,7 @@ class LastSequences:
         columns = list(map(one_chunk, values.columns))
         order = np.argsort(ranks(self._view.definition, values.column_names, columns, numbers))
         highest = order[np.diff(numbers[order], append=-1) != 0]
-        is_known = np.logical_and.reduce([to_mask(column.is_valid()) for column in last.columns])
+        is_known = are_complete(last.columns)
         return values.take(np.where(is_known, highest, own))
 
     def _read(self, file: DataFile, columns: PastColumns, wanted: BitMap) -> Iterator[_Keyed]:

@@ -13,8 +13,7 @@ from headrace.delta.data.parquet import stream_rows
 from headrace.delta.schema import type_name
 from headrace.delta.snapshot import Snapshot
 from headrace.errors import InvalidInput
-from headrace.inputs.batch import Notation
-from headrace.inputs.fit.casting import cast_column
+from headrace.inputs.fit.casting import recast
 from headrace.table.core.columns.versions import todays_names
 from headrace.table.core.view import TableView
 
@@ -62,7 +61,7 @@ class PastColumns:
                 continue
             values, misfits = rows[old.name], None
             if old.type != column.type:
-                values, misfits = cast_column(values, column.type, Notation.TYPED, declared=True)
+                values, misfits = recast(values, column.type)
             if is_exact and misfits is not None and misfits.any():
                 raise InvalidInput(
                     f"Column {column.name!r} had values then that do not fit its type today, "

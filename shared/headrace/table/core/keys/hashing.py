@@ -26,7 +26,7 @@ from headrace.delta.schema import TIMESTAMP, TIMESTAMP_NTZ
 from headrace.forking import POLARS
 from headrace.inputs.batch import Notation
 from headrace.inputs.fit.casting import cast_column
-from headrace.inputs.values.arrays import Integers, Mask, one_chunk, spread, to_mask
+from headrace.inputs.values.arrays import Integers, Mask, are_complete, one_chunk, spread
 from headrace.inputs.values.kinds import is_moment
 from headrace.parallel import CORES, map_in_threads
 
@@ -176,7 +176,7 @@ def hash_keys(keys: pa.Table, hash_types: HashTypes = ()) -> Hashes:
 
 def hashes_of(keys: pa.Table, hash_types: HashTypes = ()) -> tuple[Mask, Hashes]:
     """Return which rows have a key, and those keys' hashes. A foreign row may have none."""
-    has_key = np.logical_and.reduce([to_mask(column.is_valid()) for column in keys.columns])
+    has_key = are_complete(keys.columns)
     return has_key, hash_keys(keys if has_key.all() else keys.filter(has_key), hash_types)
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.forking import POLARS
-from headrace.inputs.values.arrays import Integers
+from headrace.inputs.values.arrays import Integers, numbered_table
 
 
 def key_order(keys: pa.Table) -> Integers:
@@ -24,6 +24,6 @@ def key_order(keys: pa.Table) -> Integers:
             import polars
 
             return polars.Series(column).arg_sort().to_numpy().astype(np.int64)
-    numbered = [str(number) for number in range(keys.num_columns)]  # A name is no field path.
-    order = pc.sort_indices(keys.rename_columns(numbered), [(n, "ascending") for n in numbered])
+    keys = numbered_table(keys.columns)
+    order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])
     return np.asarray(order, np.int64)

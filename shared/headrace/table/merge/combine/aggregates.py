@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace.delta.schema import type_name
-from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_indices, to_mask
+from headrace.inputs.values.arrays import Integers, one_chunk, to_indices
+from headrace.inputs.values.plain_arrays import are_given
 from headrace.table.merge.combine.lives import Lives
 
 # The order of their values makes no difference, so a stale record counts too.
@@ -17,14 +17,9 @@ ORDERLESS = ("sum", "min", "max")
 _EXACT = decimal.Context(prec=80)
 
 
-def has_value(values: pa.Array) -> Mask:
-    """NaN is how a frame says that a number is missing, and it would spoil a sum for good."""
-    return ~to_mask(pc.is_null(values, nan_is_null=True))
-
-
 def aggregate(function: str, values: pa.Array, lives: Lives) -> pa.Array:
     """Return a function's result for each life, given a value for each event."""
-    counts = has_value(values)
+    counts = are_given(values)  # A NaN would spoil a sum for good.
     if function not in ORDERLESS or not counts.any():
         choose = lives.first if function == "first" else lives.last
         return values.take(to_indices(choose(counts & lives.is_fresh)))

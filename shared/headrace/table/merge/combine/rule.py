@@ -7,8 +7,9 @@ import pyarrow as pa
 
 from headrace.delta.constraints import Constraints
 from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_indices
+from headrace.inputs.values.plain_arrays import are_given
 from headrace.table.core.definition import Definition, stored_names
-from headrace.table.merge.combine.aggregates import ORDERLESS, aggregate, has_value, overflows
+from headrace.table.merge.combine.aggregates import ORDERLESS, aggregate, overflows
 from headrace.table.merge.combine.lives import Lives
 from headrace.table.merge.effects import EFFECTS, STALE
 from headrace.table.merge.keyed import KeyedChanges
@@ -55,7 +56,7 @@ class Combine:
 
         has_effect = effects[lives.record] != STALE
         for name in (name for name, each in columns.functions.items() if each in ORDERLESS):
-            has_effect |= has_value(values[name])
+            has_effect |= are_given(values[name])
         is_changed = np.zeros(len(changes.has_row), np.bool_)
         is_changed[lives.key[has_effect & ~lives.is_stored]] = True
         last = np.flatnonzero((np.diff(lives.key, append=-1) != 0) & is_changed[lives.key])
@@ -137,7 +138,7 @@ def _leading(
     definition: Definition, name: str, sequence: pa.Array, lives: Lives, *, is_late: bool
 ) -> Mask:
     """Return the events that set a group: those that have its highest sequence so far."""
-    leads, events = lives.is_stored.copy(), np.flatnonzero(has_value(sequence))
+    leads, events = lives.is_stored.copy(), np.flatnonzero(are_given(sequence))
     if len(events):
         rank = 2 * ranks(definition, [name], [sequence.take(events)], lives.life[events])
         rank += is_late & lives.is_stored[events]  # A replayed record came first, and loses a tie.
@@ -161,10 +162,10 @@ def _effects(
     leads_some = np.logical_or.reduce(list(leads.values()))
     effects[lives.record[is_record & leads_some & ~lives.is_fresh]] = EFFECTS.index("updated")
     is_behind = is_record & ~leads_some
-    is_behind &= np.logical_or.reduce([has_value(values[name]) for name in leads])
+    is_behind &= np.logical_or.reduce([are_given(values[name]) for name in leads])
     for name in set(names).difference(stored_names(definition.key, names), columns.group_of):
         is_aggregated = name in columns.functions
-        is_behind &= ~(has_value(values[name]) if is_aggregated else _sets(changes, lives, name))
+        is_behind &= ~(are_given(values[name]) if is_aggregated else _sets(changes, lives, name))
     effects[lives.record[is_behind]] = STALE
     return effects
 

@@ -4,8 +4,7 @@ import pyarrow as pa
 
 from headrace.delta.schema import type_name
 from headrace.errors import InvalidInput
-from headrace.inputs.batch import Notation
-from headrace.inputs.fit.casting import cast_column
+from headrace.inputs.fit.casting import recast
 from headrace.inputs.fit.leaves import leaves_of
 from headrace.inputs.values.arrays import Mask, one_chunk
 from headrace.inputs.values.json_values import to_json, to_python
@@ -28,14 +27,14 @@ def check_is_empty(column: pa.Field, cells: pa.ChunkedArray, paths: frozenset[Fi
 
 
 def spelled(old: pa.ChunkedArray) -> pa.Array:
-    values, misfits = cast_column(old, pa.string(), Notation.TYPED, declared=True)
+    values, misfits = recast(old, pa.string())
     if misfits is None:
         return values
     return pa.array([None if v is None else to_json(v) for v in to_python(old)], pa.string())
 
 
 def converted(old: pa.ChunkedArray, column: pa.Field, live: Mask | bool) -> pa.Array:
-    values, misfits = cast_column(old, column.type, Notation.TYPED, declared=True)
+    values, misfits = recast(old, column.type)
     if misfits is not None and len(lost := old.filter(misfits & live)):
         raise WouldLoseValues(
             f"Column {column.name!r} holds {to_json(to_python(lost[:1])[0])[:60]}, which does not "

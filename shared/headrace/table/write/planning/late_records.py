@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.inputs.fit.fitting import Changes
-from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_mask
-from headrace.table.core.definition import stored_names
+from headrace.inputs.values.arrays import Integers, Mask, are_complete, one_chunk
+from headrace.table.core.definition import select_named
 from headrace.table.core.keys.hashing import Grouped
 from headrace.table.core.view import TableView
 from headrace.table.journals.erased import JOURNAL, ErasedKeys
@@ -41,8 +41,7 @@ def judge_erased(
     """Return None if no record has an erased key."""
     if not view.state.segments(JOURNAL):
         return None
-    names = stored_names(view.definition.sequence, changes.rows.column_names)
-    ours = changes.rows.select(names)
+    ours = select_named(changes.rows, view.definition.sequence)
     keys, limits = erased.find(grouped.keys, ours.schema)
     if not len(keys):
         return None
@@ -51,7 +50,7 @@ def judge_erased(
     limit = limit[grouped.key_of_records()]
     records = np.flatnonzero(limit >= 0)
     is_newer = np.zeros(len(records), np.bool_)
-    if names:
+    if view.definition.sequence:
         is_newer = _are_newer(view, ours.take(records), limits.take(limit[records]))
     if changes.snapshots is not None:  # A snapshot's position says nothing of a row's age.
         is_newer &= ~changes.snapshots[records]
@@ -64,6 +63,6 @@ def _are_newer(view: TableView, ours: pa.Table, limits: pa.Table) -> Mask:
     count, both = len(ours), pa.concat_tables([ours, limits])
     columns = list(map(one_chunk, both.columns))
     rank = ranks(view.definition, both.column_names, columns, np.tile(np.arange(count), 2))
-    is_known = np.logical_and.reduce([to_mask(column.is_valid()) for column in limits.columns])
+    is_known = are_complete(limits.columns)
     is_newer: Mask = is_known & (rank[:count] > rank[count:])
     return is_newer

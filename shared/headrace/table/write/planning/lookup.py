@@ -7,12 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import StorageError
-from headrace.inputs.batch import Notation
-from headrace.inputs.fit.casting import cast_column
+from headrace.inputs.fit.casting import recast
 from headrace.inputs.values.arrays import Integers, one_chunk, to_mask
 from headrace.table.cache.patch_cache import PatchCache
 from headrace.table.cache.purging import purge_cache
-from headrace.table.core.definition import stored_names
+from headrace.table.core.definition import select_named
 from headrace.table.core.documents import last_erasure
 from headrace.table.core.keys.hashing import Hashes, hash_keys
 from headrace.table.core.view import TableView
@@ -59,14 +58,14 @@ class Lookup:
         stored = self._cells(found, np.concatenate([wanted.keys, ended]), schema, wanted)
         # The index has matched only half of each hash.
         definition = self.view.definition
-        theirs = stored.rows.select(stored_names(definition.key, schema.names))
+        theirs = select_named(stored.rows, definition.key)
         hashes = hash_keys(theirs.take(stored.position[ended]), definition.hash_types)
         is_own = ~hashes.differs_from(keys[key])
         past = Past(ended[is_own], key[is_own], self._absorbed(keys, wanted.past, schema))
         return stored._replace(past=past), found
 
     def _cells(self, found: Found, rows: Integers, schema: pa.Schema, wanted: Wanted) -> StoredRows:
-        groups = [(file, own[np.argsort(found.row[own])]) for file, own in found.rows_by_file(rows)]
+        groups = found.in_stored_order(rows)
         places = [(file, found.row[own]) for file, own in groups]
         if mapping := self.view.snapshot.mapping:  # A column may have been replaced by its like.
             schema = mapping.identified(schema)
@@ -84,10 +83,7 @@ class Lookup:
             parts = [pa.nulls(0, field.type)]
             for _, records in found:
                 old = records[name] if name in records.schema.names else pa.nulls(len(records))
-                cast = cast_column(
-                    pa.chunked_array([old]), field.type, Notation.TYPED, declared=True
-                )
-                parts.append(one_chunk(cast[0]))
+                parts.append(one_chunk(recast(old, field.type)[0]))
             cells[field.name] = pa.concat_arrays(parts)
         deletes = [to_mask(records[tombstones.IS_DELETE]) for _, records in found]
         return Absorbed(

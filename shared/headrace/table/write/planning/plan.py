@@ -14,7 +14,7 @@ from headrace.inputs.values.arrays import Integers
 from headrace.table.buckets.assignment import Assignment, assign_buckets
 from headrace.table.buckets.fill_counts import FillCounts
 from headrace.table.buckets.packing import pack_buckets
-from headrace.table.core.definition import stored_names
+from headrace.table.core.definition import select_named
 from headrace.table.core.identity import row_hashes
 from headrace.table.core.keys.hashing import Grouped, Hashes
 from headrace.table.core.layout import BucketRanges
@@ -111,7 +111,7 @@ def _place(
     assignment = assign_buckets(
         view,
         fill_counts,
-        rows.select(stored_names(definition.partition_by, rows.column_names)),
+        select_named(rows, definition.partition_by),
         _by_position(keys.shards(definition.shards), position, 0),
         found.files,
         _by_position(old_file, position, -1),

@@ -1,18 +1,13 @@
 """The ids that updated rows keep, in a table with row tracking."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.delta.actions import DataFile
-from headrace.delta.data.parquet import read_rows
 from headrace.delta.row_tracking import check_is_not_hidden, hidden_columns
 from headrace.inputs.merging import START_AT
-from headrace.inputs.values.arrays import Integers, one_chunk, to_indices
-from headrace.parallel import map_in_threads
-from headrace.table.core.definition import stored_names
+from headrace.inputs.values.arrays import one_chunk, to_indices
+from headrace.table.core.definition import select_named, stored_names
 from headrace.table.core.identity import of_versions
 from headrace.table.core.keys.hashing import hash_keys
 from headrace.table.core.view import TableView
@@ -29,11 +24,12 @@ def with_kept_ids(view: TableView, edits: Edits, found: Found) -> pa.Table:
     ids = hidden[0]
     if view.definition.merging.scd2:
         names = stored_names([*view.definition.key, START_AT], rows.column_names)
-        old, _ = _read(view, found, edits.removed, [*map(rows.schema.field, names), ids])
+        schema = pa.schema([*map(rows.schema.field, names), ids])
+        old, _ = found.read(view.storage, edits.removed, schema)
         same = pc.index_in(_versions(view, rows), _versions(view, old))
     else:
         keys = edits.written.keys
-        old, order = _read(view, found, keys[found.file[keys] >= 0], [ids])
+        old, order = found.read(view.storage, keys[found.file[keys] >= 0], pa.schema([ids]))
         of_key, of_row = np.full(len(found.file), -1), np.full(len(rows), -1)
         of_key[order] = np.arange(len(order))
         of_row[edits.position] = of_key[keys]
@@ -45,25 +41,11 @@ def without_ids(view: TableView, rows: pa.Table) -> pa.Table:
     return rows.drop_columns([column.name for column in hidden_columns(view.snapshot)[:1]])
 
 
-def _read(
-    view: TableView, found: Found, wanted: Integers, columns: Sequence[pa.Field]
-) -> tuple[pa.Table, Integers]:
-    """Return some stored rows, and their numbers in that order."""
-    schema = pa.schema(columns)
-    groups = [(file, own[np.argsort(found.row[own])]) for file, own in found.rows_by_file(wanted)]
-
-    def read(group: tuple[DataFile, Integers]) -> pa.Table:
-        return read_rows(view.storage, group[0], schema, found.row[group[1]])
-
-    rows = pa.concat_tables(map_in_threads(read, groups) or [schema.empty_table()])
-    return rows, np.concatenate([wanted[:0], *(own for _, own in groups)])
-
-
 def _versions(view: TableView, rows: pa.Table) -> pa.Array:
     """A history's version is known by its start, so that ending it is an update."""
     if not len(rows):
         return pa.array([], pa.binary(16))
-    keys = rows.select(stored_names(view.definition.key, rows.column_names))
+    keys = select_named(rows, view.definition.key)
     hashes = of_versions(hash_keys(keys, view.definition.hash_types), rows[START_AT])
     words = pa.py_buffer(np.stack([hashes.high, hashes.low], axis=1))
     return pa.Array.from_buffers(pa.binary(16), len(rows), [None, words])

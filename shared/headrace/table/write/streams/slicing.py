@@ -15,10 +15,11 @@ from pyroaring import BitMap
 
 from headrace.delta.vectors import to_bitmap, unmasked
 from headrace.inputs.values.arrays import Integers, groups_of
+from headrace.table.write.preparing import hashes_of_keys
 from headrace.table.write.streams.repeats import are_among
 from headrace.table.write.streams.spool import Spool, Ticket
 from headrace.table.write.streams.spooled_rows import Chunk, SpooledRows
-from headrace.table.write.streams.survey import Survey, hashes_of_keys
+from headrace.table.write.streams.survey import Survey
 
 _EXTRA_SLICE_FILL = 0.9  # Of a chunk, since hashes do not spread quite evenly.
 _WORD_BYTES = 8

@@ -27,13 +27,14 @@ from headrace.table.write.bookkeeping import Bookkeeper
 from headrace.table.write.planning.lookup import Lookup
 from headrace.table.write.planning.plan import WritePlan, plan_write
 from headrace.table.write.planning.row_ids import without_ids
+from headrace.table.write.preparing import hashes_of_keys
 from headrace.table.write.report import count_records
 from headrace.table.write.staged_files import StagedFiles
 from headrace.table.write.streams.slicing import Records, Slice
 from headrace.table.write.streams.spool import Spool, Ticket
 from headrace.table.write.streams.spooled_rows import SpooledRows
 from headrace.table.write.streams.staged_rejects import StagedRejects
-from headrace.table.write.streams.survey import Survey, hashes_of_keys
+from headrace.table.write.streams.survey import Survey
 
 _BITMAPS = pa.schema({"path": pa.string(), "rows": pa.binary()})
 

@@ -12,18 +12,17 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.delta.vectors import to_bitmap
-from headrace.inputs.batch import Batch, Notation, Reject
-from headrace.inputs.fit.casting import cast_column
+from headrace.inputs.batch import Batch, Reject
+from headrace.inputs.fit.casting import recast
 from headrace.inputs.fit.conform import bad_rows, conform, shaped
 from headrace.inputs.fit.feed_rows import are_preimages
 from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.fit.widening import changed_columns
 from headrace.inputs.roles import Roles
-from headrace.table.core.definition import Definition, stored_names
-from headrace.table.core.keys.hashing import Hashes, hash_keys
+from headrace.table.core.definition import Definition
 from headrace.table.core.view import TableView
 from headrace.table.write.partition_notice import with_partition_notice
-from headrace.table.write.preparing import Widening
+from headrace.table.write.preparing import Widening, hashes_of_keys
 from headrace.table.write.streams.repeats import Repeats
 from headrace.table.write.streams.spool import Spool
 from headrace.table.write.streams.spooled_rows import Chunk, SpooledRows
@@ -94,13 +93,6 @@ def survey(
         nulled_columns=[name for name in before.names if name in surveyor.nulled_columns],
         notices=list(dict.fromkeys(n for chunk in stream.chunks for n in surveyor.notices[chunk])),
     )
-
-
-def hashes_of_keys(definition: Definition, changes: Changes) -> Hashes:
-    if len(changes.rows) == 0:  # Then the table may have no columns.
-        return Hashes.concatenate([])
-    names = stored_names(definition.key, changes.rows.column_names)
-    return hash_keys(changes.rows.select(names), definition.hash_types)
 
 
 class _SpoilsEarlierChunks(Exception):
@@ -176,7 +168,7 @@ class _Surveyor:
         for chunk in self.bad if wider else ():
             rows = self.types.fit(self._batch(chunk)).rows
             for column in wider:
-                _, lost = cast_column(rows[column.name], column.type, Notation.TYPED, declared=True)
+                _, lost = recast(rows[column.name], column.type)
                 if lost is not None and column.name not in self.types.roles.kept_narrow:
                     raise _SpoilsEarlierChunks(column.name)
 

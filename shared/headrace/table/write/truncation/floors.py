@@ -21,7 +21,7 @@ from headrace.inputs.fit.fitting import Changes
 from headrace.inputs.roles import is_among
 from headrace.inputs.truncates import truncating_batch
 from headrace.inputs.values.arrays import Integers, Mask, one_chunk, to_mask
-from headrace.table.core.definition import Definition, stored_names
+from headrace.table.core.definition import Definition, select_named, stored_names
 from headrace.table.core.keys.hashing import Grouped
 from headrace.table.core.state import Floor
 from headrace.table.core.view import TableView
@@ -124,13 +124,12 @@ def are_below_floors(view: TableView, changes: Changes, grouped: Grouped) -> Mas
     definition, floors = view.definition, view.state.floors
     if not floors:
         return None
-    names = stored_names(definition.sequence, changes.rows.column_names)
-    shard = np.empty(len(grouped.record), np.int64)
-    shard[grouped.record] = definition.sharding.stripes_of(grouped.keys)[grouped.key]
+    sequences = select_named(changes.rows, definition.sequence)
+    shard = definition.sharding.stripes_of(grouped.keys)[grouped.key_of_records()]
     is_below = np.zeros(len(shard), np.bool_)
     for floor, shards in shards_by_floor(view, floors).items():
         if (is_theirs := np.isin(shard, shards)).any():
-            is_below |= is_theirs & compare(definition, changes.rows.select(names), floor).is_before
+            is_below |= is_theirs & compare(definition, sequences, floor).is_before
     return is_below if is_below.any() else None
 
 

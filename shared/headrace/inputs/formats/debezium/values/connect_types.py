@@ -20,7 +20,7 @@ from headrace.inputs.formats.debezium.values.mixed import (
     members_of,
     pick,
 )
-from headrace.inputs.values.arrays import children_of, to_mask
+from headrace.inputs.values.arrays import children_of, list_lengths, list_offsets, to_mask
 from headrace.inputs.values.kinds import is_moment
 from headrace.inputs.values.plain_arrays import map_entries
 from headrace.inputs.values.python_values import UNCONVERTIBLE
@@ -190,11 +190,11 @@ def _lists(element: ConnectType, values: pa.Array, target: pa.DataType | None) -
     if not pa.types.is_list(values.type):
         return malformed(values)
     inner = target.value_type if target is not None and pa.types.is_list(target) else None
-    lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+    lengths = list_lengths(values)
     elements, own = element.convert(values.flatten(), inner)
     losses = np.zeros(len(values), np.uint8)
     np.bitwise_or.at(losses, np.repeat(np.arange(len(values)), lengths)[own > 0], own[own > 0])
-    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+    offsets = list_offsets(lengths)
     return Converted(pa.ListArray.from_arrays(offsets, elements, mask=values.is_null()), losses)
 
 
@@ -223,14 +223,14 @@ def _maps(
     if not pa.types.is_map(values.type):
         return unharmed(values) if None in (key.arrow, item.arrow) else malformed(values)
     entries = map_entries(values)
-    lengths = pc.list_value_length(entries).fill_null(0).to_numpy()
+    lengths = list_lengths(entries)
     given_keys, given_items = children_of(entries.flatten())
     keys, items = key.convert(given_keys, None), item.convert(given_items, None)
     if keys.losses.any():  # A map can have no null key.
         keys = Converted(given_keys, Loss.MALFORMED.at(keys.losses > 0))
     losses = np.zeros(len(values), np.uint8)
     np.bitwise_or.at(losses, np.repeat(np.arange(len(values)), lengths), keys.losses | items.losses)
-    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+    offsets = list_offsets(lengths)
     names = keys.values if len(given_keys) else given_keys
     maps = pa.MapArray.from_arrays(offsets, names, items.values, mask=values.is_null())
     return Converted(maps, losses)
