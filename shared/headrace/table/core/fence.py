@@ -36,20 +36,22 @@ class Claim:
 
     group: int
     epochs: Mapping[int, int]
-    begun: frozenset[int]  # The shards whose epoch this process began.
+    begun: frozenset[int]  # The stripes whose epoch this process began.
     sharding: Sharding
 
-    def applied_to(self, state: TableState, shards: Collection[int]) -> TableState:
-        """Return the state to commit, unless one of the shards has been taken since."""
-        shards = self._whole_shards(shards)
-        if any(state.shard(shard).epoch != self.epochs.get(shard) for shard in shards):
+    def applied_to(self, state: TableState, stripes: Collection[int]) -> TableState:
+        """Return the state to commit, unless one of the stripes has been taken since."""
+        stripes = self._whole_shards(stripes)
+        if any(state.shard(stripe).epoch != self.epochs.get(stripe) for stripe in stripes):
             raise Fenced("A shard is in a later epoch.")
-        return state.handed_to(self.group, [shard for shard in shards if shard not in self.begun])
+        return state.handed_to(
+            self.group, [stripe for stripe in stripes if stripe not in self.begun]
+        )
 
-    def after_commit(self, shards: Collection[int]) -> "Claim":
-        shards = self._whole_shards(shards)
-        raised = {shard: self.epochs[shard] + 1 for shard in shards if shard not in self.begun}
-        return replace(self, epochs={**self.epochs, **raised}, begun=self.begun.union(shards))
+    def after_commit(self, stripes: Collection[int]) -> "Claim":
+        stripes = self._whole_shards(stripes)
+        raised = {stripe: self.epochs[stripe] + 1 for stripe in stripes if stripe not in self.begun}
+        return replace(self, epochs={**self.epochs, **raised}, begun=self.begun.union(stripes))
 
     def _whole_shards(self, stripes: Collection[int]) -> list[int]:
         """A shard has one owner, so its stripes are taken together."""
@@ -63,7 +65,7 @@ class ShardFence:
     def __init__(self, view: TableView, group: int, routed: Callable[[], Collection[int]]) -> None:
         """`routed` gives the group's shards, or none unless this process holds its lease now."""
         self._view, self._group, self._routed = view, group, routed
-        self._begun: dict[int, int] = {}  # Epochs, by shard.
+        self._begun: dict[int, int] = {}  # Epochs, by stripe.
 
     def claim(self) -> Claim:
         # The table before the lease: if the lease is lost after this, the epoch rises after it too.
@@ -71,7 +73,7 @@ class ShardFence:
         # Just after a reshard, the routing may still be of the old shards.
         routed = (n for s in self._routed() if s < sharding.shards for n in sharding.stripes_in(s))
         ours = (n for n in routed if state.shard(n).owner in (None, self._group))
-        epochs = {shard: state.shard(shard).epoch for shard in sorted(ours)}
+        epochs = {stripe: state.shard(stripe).epoch for stripe in sorted(ours)}
         begun = frozenset(n for n, epoch in epochs.items() if self._begun.get(n) == epoch)
         return Claim(self._group, epochs, begun, sharding)
 
@@ -81,10 +83,10 @@ class ShardFence:
     def shards(self) -> list[int]:
         return sorted(set(map(self._view.definition.sharding.shard_of, self.stripes())))
 
-    def note_committed(self, claim: Claim, shards: Collection[int]) -> Claim:
+    def note_committed(self, claim: Claim, stripes: Collection[int]) -> Claim:
         """Remember the epochs that a commit under this claim began. Return the claim after it."""
-        claim = claim.after_commit(shards)
-        self._begun.update((shard, claim.epochs[shard]) for shard in claim.begun)
+        claim = claim.after_commit(stripes)
+        self._begun.update((stripe, claim.epochs[stripe]) for stripe in claim.begun)
         return claim
 
     def take_over(self) -> list[int]:

@@ -34,7 +34,7 @@ class Moved(NamedTuple):
     new_rows: Integers
 
 
-class Origin(NamedTuple):
+class FileOrigin(NamedTuple):
     """An old file, and the rows that were moved out of it."""
 
     path: str
@@ -50,7 +50,7 @@ class Origin(NamedTuple):
 class Forwarding:
     """The map of one compaction, of 4 bytes a row. The new files' rows are counted through."""
 
-    origins: list[Origin]
+    origins: list[FileOrigin]
     outputs: dict[str, int]  # Each new file's path, with its number of rows.
     version: int  # The one that the compaction read. A later compaction of its output has a higher.
     path: Path | None = None
@@ -62,7 +62,7 @@ class Forwarding:
         for path, old_rows, new_rows in (moved for moved in moves if moved.old_rows):
             targets = np.full(old_rows.max() - old_rows.min() + 3, _NOT_MOVED, np.uint32)
             targets[to_rows(old_rows) - np.int64(old_rows.min() - 1)] = new_rows
-            origins.append(Origin(path, old_rows, targets))
+            origins.append(FileOrigin(path, old_rows, targets))
         return cls(origins, dict(outputs), version)
 
     @cached_property

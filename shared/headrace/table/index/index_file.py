@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 from pyroaring import BitMap
 
-from headrace.table.index.forwarding import Forwarding, Origin
+from headrace.table.index.forwarding import FileOrigin, Forwarding
 from headrace.table.index.index_run import Covered, Directory, Draft, Run
 
 _WORD_BYTES = 8
@@ -92,7 +92,7 @@ def read_forwarding(path: Path, content: pa.Buffer) -> Forwarding:
     footer, at, origins = _read_footer(content), 0, []
     for name, rows, count in footer["origins"]:
         targets = np.frombuffer(content, np.uint32, count, at)
-        origins.append(Origin(name, _decode_rows(rows), targets))
+        origins.append(FileOrigin(name, _decode_rows(rows), targets))
         at += targets.nbytes
     return Forwarding(origins, footer["outputs"], footer["version"], path, content)
 

@@ -15,7 +15,7 @@ from headrace.table.index.forwarding import Forwarding
 from headrace.table.index.index_run import Run, pair
 
 
-class Located(NamedTuple):
+class LocatedRows(NamedTuple):
     """The entries that lead to one live file."""
 
     file: DataFile
@@ -26,7 +26,7 @@ class Located(NamedTuple):
 
 def locate(
     view: TableView, forwardings: Sequence[Forwarding], locations: Sequence[tuple[Run, Words]]
-) -> list[Located]:
+) -> list[LocatedRows]:
     """Follow some entries of runs, which are numbered through. The forwardings are in order."""
     numbers: dict[str, int] = {}
     in_files = [
@@ -47,14 +47,14 @@ def locate(
     return [_sift(view, files[path], parts) for path, parts in by_path.items() if path in files]
 
 
-def numbers_and_rows(located: Sequence[Located]) -> tuple[Integers, Integers, Integers]:
+def numbers_and_rows(located: Sequence[LocatedRows]) -> tuple[Integers, Integers, Integers]:
     """Return each live entry's number, its file's number in the list, and its row."""
     entries = np.concatenate([np.zeros(0, np.uint64), *(each.entries for each in located)])
     file = np.repeat(np.arange(len(located)), [len(each.entries) for each in located])
     return (entries & np.uint64(2**32 - 1)).view(np.int64), file, entries >> np.uint64(32)
 
 
-def _sift(view: TableView, file: DataFile, parts: Sequence[Words]) -> Located:
+def _sift(view: TableView, file: DataFile, parts: Sequence[Words]) -> LocatedRows:
     entries = np.concatenate(parts)
     entries.sort()
     rows = (entries >> np.uint64(32)).astype(np.uint32)
@@ -67,4 +67,4 @@ def _sift(view: TableView, file: DataFile, parts: Sequence[Words]) -> Located:
         is_live[rows.searchsorted(to_rows(masked))] = False
         entries = entries.compress(is_live)
         live -= masked
-    return Located(file, entries, live, masked)
+    return LocatedRows(file, entries, live, masked)

@@ -20,10 +20,10 @@ from headrace.table.index.index_run import (
     join_sequences,
     pair,
 )
-from headrace.table.index.locating import Located, numbers_and_rows
+from headrace.table.index.locating import LocatedRows, numbers_and_rows
 from headrace.table.index.scope import is_foreign
 
-Locate = Callable[[Sequence[tuple[Run, Words]]], list[Located]]
+Locate = Callable[[Sequence[tuple[Run, Words]]], list[LocatedRows]]
 
 
 class RunMerge:

@@ -21,7 +21,7 @@ from headrace.table.index.forwarding import Forwarding
 from headrace.table.index.index_build import duplicate_keys, read_entries
 from headrace.table.index.index_folder import IndexFolder, Stored, in_memory, to_the_end
 from headrace.table.index.index_run import Covered, Run, SortedEntries, join_sequences
-from headrace.table.index.locating import Located, locate, numbers_and_rows
+from headrace.table.index.locating import LocatedRows, locate, numbers_and_rows
 from headrace.table.index.run_merge import RunMerge
 from headrace.table.index.scope import Scope, is_foreign
 
@@ -43,7 +43,7 @@ class Matches(NamedTuple):
     """The live rows of some probed keys. `file` counts in `files`."""
 
     probes: Integers
-    files: list[Located]
+    files: list[LocatedRows]
     file: Integers
     row: Integers
     sequence: list[pa.Array]
@@ -321,7 +321,7 @@ class ShardIndex:
                 return False
         return True
 
-    def _locate_for_merge(self, locations: Sequence[tuple[Run, Words]]) -> list[Located]:
+    def _locate_for_merge(self, locations: Sequence[tuple[Run, Words]]) -> list[LocatedRows]:
         """The merge drops masked rows, so one that a RESTORE brings back must be indexed again."""
         located = locate(self._view, self._forwardings, locations)
         for each in located:

@@ -34,7 +34,7 @@ from headrace.table.journals.replayable import (
 )
 from headrace.table.merge.effects import STALE
 from headrace.table.write.planning.plan import WritePlan
-from headrace.table.write.preparing import Prepared, Shards
+from headrace.table.write.preparing import Prepared, Stripes
 from headrace.table.write.report import Report
 from headrace.table.write.write import Write
 
@@ -76,7 +76,7 @@ class Bookkeeper:
         result, expired = report.result, None
         if (key := write.idempotency_key) is not None:
             content = write.fingerprint(self._view.roles)
-            additions = additions | self.recorded(key, result, content, prepared.shards)
+            additions = additions | self.recorded(key, result, content, prepared.stripes)
         if progress := write.progress:
             own = progress.source.records(progress.pieces, report)
             additions, expired = {**additions, **own.journals}, own.expired
@@ -89,11 +89,11 @@ class Bookkeeper:
         return self.with_records(state, additions, uploads, expired=expired)
 
     def recorded(
-        self, key: str, result: WriteResult, fingerprint: str, shards: Shards = None
+        self, key: str, result: WriteResult, fingerprint: str, stripes: Stripes = None
     ) -> dict[str, pa.Table]:
         """Return the record by which a repeat of a write is known."""
-        shards = shards or frozenset(range(self._view.definition.stripes))
-        done = RecordedWrite(shards=shards, result=result, content=fingerprint)
+        stripes = stripes or frozenset(range(self._view.definition.stripes))
+        done = RecordedWrite(shards=stripes, result=result, content=fingerprint)
         return {IDEMPOTENCY: write_records(self._view, {key: done})}
 
     def with_records(

@@ -22,7 +22,7 @@ from headrace.table.core.state import Position
 from headrace.table.core.view import TableView
 from headrace.table.write.columns.rewriting import Paused
 from headrace.table.write.crash_guard import CrashGuard
-from headrace.table.write.preparing import Prepared, Shards, prepare_ahead
+from headrace.table.write.preparing import Prepared, Stripes, prepare_ahead
 from headrace.table.write.sharing.relay import Exchange, Relay, Role
 from headrace.table.write.source import OwnPiece, Piece, Source
 from headrace.table.write.write import Progress, Write
@@ -144,9 +144,9 @@ class _Ingest(Generic[OwnPiece]):
                 self._relay.exchange.end_reading()
                 self._relay = None
         self._claim = self._fence.claim() if self._fence else None
-        shards = self._claim.epochs if self._claim else range(view.definition.stripes)
+        stripes = self._claim.epochs if self._claim else range(view.definition.stripes)
         state = view.state
-        self._at = {shard: state.position(shard, name) if name else () for shard in shards}
+        self._at = {stripe: state.position(stripe, name) if name else () for stripe in stripes}
         if self._relay and self._at:
             if received := self._relay.receive(dict(self._at)):
                 return received
@@ -235,14 +235,14 @@ class _Ingest(Generic[OwnPiece]):
         source, pieces, end = self._source, self._source.combine(read), read[-1].end
         progress = None
         if (name := source.name) is not None:
-            start = {shard: self._at[shard] for shard in end}
+            start = {stripe: self._at[stripe] for stripe in end}
             progress = Progress(
                 source=source, name=name, pieces=pieces, start=start, end=end, claim=self._claim
             )
-        batches, shards = self._records_of(pieces)
+        batches, stripes = self._records_of(pieces)
         write = Write(
             batches=batches,
-            shards=shards,
+            shards=stripes,
             sharding=self._sharding if progress else None,
             progress=progress,
             provenance=source.provenance(pieces),
@@ -257,7 +257,7 @@ class _Ingest(Generic[OwnPiece]):
         self._done.pieces += len(read)
         self._acknowledged = self._at = {**self._at, **end}
 
-    def _records_of(self, pieces: Sequence[OwnPiece]) -> tuple[list[Batch], Shards]:
+    def _records_of(self, pieces: Sequence[OwnPiece]) -> tuple[list[Batch], Stripes]:
         """A source without a name cannot be read again, so it is for all keys, however divided."""
         batches = [piece.batch for piece in pieces if piece.batch is not None]
         if not batches or self._source.name is None:

@@ -20,9 +20,9 @@ from headrace.table.core.definition import Definition, select_named
 from headrace.table.core.keys.hashing import Grouped, Hashes, hash_keys
 from headrace.table.core.view import TableView
 from headrace.table.write.partition_notice import with_partition_notice
-from headrace.table.write.sharing.shards import only_shards
+from headrace.table.write.sharing.stripes import only_stripes
 
-Shards = frozenset[int] | None
+Stripes = frozenset[int] | None
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,15 @@ class Prepared:
 
     schema: pa.Schema  # The table's at the time.
     definition: Definition
-    shards: Shards
+    stripes: Stripes
     changes: Changes
     grouped: Grouped | None
-    all_rejects: Sequence[Reject]  # Those of other shards too.
+    all_rejects: Sequence[Reject]  # Those of other stripes too.
     others: dict[frozenset[int], Changes] = field(default_factory=dict)  # To be handed out.
 
-    def is_for(self, view: TableView, shards: Shards) -> bool:
+    def is_for(self, view: TableView, stripes: Stripes) -> bool:
         table = view.snapshot.schema, view.definition
-        return table == (self.schema, self.definition) and shards == self.shards
+        return table == (self.schema, self.definition) and stripes == self.stripes
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ class Widening:
 def prepare(
     view: TableView,
     batches: Sequence[Batch],
-    shards: Shards = None,
+    stripes: Stripes = None,
     kept_narrow: frozenset[str] = frozenset(),
     *,
     others: Sequence[frozenset[int]] = (),
 ) -> Prepared | Widening:
     """Fit the records to the table. Those that do not fit a column `kept_narrow` are rejected.
 
-    `others` has the shards of each group whose part is wanted too.
+    `others` has the stripes of each group whose part is wanted too.
     """
     definition = view.definition  # Before its roles, which the writer's thread may change.
     schema = view.snapshot.schema
@@ -71,35 +71,35 @@ def prepare(
     changes = with_partition_notice(view, changes)
     keys = _keys_of(changes, definition)
     hashes, all_rejects = hash_keys(keys, definition.hash_types), changes.rejects
-    split = partial(only_shards, batches, changes, hashes, keys.schema, definition)
+    split = partial(only_stripes, batches, changes, hashes, keys.schema, definition)
     theirs = {each: split(each)[0] for each in others}
-    if shards is not None and len(shards) < definition.stripes:
-        changes, hashes = split(shards)
+    if stripes is not None and len(stripes) < definition.stripes:
+        changes, hashes = split(stripes)
     grouped = Grouped.by_key(hashes) if len(hashes) else None
-    return Prepared(schema, definition, shards, changes, grouped, all_rejects, theirs)
+    return Prepared(schema, definition, stripes, changes, grouped, all_rejects, theirs)
 
 
 def prepare_ahead(
     view: TableView,
     batches: Sequence[Batch],
-    shards: Shards = None,
+    stripes: Stripes = None,
     others: Sequence[frozenset[int]] = (),
 ) -> Prepared | None:
     """For another thread than the writer's. It leaves whatever is unusual to the writer."""
     with suppress(InvalidInput):
-        found = prepare(view, batches, shards, others=others) if view.snapshot.schema else None
+        found = prepare(view, batches, stripes, others=others) if view.snapshot.schema else None
         return found if isinstance(found, Prepared) else None
     return None
 
 
 def handed_over(
-    view: TableView, shards: Shards, changes: Changes, all_rejects: Sequence[Reject]
+    view: TableView, stripes: Stripes, changes: Changes, all_rejects: Sequence[Reject]
 ) -> Prepared:
     """Take records that another group has fitted to the table as it is."""
     definition = view.definition
     hashes = hashes_of_keys(definition, changes)
     grouped = Grouped.by_key(hashes) if len(hashes) else None
-    return Prepared(view.snapshot.schema, definition, shards, changes, grouped, all_rejects)
+    return Prepared(view.snapshot.schema, definition, stripes, changes, grouped, all_rejects)
 
 
 def hashes_of_keys(definition: Definition, changes: Changes) -> Hashes:

@@ -29,7 +29,7 @@ class Report:
     changes: Changes
     effects: Integers  # Of each of the changes' rows.
     version: int | None
-    all_rejects: Sequence[Reject]  # Those of other shards too.
+    all_rejects: Sequence[Reject]  # Those of other stripes too.
     notices: Sequence[str] = ()  # The merge rule's, which follow those of the changes.
 
     @cached_property

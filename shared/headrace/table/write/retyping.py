@@ -22,7 +22,7 @@ from headrace.table.core.view import TableView
 from headrace.table.merge.ordering import is_open_text
 from headrace.table.write.columns.rewriting import OnProgress, Rewriting, Target
 from headrace.table.write.columns.values import WouldLoseValues
-from headrace.table.write.preparing import Prepared, Shards, Widening, prepare
+from headrace.table.write.preparing import Prepared, Stripes, Widening, prepare
 
 Fitted = TypeVar("Fitted")
 
@@ -94,7 +94,7 @@ def change_columns(
 def widen_and_prepare(
     view: TableView,
     batches: Sequence[Batch],
-    shards: Shards = None,
+    stripes: Stripes = None,
     *,
     may_pause: bool = False,
 ) -> Prepared:
@@ -102,7 +102,7 @@ def widen_and_prepare(
 
     Where it may pause, it raises `Paused` after each step of a widening but the last.
     """
-    return widen_until_fitted(view, partial(prepare, view, batches, shards), may_pause=may_pause)
+    return widen_until_fitted(view, partial(prepare, view, batches, stripes), may_pause=may_pause)
 
 
 def widen_until_fitted(

@@ -21,8 +21,8 @@ class Piece:
     """Some records that commit together, and the position after them. A source may subclass it."""
 
     batch: Batch | None  # None only moves the position.
-    end: Positions  # Of the shards that it is for.
-    shards: frozenset[int] | None = None  # Those whose rows are written, if fewer than in `end`.
+    end: Positions  # Of the stripes that it is for.
+    shards: frozenset[int] | None = None  # The stripes to write, if fewer than in `end`.
     ends_commit: bool = False
 
     @property

@@ -42,7 +42,7 @@ class Progress:
         return self.claim.applied_to(state, self.start) if self.claim else state
 
     def _check_positions(self, state: TableState) -> None:
-        if any(state.position(shard, self.name) != at for shard, at in self.start.items()):
+        if any(state.position(stripe, self.name) != at for stripe, at in self.start.items()):
             raise PositionMoved(f"Another writer has read on in {self.name}.")
 
 
@@ -52,7 +52,7 @@ class Write:
 
     batches: Sequence[Batch]
     stream: SpooledRows | None = None  # In their place. Only an idempotency key goes with it.
-    shards: frozenset[int] | None = None  # Only their keys are written.
+    shards: frozenset[int] | None = None  # Only these stripes' keys are written.
     sharding: Sharding | None = None  # Whose stripes those and the progress count, if it matters.
     idempotency_key: str | None = None
     progress: Progress | None = None

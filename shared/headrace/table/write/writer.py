@@ -32,7 +32,7 @@ from headrace.table.write.planning.plan import WritePlan, plan_write
 from headrace.table.write.planning.rebasing import Planned
 from headrace.table.write.planning.refusing import plan_without_refused
 from headrace.table.write.planning.row_inputs import row_inputs
-from headrace.table.write.preparing import Prepared, Shards, prepare
+from headrace.table.write.preparing import Prepared, Stripes, prepare
 from headrace.table.write.report import Report
 from headrace.table.write.retyping import widen_and_prepare
 from headrace.table.write.staged_files import StagedFiles, Written
@@ -52,8 +52,8 @@ logger = logging.getLogger(__name__)
 class _Unprepared(Exception):
     """A write's records need wider columns first, and those take commits of their own."""
 
-    def __init__(self, shards: Shards) -> None:
-        self.shards = shards
+    def __init__(self, stripes: Stripes) -> None:
+        self.stripes = stripes
 
 
 @dataclass
@@ -154,9 +154,9 @@ class Writer:
                     work = _Work(batches, StagedFiles(transaction), prepared, locks, sharding)
                     result = transaction.run(partial(self._attempt, write, work))
             except _Unprepared as stopped:
-                shards = stopped.shards
+                stripes = stopped.stripes
             if result is None:
-                widen = partial(widen_and_prepare, self.view, batches.at(self.view), shards)
+                widen = partial(widen_and_prepare, self.view, batches.at(self.view), stripes)
                 prepared = self.view.at_latest(partial(widen, may_pause=write.progress is not None))
         return result
 
@@ -167,7 +167,7 @@ class Writer:
         return self._idempotency_keys.find(segments, keys, expired_ms)
 
     def _attempt(self, write: Write, work: _Work, transaction: Transaction) -> WriteResult:
-        view, shards, progress = self.view, write.shards, write.progress
+        view, stripes, progress = self.view, write.shards, write.progress
         state = self._checked_state(write)
         view.check_writable()
         if work.sharding != view.definition.sharding:
@@ -175,13 +175,13 @@ class Writer:
         batches, earlier = work.batches.at(view), []
         if (key := write.idempotency_key) and (earlier := self.recorded_writes([key])[key]):
             idempotency.check_content(earlier, write.fingerprint(view.roles))
-            if not (shards := idempotency.not_done(range(view.definition.stripes), earlier)):
+            if not (stripes := idempotency.not_done(range(view.definition.stripes), earlier)):
                 return idempotency.first_result(earlier)
-        if not (work.prepared and work.prepared.is_for(view, shards)):
+        if not (work.prepared and work.prepared.is_for(view, stripes)):
             if write.is_handed_over:
                 raise PositionMoved("The table has changed since another group fitted the records.")
-            if not isinstance(found := prepare(view, batches, shards), Prepared):
-                raise _Unprepared(shards)
+            if not isinstance(found := prepare(view, batches, stripes), Prepared):
+                raise _Unprepared(stripes)
             work.prepared = found
 
         # A retry has little to encode, and must be quick to win its race.
@@ -206,7 +206,7 @@ class Writer:
             return _report(prepared, plan, view.version).result
 
         # The columns that other groups' rows bring must be settled before any later record's.
-        is_shared = shards is not None and len(shards) < view.definition.stripes
+        is_shared = stripes is not None and len(stripes) < view.definition.stripes
         schema = changes.rows.schema if changes_rows or is_shared else view.snapshot.schema
         report = _report(prepared, plan, view.snapshot.version + 1 if schema else None)
         written = Written([], [])

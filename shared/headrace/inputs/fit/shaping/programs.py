@@ -21,7 +21,7 @@ from headrace.inputs.fit.shaping.sql import (
     TIME_ZONE,
     Expression,
     Node,
-    children_of,
+    operands_of,
     to_polars,
 )
 
@@ -112,7 +112,7 @@ class _Compiler:
     def part(self, node: Node, *, as_text: bool = False) -> _Part:
         """`as_text` takes an input as it was spelled, so that 1.10 does not become 1.1."""
         ((kind, body),) = node.items()
-        children = children_of(node)
+        children = operands_of(node)
         if kind == "Column":
             dtype = self._types[body].dtype
             if not as_text or dtype == pl.String or dtype.is_nested():
@@ -182,7 +182,7 @@ class _Compiler:
         return parts
 
     def _case(self, node: Node, as_text: bool) -> _Part:
-        test, *branches = children_of(node)
+        test, *branches = operands_of(node)
         condition, (yes, no) = self.part(test), self._branches(branches, as_text)
         holds = pl.when(self._boolean(condition))
         taken = holds.then(yes.fault).otherwise(no.fault)
@@ -204,7 +204,7 @@ class _Compiler:
         return part.value.cast(pl.Boolean)
 
     def _logic(self, node: Node, decisive: bool) -> _Part:
-        parts = [self.part(child) for child in children_of(node)]
+        parts = [self.part(child) for child in operands_of(node)]
         if any(part.dtype.is_integer() for part in parts):  # Then it is & or |, of their bits.
             return self._made(to_polars(node, [p.value for p in parts]), *(p.fault for p in parts))
         values = list(map(self._boolean, parts))
@@ -217,7 +217,7 @@ class _Compiler:
         return self._made(to_polars(node, values), *faults)
 
     def _comparison(self, node: Node, name: str) -> _Part:
-        nodes = children_of(node)
+        nodes = operands_of(node)
         inputs = [self._types[child["Column"]] for child in nodes if "Column" in child]
         as_text = name in _EQUALITIES and len(inputs) == 2 and all(i.is_text for i in inputs)
         parts = [self.part(child, as_text=as_text) for child in nodes]
@@ -237,7 +237,7 @@ class _Compiler:
         return self._made(to_polars(node, values), *(part.fault for part in parts))
 
     def _arithmetic(self, node: Node, name: str) -> _Part:
-        nodes = children_of(node)
+        nodes = operands_of(node)
         parts = [self.part(child) for child in nodes]
         values, faults = [part.value for part in parts], [part.fault for part in parts]
         if any("Column" in n and p.dtype == pl.String for n, p in zip(nodes, parts, strict=True)):
@@ -268,7 +268,7 @@ class _Compiler:
     def _cast(self, node: Node) -> _Part:
         lenient = {"Cast": node["Cast"] | {"options": "NonStrict"}}
         target = self._dtype(to_polars(lenient, [pl.lit(None)]))
-        (child,) = children_of(node)
+        (child,) = operands_of(node)
         part = self._spelled(child) if target == pl.String else self.part(child)
         if target.is_temporal():
             value = self._moment(part, target)
@@ -288,7 +288,7 @@ class _Compiler:
         return _from_iso(part.value).cast(target)
 
     def _function(self, node: Node, name: str, options: Any) -> _Part:
-        nodes, family = children_of(node), node.get("Function", {}).get("function")
+        nodes, family = operands_of(node), node.get("Function", {}).get("function")
         if name == "ConcatHorizontal" and options["delimiter"] == DATE_TRUNC:
             return self._truncated(nodes)
         if name == "FieldByName" and options.startswith(TIME_ZONE):
@@ -325,7 +325,7 @@ class _Compiler:
 
     def _parsed(self, node: Node, options: Any) -> _Part:
         """DATE and TO_TIMESTAMP. Without a format, Polars would guess one from other rows."""
-        nodes, target = children_of(node), pl.Date() if options[0]["Literal"] == "Date" else _NAIVE
+        nodes, target = operands_of(node), pl.Date() if options[0]["Literal"] == "Date" else _NAIVE
         part, has_format = self.part(nodes[0]), options[1]["format"] is not None
         if part.dtype.is_numeric() and target != pl.Date and not has_format:
             seconds = part.value.cast(pl.Float64)
@@ -346,7 +346,7 @@ class _Compiler:
         return self._made(value, part.fault)
 
     def _is_among_times(self, node: Node, part: _Part) -> _Part:
-        column, texts = children_of(node)
+        column, texts = operands_of(node)
         listed = pl.select(to_polars(texts)).item()
         moments = pl.select(_from_iso(pl.lit(listed))).to_series().drop_nulls()
         tests = [_in_utc(part).cast(_NAIVE).is_in(moments.implode())]
@@ -402,13 +402,13 @@ def _calculates(node: Node) -> bool:
     """Polars would calculate with constants in 32 bits."""
     is_operation = "BinaryExpr" in node or "Function" in node
     is_own = is_operation and _is_arithmetic(_operation(node)[0])
-    return is_own or any(map(_calculates, children_of(node)))
+    return is_own or any(map(_calculates, operands_of(node)))
 
 
 def _is_constant(node: Node) -> bool:
     if "Function" in node and "\\u0001" in json.dumps(node["Function"]["function"]):
         return False  # It stands in for another function.
-    return "Column" not in node and all(map(_is_constant, children_of(node)))
+    return "Column" not in node and all(map(_is_constant, operands_of(node)))
 
 
 def _text_in(node: Node) -> str | None:

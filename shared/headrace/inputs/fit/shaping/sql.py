@@ -123,7 +123,7 @@ def _unquoted(text: str) -> str:
     return ".".join(n[1:-1].replace('""', '"') if n.startswith('"') else n for n in names)
 
 
-def children_of(node: Node) -> list[Node]:
+def operands_of(node: Node) -> list[Node]:
     ((kind, body),) = node.items()
     if kind == "Function":
         return list(body["input"])
@@ -195,7 +195,7 @@ def _checked_nodes(node: Node, depth: int) -> Iterator[Node]:
     if not (isinstance(node, dict) and next(iter(node)) in kinds and _is_elementwise(node)):
         raise InvalidUsage(_NOT_ELEMENTWISE)
     yield node
-    for child in children_of(node):
+    for child in operands_of(node):
         yield from _checked_nodes(child, depth + 1)
 
 
@@ -204,7 +204,7 @@ def _is_elementwise(node: Node) -> bool:
 
     if "Function" not in node or "Strptime" in json.dumps(node["Function"]["function"]):
         return True  # Polars would guess a time's format from other rows, but is given one.
-    alone = to_polars(node, [pl.col("x")] * len(children_of(node)))
+    alone = to_polars(node, [pl.col("x")] * len(operands_of(node)))
     with suppress(pl.exceptions.ColumnNotFoundError):
         return alone.meta.is_row_separable() and alone.meta.is_length_preserving()
     # Polars cannot say that of a function which waits for its types, so only known ones pass.

@@ -22,7 +22,12 @@ from headrace.inputs.formats.debezium.events import (
     stream_of,
 )
 from headrace.inputs.formats.debezium.lines import Lines, split_lines
-from headrace.inputs.formats.debezium.source_tables import Admission, Origin, Selection, types_of
+from headrace.inputs.formats.debezium.source_tables import (
+    Admission,
+    RowOrigin,
+    Selection,
+    types_of,
+)
 from headrace.inputs.formats.debezium.values.mixed import Member, are_present, assemble
 from headrace.inputs.formats.input_file import InputFile
 from headrace.inputs.formats.json_records import (
@@ -178,9 +183,9 @@ def batch_of_events(
     )
 
 
-def _origin(part: RowChanges) -> Origin:
+def _origin(part: RowChanges) -> RowOrigin:
     columns = [*part.columns, *part.names]
-    return Origin(stream=part.stream, columns=columns, types=part.types, notices=part.notices)
+    return RowOrigin(stream=part.stream, columns=columns, types=part.types, notices=part.notices)
 
 
 def _columns(

@@ -45,7 +45,7 @@ def _agree(name: str, other: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
+class RowOrigin:
     """What some rows of a batch brought to it."""
 
     stream: Stream
@@ -58,7 +58,7 @@ class Origin:
 class Admission:
     """Decides, in the order of the files, which of a batch's source tables the table takes."""
 
-    origins: Sequence[Origin]
+    origins: Sequence[RowOrigin]
     labels: Integers  # For each row, its position in `origins`.
     has_key: Mask
     names_of: Callable[[int], Sequence[str]]  # A row's own columns, at the cost of parsing it.
@@ -167,7 +167,7 @@ class Admission:
         return replace(rest, unparsed=[*others, *rejects.values()])
 
 
-def types_of(origins: Iterable[Origin]) -> dict[str, pa.DataType]:
+def types_of(origins: Iterable[RowOrigin]) -> dict[str, pa.DataType]:
     """The latest schema counts, but what was text may be anything."""
     types: dict[str, pa.DataType] = {}
     for origin in origins:

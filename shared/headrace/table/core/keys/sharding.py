@@ -2,9 +2,9 @@
 
 A shard is an equal range of hashes. The shards that a reshard joins may stand at different
 positions of a source, so the new shard keeps the seams: it consists of *stripes*, each with its own
-positions and floor. Whatever says how far input has come counts stripes: the state, a write's
-`shards` and its records. Files, buckets, indexes and routing count shards. In a table that has had
-no reshard, each shard is one stripe.
+positions and floor. Whatever says how far input has come counts stripes: the state, a write and
+its records. Files, buckets, indexes and routing count shards. In a table that has had no reshard,
+each shard is one stripe.
 """
 
 from bisect import bisect_left, bisect_right

@@ -16,7 +16,7 @@ from headrace.table.core.view import TableView
 from headrace.table.index.key_index import Found
 from headrace.table.journals import erased
 from headrace.table.write.planning.plan import WritePlan
-from headrace.table.write.preparing import Prepared, Shards
+from headrace.table.write.preparing import Prepared, Stripes
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Planned:
         """Return the plan with its old rows where they are now, or None if it no longer holds."""
         if prepared is not self.prepared or _basis(view) != self.basis:
             return None
-        if not _are_shards_unchanged(view, self.version, prepared.shards):
+        if not _are_shards_unchanged(view, self.version, prepared.stripes):
             return None
         plan, files = self.plan, view.snapshot.files
         changed = [n for n, file in enumerate(plan.found.files) if files.get(file.path) != file]
@@ -53,12 +53,12 @@ class Planned:
         return replace(plan, replaced=[*kept, *zip(found.files, found.rows, strict=True)])
 
 
-def _are_shards_unchanged(view: TableView, version: int, shards: Shards) -> bool:
+def _are_shards_unchanged(view: TableView, version: int, stripes: Stripes) -> bool:
     if (paths := view.snapshot.data_changes_since(version)) is None:
         return False
-    if shards is None:
+    if stripes is None:
         return not paths
-    ours = {None, *map(view.definition.sharding.shard_of, shards)}
+    ours = {None, *map(view.definition.sharding.shard_of, stripes)}
     return ours.isdisjoint(map(view.layout.shard_of, paths))
 
 

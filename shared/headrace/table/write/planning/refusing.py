@@ -12,7 +12,7 @@ from headrace.table.core.identity import row_hashes
 from headrace.table.core.view import TableView
 from headrace.table.merge.protocol import RefusedRecords
 from headrace.table.write.planning.plan import WritePlan
-from headrace.table.write.preparing import Prepared, Shards, prepare
+from headrace.table.write.preparing import Prepared, Stripes, prepare
 
 
 def plan_without_refused(
@@ -26,21 +26,21 @@ def plan_without_refused(
         try:
             return prepared, plan(prepared)
         except RefusedRecords as refused:
-            batches = _with_refusals(view, batches, prepared.shards, refused)
-            if not isinstance(again := prepare(view, batches, prepared.shards), Prepared):
+            batches = _with_refusals(view, batches, prepared.stripes, refused)
+            if not isinstance(again := prepare(view, batches, prepared.stripes), Prepared):
                 raise BadRows(str(refused)) from None
             prepared = again
 
 
 def _with_refusals(
-    view: TableView, batches: Sequence[Batch], shards: Shards, refused: RefusedRecords
+    view: TableView, batches: Sequence[Batch], stripes: Stripes, refused: RefusedRecords
 ) -> list[Batch]:
     schema, definition, records = view.snapshot.schema, view.definition, refused.records
     batches, roles = shaped(batches, schema, view.roles)
     changes = conform(batches, schema, roles)
-    if shards is not None:
-        shard = definition.sharding.stripes_of(row_hashes(definition, changes.rows)[1])
-        records = np.flatnonzero(np.isin(shard, list(shards)))[records]
+    if stripes is not None:
+        stripe = definition.sharding.stripes_of(row_hashes(definition, changes.rows)[1])
+        records = np.flatnonzero(np.isin(stripe, list(stripes)))[records]
     good_before = np.concatenate([records[:0], *(bad.good_before for bad in changes.replayable)])
     reasons = np.full(sum(len(batch.rows) for batch in batches), None)
     reasons[records + good_before.searchsorted(records, "right")] = refused.reasons

@@ -14,7 +14,7 @@ from headrace.errors import InvalidInput
 from headrace.inputs.batch import Batch
 from headrace.table.core.state import Position
 from headrace.table.core.view import TableView
-from headrace.table.write.preparing import Prepared, Shards, handed_over, prepare
+from headrace.table.write.preparing import Prepared, Stripes, handed_over, prepare
 from headrace.table.write.sharing.handoff import Handoff, describe
 from headrace.table.write.source import OwnPiece, Positions, Source
 
@@ -69,25 +69,25 @@ class Relay(Generic[OwnPiece]):
 
     def receive(self, at: Positions) -> tuple[Sequence[OwnPiece], Prepared] | None:
         """Return the next commit if another group has decoded it. Otherwise `role` is set."""
-        view, source, shards = self._view, self._source, frozenset(at)
+        view, source, stripes = self._view, self._source, frozenset(at)
         start, *later = sorted({source.rank(position) for position in at.values()})
         positions = (
             view.state.position(n, source.name or "") for n in range(view.definition.stripes)
         )
         ahead = {rank for rank in map(source.rank, positions) if rank > start}
-        waiting = self.exchange.ranks(shards, start)
+        waiting = self.exchange.ranks(stripes, start)
         self.role = Role.CATCHES_UP if ahead else Role.WAITS
         if ahead:
             self.exchange.end_reading()
         elif start not in waiting or start == self._refused:
             self.role = Role.READS_FOR_ALL if self.exchange.begin_reading() else Role.WAITS
-            waiting = self.exchange.ranks(shards, start)  # The last reader may just have left one.
+            waiting = self.exchange.ranks(stripes, start)  # The last reader may just have left one.
         self._stops = ahead.union(waiting) - {start}
         if later or start not in waiting or start == self._refused:
             return None
-        handoff = self.exchange.take(shards, start)
+        handoff = self.exchange.take(stripes, start)
         if handoff and handoff.suits(view) and (pieces := source.from_outline(handoff.outline, at)):
-            return pieces, handed_over(view, shards, handoff.changes, handoff.all_rejects)
+            return pieces, handed_over(view, stripes, handoff.changes, handoff.all_rejects)
         self.refuse(at)
         return self.receive(at)
 
@@ -104,17 +104,17 @@ class Relay(Generic[OwnPiece]):
         self,
         at: Positions,
         pieces: Sequence[OwnPiece],
-        records: tuple[Sequence[Batch], Shards],
+        records: tuple[Sequence[Batch], Stripes],
         prepared: Prepared | None,
     ) -> Prepared | None:
         """Give the other groups their part of the next commit. Return this group's."""
-        view, (batches, shards) = self._view, records
+        view, (batches, stripes) = self._view, records
         if not (self.others and batches) or (outline := self._source.outline(pieces)) is None:
             return prepared
-        if not (prepared and prepared.is_for(view, shards)):
+        if not (prepared and prepared.is_for(view, stripes)):
             prepared = None
             with suppress(InvalidInput):  # The writer meets it again, and deals with it.
-                found = prepare(view, batches, shards, others=self.others)
+                found = prepare(view, batches, stripes, others=self.others)
                 prepared = found if isinstance(found, Prepared) else None
         if prepared is not None and self.exchange.begin_reading():
             start = min(map(self._source.rank, at.values()))

@@ -1,6 +1,6 @@
-"""Floors: the sequence of each shard's last truncate, below which every record is stale.
+"""Floors: the sequence of each stripe's last truncate, below which every record is stale.
 
-A floor does for all of a shard's keys what a tombstone does for one, and it never expires. It is
+A floor does for all of a stripe's keys what a tombstone does for one, and it never expires. It is
 kept as text, so it outlives a change of the sequence's type, and can come before there is one.
 """
 
@@ -112,10 +112,10 @@ def compare_floors(view: TableView, floor: Floor, other: Floor) -> Order:
     return compare(definition, typed(floor, columns), other)
 
 
-def shards_by_floor(view: TableView, shards: Iterable[int]) -> dict[Floor, list[int]]:
+def stripes_by_floor(view: TableView, stripes: Iterable[int]) -> dict[Floor, list[int]]:
     alike = defaultdict(list)
-    for shard in shards:
-        alike[view.state.shard(shard).floor].append(shard)
+    for stripe in stripes:
+        alike[view.state.shard(stripe).floor].append(stripe)
     return alike
 
 
@@ -125,10 +125,10 @@ def are_below_floors(view: TableView, changes: Changes, grouped: Grouped) -> Mas
     if not floors:
         return None
     sequences = select_named(changes.rows, definition.sequence)
-    shard = definition.sharding.stripes_of(grouped.keys)[grouped.key_of_records()]
-    is_below = np.zeros(len(shard), np.bool_)
-    for floor, shards in shards_by_floor(view, floors).items():
-        if (is_theirs := np.isin(shard, shards)).any():
+    stripe = definition.sharding.stripes_of(grouped.keys)[grouped.key_of_records()]
+    is_below = np.zeros(len(stripe), np.bool_)
+    for floor, stripes in stripes_by_floor(view, floors).items():
+        if (is_theirs := np.isin(stripe, stripes)).any():
             is_below |= is_theirs & compare(definition, sequences, floor).is_before
     return is_below if is_below.any() else None
 

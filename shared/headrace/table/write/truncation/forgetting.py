@@ -19,13 +19,13 @@ from headrace.table.journals.replayable import (
     whole_keys,
 )
 from headrace.table.journals.tombstones import hashes_in
-from headrace.table.write.sharing.shards import shards_of
+from headrace.table.write.sharing.stripes import stripes_of
 from headrace.table.write.truncation.reach import Reach
 
 
 def with_floors(state: TableState, reach: Reach, uploads: Uploads) -> TableState:
-    """A truncate without a sequence starts its shards afresh, so that any sequence may follow."""
-    state = state.with_floor(reach.shards, reach.floor)
+    """A truncate without a sequence starts its stripes afresh, so that any sequence may follow."""
+    state = state.with_floor(reach.stripes, reach.floor)
     if reach.floor or not (segments := state.segments(TOMBSTONES)):
         return state
     kept = [] if reach.is_everything else [*_others_tombstones(reach, segments, uploads)]
@@ -63,4 +63,4 @@ def _taken_rejects(reach: Reach) -> Iterator[Integers]:
                 columns = view.columns(definition.sequence)
                 fits, sequences = whole_keys(batch, columns, definition.roles)
                 sequences = sequences.take(pa.array(np.cumsum(fits) - 1, mask=~fits))
-            yield numbers[reach.takes(shards_of(batch, key_schema, definition), sequences)]
+            yield numbers[reach.takes(stripes_of(batch, key_schema, definition), sequences)]

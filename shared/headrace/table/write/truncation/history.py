@@ -46,9 +46,9 @@ def _current_keys(reach: Reach, file: DataFile) -> pa.Table:
     view = reach.view
     key, sequence = view.columns(view.definition.key), view.columns(view.definition.sequence)
     rows = read_data_file(view.storage, file, view.columns([*key.names, *sequence.names, END_AT]))
-    shard = reach.shards_in(file)
+    stripe = reach.stripes_of_rows(file)
     # A newer row is not ended by its delete, but an earlier version that it follows may be.
-    is_taken = reach.takes(shard, None) & ~np.isin(shard, list(reach.repeats))
-    is_taken |= reach.takes(shard, rows.select(sequence.names))
+    is_taken = reach.takes(stripe, None) & ~np.isin(stripe, list(reach.repeats))
+    is_taken |= reach.takes(stripe, rows.select(sequence.names))
     is_current = to_mask(rows[END_AT].is_null()) & unmasked(view.mask(file), len(rows))
     return rows.select(key.names).filter(is_taken & is_current).drop_null()

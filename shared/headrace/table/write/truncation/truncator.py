@@ -1,4 +1,4 @@
-"""Committing a truncate: once, with its source's position, and for the write's shards alone."""
+"""Committing a truncate: once, with its source's position, and for the write's stripes alone."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -40,7 +40,7 @@ _NEEDS_SEQUENCE = (
 
 
 class _Repeated(Exception):
-    """The write's idempotency key has been used for all shards."""
+    """The write's idempotency key has been used for all stripes."""
 
     def __init__(self, earlier: Sequence[RecordedWrite]) -> None:
         self.result = idempotency.first_result(earlier)
@@ -66,7 +66,7 @@ class _Report(Report):
 class _Judged:
     """What a truncate is to do at one version."""
 
-    shards: frozenset[int]
+    stripes: frozenset[int]
     earlier: Sequence[RecordedWrite]  # Under its idempotency key.
     floor: Floor = ()
     refusal: str | None = None  # For an event, which then becomes a reject.
@@ -104,7 +104,7 @@ class Truncator:
         still, sharding = self.view.reopen(), self.view.definition.sharding
         step = Write(
             batches=[],
-            shards=judged.shards,
+            shards=judged.stripes,
             sharding=sharding,
             precondition=self._judge,
             provenance=self.write.provenance,
@@ -112,7 +112,7 @@ class Truncator:
 
         def end_all() -> None:
             step.check_sharding(still)
-            reach = Reach.of(still, judged.floor, judged.shards)
+            reach = Reach.of(still, judged.floor, judged.stripes)
             for batch in ending_deletes(reach, self.write.batches[0]):
                 result = self.write_records(replace(step, batches=[batch]))
                 self._ended += result.deleted
@@ -125,19 +125,19 @@ class Truncator:
         view, write = self.view, self.write
         write.claimed(view)
         view.check_writable()
-        shards = write.shards or frozenset(range(view.definition.stripes))
+        stripes = write.shards or frozenset(range(view.definition.stripes))
         earlier = self.recorded(key) if (key := write.idempotency_key) else []
         if earlier:
             idempotency.check_content(earlier, write.fingerprint(self.view.roles))
-            if not (shards := idempotency.not_done(shards, earlier)):
+            if not (stripes := idempotency.not_done(stripes, earlier)):
                 raise _Repeated(earlier)
         try:
             self._check_admitted()
-            return _Judged(shards, earlier, self._floor())
+            return _Judged(stripes, earlier, self._floor())
         except InvalidInput as error:
             if self.event.record is None:
                 raise
-            return _Judged(shards, earlier, refusal=str(error))
+            return _Judged(stripes, earlier, refusal=str(error))
 
     def _check_admitted(self) -> None:
         """What the table has learned changes as groups run ahead, so the first one's word binds."""
@@ -166,11 +166,11 @@ class Truncator:
     def _attempt(self, transaction: Transaction) -> WriteResult:
         view, write, judged = self.view, self.write, self._judge()
         state = write.claimed(view)
-        reach = Reach.of(view, judged.floor, frozenset() if judged.refusal else judged.shards)
+        reach = Reach.of(view, judged.floor, frozenset() if judged.refusal else judged.stripes)
         actions, files, deleted = self._take_rows(reach, transaction)
         prepared = self._prepared(judged)
         additions = self.bookkeeper.additions(write, prepared, None)
-        if reach.shards:
+        if reach.stripes:
             state = with_floors(state, reach, transaction.uploads)
             if len(statuses := truncated_rejects(reach, self.bookkeeper.statuses)):
                 additions[REPLAY_STATUSES] = statuses
@@ -184,10 +184,10 @@ class Truncator:
         report = _Report(
             prepared.changes, np.zeros(0, np.int8), version, prepared.all_rejects, notices, deleted
         )
-        if (name := self._verdict_name()) and len(judged.shards) < view.definition.stripes:
+        if (name := self._verdict_name()) and len(judged.stripes) < view.definition.stripes:
             error = ("InvalidInput", judged.refusal) if judged.refusal else None
             verdict = RecordedWrite(
-                shards=judged.shards, result=WriteResult(version=version), error=error
+                shards=judged.stripes, result=WriteResult(version=version), error=error
             )
             records = {IDEMPOTENCY: write_records(view, {name: verdict})}
             state = self.bookkeeper.with_records(state, records, transaction.uploads)
@@ -197,7 +197,7 @@ class Truncator:
         emptied = {view.layout.ranges_of(file).shard_partition for file in files}
         details = write.provenance.details(replace(report.result, deleted=deleted - self._ended))
         transaction.commit(
-            "TRUNCATE" if reach.shards else "MERGE", actions, state=state, details=details
+            "TRUNCATE" if reach.stripes else "MERGE", actions, state=state, details=details
         )
         self.fill_counts.recount([each for each in emptied if each.shard != FOREIGN])
         results = [report.result, *(done.result for done in judged.earlier)]
@@ -222,11 +222,11 @@ class Truncator:
         return actions, [*whole, *(file for file, _ in replaced)], deleted
 
     def _prepared(self, judged: _Judged) -> Prepared:
-        """A truncate has no records. As for any reject without a key, shard 0 keeps its own."""
+        """A truncate has no records. As for any reject without a key, stripe 0 keeps its own."""
         view, record = self.view, self.event.record
         rejects = [replace(record, reason=judged.refusal)] if record and judged.refusal else []
-        kept = Batch(rows=pa.table({}), unparsed=rejects if 0 in judged.shards else ())
+        kept = Batch(rows=pa.table({}), unparsed=rejects if 0 in judged.stripes else ())
         changes = conform([kept], view.snapshot.schema, view.roles)
         return Prepared(
-            view.snapshot.schema, view.definition, judged.shards, changes, None, rejects
+            view.snapshot.schema, view.definition, judged.stripes, changes, None, rejects
         )

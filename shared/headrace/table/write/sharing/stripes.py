@@ -1,4 +1,4 @@
-"""One group's part of some records: those of its shards' keys."""
+"""One group's part of some records: those of its stripes' keys."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,26 +16,26 @@ from headrace.table.core.keys.hashing import Hashes, hash_keys
 from headrace.table.journals.replayable import whole_keys
 
 
-def only_shards(
+def only_stripes(
     batches: Sequence[Batch],
     changes: Changes,
     hashes: Hashes,
     key_schema: pa.Schema,
     definition: Definition,
-    shards: frozenset[int],
+    stripes: frozenset[int],
 ) -> tuple[Changes, Hashes]:
-    """Keep the records and rejects of some shards.
+    """Keep the records and rejects of some stripes.
 
-    A reject goes with its key's shard, and one that has no key with shard 0.
+    A reject goes with its key's stripe, and one that has no key with stripe 0.
     """
-    is_ours = np.isin(np.arange(definition.stripes), list(shards))
+    is_ours = np.isin(np.arange(definition.stripes), list(stripes))
     kept = is_ours[definition.sharding.stripes_of(hashes)]
     kept_before = np.concatenate([[0], np.cumsum(kept)])
     reject_counts = [len(share.rejects) for share in changes.shares]
-    keeps = np.repeat([0 in shards or batch.is_ours_alone for batch in batches], reject_counts)
+    keeps = np.repeat([0 in stripes or batch.is_ours_alone for batch in batches], reject_counts)
     keeps = keeps.astype(np.bool_)
     for found in changes.replayable:
-        keeps[found.positions] = is_ours[shards_of(found.batch, key_schema, definition)]
+        keeps[found.positions] = is_ours[stripes_of(found.batch, key_schema, definition)]
     moved_to = np.cumsum(keeps) - 1
     replayable = [
         ReplayableRejects(
@@ -52,7 +52,7 @@ def only_shards(
     ours = replace(
         marked,
         rows=changes.rows.filter(kept) if len(kept) else changes.rows,
-        filtered=changes.filtered if 0 in shards else 0,
+        filtered=changes.filtered if 0 in stripes else 0,
         given={name: sets for name, sets in marked.given.items() if not sets.all()},
         rejects=list(compress(changes.rejects, keeps)),
         replayable=replayable,
@@ -61,7 +61,7 @@ def only_shards(
                 count,
                 list(compress(share.rejects, keeps[start:])),
                 share.nulled_columns,
-                share.filtered if 0 in shards else 0,
+                share.filtered if 0 in stripes else 0,
             )
             for share, count, start in zip(changes.shares, counts.tolist(), starts, strict=False)
         ],
@@ -69,9 +69,9 @@ def only_shards(
     return ours, hashes[kept]
 
 
-def shards_of(batch: Batch, key_schema: pa.Schema, definition: Definition) -> Integers:
-    shard = np.zeros(len(batch.rows), np.int64)
+def stripes_of(batch: Batch, key_schema: pa.Schema, definition: Definition) -> Integers:
+    stripe = np.zeros(len(batch.rows), np.int64)
     if key_schema:
         is_whole, keys = whole_keys(batch, key_schema, definition.roles)
-        shard[is_whole] = definition.sharding.stripes_of(hash_keys(keys, definition.hash_types))
-    return shard
+        stripe[is_whole] = definition.sharding.stripes_of(hash_keys(keys, definition.hash_types))
+    return stripe
