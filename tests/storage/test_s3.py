@@ -327,7 +327,7 @@ def test_credentials_that_fail_for_the_whole_folder_reject_nothing(root, proxy, 
     worker.poll()
     proxy.fault = lambda method, path: "forbid" if forbidden in path else None
 
-    with pytest.raises(headrace.StorageError, match="403"):
+    with pytest.raises(headrace.StorageError, match=r"403.*check the credentials"):
         worker.loader.load()
     proxy.fault = lambda method, path: None
     worker.run()

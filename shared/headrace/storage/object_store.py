@@ -46,6 +46,9 @@ _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_", "ab": "AZUR
 _NEEDLESS = {"s3_allow_unsafe_rename", "s3_locking_provider", "conditional_put"}
 _ENDPOINT_SETTING = re.compile(r"(^|^aws_|^azure_storage_)endpoint(_url(_s3)?)?$", re.IGNORECASE)
 _HEADER_SETTING = re.compile(r"(access_key_id|session_token|^(aws_)?token|region)$", re.IGNORECASE)
+# By what the store's refusal says.
+_FIXES = {"403 Forbidden": "check the credentials, and their rights"}
+_FIXES |= {"NoSuchBucket": "check the bucket's name, or create it"}
 _ENDPOINT = re.compile(r"https?://[^\s@]+")
 
 
@@ -281,6 +284,7 @@ def _as_os_errors() -> Iterator[None]:
         cause = cause.partition("<?xml")[0].rstrip(": ") + (f" ({code[1]})" if code else "")
         if code and code[1] in ("ConditionalRequestConflict", "OperationAborted"):
             raise _Conflict(f"another request for it is still in flight ({code[1]})") from error
+        cause += "".join(f"; {fix}" for sign, fix in _FIXES.items() if sign in cause)
         if isinstance(error, AlreadyExistsError):
             raise FileExistsError(text) from error
         if isinstance(error, PermissionDeniedError):
