@@ -37,7 +37,7 @@ def note_nulled(columns: Collection[str]) -> None:
 
 def note_unused_flags(view: TableView, declared: Collection[str]) -> None:
     present = {name.lower() for name in view.snapshot.schema.names}
-    if present and (unused := [name for name in declared if not _has(view, name)]):
+    if present and (unused := unknown_columns(view, declared)):
         note(f"--type names a column that no file has had yet: {', '.join(unused)}.")
     marker = (view.options.delete_when or "").partition("=")[0].strip()
     shaping = view.definition.shaping
@@ -46,10 +46,15 @@ def note_unused_flags(view: TableView, declared: Collection[str]) -> None:
         note(f"--delete-when names a column that the table's rows do not have: {marker}.")
 
 
-def _has(view: TableView, name: str) -> bool:
+def unknown_columns(view: TableView, names: Collection[str]) -> list[str]:
+    """Return those of some names that are neither a column nor a field within one."""
     schema = view.snapshot.schema
-    leaves = (leaf for column in schema for leaf in leaves_of(column))
-    return is_among(name, schema.names) or any(leaf.is_named_in([name]) for leaf in leaves)
+    leaves = [leaf for column in schema for leaf in leaves_of(column)] if names else []
+    return [
+        name
+        for name in names
+        if not (is_among(name, schema.names) or any(leaf.is_named_in([name]) for leaf in leaves))
+    ]
 
 
 def summarise(view: TableView, totals: Mapping[str, int], *, as_json: bool) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from headrace.cli.output import DONE, counted, describe_size, note, say, say_json, show_status
+from headrace.cli.summary import unknown_columns
 from headrace.cli.tables import open_table
 from headrace.declaration import DeclaredShaping
 from headrace.delta.schema import type_name
@@ -32,10 +33,14 @@ def alter_table(
             "Say what to change, with --type COLUMN=TYPE or --set OPTION=VALUE, or with a flag "
             "such as --rename-column or --derive."
         )
+    if "shards" in options:
+        raise InvalidUsage(
+            f"shards is not an option; run: headrace reshard TABLE --shards {options['shards']}"
+        )
     kinds, parsed = parse_types(types), parse_options(options)
     view = open_table(table)
     view.catch_up()
-    before = view.definition.shaping
+    before, added = view.definition.shaping, unknown_columns(view, kinds)
     try:
         result = alter(view, kinds, parsed, shaping, columns, dry_run=dry_run, on_progress=_show)
     finally:
@@ -54,7 +59,10 @@ def alter_table(
         )
         return DONE
     for name, kind in kinds.items():
-        say(f"Column {name} {'would be' if dry_run else 'is now'} {type_name(kind)}.")
+        if name in added:
+            say(f"{'Would add' if dry_run else 'Added'} the column {name}, as {type_name(kind)}.")
+        else:
+            say(f"Column {name} {'would be' if dry_run else 'is now'} {type_name(kind)}.")
     for change in describe_changes(before, after):
         say(f"{'Would change' if dry_run else 'Changed'} {change}, for later input.")
     if shaping != DeclaredShaping() and not changed_steps(before, after):

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from headrace.cli.keys import key_of
 from headrace.cli.output import DONE, FAILED, note, print_columns, printable, say
 from headrace.cli.tables import open_table
+from headrace.inputs.roles import is_among
 from headrace.inputs.values.json_values import to_json, to_records, to_text
 from headrace.table.index.index_folder import default_cache_dir
 from headrace.table.index.key_index import KeyIndex
@@ -41,7 +42,10 @@ def print_row(table: str, arguments: Sequence[str], *, as_json: bool) -> int:
     index = KeyIndex(view, default_cache_dir())
     found = view.at_latest(lambda: find_row(view, index, key_of(view, arguments, "get")))
     if len(found) == 0:
-        note(f"headrace: No row has the key {' '.join(arguments)}.")
+        key, named = view.definition.key, (a.partition("=")[0] for a in arguments if "=" in a)
+        is_misnamed = not all(is_among(name, key) for name in named)
+        hint = f" The table is keyed by {', '.join(key)}." * is_misnamed
+        note(f"headrace: No row has the key {' '.join(arguments)}.{hint}")
         return FAILED
     row = next(to_records(found))
     if as_json:

@@ -14,7 +14,8 @@ def check(file: str, redis_url: str | None, state_dir: str | None, *, as_json: b
         for name, warnings in found.warnings.items():
             for warning in warnings:
                 say(f"{name}: {warning}")
-        say(f"{counted(len(found.unchanged), 'table')} would stay as before.")
+        if found.unchanged:
+            say(f"{counted(len(found.unchanged), 'table')} would stay as before.")
         for mistake in found.mistakes:
             note(f"headrace: {mistake}")
     return WRONG_USAGE if found.mistakes else DONE

@@ -18,7 +18,10 @@ class TerminalReporter(Reporter):
 
     rejects_wanted = REJECTS_SHOWN
 
-    def __init__(self) -> None:
+    def __init__(self, *, once: bool = False) -> None:
+        # A summary follows `once`, and would only repeat a load's one line of progress.
+        self._holds_first_line = once
+        self._held_line: str | None = None
         self._copies_told = time.monotonic()
 
     def note(self, message: str) -> None:
@@ -36,7 +39,13 @@ class TerminalReporter(Reporter):
         note_nulled(news.nulled_columns)
         for notice in news.notices:
             note(notice)
-        note(describe_load(news.counts))
+        line = describe_load(news.counts)
+        if self._holds_first_line:
+            self._holds_first_line, self._held_line = False, line
+            return
+        for each in filter(None, [self._held_line, line]):
+            note(each)
+        self._held_line = None
 
     def waiting(self, files_left: int, *, once: bool) -> None:
         idle = "Finishing maintenance..." if once else "Waiting for files..."

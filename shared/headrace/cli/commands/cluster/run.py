@@ -1,5 +1,6 @@
 """`headrace run`: report what the service loads, and how it ended."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,8 +8,10 @@ from headrace.cli.commands.cluster.reporting import TerminalReporter
 from headrace.cli.output import DONE, FAILED, STOPPED_EARLY, note, show_status
 from headrace.cli.summary import note_unused_flags, summarise
 from headrace.declaration import Declaration
+from headrace.errors import InvalidUsage
 from headrace.service.loading import load_folders
 from headrace.service.supervision.stopping import StopRequest
+from headrace.table.core import definition
 
 
 def run_service(
@@ -24,12 +27,17 @@ def run_service(
     state_dir: str,
     as_json: bool,
 ) -> int:
+    for folder in landing:
+        if os.path.exists(os.path.join(folder, definition.PATH)):
+            raise InvalidUsage(
+                f"{folder} is a table, and that comes last: headrace run LANDING... TABLE"
+            )
     outcome = load_folders(
         landing,
         table,
         flags,
         stop,
-        TerminalReporter(),
+        TerminalReporter(once=once),
         glob=glob,
         once=once,
         groups=groups,
