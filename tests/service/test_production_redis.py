@@ -150,3 +150,13 @@ def test_a_user_who_lacks_a_right_is_refused_at_once_and_told_where_they_are_lis
     said = cli.error("worker", "--redis", url)
 
     assert ("lacks a right" in said, "secret" in said) == (True, False)
+
+
+def test_a_subscription_whose_queue_is_forbidden_names_the_right(cli, servers):
+    port, _ = servers.redis(f"user headrace on >secret {RIGHTS}")
+    url, subscriptions = f"redis://headrace:secret@127.0.0.1:{port}/0", {"search": {"tables": "t"}}
+    write_config(cli.folder, {"t": {}}, flower={"enabled": False}, subscriptions=subscriptions)
+
+    cli.start("up", "--redis", url)
+
+    wait_until(lambda: "give it ~search*" in cli("status", "--redis", url).stdout)

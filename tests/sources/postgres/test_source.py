@@ -85,6 +85,16 @@ def test_a_table_that_loses_its_key_is_unpublished_and_comes_back_with_it(mirror
     mirroring.assert_equal("t")
 
 
+def test_the_checks_never_advise_granting_a_superusers_role(db, tmp_path):
+    user = f"{db.name}_user"
+    db(f"CREATE ROLE {user} LOGIN REPLICATION; {TABLE} GRANT SELECT ON t TO {user}")
+
+    with pytest.raises(headrace.ServiceError) as refused:
+        headrace.mirror(db.url_for(user), tmp_path)
+
+    assert refused.value.problems[-1].endswith("a publication that an administrator has made.")
+
+
 def test_the_sql_that_the_checks_print_mends_a_users_rights(db, tmp_path):
     user, owner = f"{db.name}_user", f"{db.name}_owner"
     db(

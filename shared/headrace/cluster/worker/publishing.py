@@ -9,6 +9,7 @@ from typing import NoReturn
 from kombu import Connection, Exchange, Producer, Queue
 from kombu.exceptions import KombuError
 from redis import RedisError
+from redis.exceptions import NoPermissionError
 
 from headrace.cluster.core import names
 from headrace.cluster.core.leases import Lease, LiveProcess
@@ -66,6 +67,11 @@ class Publisher:
             try:
                 if self._lease.hold(replacing=self._seat):
                     self._publish(connection)
+            except NoPermissionError:
+                self._report(
+                    f"Subscription {self._sink.name}: The Redis user lacks a right; give it "
+                    f"~{self._sink.queue}* and those that docs/guides/redis.md lists."
+                )
             except errors as error:
                 self._report(without_passwords(f"Subscription {self._sink.name}: {error}"))
 

@@ -14,6 +14,7 @@ from redis.retry import Retry
 
 from headrace.cluster.core import names
 from headrace.cluster.core.transport.redis_url import SentinelUrl
+from headrace.cluster.core.transport.settings import REDIS_VARIABLE
 from headrace.errors import InvalidUsage, ServiceError
 
 
@@ -47,7 +48,7 @@ def _address_of(url: str) -> str:
     return url.partition("://")[2].partition("/")[0].partition("?")[0].rpartition("@")[2]
 
 
-def check_redis(url: str, fix: str = "check --redis") -> None:
+def check_redis(url: str, fix: str = f"check --redis, or {REDIS_VARIABLE}") -> None:
     try:
         is_writable(connect(url))
     except TypeError as error:

@@ -41,6 +41,7 @@ SELECT root, c.oid, attached, format('%%I.%%I', nspname, relname) AS sql, relnam
     has_any_column_privilege(c.oid, 'SELECT') AS may_select,
     has_schema_privilege(relnamespace, 'USAGE') AS may_use_schema,
     pg_has_role(relowner, 'USAGE') AS is_owned, relowner::regrole::text AS owner,
+    (SELECT rolsuper FROM pg_roles WHERE oid = relowner) AS is_superusers,
     row_security_active(c.oid) AS hides_rows, (
         SELECT max(xmin::text) FROM pg_depend WHERE (classid, objid, refclassid) =
             ('pg_class'::regclass, c.oid, 'pg_namespace'::regclass)

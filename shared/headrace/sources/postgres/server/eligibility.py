@@ -78,8 +78,10 @@ def missing_right(relation: Relation, members: list[Any], publication: Publicati
     needs = [f"{role} cannot read all of it. Run: {' '.join(dict.fromkeys(statements))}"]
     needs *= bool(statements)
     if publication.is_ours and not relation.membership and not root.is_owned:
+        # A member of a superuser's role can become that superuser.
+        grant = "." if root.is_superusers else f", or run: GRANT {root.owner} TO {role};"
         needs.append(
-            "Only its owner can publish it. Name a publication that an administrator has made, or "
-            f"run: GRANT {root.owner} TO {role};"
+            "Only its owner can publish it. Name a publication that an administrator has "
+            f"made{grant}"
         )
     return " ".join(needs) or None
