@@ -129,7 +129,7 @@ def test_tombstones_floors_and_idempotency_keys_carry_over(path):
 def test_each_key_keeps_its_own_floor_when_only_some_shards_were_truncated(path):
     table = Table.create(path, key="id", sequence="at", shards=3)
     table.upsert(rows(range(90), at=1))
-    partial = Write(batches=[truncating_batch(5)], shards=frozenset([1]))
+    partial = Write(batches=[truncating_batch(5)], stripes=frozenset([1]))
     StandaloneWriter(open_view(path)).write(partial)
     kept = set(values(path, "at"))
 

@@ -124,7 +124,7 @@ class TableAgainstModel(RuleBasedStateMachine):
             expected.update(self.model.apply(operation, rows))
         before = self.handles[0].version
         for shard in range(self.shards):
-            write = Write(batches=batches, shards=frozenset([shard]))
+            write = Write(batches=batches, stripes=frozenset([shard]))
             found.update(counts(StandaloneWriter(open_view(self.path)).write(write)))
         assert found == expected
         self.note_commits(before)

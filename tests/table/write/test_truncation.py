@@ -27,13 +27,13 @@ MANUAL = {"compact_min_files": 1000, "compact_masked_percent": 100}
 
 
 def truncate_shards(path, shards, sequence=None):
-    write = Write(batches=[truncating_batch(sequence)], shards=frozenset(shards))
+    write = Write(batches=[truncating_batch(sequence)], stripes=frozenset(shards))
     return StandaloneWriter(open_view(path)).write(write)
 
 
 def keys_of_shard_0(tmp_path, keys, shards):
     other = Table.create(tmp_path / "shard-0", key="id", shards=shards)
-    write = Write(batches=[upserts(rows(keys))], shards=frozenset([0]))
+    write = Write(batches=[upserts(rows(keys))], stripes=frozenset([0]))
     StandaloneWriter(open_view(tmp_path / "shard-0")).write(write)
     return set(other.to_arrow()["id"].to_pylist())
 

@@ -242,7 +242,7 @@ class _Ingest(Generic[OwnPiece]):
         batches, stripes = self._records_of(pieces)
         write = Write(
             batches=batches,
-            shards=stripes,
+            stripes=stripes,
             sharding=self._sharding if progress else None,
             progress=progress,
             provenance=source.provenance(pieces),

@@ -52,13 +52,13 @@ class Write:
 
     batches: Sequence[Batch]
     stream: SpooledRows | None = None  # In their place. Only an idempotency key goes with it.
-    shards: frozenset[int] | None = None  # Only these stripes' keys are written.
+    stripes: frozenset[int] | None = None  # Only these stripes' keys are written.
     sharding: Sharding | None = None  # Whose stripes those and the progress count, if it matters.
     idempotency_key: str | None = None
     progress: Progress | None = None
     provenance: Provenance = field(default_factory=Provenance)
     replay: Replay | None = None
-    prepared: Prepared | None = None  # Of these batches and shards. It is used unless outdated.
+    prepared: Prepared | None = None  # Of these batches and stripes. It is used unless outdated.
     is_handed_over: bool = False  # The batches are stand-ins, so it cannot be prepared again.
     commit_lock: Callable[[], AbstractContextManager[object]] | None = None  # It only saves races.
     precondition: Callable[[], object] | None = None  # Called before each attempt. It may raise.

@@ -167,7 +167,7 @@ class Writer:
         return self._idempotency_keys.find(segments, keys, expired_ms)
 
     def _attempt(self, write: Write, work: _Work, transaction: Transaction) -> WriteResult:
-        view, stripes, progress = self.view, write.shards, write.progress
+        view, stripes, progress = self.view, write.stripes, write.progress
         state = self._checked_state(write)
         view.check_writable()
         if work.sharding != view.definition.sharding:

@@ -104,7 +104,7 @@ class Truncator:
         still, sharding = self.view.reopen(), self.view.definition.sharding
         step = Write(
             batches=[],
-            shards=judged.stripes,
+            stripes=judged.stripes,
             sharding=sharding,
             precondition=self._judge,
             provenance=self.write.provenance,
@@ -125,7 +125,7 @@ class Truncator:
         view, write = self.view, self.write
         write.claimed(view)
         view.check_writable()
-        stripes = write.shards or frozenset(range(view.definition.stripes))
+        stripes = write.stripes or frozenset(range(view.definition.stripes))
         earlier = self.recorded(key) if (key := write.idempotency_key) else []
         if earlier:
             idempotency.check_content(earlier, write.fingerprint(self.view.roles))
