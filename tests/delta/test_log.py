@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import stat
@@ -7,6 +8,7 @@ from deltalake import DeltaTable
 
 import headrace
 from headrace import Table
+from headrace.storage.local_folder import BEFORE_SYNC
 from headrace.storage.storage import AFTER_CREATE, BEFORE_CREATE, BEFORE_WRITE, Storage
 from support.files import data_files
 from support.readers import values
@@ -163,3 +165,24 @@ def test_a_feature_or_rule_that_appears_later_is_refused_by_name(path):
     (path / "_delta_log" / f"{2:020}.json").write_text(json.dumps({"protocol": protocol}))
     with pytest.raises(headrace.UnsupportedTable, match="'teleport'"):
         table.to_arrow()
+
+
+def test_nobody_acts_on_a_commit_whose_name_is_not_synced_yet(path):
+    reader, synced = Table.create(path, key="id"), []
+    reader.upsert([{"id": 1}])
+    Table.open(path).upsert([{"id": 2}])
+
+    for look in (lambda: Table.open(path).version, lambda: reader.get({"id": 2})):
+        with BEFORE_SYNC.enabled(synced.append):
+            assert look()
+        assert synced.pop() == f"{path}/_delta_log"
+
+
+def test_a_table_on_a_read_only_mount_is_read(path):
+    def refuse(folder):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    Table.create(path, key="id").upsert([{"id": 1}])
+
+    with BEFORE_SYNC.enabled(refuse):
+        assert Table.open(path).get({"id": 1}) == {"id": 1}

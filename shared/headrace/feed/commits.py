@@ -134,6 +134,7 @@ class CommitReader:
         if is_ahead and any("metaData" in action for actions in decoded for action in actions):
             self._view.catch_up()  # Only the definition knows of a rename that rewrote the files.
         if found:
+            storage.make_found_durable(commit_path(first))
             self._anchor = found[-1]
             self.last_read = first + len(found) - 1, commit_digest(found[-1][0])
         return list(map(self._apply, decoded))

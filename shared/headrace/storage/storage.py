@@ -4,6 +4,7 @@ A write that has returned is durable. A missing file raises `FileNotFoundError`,
 failure `StorageError`.
 """
 
+import errno
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -266,6 +267,17 @@ class Storage:
         """Make a file's name durable, as after a `create` that failed once it had appeared."""
         with self._failing_to_write(path):
             self._backend.sync_folder(os.path.dirname(path))
+
+    def make_found_durable(self, path: str) -> None:
+        """Make durable a file that another process has created, and may not have synced yet.
+
+        Whoever acts on such a file could otherwise tell of something that a power cut then takes.
+        """
+        try:
+            self._backend.sync_folder(os.path.dirname(path))
+        except OSError as error:
+            if error.errno not in (errno.EROFS, errno.EINVAL):  # A reader's mount has no sync.
+                raise self.failure("sync the folder of", path, error) from error
 
     def move(self, path: str, to: str) -> None:
         with self._translating("move", path):

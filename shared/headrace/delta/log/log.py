@@ -71,6 +71,8 @@ class Log:
             with self._noticing_renames():
                 newest = _read_commits(self.storage, self.snapshot, self._commit_bytes) or anchor
             if self._stands(anchor):
+                if newest != anchor:
+                    self.storage.make_found_durable(newest[0])
                 self._anchor = newest
                 return
         self._reload()
@@ -211,6 +213,7 @@ class Log:
             with suppress(FileNotFoundError):  # Cleanup overtook the listing.
                 snapshot, anchor, sizes = _load(self.storage, listing, listing.latest)
                 if snapshot.version == listing.latest:
+                    self.storage.make_found_durable(commit_path(snapshot.version))
                     self._commit_bytes = deque(sizes, _REMEMBERED_COMMITS_MAX)
                     self.snapshot, self._anchor = snapshot, anchor
                     return
@@ -230,6 +233,7 @@ class Log:
             except FileNotFoundError:
                 return False
             actions = decode_stored(self.storage, self._next_pre_schema_path(), content)
+            self.storage.make_found_durable(self._next_pre_schema_path())
             if any("metaData" in action for action in actions):
                 self.storage.create(commit_path(0), content)
                 return True

@@ -258,6 +258,7 @@ class SeenLog:
             self._start_from(0, Compacted(), [])
         if generation == self._generation and self.end not in stored:
             return True
+        storage.make_found_durable(self._batch_path(self.end))
         with suppress(FileNotFoundError):
             if generation != self._generation:
                 records, notes = read_annotated_records(storage, self._compaction_path(generation))
