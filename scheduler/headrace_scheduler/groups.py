@@ -9,7 +9,8 @@ from redis import Redis
 
 from headrace.cluster.core import names
 from headrace.cluster.core.agenda import Agenda
-from headrace.cluster.core.leases import lease_holders, live_parts, redis_time
+from headrace.cluster.core.leases import lease_holders, live_parts
+from headrace.cluster.core.redis_clock import follow_clock
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import Routing, read_routings
 from headrace.cluster.core.transport.settings import round_seconds
@@ -35,7 +36,7 @@ class GroupWaker:
 
     def run(self) -> None:
         """With many tables, most rounds send only the looks for input, which nobody else would."""
-        redis = self._redis
+        now = follow_clock(redis := self._redis)
         is_whole = time.monotonic() >= self._read_at
         if is_whole := is_whole or redis.scard(names.TABLES) != len(self._routed):
             self._read_tables()
@@ -43,7 +44,7 @@ class GroupWaker:
         if is_whole and live:
             self._send_owed(live)
         # A poll wakes the loaders whenever files are owed.
-        everyone, now = {table.name for table, _ in self._routed if is_whole}, redis_time(redis)
+        everyone = {table.name for table, _ in self._routed if is_whole}
         for group, holder in live.items():
             routine = {names.RECONCILE: everyone, names.POLL: self._polled.get(group, set())}
             routine[names.CONSUME] = self._consuming.get(group, set())

@@ -42,6 +42,7 @@ class TableScheduler(Scheduler):  # type: ignore[misc]
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         self._rounds: dict[str, threading.Thread] = {}
+        self._due_at: dict[str, float] = {}
         self._is_connected = True
         self._awaits_maintenance = ON_DEMAND_VARIABLE in os.environ
         super().__init__(*arguments, **keywords)
@@ -72,6 +73,15 @@ class TableScheduler(Scheduler):  # type: ignore[misc]
     @property
     def producer(self) -> None:
         """Beat's own producer would block until Redis is up, and `Wakeups` has another."""
+
+    def tick(self) -> float:
+        """Return the seconds until the next. Celery's own stops when the clock is set back."""
+        now = time.monotonic()
+        for name, entry in self.schedule.items():
+            if now >= self._due_at.get(name, now):
+                self._due_at[name] = now + entry.schedule.seconds
+                self.apply_entry(entry)
+        return min(self._due_at.values()) - now
 
     def apply_entry(self, entry: ScheduleEntry, producer: Any = None) -> None:
         """Each kind of round has a thread, so that slow storage under a survey delays no poll."""

@@ -1,5 +1,7 @@
 """The scan window and the quota, on a fake clock."""
 
+import time
+
 import pyarrow as pa
 import pytest
 from deltalake import write_deltalake
@@ -8,6 +10,7 @@ import headrace
 from headrace.feed import scanning
 from headrace.feed.window import ScanWindow
 from headrace.storage.storage import BEFORE_READ
+from support.processes import wait_until
 from support.readers import by_key
 from support.servers.replica import Replica, broker_of, drive, settle
 from support.tables import rows, table_with_clock
@@ -230,3 +233,16 @@ def test_rows_that_compress_well_are_not_decoded_far_beyond_the_quota(history, c
     replica = Replica().consume(drive(broker_of(clock, path, since=0, memory_quota="16MiB")))
 
     assert (len(replica.tables["t"]), max(sizes) < 5 << 20) == (6000, True)
+
+
+def test_a_subscription_goes_on_when_its_own_clock_is_set_back(path):
+    table, ahead = headrace.Table.create(path, key="id"), [600]
+    table.upsert([{"id": 1}])
+    clock = lambda: time.time() + ahead[0]  # noqa: E731
+    broker, replica = broker_of(clock, path, follow=True, syncpoint_interval=0.05), Replica()
+    replica.consume(drive(broker))
+
+    ahead[0] = 0
+    table.upsert([{"id": 2}])
+
+    wait_until(lambda: 2 in replica.consume(drive(broker)).tables[path.name], 20)

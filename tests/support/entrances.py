@@ -27,7 +27,9 @@ def by_push(path, records):
     store = open_view(path)
     batch = batch_from_rows(records, Operation.UPSERT, lambda: store.snapshot.schema)
     batches = [decode_batch(encode_batch(batch))]
-    writes = (Write(batches=batches, stripes=frozenset([n])) for n in range(store.definition.shards))
+    writes = (
+        Write(batches=batches, stripes=frozenset([n])) for n in range(store.definition.shards)
+    )
     return [reject for w in writes for reject in StandaloneWriter(open_view(path)).write(w).rejects]
 
 

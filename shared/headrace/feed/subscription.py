@@ -84,6 +84,21 @@ def unsubscribe(
     return sum(delete_subscription(view.storage, name) for view in views) > 0
 
 
+def _never_back(clock: Callable[[], float]) -> Callable[[], float]:
+    """Changes wait for their time to come, so a clock that is set back would hold them up."""
+    shown, at = clock(), time.monotonic()
+
+    def read() -> float:
+        nonlocal shown, at
+        if (now := clock()) >= shown:
+            shown, at = now, time.monotonic()
+            return now
+        shown, at = shown + time.monotonic() - at, time.monotonic()
+        return shown
+
+    return read
+
+
 def open_broker(
     views: Mapping[str, TableView],
     *,
@@ -95,6 +110,7 @@ def open_broker(
     syncpoint_interval: object = "1m",
     clock: Callable[[], float] = time.time,
 ) -> Broker:
+    clock = _never_back(clock)
     if name is not None:
         check_name(name)
     quota = Quota(parse_argument("memory_quota", memory_quota, size))

@@ -6,6 +6,7 @@ from unittest import mock
 
 import fakeredis
 import pytest
+from celery import Celery
 
 from headrace import InvalidUsage, StorageError, Table
 from headrace.cluster.core import names
@@ -18,7 +19,7 @@ from headrace.cluster.worker.jobs import BEFORE_JOB, Jobs
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.transaction import transact
 from headrace.table.maintenance.log_compaction import is_log_compaction_due
-from headrace_scheduler import survey
+from headrace_scheduler import schedule, survey
 from headrace_scheduler.groups import GroupWaker
 from headrace_scheduler.survey import Survey
 from support.tables import open_view
@@ -215,3 +216,32 @@ def test_maintenance_that_keeps_being_killed_is_reported(redis, orders):
 
     assert "keeps being killed" in seen[f"{names.COMPACT} {QUEUE}"].message
     assert (jobs.registry.failures("orders"), redis.keys("headrace:unfinished:*")) == ({}, [])
+
+
+def test_a_clock_that_is_set_back_in_redis_prolongs_no_lease_and_no_wait(redis, orders):
+    waker = GroupWaker(redis, Wakeups(sent := Outbox(), redis))
+    waker.run()
+    waker.run()
+    assert (len(sent), redis.get(names.lease_key(0))) == (1, "worker")
+
+    with mock.patch("time.time", return_value=time.time() - 600):
+        waker.run()
+        assert redis.get(names.lease_key(0)) is None
+        redis.set(names.lease_key(0), "worker")
+        waker.run()
+
+    assert sorted(task for task, *_ in sent[1:]) == [names.POLL, names.RECONCILE]
+
+
+def test_beat_keeps_its_pace_whatever_the_time_of_day(monkeypatch):
+    app, rounds, now = Celery(set_as_current=False), [], [0]
+    app.conf.update(beat_schedule=schedule.SCHEDULE, result_expires=None)
+    monkeypatch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(schedule.TableScheduler, "apply_entry", lambda _, e: rounds.append(e.task))
+    scheduler = schedule.TableScheduler(app)
+
+    for _ in range(4):
+        now[0] += scheduler.tick() / 2
+        now[0] += scheduler.tick()
+
+    assert (rounds, now) == ([names.POLL, names.SURVEY] * 4, [2])

@@ -35,6 +35,7 @@ MISTAKES = "headrace:mistakes"
 EMPTIED = "headrace:emptied"
 ALIVE = "headrace:alive"
 SOURCES = "headrace:sources"
+CLOCK = "headrace:clock"
 MIGRATION = "headrace:migration"
 MIGRATION_LOCK = "headrace:migration:lock"
 
@@ -134,3 +135,11 @@ def handoffs_key(version: int, source: str, shards: str) -> str:
 
 def load_key(slot: int) -> str:
     return f"headrace:load:{slot}"
+
+
+# The keys by which work waits for some seconds, and which their holders renew or do not miss.
+WAITS = (
+    *(UNOPENED, MISTAKES, ALIVE, SOURCES, "headrace:queued:", "headrace:agenda:"),
+    *(key("") for key in (sink_lease_key, source_lease_key, reader_key, committer_key)),
+    "headrace:lease:",
+)

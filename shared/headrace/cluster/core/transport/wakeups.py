@@ -1,6 +1,5 @@
 """Sending tasks. Each is a wake-up with names only, so losing or doubling one is harmless."""
 
-import datetime as dt
 import hashlib
 import json
 import threading
@@ -27,7 +26,6 @@ AFTER_SEND = Failpoint("after a task is sent")
 
 # A wake-up that has neither started nor is in its queue after this long is taken for lost.
 _RESEND_SECONDS = 3
-_EXPIRY = dt.timedelta(minutes=2)
 _PEEKED_MAX = 8  # More than one table's tasks.
 
 
@@ -43,13 +41,13 @@ def publisher(url: str) -> Publish:
     producer = cache(lambda: Producer(Connection(url, transport_options=options)))
 
     def publish(task: str, queue: str, arguments: Sequence[object]) -> None:
+        # It never expires: that would be judged by a worker's clock, which may be far ahead.
         headers = {
             "lang": "py",
             "task": task,
             "id": str(uuid.uuid4()),
             "argsrepr": repr(tuple(arguments)),
             "kwargsrepr": "{}",
-            "expires": (dt.datetime.now(dt.UTC) + _EXPIRY).isoformat(),
             "ignore_result": True,
             "headrace_table": arguments[0],
             "headrace_wakeup": _digest(task, queue, arguments),
