@@ -80,8 +80,6 @@ def _run_worker(name: str, queues: list[str]) -> None:
     # Celery prints notices of its own, and a warning to root that is about pickle, which is off.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     warnings.filterwarnings("ignore", "You're running the worker with superuser")
-    # It says this at each outage, of a setting that is chosen on purpose.
-    warnings.filterwarnings("ignore", r"\s*In Celery 5.1 we introduced")
     app.conf.include = ["headrace_workers.app"]
     app.conf.broker_transport_options["polling_interval"] = _READ_SECONDS
     # Celery's command line would import every installed plugin, and Flower is one.
@@ -95,6 +93,9 @@ def _run_worker(name: str, queues: list[str]) -> None:
         quiet=True,
         loglevel=logging.WARNING,
     )
+    # Celery says this at each outage, of a setting that is chosen on purpose. Making the worker has
+    # put its own filters first.
+    warnings.filterwarnings("ignore", r"\s*In Celery 5.1 we introduced")
     replace_frozen_children()
     worker.start()
     sys.exit(worker.exitcode)
