@@ -3,11 +3,13 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from headrace import InvalidUsage
 from headrace.cluster.core.sinks import Sink
+from headrace.service import declared
 from headrace.service.configuration.config import read_config
 
 
@@ -81,3 +83,22 @@ def test_neither_the_help_nor_a_worker_imports_what_checks_the_file(monkeypatch)
     )
 
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+@pytest.mark.parametrize(("run", "part"), [("run_readers", "reader-s"), ("run_feeds", "feed-f")])
+def test_a_reader_or_a_feed_starts_despite_a_mistake_in_another_section(tmp_path, run, part):
+    (file := tmp_path / "headrace.toml").write_text(
+        'redis = "redis://127.0.0.1:1/0"\n'
+        'tables = {t = {path = "t", key = "id"}, bad = {path = "b", shards = "many"}}\n'
+        'sources.s = {url = "postgresql://127.0.0.1:1/db", path = "lake"}\n'
+        'subscriptions.f.tables = "t"\n'
+    )
+    reporter = mock.Mock()
+
+    with mock.patch.multiple(
+        declared, keep_running=(running := mock.Mock()), required_url=str.format
+    ):
+        getattr(declared, run)(str(file), reporter, redis_url=None, state_dir=None)
+
+    assert [each.name for each in running.call_args.args[0]] == [part]
+    assert "tables.bad.shards" in reporter.note.call_args.args[0]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from headrace.cluster.core.transport import settings
 from headrace.cluster.core.transport.connection import check_redis, connect, reporting_outages
 from headrace.errors import InvalidUsage
-from headrace.service.configuration.config import read_config, state_dir_of
+from headrace.service.configuration.config import Config, read_config, read_sections, state_dir_of
 from headrace.service.configuration.live_config import LiveConfig
 from headrace.service.mirror_watch import MirrorWatch
 from headrace.service.processes import (
@@ -107,7 +107,7 @@ def run_feeds(
     file: str, reporter: Reporter, *, redis_url: str | None, state_dir: str | None
 ) -> None:
     """Publish the file's subscriptions until asked to stop."""
-    config = read_config(file)
+    config = _read_for(file, reporter, lambda config: config.sinks)
     if not config.sinks:
         raise InvalidUsage(
             f"{file} declares no subscription; add a section such as [subscriptions.search]."
@@ -121,12 +121,21 @@ def run_readers(
     file: str, reporter: Reporter, *, redis_url: str | None, state_dir: str | None
 ) -> None:
     """Read the file's sources, or stand by for their readers, until asked to stop."""
-    config = read_config(file)
+    config = _read_for(file, reporter, lambda config: config.mirrors)
     if not config.mirrors:
         raise InvalidUsage(f"{file} declares no source; add a section such as [sources.shop].")
     state = state_dir_of(config, state_dir)
     url = required_url(redis_url or config.redis, state)
     keep_running([reader_part(mirror, url, state) for mirror in config.mirrors], reporter.note)
+
+
+def _read_for(file: str, reporter: Reporter, own: Callable[[Config], object]) -> Config:
+    """Read the file for a part. A mistake stops that only if none of its own sections is sound."""
+    if not own(config := read_sections(file)):
+        return read_config(file)
+    for mistake in config.mistakes.values():
+        reporter.note(f"Not taken up: {mistake}")
+    return config
 
 
 def _supervise(
