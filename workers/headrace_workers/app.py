@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery, Task
-from celery.signals import worker_process_init, worker_process_shutdown
+from celery.signals import task_postrun, worker_process_init, worker_process_shutdown
 from redis import RedisError
 
 from headrace.cluster.core import names
@@ -40,12 +40,19 @@ def _exit_now(exitcode: int, **signal: Any) -> None:
     os._exit(max(exitcode, 0))  # A negative one means that it was asked to stop.
 
 
+def _exit_after_a_timeout(**signal: Any) -> None:
+    """The task may have waited for a thread that is stuck, and so would every later one."""
+    if _maintenance.cache_info().currsize and _maintenance().has_timed_out:
+        os._exit(1)
+
+
 app = Celery("headrace")
 app.conf.update(settings.celery_settings(settings.redis_url()))
 if PART_VARIABLE in os.environ:  # This is the child of one of Headrace's own workers.
     tune_process()
     log_as(os.environ[PART_VARIABLE])
     worker_process_shutdown.connect(_exit_now)
+    task_postrun.connect(_exit_after_a_timeout)
     if HELD_VARIABLE in os.environ:
         worker_process_init.connect(_ask_for_polls)
 

@@ -1,10 +1,12 @@
 """A group's jobs: a long one makes way for other tables, and a table has one at a time."""
 
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from celery.exceptions import SoftTimeLimitExceeded
 
 from headrace.cluster.core import names
 from headrace.cluster.core.transport.wakeups import Failed, Wakeups, publisher
@@ -162,3 +164,15 @@ def test_a_task_is_in_its_queue_once_however_long_it_waits_and_is_sent_again_if_
     assert [send_once_the_mark_has_lapsed() for _ in range(3)] == [both] * 3
     worker.redis.rpop(QUEUE)
     assert send_once_the_mark_has_lapsed() == both
+
+
+@pytest.mark.parametrize("error", [SoftTimeLimitExceeded, RuntimeError])
+def test_a_worker_that_cannot_start_a_jobs_thread_starts_afresh(worker, monkeypatch, error):
+    def fail(*arguments):
+        raise error
+
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", fail)
+    monkeypatch.setattr("os._exit", sys.exit)
+
+    with pytest.raises(SystemExit, match="1"):
+        worker.load("large")

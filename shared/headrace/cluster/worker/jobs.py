@@ -42,6 +42,7 @@ class Jobs(Generic[Opened]):
     ) -> None:
         self.registry, self.wakeups = Registry(redis), Wakeups(publish, redis)
         self.queue, self._prepare = queue, prepare
+        self.has_timed_out = False
         self._open: dict[str, tuple[Registration, Opened]] = {}
 
     def run(self, task: str, name: str, work: Callable[[Opened], str], *more: object) -> str:
@@ -89,7 +90,7 @@ class Jobs(Generic[Opened]):
         if not isinstance(error, HeadraceError):
             self._open.pop(name, None)  # It was interrupted at an unknown point.
         if isinstance(error, SoftTimeLimitExceeded):
-            message = f"{task} ran out of time, and will be tried again."
+            self.has_timed_out, message = True, f"{task} ran out of time, and will be tried again."
         elif isinstance(error, HeadraceError):
             message = str(error)
         else:

@@ -56,6 +56,10 @@ class Maintenance:
             lambda table: (self._jobs.opened(table).upkeep.view, None),
         )
 
+    @property
+    def has_timed_out(self) -> bool:
+        return self._jobs.has_timed_out
+
     def refresh(self, name: str, shard: int, partition: PartitionValues) -> str:
         def work(table: Maintained) -> str:
             done = table.refresher.run([ShardPartition.from_json(shard, partition)])

@@ -8,9 +8,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -30,6 +30,18 @@ _SECONDS_MIN = 1  # Of a turn, because pausing wastes what was read ahead.
 _STOP_SECONDS = 5
 
 logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def _starting_a_thread() -> Iterator[None]:
+    """A thread that dies at birth, for lack of memory, leaves all of Python's pools locked."""
+    try:
+        yield
+    except (SoftTimeLimitExceeded, MemoryError, RuntimeError):
+        try:
+            logger.error("No thread can be started, so the worker starts afresh; check its memory.")
+        finally:
+            os._exit(1)
 
 
 @dataclass
@@ -91,7 +103,8 @@ class Turns:
         if is_alone := is_suspect():
             wait([turn.future for turn in self._want_all()])
         turn = self._turns[table] = Turn(call)
-        turn.future = self._pool.submit(self._take, turn, job)
+        with _starting_a_thread():
+            turn.future = self._pool.submit(self._take, turn, job)
         with suppress(SoftTimeLimitExceeded):
             while not wait([turn.future], _LOOK_SECONDS).done:
                 if self._is_holding_up_others(turn):
@@ -167,5 +180,6 @@ class Turns:
             if isinstance(outcome := future.result(), Failed):
                 self._report_failure(task, arguments, outcome)
 
-        threading.Thread(target=watch, name="headrace-watch", daemon=True).start()
+        with _starting_a_thread():
+            threading.Thread(target=watch, name="headrace-watch", daemon=True).start()
         turn.future.add_done_callback(ended)
