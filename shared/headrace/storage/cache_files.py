@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 import pyarrow as pa
 import xxhash
 
+from headrace.errors import StorageError
 from headrace.options import HOUR
 
 UNFINISHED = ".tmp"
@@ -56,6 +57,13 @@ def stamp_of(path: Path) -> Stamp | None:
         status = path.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns
     return None
+
+
+def changed_in_use(path: Path | None) -> StorageError:
+    return StorageError(
+        f"The cache's file {path} changed while it was being read, so nothing was written; try "
+        "again, and keep other programs out of its folder."
+    )
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from deltalake import DeltaTable, write_deltalake
 
 import headrace
 from headrace import Table
+from headrace.table.index.index_run import Run
 from support.readers import values
 from support.tables import counts, rows
 
@@ -124,3 +125,30 @@ def test_a_row_that_a_restore_brings_back_is_found(path):
     (log / f"{2:020}.json").write_text(f"{removed.replace('was', 'remove', 1)}\n{added}\n")
 
     assert table.get({"id": 1}) == Table.open(path).get({"id": 1}) == {"id": 1, "v": 0}
+
+
+def zero_in_place(run):
+    with run.open("r+b") as file:
+        file.write(bytes(run.stat().st_size // 2))
+
+
+def test_damage_just_before_a_look_up_fails_the_write_and_no_later_one(path, monkeypatch):
+    table, find = large_table(path), Run.find
+    (run,) = stored_runs()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "find", lambda *given: zero_in_place(run) or find(*given))
+        with pytest.raises(headrace.StorageError, match="changed while it was being read"):
+            table.upsert(rows(range(100), v=1))
+
+    assert counts(table.upsert(rows(range(100), v=2))) == {"updated": 100}
+
+
+def test_a_run_that_another_process_has_deleted_for_its_damage_is_not_used(path):
+    table = large_table(path)
+    (run,) = stored_runs()
+
+    zero_in_place(run)
+    run.unlink()
+
+    assert counts(table.upsert(rows(range(100), v=1))) == {"updated": 100}

@@ -210,7 +210,12 @@ class IndexFolder:
         """Say whether a run has been written to since it was checked. This costs one `stat`."""
         if run.path is None or run.path not in self._known:
             return False
-        return stamp_of(run.path) not in (None, self._known[run.path])
+        if (stamp := stamp_of(run.path)) is None and self._known[run.path] is not None:
+            # Another process may have deleted it for its damage. Nobody can write to it any more.
+            if self.is_damaged(run):
+                return True
+            self._known[run.path] = None
+        return stamp != self._known[run.path]
 
     def is_damaged(self, run: Stored) -> bool:
         if run.path is None or run.content is None:

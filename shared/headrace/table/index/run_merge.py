@@ -29,8 +29,11 @@ Locate = Callable[[Sequence[tuple[Run, Words]]], list[LocatedRows]]
 class RunMerge:
     """The draft of one run for several, with only the entries of live rows, where they are now."""
 
-    def __init__(self, view: TableView, runs: Sequence[Run], locate: Locate) -> None:
-        self._view, self.runs, self._locate = view, runs, locate
+    def __init__(
+        self, view: TableView, runs: Sequence[Run], locate: Locate, check: Callable[[], None]
+    ) -> None:
+        """`check` raises if what was read cannot be trusted."""
+        self._view, self.runs, self._locate, self._check = view, runs, locate, check
         ends = [int(high) for run in runs if len(run) for high in run.records[[0, -1], HIGH]]
         self.entries_max = sum(map(len, runs))
         self.directory = Directory.spanning(
@@ -60,7 +63,10 @@ class RunMerge:
                 for path, rows in foreign.items()
                 if path in files
             }
-            records, sequence = self._merged(span)
+            try:
+                records, sequence = self._merged(span)
+            finally:
+                self._check()
             if span.stop == self.directory.size:
                 for path, rows in foreign.items():
                     self._rows[path] = self._rows.get(path, BitMap()) | rows

@@ -14,6 +14,7 @@ from headrace.delta.actions import DataFile
 from headrace.delta.data.parquet import count_rows
 from headrace.inputs.values.arrays import Integers
 from headrace.parallel import CORES, map_in_threads
+from headrace.storage.cache_files import changed_in_use
 from headrace.table.core.keys.hashing import Hashes, Words
 from headrace.table.core.view import TableView
 from headrace.table.index import index_run
@@ -125,6 +126,17 @@ class ShardIndex:
 
         A key that is there twice has two rows.
         """
+        try:
+            return self._find(probes, ended=ended)
+        finally:
+            self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        """A file may be damaged between the look at it in `catch_up` and its use."""
+        for part in filter(self._folder.has_changed, self._parts()):
+            raise changed_in_use(part.path)
+
+    def _find(self, probes: Hashes, *, ended: bool) -> Matches | None:
         self._probes = self._probes if ended else len(probes)
         search = Run.find_ended if ended else Run.find
         threads = CORES if len(probes) >= _THREADED_PROBES_MIN else 1
@@ -271,7 +283,7 @@ class ShardIndex:
             parts: list[Stored] = [*runs, *_followed_by(runs, self._forwardings)]
             if damaged := list(filter(self._folder.is_damaged, parts)):
                 return damaged
-            draft = RunMerge(self._view, runs, self._locate_for_merge)
+            draft = RunMerge(self._view, runs, self._locate_for_merge, self._check_unchanged)
             files = len({path for run in runs for path, _ in run.files})
             is_stored = _is_worth_storing(draft.entries_max, files)
             steps = self._folder.storing(draft) if is_stored else in_memory(draft)

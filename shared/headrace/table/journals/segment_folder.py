@@ -6,7 +6,7 @@ A file's name holds its checksum, which is checked when it is opened and wheneve
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from headrace.storage.cache_files import (
     UNFINISHED,
     Mapped,
     Stamp,
+    changed_in_use,
     is_abandoned,
     stamp_of,
     unfinished_file,
@@ -35,7 +36,7 @@ class _Opened(NamedTuple):
     stamp: Stamp | None = None
 
     def has_changed(self) -> bool:
-        return self.path is not None and stamp_of(self.path) not in (None, self.stamp)
+        return self.path is not None and stamp_of(self.path) != self.stamp
 
 
 class SegmentFolder:
@@ -63,16 +64,20 @@ class SegmentFolder:
                 if is_needless:
                     path.unlink()
 
+    @contextmanager
     def mapped(
         self, segment: Segment, make: Callable[[], Iterator[pa.RecordBatch]]
-    ) -> list[pa.RecordBatch]:
-        """Return the batches that `make` yields for a segment, calling it if no file has them."""
+    ) -> Iterator[list[pa.RecordBatch]]:
+        """Yield the batches that `make` yields for a segment, calling it if no file has them."""
         name = _name_of(segment)
         if name not in self._opened or self._opened[name].has_changed():
             self._opened.pop(name, None)
             folder = self._locate()
             self._opened[name] = _open_stored(folder, name) or _store(folder, name, make)
-        return self._opened[name].batches
+        opened = self._opened[name]
+        yield opened.batches
+        if opened.has_changed():
+            raise changed_in_use(opened.path)
 
 
 def _name_of(segment: Segment) -> str:

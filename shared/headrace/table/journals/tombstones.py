@@ -67,7 +67,7 @@ class Tombstones:
             return []
         groups, probes = [], keys[wanted]
         for segment in reversed(segments):
-            for records in reversed(self._sorted(segment)):
+            for records in self._sorted(segment, newest_first=True):
                 found, positions = hashes_in(records).find(probes)
                 if len(found):
                     current = records[TIME].to_numpy()[positions] > expired_ms
@@ -96,8 +96,8 @@ class Tombstones:
         self._folder.keep_only([each for each in segments if each.rows > IN_MEMORY_ROWS_MAX])
         return segments, expired_ms
 
-    def _sorted(self, segment: Segment) -> list[pa.RecordBatch]:
-        """Return a segment's slices, oldest first, each sorted by hash."""
+    def _sorted(self, segment: Segment, *, newest_first: bool = False) -> Iterator[pa.RecordBatch]:
+        """Yield a segment's slices, each sorted by hash. Only at its end can they be trusted."""
 
         def sort() -> Iterator[pa.RecordBatch]:
             keeps_all = self._view.definition.merging.scd2
@@ -105,10 +105,12 @@ class Tombstones:
             return (by_hash(records, keeps_all=keeps_all) for records in slices)
 
         if segment.rows > IN_MEMORY_ROWS_MAX:
-            return self._folder.mapped(segment, sort)
+            with self._folder.mapped(segment, sort) as batches:
+                yield from batches[:: -1 if newest_first else 1]
+            return
         if segment not in self._small:
             self._small[segment] = list(sort())
-        return self._small[segment]
+        yield from self._small[segment][:: -1 if newest_first else 1]
 
 
 def hashes_in(records: pa.Table | pa.RecordBatch) -> Hashes:
