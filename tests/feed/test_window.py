@@ -246,3 +246,5 @@ def test_a_subscription_goes_on_when_its_own_clock_is_set_back(path):
     table.upsert([{"id": 2}])
 
     wait_until(lambda: 2 in replica.consume(drive(broker)).tables[path.name], 20)
+    syncpoint = wait_until(lambda: next(drive(broker), None))
+    assert syncpoint.timestamp.timestamp() < time.time() + 1

@@ -102,3 +102,12 @@ def test_a_reader_or_a_feed_starts_despite_a_mistake_in_another_section(tmp_path
 
     assert [each.name for each in running.call_args.args[0]] == [part]
     assert "tables.bad.shards" in reporter.note.call_args.args[0]
+
+
+def test_a_table_may_lie_in_a_lake_beside_the_mirrored_ones(tmp_path):
+    (file := tmp_path / "headrace.toml").write_text(
+        'tables = {a = {path = "lake/a", key = "id"}, b = {path = "lake/own/b", key = "id"}}\n'
+        'sources.s = {url = "postgresql://127.0.0.1:1/db", path = "lake", tables = "public.*"}\n'
+    )
+
+    assert [table.name for table in read_config(str(file)).tables] == ["a", "b"]

@@ -23,6 +23,7 @@ def declare(cli, landing):
 
 def test_a_table_is_not_created_while_no_landed_file_has_its_key(cli, landing, declare):
     path = cli.folder / "lake" / "t"
+    drop(landing, "0.parquet", b"PAR1, and no more")
     drop(landing, "a.jsonl", rows([1], v="a"))
     declare("idd")
 

@@ -8,7 +8,7 @@ import datetime as dt
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Literal
@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from headrace.errors import InvalidUsage, StorageError
 from headrace.feed.batch import ChangeBatch
+from headrace.feed.clock import SteadyClock
 from headrace.feed.commits import Commit
 from headrace.feed.dispatcher import Dispatcher
 from headrace.feed.ledger import Delivery
@@ -40,7 +41,7 @@ class Broker:
         dispatchers: Sequence[Dispatcher],
         quota: Quota,
         syncpoint_seconds: float,
-        clock: Callable[[], float],
+        clock: SteadyClock,
         *,
         follow: bool,
     ) -> None:
@@ -223,7 +224,7 @@ class Broker:
         batch = ChangeBatch(
             kind="syncpoint",
             rows=pa.schema({CHANGE_TYPE: pa.string()}).empty_table(),
-            timestamp=_as_datetime(time),
+            timestamp=_as_datetime(min(time, self._clock.time_of_day())),
             versions={
                 table: None if version < 0 else version for table, version in versions.items()
             },

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 from headrace.errors import InvalidUsage, StorageError
 from headrace.feed.batch import ChangeBatch
 from headrace.feed.broker import Broker
+from headrace.feed.clock import SteadyClock
 from headrace.feed.commits import ahead_of_table
 from headrace.feed.dispatcher import Dispatcher
 from headrace.feed.quota import Quota
@@ -84,21 +85,6 @@ def unsubscribe(
     return sum(delete_subscription(view.storage, name) for view in views) > 0
 
 
-def _never_back(clock: Callable[[], float]) -> Callable[[], float]:
-    """Changes wait for their time to come, so a clock that is set back would hold them up."""
-    shown, at = clock(), time.monotonic()
-
-    def read() -> float:
-        nonlocal shown, at
-        if (now := clock()) >= shown:
-            shown, at = now, time.monotonic()
-            return now
-        shown, at = shown + time.monotonic() - at, time.monotonic()
-        return shown
-
-    return read
-
-
 def open_broker(
     views: Mapping[str, TableView],
     *,
@@ -110,7 +96,7 @@ def open_broker(
     syncpoint_interval: object = "1m",
     clock: Callable[[], float] = time.time,
 ) -> Broker:
-    clock = _never_back(clock)
+    steady = SteadyClock(clock)
     if name is not None:
         check_name(name)
     quota = Quota(parse_argument("memory_quota", memory_quota, size))
@@ -127,9 +113,9 @@ def open_broker(
             raise ahead_of_table(view.storage.location)
         start = stored or Subscribed(position=position, reached=-1)
         dispatchers.append(
-            Dispatcher(table, view, name, start, clock, follow=follow, before_images=before_images)
+            Dispatcher(table, view, name, start, steady, follow=follow, before_images=before_images)
         )
-    broker = Broker(dispatchers, quota, seconds, clock, follow=follow)
+    broker = Broker(dispatchers, quota, seconds, steady, follow=follow)
     broker.store_positions()
     return broker
 

@@ -52,6 +52,8 @@ _URL = re.compile(r"[a-z][a-z0-9+]*://", re.IGNORECASE)
 # obstore refuses control characters and names that are not UTF-8, and keeps `#1` for its uploads.
 _UNADDRESSABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|#\d+$")
 _REQUESTS_AT_ONCE = 16
+# What a mount that is only for reading may answer to a sync.
+_WITHOUT_SYNC = errno.EROFS, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF
 _WHOLE_BYTES_MAX = 1 << 20
 
 
@@ -276,7 +278,7 @@ class Storage:
         try:
             self._backend.sync_folder(os.path.dirname(path))
         except OSError as error:
-            if error.errno not in (errno.EROFS, errno.EINVAL):  # A reader's mount has no sync.
+            if error.errno not in _WITHOUT_SYNC:
                 raise self.failure("sync the folder of", path, error) from error
 
     def move(self, path: str, to: str) -> None:

@@ -139,7 +139,7 @@ def load_key(slot: int) -> str:
 
 # The keys by which work waits for some seconds, and which their holders renew or do not miss.
 WAITS = (
-    *(UNOPENED, MISTAKES, ALIVE, SOURCES, "headrace:queued:", "headrace:agenda:"),
+    *(UNOPENED, MISTAKES, ALIVE, SOURCES, MIGRATION_LOCK, "headrace:queued:", "headrace:agenda:"),
     *(key("") for key in (sink_lease_key, source_lease_key, reader_key, committer_key)),
     "headrace:lease:",
 )

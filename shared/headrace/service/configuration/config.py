@@ -120,7 +120,7 @@ def read_sections(name: str) -> Config:
                 mirrors.append(_mirror(*sources.read_named(SourceSection, *named), mirrors))
     for table, mirror in product(tables, mirrors):
         with _noting(mistakes, section_name := f"tables.{table.name}"):
-            if overlap(resolve(table.path), mirror.lake):
+            if _is_in_the_way(resolve(table.path), mirror):
                 raise at.mistake(
                     f"{section_name}.path",
                     f"overlaps that of the source {mirror.name}; give each its own folder.",
@@ -160,6 +160,13 @@ def nearby_mirror_url(location: str) -> str | None:
 def state_dir_of(config: Config, given: str | None) -> Path:
     default = config.file.parent / DEFAULT_STATE_DIR
     return Path(given or config.state_dir or default).absolute()
+
+
+def _is_in_the_way(location: str, mirror: Mirror) -> bool:
+    """A table may lie in a lake, but not where the mirror would put one of its own."""
+    names = location.removeprefix(mirror.lake).split("/")[1:3]
+    is_taken = len(names) == 2 and mirror.selects(TableName(*names))
+    return is_within(mirror.lake, location) or (is_within(location, mirror.lake) and is_taken)
 
 
 def overlap(one: str, other: str) -> bool:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from headrace.errors import InvalidInput, InvalidUsage
+from headrace.errors import InvalidInput, InvalidUsage, MissingColumn
 from headrace.inputs.fit.conform import check_batches
 from headrace.inputs.formats.input_file import ReadSettings
 from headrace.inputs.formats.readers import read_chunks
@@ -238,7 +238,8 @@ class LandingFolder:
     def note_unlogged(self, new: Sequence[FileEntry]) -> None:
         """Note since when each of the files that are not logged yet has been as it is."""
         now = self.view.clock()
-        self._first_seen = {entry: self._first_seen.get(entry, now) for entry in new}
+        # A time that is still to come was noted before the clock was set back.
+        self._first_seen = {entry: min(now, self._first_seen.get(entry, now)) for entry in new}
 
     def first_unsettled(self) -> FileEntry | None:
         """Return the first of the unlogged files that may still be being written."""
@@ -313,7 +314,7 @@ def check_some_file_fits(listings: Mapping[LandingFolder, Listing], format: str)
             else:
                 return
     if errors:
-        raise errors[0]
+        raise next((each for each in errors if isinstance(each, MissingColumn)), errors[0])
 
 
 def check_cleaning(folders: Sequence[LandingFolder], *, confirms_cleaning: bool) -> None:

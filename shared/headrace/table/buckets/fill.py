@@ -4,6 +4,7 @@ The write path only adds to the counts. A bucket that filled up therefore stays 
 go to one file a commit, not to one for each bucket that has lost a row. A refresh reopens buckets.
 """
 
+import math
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -63,13 +64,16 @@ class Fill:
     def request(self, now: float, options: Options) -> bool:
         """Begin a refresh, if none is in flight and it is time for one."""
         self._give_up_if_late(now)
-        is_early = (
-            self.refreshed_at is not None and now < self.refreshed_at + options.min_refresh_interval
-        )
-        if self.refresh is not None or is_early or now < self.retry_at:
+        # The last one may have been timed by another host's clock, far ahead of this one.
+        since = math.inf if self.refreshed_at is None else abs(now - self.refreshed_at)
+        is_early = since < options.min_refresh_interval
+        if self.refresh is not None or is_early or self.is_backing_off(now):
             return False
         self.begin(now, options)
         return True
+
+    def is_backing_off(self, now: float) -> bool:
+        return 0 < self.retry_at - now <= 2 * _BACKOFF.seconds_max
 
     def begin(self, now: float, options: Options) -> None:
         """Begin a refresh in place of any that is in flight."""

@@ -83,7 +83,7 @@ class Refresher:
     def is_backing_off(self) -> bool:
         """Say whether a failed refresh is waiting for the time of its next try."""
         now = self._view.clock()
-        return any(now < fill.retry_at for fill in self._fills.read_all().values())
+        return any(fill.is_backing_off(now) for fill in self._fills.read_all().values())
 
     def _count(
         self, shard_partitions: Collection[ShardPartition]

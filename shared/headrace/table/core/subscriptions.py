@@ -80,7 +80,10 @@ def read_subscription(storage: Storage, name: str) -> Subscribed | None:
 def read_subscriptions(storage: Storage) -> dict[str, Subscribed]:
     names = (name.removesuffix(".json") for name in storage.names(FOLDER))
     found = ((name, read_subscription(storage, name)) for name in names if _NAME.fullmatch(name))
-    return {name: subscribed for name, subscribed in found if subscribed is not None}
+    stored = {name: subscribed for name, subscribed in found if subscribed is not None}
+    if stored:  # Vacuum and erase take away what these positions have passed.
+        storage.make_found_durable(_path(min(stored)))
+    return stored
 
 
 def write_subscription(storage: Storage, name: str, subscribed: Subscribed) -> None:
