@@ -12,7 +12,7 @@ from redis import Redis, RedisError
 
 from headrace.cluster.core import names
 from headrace.cluster.core.leases import live_parts
-from headrace.cluster.core.transport.connection import connect
+from headrace.cluster.core.transport.connection import cause_of, connect
 from headrace.cluster.core.transport.settings import (
     ON_DEMAND_VARIABLE,
     REBALANCE_VARIABLE,
@@ -110,7 +110,7 @@ class TableScheduler(Scheduler):  # type: ignore[misc]
                 time.sleep(min(10, max(rest, _REST_PER_SECOND_OF_WORK * work)))
         except RedisError as error:
             if self._is_connected:
-                logger.warning("Waiting for Redis: %s", error)
+                logger.warning("Waiting for Redis: %s", cause_of(error))
             self._is_connected = False
         else:
             self._is_connected = True

@@ -8,12 +8,13 @@ import fakeredis
 import pytest
 from celery import Celery
 
-from headrace import InvalidUsage, StorageError, Table
+from headrace import InvalidUsage, ServiceError, StorageError, Table
 from headrace.cluster.core import names
 from headrace.cluster.core.agenda import Agenda
 from headrace.cluster.core.fills import RedisFillStore
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import Routing, follow_routing
+from headrace.cluster.core.transport.connection import check_redis
 from headrace.cluster.core.transport.wakeups import Wakeups
 from headrace.cluster.worker.jobs import BEFORE_JOB, Jobs
 from headrace.table.core.layout import ShardPartition
@@ -22,6 +23,7 @@ from headrace.table.maintenance.log_compaction import is_log_compaction_due
 from headrace_scheduler import schedule, survey
 from headrace_scheduler.groups import GroupWaker
 from headrace_scheduler.survey import Survey
+from support.processes import free_port
 from support.tables import open_view
 
 QUEUE = names.group_queue(0)
@@ -245,3 +247,10 @@ def test_beat_keeps_its_pace_whatever_the_time_of_day(monkeypatch):
         now[0] += scheduler.tick()
 
     assert (rounds, now) == ([names.POLL, names.SURVEY] * 4, [2])
+
+
+def test_a_sentinel_that_is_down_is_reported_in_one_short_line():
+    with pytest.raises(ServiceError, match="No master found for 'main': .*refused") as raised:
+        check_redis(f"sentinel://127.0.0.1:{free_port()}/main/0")
+
+    assert len(str(raised.value)) < 250

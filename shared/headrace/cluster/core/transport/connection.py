@@ -1,5 +1,6 @@
 """Connecting to Redis."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -56,7 +57,7 @@ def check_redis(url: str, fix: str = f"check --redis, or {REDIS_VARIABLE}") -> N
             f"The Redis URL has a parameter that is not known ({error}); remove it."
         ) from None
     except RedisError as error:
-        cause = str(error).rstrip(".")
+        cause = cause_of(error).rstrip(".")
         raise ServiceError(f"Cannot use Redis at {_address_of(url)} ({cause}); {fix}.") from None
 
 
@@ -112,4 +113,11 @@ def reporting_outages() -> Iterator[None]:
 
 def describe_outage(error: RedisError) -> str:
     has_answered = isinstance(error, ResponseError)
-    return f"Redis {'has refused a command' if has_answered else 'is unreachable'}: {error}"
+    return (
+        f"Redis {'has refused a command' if has_answered else 'is unreachable'}: {cause_of(error)}"
+    )
+
+
+def cause_of(error: RedisError) -> str:
+    """A sentinel's failure comes with all the settings of its client, which are left out."""
+    return re.sub(r" : <redis\.client.*>\)> -", ":", str(error))
