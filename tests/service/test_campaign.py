@@ -1,32 +1,71 @@
-"""A short fault campaign, and proof that it can fail."""
+"""Short fault campaigns, and proof that they can fail."""
 
 import re
-import signal
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 
+import pytest
+
+from campaign.needs import lacking
+
 TESTS = Path(__file__).parent.parent
+pytestmark = pytest.mark.timeout(1200)
 
 
-def campaign(*flags):
-    command = [sys.executable, "-m", "campaign", *flags]
-    with subprocess.Popen(command, cwd=TESTS, stdout=PIPE, stderr=STDOUT, text=True) as process:
-        try:
-            return process.communicate(timeout=270)[0], process.returncode
-        finally:
-            process.send_signal(signal.SIGINT)  # It then stops its cluster.
+@pytest.fixture
+def campaign(released):
+    if missing := lacking():
+        pytest.skip(f"needs {', '.join(missing)}.")
+
+    def run(flags):
+        command = [sys.executable, "-m", "campaign", *shlex.split(flags)]
+        with subprocess.Popen(command, cwd=TESTS, stdout=PIPE, stderr=STDOUT, text=True) as process:
+            try:
+                return process.communicate(timeout=1100)[0], process.returncode
+            except subprocess.TimeoutExpired:
+                process.terminate()  # It then clears up, and its output says what it waited for.
+            return process.communicate()[0], process.returncode
+
+    return run
 
 
-def test_the_cluster_survives_each_kind_of_fault():
-    output, status = campaign("--faults", "1")
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        ("--storage s3", 48),
+        ("--storage disk --only 'lake|sync|month' --tables totals shop.public.accounts", 6),
+    ],
+)
+def test_the_cluster_survives_each_kind_of_fault(campaign, flags, count):
+    output, status = campaign(f"--faults 1 {flags}")
 
-    assert (status, "Survived 21 faults." in output) == (0, True), output
+    assert (status, f"Survived {count} faults." in output) == (0, True), output
 
 
-def test_the_campaign_notices_a_stalled_writer_that_trusts_its_commit():
-    output, status = campaign("--faults", "1", "--only", "stalled", "--without", "anchor")
+@pytest.mark.parametrize(
+    ("safeguard", "flags", "verdict"),
+    [
+        (
+            "anchor",
+            "--only stalled --faults 3 --tables",
+            "forked|receipt|lacks|is wrong|from a backup",
+        ),
+        ("fsync", "--only 'lake and' --faults 2 --tables", "deltalake cannot read"),
+        ("checksum", "--only zero --faults 3 --tables large", "twice|is wrong|two rows for one"),
+        (
+            "late-acknowledgement",
+            "--only 'kill beat' --faults 1 --tables shop.public.accounts",
+            "slot was ahead",
+        ),
+    ],
+)
+def test_the_campaign_notices_a_missing_safeguard(campaign, safeguard, flags, verdict):
+    output, status = campaign(f"--storage disk --without {safeguard} {flags}")
 
-    assert (status, "1  resume a stalled writer" in output) == (1, True), output
-    assert re.search("^(AssertionError|headrace.errors.CorruptTable)", output, re.MULTILINE), output
+    assert status == 1, output
+    assert re.search(
+        f"^(AssertionError|headrace.errors.CorruptTable).*({verdict})", output, re.M
+    ), output

@@ -243,7 +243,10 @@ def worker(root, path, proxy):
 def test_folder_markers_at_any_depth_are_ignored_but_an_empty_file_is_not(root, server, worker):
     markers = ["", "incoming/", "a/b/v1.2/", "done/", "done/_SUCCESS", "day=1_$folder$"]
     for key in [*markers, "empty.csv"]:
-        assert s3.status_of(server, "PUT", f"{root.removeprefix('s3:/')}/in/{key}") == 200
+        assert (
+            s3.status_of(("127.0.0.1", server), "PUT", f"{root.removeprefix('s3:/')}/in/{key}")
+            == 200
+        )
     land(root, "1.csv")
 
     worker.run()

@@ -15,7 +15,7 @@ from support.model import Model
 from support.processes import wait_until
 
 
-def write_config(folder, tables, **top):
+def config_text(settings):
     def lines(settings):
         for key, value in settings.items():
             if isinstance(value, dict):
@@ -23,8 +23,12 @@ def write_config(folder, tables, **top):
             else:
                 yield f"{key} = {json.dumps(value)}\n"
 
+    return "".join(lines(settings))
+
+
+def write_config(folder, tables, **top):
     whole = {name: {"path": f"lake/{name}", "key": "id"} | table for name, table in tables.items()}
-    (folder / "headrace.toml").write_text("".join(lines(top | {"tables": whole})))
+    (folder / "headrace.toml").write_text(config_text(top | {"tables": whole}))
 
 
 def up(cli, *flags):

@@ -1,4 +1,4 @@
-"""The faults that happen inside a worker or beat.
+"""The faults that happen inside a worker, a reader or beat.
 
 A file in `orders/` asks for one. The call that fires it deletes the file, so each fires once.
 """
@@ -7,16 +7,19 @@ import errno
 import os
 import random
 import re
+import threading
 import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from recording import keeping
+
 from headrace.cluster.core import names
 from headrace.cluster.core.transport.wakeups import AFTER_SEND, BEFORE_SEND
 from headrace.cluster.rebalance.mover import BEFORE_STEP
 from headrace.cluster.worker.jobs import AFTER_JOB, BEFORE_JOB
-from headrace.storage.local_folder import BEFORE_DISK_WRITE, BEFORE_SYNC
+from headrace.storage.local_folder import BEFORE_SYNC
 from headrace.storage.storage import (
     AFTER_CREATE,
     AFTER_REPLACE,
@@ -24,9 +27,11 @@ from headrace.storage.storage import (
     BEFORE_DELETE,
     BEFORE_LISTING,
     BEFORE_READ,
+    BEFORE_WRITE,
 )
 
-struck = Counter()
+CONTROL = Path(os.environ["CAMPAIGN_CONTROL"])
+struck, holding = Counter(), threading.local()
 running_task = None  # A process runs one at a time, whatever threads that one uses.
 
 
@@ -37,7 +42,9 @@ def note_running(task):
 
 def is_ordered(fault, *place):
     """A place that has been struck mostly passes, or the busiest would take every order."""
-    if os.path.exists(order := f"orders/{fault}"):
+    if os.path.exists(order := f"{CONTROL}/orders/{fault}") and not getattr(
+        keeping, "is_on", False
+    ):
         with suppress(FileNotFoundError):
             if random.random() < max(0.1, 0.5 ** struck[fault, place]):
                 os.unlink(order)
@@ -56,28 +63,36 @@ def fail_if_ordered(fault, path, number=errno.EIO):
         raise OSError(number, os.strerror(number))
 
 
-def fail_a_write(path, content):
-    is_filling = is_ordered_at("fill the disk", path)
-    if is_filling or os.path.exists("disk is full"):
-        with suppress(FileExistsError), open(path, "xb") as file:
-            file.write(content[: len(content) // 2])
-        if is_filling:
-            Path("disk is full").touch()
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    fail_if_ordered("fail a write", path)
-
-
 def adds_rows(path, content):
     return path.startswith("_delta_log/") and path.endswith(".json") and b'"add"' in content
 
 
-def stall_a_drain(storage, path, content):
-    if running_task == names.DRAIN and adds_rows(path, content) and is_ordered("stall"):
-        Path("orders/staged").write_text(path)
-        os.rename("orders/staged", "stalled")
-        while os.path.exists("stalled"):
+def announce(name, text):
+    (CONTROL / "staged").write_text(text)
+    os.rename(CONTROL / "staged", CONTROL / name)
+
+
+def before_create(storage, path, content):
+    holding.commit = None
+    fail_if_ordered("fail a write", path)
+    if not adds_rows(path, content) or running_task not in (names.DRAIN, names.LOAD):
+        return
+    if storage.location.endswith("/plain") and is_ordered("stall"):
+        announce("stalled", path)
+        while (CONTROL / "stalled").exists():
             time.sleep(0.02)
-        Path("resumed").touch()
+    elif os.path.exists(f"{CONTROL}/orders/hold a sync"):
+        holding.commit, holding.content = f"{storage.location}/{path}", bytes(content)
+
+
+def before_sync(path):
+    commit = path.endswith("_delta_log") and vars(holding).pop("commit", None)
+    # The writer may have lost its race, and be reading the winner's commit.
+    is_own = commit and Path(commit).exists() and Path(commit).read_bytes() == holding.content
+    if is_own and is_ordered("hold a sync"):
+        announce("held", commit)
+        threading.Event().wait()
+    fail_if_ordered("fail a sync", path)
 
 
 def lose_the_reply(storage, path, content):
@@ -89,18 +104,11 @@ def lose_the_reply(storage, path, content):
         os._exit(1)
 
 
-def keep_in_mirror(storage, paths):
-    """The mirror is filled only now and then, so it could miss a short-lived file."""
-    for path in paths:
-        with suppress(FileExistsError, FileNotFoundError):
-            os.link(f"{storage.location}/{path}", f"mirror/{path}")
-
-
 def note_maintenance(task, table, outcome):
     """Note the maintenance that the workers really do."""
     if task in names.MAINTENANCE_TASKS and not outcome.startswith(("not ", "0 files")):
-        with open("maintained", "a") as notes:
-            print(task, file=notes)
+        with open(CONTROL / "maintained", "a") as notes:
+            print(task, f"{task}:{table}", file=notes)
 
 
 def plant():
@@ -111,10 +119,9 @@ def plant():
     AFTER_SEND.enable(lambda task, queue: is_ordered("duplicate a task", task))
     BEFORE_READ.enable(lambda storage, path: fail_if_ordered("fail a read", path))
     BEFORE_LISTING.enable(lambda storage, folder: fail_if_ordered("fail a listing", folder))
-    BEFORE_DISK_WRITE.enable(fail_a_write)
-    BEFORE_SYNC.enable(lambda path: fail_if_ordered("fail a sync", path))
-    BEFORE_CREATE.enable(stall_a_drain)
+    BEFORE_WRITE.enable(lambda storage, path, content: fail_if_ordered("fail a write", path))
+    BEFORE_SYNC.enable(before_sync)
+    BEFORE_CREATE.enable(before_create)
     AFTER_CREATE.enable(lose_the_reply)
     AFTER_REPLACE.enable(lose_the_reply)
     BEFORE_DELETE.enable(lambda storage, paths: fail_if_ordered("fail a delete", paths[0]))
-    BEFORE_DELETE.enable(keep_in_mirror)

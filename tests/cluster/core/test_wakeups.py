@@ -250,7 +250,7 @@ def test_beat_keeps_its_pace_whatever_the_time_of_day(monkeypatch):
 
 
 def test_a_sentinel_that_is_down_is_reported_in_one_short_line():
-    with pytest.raises(ServiceError, match="No master found for 'main': .*refused") as raised:
+    with pytest.raises(ServiceError, match=r"No master found for 'main': .*refused") as raised:
         check_redis(f"sentinel://127.0.0.1:{free_port()}/main/0")
 
     assert len(str(raised.value)) < 250

@@ -23,31 +23,36 @@ REFUSALS = {
     "deny that it exists": (404, "NoSuchKey"),
 }
 HAS_SERVER = shutil.which("weed") is not None
+_PORTS = [
+    f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
+]
 
 
-def status_of(port, method, path, body=None):
+def status_of(address, method, path, body=None):
     with suppress(OSError, http.client.HTTPException):
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+        connection = http.client.HTTPConnection(*address, timeout=30)
         connection.request(method, path, body)
         return connection.getresponse().status
 
 
-@contextmanager
-def seaweedfs(folder):
-    """Yield the port of its S3 gateway, which has an empty bucket."""
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
-        ports = [each.getsockname()[1] for each in sockets]
-    names = [
-        f"{part}.port{kind}"
-        for part in ("s3", "master", "volume", "filer")
-        for kind in ("", ".grpc")
-    ]
-    settings = dict(zip(names, ports, strict=True)) | {
-        "ip": "127.0.0.1",
-        "dir": folder,
+def credentials(host, port):
+    return {
+        "AWS_ENDPOINT_URL": f"http://{host}:{port}",
+        "AWS_ALLOW_HTTP": "true",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy-secret",
+        "AWS_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+def server_command(folder, host, ports):
+    """Return the command to run in the folder. The first of the eight ports is the gateway's."""
+    settings = dict(zip(_PORTS, ports, strict=True)) | {
+        "ip": host,
+        "dir": ".",
         "s3.port.iceberg": 0,
-        "s3.config": folder / "accounts.json",
+        "s3.config": "accounts.json",
         "master.telemetry": "false",
         "master.electionTimeout": "1s",
         "master.volumeSizeLimitMB": 2000,
@@ -57,20 +62,32 @@ def seaweedfs(folder):
     dummy = {"name": "dummy", "credentials": [{"accessKey": "dummy", "secretKey": "dummy-secret"}]}
     accounts = {"identities": [dummy | rights, {"name": "anonymous"} | rights]}
     (folder / "accounts.json").write_text(json.dumps(accounts))
-    command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in settings.items())]
+    return ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in settings.items())]
+
+
+def remove_sockets(ports):
+    for name, port in zip(_PORTS, ports, strict=True):
+        part = name.replace(".port", "").replace(".", "-")
+        Path(f"/tmp/seaweedfs-{part}-{port}.sock").unlink(missing_ok=True)
+
+
+@contextmanager
+def seaweedfs(folder):
+    """Yield the port of its S3 gateway, which has an empty bucket."""
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in _PORTS]
+        ports = [each.getsockname()[1] for each in sockets]
+    command, gateway = server_command(folder, "127.0.0.1", ports), ("127.0.0.1", ports[0])
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
-        wait_until(lambda: status_of(ports[0], "PUT", f"/{BUCKET}") in (200, 409), seconds=60)
-        wait_until(lambda: status_of(ports[0], "PUT", f"/{BUCKET}/ready", b"x" * 5000) == 200)
+        wait_until(lambda: status_of(gateway, "PUT", f"/{BUCKET}") in (200, 409), seconds=60)
+        wait_until(lambda: status_of(gateway, "PUT", f"/{BUCKET}/ready", b"x" * 5000) == 200)
         yield ports[0]
     finally:
         server.kill()
         server.wait()
-        for name, port in zip(names, ports, strict=True):
-            Path(
-                f"/tmp/seaweedfs-{name.replace('.port', '').replace('.', '-')}-{port}.sock"
-            ).unlink(missing_ok=True)
+        remove_sockets(ports)
 
 
 class Proxy(ThreadingHTTPServer):
@@ -88,14 +105,7 @@ class Proxy(ThreadingHTTPServer):
         self.requests, self.bytes = [], Counter()
         self.aliases, self.bytes_a_second = {}, None
         self.has_ended = threading.Event()
-        self.environment = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}",
-            "AWS_ALLOW_HTTP": "true",
-            "AWS_ACCESS_KEY_ID": "dummy",
-            "AWS_SECRET_ACCESS_KEY": "dummy-secret",
-            "AWS_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
+        self.environment = credentials("127.0.0.1", self.server_port)
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def __exit__(self, *exception):

@@ -1,0 +1,1 @@
+"""The faults. Each waits until it has fired, if anything shows that."""

@@ -1,0 +1,1 @@
+"""What keeps the cluster busy, and remembers all that it was given."""
