@@ -35,7 +35,7 @@ def campaign(released):
 @pytest.mark.parametrize(
     ("flags", "count"),
     [
-        ("--storage s3", 48),
+        ("--storage s3", 49),
         ("--storage disk --only 'lake|sync|month' --tables totals shop.public.accounts", 6),
     ],
 )
