@@ -75,7 +75,8 @@ class Watch:
 
     def read_slot(self):
         with self._cluster.lake.in_use:
-            if (slots := self._cluster.database.query(_SLOT)) and (version := self.look(MIRRORED)):
+            slots = self._cluster.database.query(_SLOT)
+            if slots and (version := self.look(MIRRORED) or 0) > 0:
                 self.slot_readings.append((int(slots[0][0]), version))
 
     def check_status(self):
