@@ -24,8 +24,8 @@ from hypothesis import strategies as st
 import headrace
 from headrace import InvalidInput, InvalidUsage, Table, TableExists
 from headrace.storage.storage import Storage
-from headrace.table import reading
 from headrace.table.core.definition import Definition
+from headrace.table.index import key_index
 from support.files import drop
 from support.landing import AT_ONCE, Landing
 from support.tables import counts, rows
@@ -349,13 +349,13 @@ def test_get_many_opens_each_file_once(path, monkeypatch):
     table = Table.create(path, "id", shards=2)
     for start in (0, 1000):
         table.upsert(rows(range(start, start + 1000)))
-    opened, read_rows = Counter(), reading.read_rows
+    opened, read_rows = Counter(), key_index.read_rows
 
     def counting(storage, file, *rest):
         opened[file.path] += 1
         return read_rows(storage, file, *rest)
 
-    monkeypatch.setattr(reading, "read_rows", counting)
+    monkeypatch.setattr(key_index, "read_rows", counting)
 
     assert table.get_many(rows(range(2500, 0, -7)))["id"].to_pylist() == list(range(1996, 0, -7))
     assert list(opened.values()) == [1] * 4

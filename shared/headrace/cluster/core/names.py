@@ -137,9 +137,9 @@ def load_key(slot: int) -> str:
     return f"headrace:load:{slot}"
 
 
-# The keys by which work waits for some seconds, and which their holders renew or do not miss.
+# Patterns of the keys by which work waits for some seconds. Their holders renew or never miss them.
 WAITS = (
-    *(UNOPENED, MISTAKES, ALIVE, SOURCES, MIGRATION_LOCK, "headrace:queued:", "headrace:agenda:"),
-    *(key("") for key in (sink_lease_key, source_lease_key, reader_key, committer_key)),
-    "headrace:lease:",
+    *(UNOPENED, MISTAKES, ALIVE, SOURCES, MIGRATION_LOCK, "headrace:lease:*"),
+    *(key("*") for key in (sink_lease_key, source_lease_key, reader_key, committer_key)),
+    *(queued_key("*", "*", "*"), agenda_key("*", "*")),
 )

@@ -1,5 +1,6 @@
 """Redis's clock. It goes back if it is corrected, or in a failover to a server that is behind."""
 
+from fnmatch import fnmatchcase
 from typing import cast
 
 from redis import Redis
@@ -19,7 +20,7 @@ def follow_clock(redis: Redis) -> float:
     before, now = cast(str | None, redis.get(names.CLOCK)), redis_time(redis)
     if before and float(before) > now + _STEP_SECONDS_MIN:
         keys = redis.scan_iter("headrace:*", count=1000)
-        if waits := [key for key in keys if key.startswith(names.WAITS)]:
+        if waits := [key for key in keys if any(fnmatchcase(key, wait) for wait in names.WAITS)]:
             redis.delete(*waits)
     redis.set(names.CLOCK, now, ex=_REMEMBERED_SECONDS)
     return now
