@@ -91,8 +91,9 @@ class Session:
 
         A slot cannot read past a time at which its publication did not exist, so that comes first.
         """
-        connection, record = self.connection, self.record
-        slot = await_free_slot(connection, self.slot)
+        slot = await_free_slot(connection := self.connection, self.slot)
+        # Another reader may have gone on until now, and an older record would look like a gap.
+        record = self.record = read_record(self.lake, MIRROR_PATH, MirrorRecord)
         if not (publication := self.read_catalog().publication).oid:
             publication.create(connection)
             publication = self.read_catalog().publication
