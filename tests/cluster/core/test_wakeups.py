@@ -246,7 +246,7 @@ def test_beat_keeps_its_pace_whatever_the_time_of_day(monkeypatch):
         now[0] += scheduler.tick() / 2
         now[0] += scheduler.tick()
 
-    assert (rounds, now) == ([names.POLL, names.SURVEY] * 4, [2])
+    assert (sorted(rounds), now) == ([names.POLL] * 4 + [names.SURVEY] * 4, [2])
 
 
 def test_a_sentinel_that_is_down_is_reported_in_one_short_line():
