@@ -12,6 +12,7 @@ import polars as pl
 from redis import RedisError
 
 import headrace
+from campaign.site.disk import write_durably
 from campaign.site.redis import RedisPair
 from campaign.site.sources import Broker, Database
 from campaign.tables import LARGE_KEYS, MIRRORED, OPTIONS, TOPIC
@@ -155,10 +156,4 @@ class Cluster:
 
     def _write_config(self, settings):
         for host in (self.parts["beat"], *self.readers):
-            with (staged := host.disk.path / "staged").open("w") as file:
-                file.write(config_text(settings))
-                file.flush()
-                os.fsync(file.fileno())
-            staged.rename(host.disk.path / "headrace.toml")
-            os.fsync(folder := os.open(host.disk.path, os.O_RDONLY))
-            os.close(folder)
+            write_durably(host.disk.path / "headrace.toml", config_text(settings).encode())

@@ -29,5 +29,4 @@ def reconfigure(scene):
     cluster.more_config = chance.choice([{}, {"extra": extra}, {"extra": mistaken}])
     cluster.reconfigure()
     for host in cluster.readers if table == MIRRORED else ():  # They read the file only once.
-        with host.off():
-            pass
+        host.reboot()

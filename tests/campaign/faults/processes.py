@@ -91,8 +91,7 @@ def kill_a_reader(scene):
 
 @fault("kill the subscriber", may_overlap=True)
 def kill_the_subscriber(scene):
-    with scene.cluster.parts["subscriber"].off():
-        pass
+    scene.cluster.parts["subscriber"].reboot()
 
 
 @fault("kill the largest process, as for memory", 2, may_overlap=True)

@@ -28,15 +28,13 @@ def _answer(host, *command):
 
 
 def _restart(scene, server):
-    with server.host.off():
-        pass
+    server.host.reboot()
     scene.load.wait(server.is_ready, f"{server.host.name} to start")
 
 
 @fault("restart Redis", may_overlap=True)
 def restart_redis(scene):
-    with scene.cluster.redis.master.off():
-        pass
+    scene.cluster.redis.master.reboot()
 
 
 @fault("restart the sentinel")

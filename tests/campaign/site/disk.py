@@ -57,6 +57,20 @@ class Disk:
                 os.fsync(file.fileno())  # The journal has to commit before the space is free.
 
 
+def write_durably(path, content):
+    """The file appears whole, and outlasts a power cut."""
+    with (staged := path.with_name(".staged")).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    staged.rename(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
 def _has_grown(file, size):
     try:
         os.posix_fallocate(file.fileno(), os.fstat(file.fileno()).st_size, size)

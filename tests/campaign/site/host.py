@@ -72,6 +72,10 @@ class Host:
         with self.off():
             self._command, self._more, self._restarts = command, dict(environment), restarts
 
+    def reboot(self):
+        with self.off():
+            pass
+
     def retire(self):
         with self.off():
             self._command = None

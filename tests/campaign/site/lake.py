@@ -12,6 +12,7 @@ import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import S3Store
 
+from campaign.site.disk import write_durably
 from campaign.site.host import without_power
 from support.processes import wait_until
 from support.servers.s3 import BUCKET, credentials, server_command, status_of
@@ -34,16 +35,8 @@ class DiskLake:
         (self.root / path).mkdir(parents=True)
 
     def has_landed(self, path, content):
-        """As a careful uploader does it: the file is whole, and outlasts a power cut."""
         with self.in_use, suppress(OSError):
-            with (staged := (self.root / path).with_name(".staged")).open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            staged.rename(self.root / path)
-            folder = os.open(staged.parent, os.O_RDONLY)
-            os.fsync(folder)
-            os.close(folder)
+            write_durably(self.root / path, content)
             return True
 
     def copy(self, path, to):
