@@ -88,7 +88,7 @@ def _push_large(chance, number):
 
 
 def _push_totals(chance, number):
-    operation = chance.choices(["upsert", "patch", "delete", "truncate"], [30, 15, 5, 1])[0]
+    operation = chance.choices(["upsert", "patch", "delete", "truncate"], [30, 15, 5, 6])[0]
     rows = [{"id": key} for key in chance.choices(range(200), k=12 * (operation != "truncate"))]
     for row in rows if operation != "delete" else ():
         row |= {"clicks": chance.randint(1, 9), "top": chance.randrange(number + 1)}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import headrace
 from campaign.judge.inputs import has_passed
+from campaign.load.landing import files_loaded
 from campaign.site.redis import client_of
 from campaign.tables import MIRRORED, TOPIC
 from headrace import Table
@@ -24,9 +25,8 @@ def _files_left(view, files):
     logs = [SeenLog(view, source) for source in totals if source.startswith(f"{SOURCES}/")]
     for log in logs:
         log.catch_up()
-    loaded = sum(counts.get("files_loaded", 0) for counts in totals.values())
     # Only the first shard counts files.
-    return [max(0, len(files) - loaded) + sum(log.waiting for log in logs)]
+    return [max(0, len(files) - files_loaded(view)) + sum(log.waiting for log in logs)]
 
 
 def _outstanding(cluster, load):

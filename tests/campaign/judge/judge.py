@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import polars as pl
 
+from campaign.judge.explaining import explain
 from campaign.judge.inputs import DatabaseCursor, FolderCursor, InboxCursor, TopicCursor
 from campaign.judge.versions import Replay
 from campaign.reading import digest
@@ -43,7 +44,11 @@ class Judge:
                 return TopicCursor(self._messages)
             return FolderCursor(load.uploaders[spec.name], folder, spec.mode)
 
-        (replay := Replay(spec, folder, cursor_for)).check()
+        try:
+            (replay := Replay(spec, folder, cursor_for)).check()
+        except AssertionError as error:
+            error.add_note(explain(replay, folder, self._cluster.site.control / "commits"))
+            raise
         self.figures["versions"] += len(replay.digests) - replay.digests.count(None)
         self.figures["versions within a copy, which are not judged"] += replay.digests.count(None)
         for version, found in load.watch.readings[spec.name].items():

@@ -22,7 +22,9 @@ class Load:
         self._is_ending, self.watch = threading.Event(), Watch(cluster)
         specs, self.has_moved = cluster.specs.values(), False
         self.producers = {spec.name: Producer(cluster, spec) for spec in specs if spec.push}
-        self.uploaders = {spec.name: Uploader(cluster, spec) for spec in specs if spec.file}
+        self.uploaders = {
+            spec.name: Uploader(cluster, spec, self.watch) for spec in specs if spec.file
+        }
         self.database = cluster.database and DatabaseWriter(cluster.database)
         self.topic = cluster.broker and TopicWriter(cluster.broker)
         record_appends(self.producers)

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 import uuid
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,6 +55,18 @@ def note_entries(inbox_class):
         return entries
 
     inbox_class.after = noting
+
+
+def note_commits():
+    """A wrong version may come of a store that has lost or replaced a commit that it took."""
+    from headrace.storage.storage import AFTER_CREATE
+
+    def note(storage, path, content):
+        if path.startswith("_delta_log/") and path.endswith(".json"):
+            with open(f"{os.environ['CAMPAIGN_CONTROL']}/commits", "ab", buffering=0) as file:
+                file.write(f"{storage.location}/{path} {zlib.crc32(content)}\n".encode())
+
+    AFTER_CREATE.enable(note)
 
 
 def note_syncs():

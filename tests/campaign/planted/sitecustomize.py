@@ -19,6 +19,7 @@ if _IS_READER or {"--billiard-fork", "headrace_scheduler", "reshard", "changes"}
         from headrace.cluster.inbox.inbox import Inbox
 
         recording.keep_deleted_files()
+        recording.note_commits()
         if "changes" not in sys.orig_argv:
             inner_faults.plant()
         recording.note_syncs()  # A sync that is held, or that fails, does not get this far.

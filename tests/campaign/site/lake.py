@@ -5,6 +5,7 @@ import random
 import shutil
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 
@@ -99,7 +100,10 @@ class S3Lake:
             return True
 
     def copy(self, path, to):
-        for listed in obstore.list(self._store, path).collect():
+        def copy_if_new(listed):
             if not (target := to / listed["path"].removeprefix(f"{path}/")).exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(obstore.get(self._store, listed["path"]).bytes())
+
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(copy_if_new, obstore.list(self._store, path).collect()))
