@@ -1,7 +1,16 @@
 """Every failure that Headrace raises on purpose, grouped by what the caller should do next."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# Arrow passes on the failures of its threads, and of the libraries beneath it, only as text.
+_NO_MEMORY = re.compile(
+    r"bad_alloc|alloc of size|(out of|not enough|allocate) memory|allocation_failed|init failed"
+    r"|failed to launch worker thread",
+    re.IGNORECASE,
+)
+_TERABYTES = re.compile(r"of size \d{13}")  # Only a damaged length asks for so much.
 
 
 class HeadraceError(Exception):
@@ -109,3 +118,9 @@ def did_you_mean(given: str, known: Iterable[str]) -> str | None:
 def first_line(error: object) -> str:
     """Return what to quote of another library's error, inside a sentence."""
     return str(error).strip().partition("\n")[0].rstrip(". ")
+
+
+def is_lack_of_memory(error: Exception) -> bool:
+    """Say whether a decoder failed for lack of memory, which is no fault of what it was reading."""
+    is_short = isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))
+    return bool(is_short) and not _TERABYTES.search(str(error))

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from headrace.errors import InvalidInput, InvalidUsage
 from headrace.inputs.batch import Batch, Operation
+from headrace.inputs.values.arrays import ARROW_REFUSALS
 from headrace.inputs.values.names import FieldPath, arrow_name, describe_name
 from headrace.inputs.values.python_values import NamedBy, column_from_values, table_from_records
 
@@ -64,7 +65,7 @@ def batch_from_rows(rows: Any, operation: Operation, read_schema: Callable[[], p
 def reading_arrow() -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, TypeError) as error:
+    except (*ARROW_REFUSALS, TypeError) as error:
         raise InvalidInput(f"The rows cannot be read as an Arrow table: {error}.") from error
 
 
@@ -108,7 +109,7 @@ def _from_pandas(frame: Any, schema: pa.Schema) -> pa.Table:
             continue
         try:
             columns.append(pa.array(series, from_pandas=True))
-        except pa.ArrowException as error:
+        except ARROW_REFUSALS as error:
             raise InvalidInput(f"Column {name!r} has no Arrow type ({error}); cast it.") from error
         fields.append(pa.field(arrow_name(str(name)), columns[-1].type))
     return pa.table(columns, schema=pa.schema(fields))

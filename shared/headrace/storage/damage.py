@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from headrace.errors import CorruptTable, first_line
+from headrace.errors import CorruptTable, first_line, is_lack_of_memory
 from headrace.storage.storage import Storage
 
 RESTORE = "restore it from a backup"
@@ -27,5 +27,7 @@ def decoding(storage: Storage, path: str, way_back: str = RESTORE) -> Iterator[N
     except _OF_DECODERS as error:
         if isinstance(error, OSError) and error.errno is not None:
             raise storage.failure("read", path, error) from error
+        if is_lack_of_memory(error):
+            raise MemoryError(first_line(error)) from error
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise damaged(storage, path, cause, way_back) from error

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from unittest import mock
 
 import pyarrow as pa
 import pytest
@@ -122,6 +123,23 @@ def test_a_push_that_keeps_breaking_its_worker_is_set_aside(rig):
         rig.groups[0].drain("t")
 
     assert (poison.state, good.state) == ("refused", "committed")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        pa.ArrowMemoryError("malloc of size 1073741824 failed"),
+        OSError("ZSTD decompression failed: Allocation error : not enough memory"),
+    ],
+)
+def test_a_push_that_memory_ran_out_on_is_committed_later(rig, error):
+    rig = rig()
+    receipt = rig.client.upsert("t", rows([1]))
+
+    with mock.patch("headrace.cluster.inbox.pushes.decode_batch", side_effect=error):
+        rig.groups[0].drain("t")
+
+    assert counts(rig.wait(receipt)) == {"inserted": 1}
 
 
 def test_an_idempotency_key_holds_across_pushes_groups_and_the_library(rig, path):

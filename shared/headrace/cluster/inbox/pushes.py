@@ -18,6 +18,7 @@ from headrace.errors import (
     ReceiptExpired,
     ReceiptLost,
     UnreadableFile,
+    is_lack_of_memory,
 )
 from headrace.failpoints import Failpoint
 from headrace.inputs.batch import Batch, Operation, Reject
@@ -189,6 +190,8 @@ def read_push(
     except InvalidInput as error:
         return push.refused(error)
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
+        if is_lack_of_memory(error):
+            raise MemoryError(str(error)) from error
         return replace(push, batch=None).refused(
             InvalidInput(f"The push cannot be decoded ({error!r}).")
         )

@@ -1,7 +1,6 @@
 """An input file, and the pieces in which it is read."""
 
 import posixpath
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ from typing import NamedTuple, Self
 import pyarrow as pa
 
 from headrace.delta.schema import nested_types
-from headrace.errors import StorageError, UnreadableFile
+from headrace.errors import StorageError, UnreadableFile, is_lack_of_memory
 from headrace.inputs.batch import Batch
 from headrace.inputs.roles import Roles
 from headrace.options import Options
@@ -27,9 +26,6 @@ _FIRST_SPARK_PART = "part-00000"  # Spark writes this part even if it has no row
 _COMPRESSED = (".gz", ".zst", ".bz2")
 _SLOW_SECONDS = 10
 _MEMBER_SPAN = 1 << 36  # More than any member's offsets, even once its text is UTF-8.
-# Parquet's reader passes on the failures of the libraries beneath it only as text.
-_NO_MEMORY = re.compile(r"bad_alloc|alloc of size|(out of|not enough|allocate) memory", re.I)
-_TERABYTES = re.compile(r"of size \d{13}")  # Only a damaged length asks for so much.
 
 
 class Offset(NamedTuple):
@@ -140,8 +136,7 @@ class InputFile:
 
     def check_memory(self, error: Exception) -> None:
         """Raise if a reader failed for lack of memory. That is no fault of the file's."""
-        is_short = isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))
-        if is_short and not _TERABYTES.search(str(error)):
+        if is_lack_of_memory(error):
             raise StorageError(
                 f"Memory ran out while reading {self.origin}; allow the process more, or write "
                 "the file in smaller pieces."

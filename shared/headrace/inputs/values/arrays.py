@@ -12,6 +12,16 @@ Mask = npt.NDArray[np.bool_]
 Objects = npt.NDArray[np.object_]
 Integers = npt.NDArray[np.integer[Any]]
 
+# What Arrow raises for values at fault. `ArrowException` would take in a lack of memory too.
+ARROW_REFUSALS = (
+    pa.ArrowInvalid,
+    pa.ArrowTypeError,
+    pa.ArrowNotImplementedError,
+    pa.ArrowCapacityError,
+    pa.ArrowKeyError,
+    pa.ArrowIndexError,
+)
+
 _CACHED_BYTES = 1 << 20
 
 

@@ -17,7 +17,7 @@ import pyarrow as pa
 from headrace.delta.schema import TIMESTAMP
 from headrace.errors import InvalidInput
 from headrace.inputs.roles import check_column_count
-from headrace.inputs.values.arrays import Integers
+from headrace.inputs.values.arrays import ARROW_REFUSALS, Integers
 from headrace.inputs.values.names import arrow_name
 from headrace.inputs.values.sparseness import check_sparseness
 
@@ -26,7 +26,7 @@ UNCONVERTIBLE = pa.struct([("unconvertible value", pa.string())])
 
 _KINDS_MAX = 100  # A union has at most 127 members.
 _NULL_TYPES = {"NoneType", "NaTType", "NAType"}  # pandas has two more Nones.
-_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError, RecursionError)
+_CONVERSION_ERRORS = (*ARROW_REFUSALS, OverflowError, TypeError, ValueError, RecursionError)
 # Python's decimals have no stored size, so leave room for values longer than the first ones.
 DECIMAL_SCALE_MIN = 9
 _NAMED_BY = b"headrace.named_by"

@@ -16,7 +16,7 @@ from headrace.inputs.batch import Batch, ReplayableRejects
 from headrace.inputs.batch_bytes import decode_batch, encode_batch
 from headrace.inputs.fit.fitting import Changes, cast_cells
 from headrace.inputs.roles import Roles
-from headrace.inputs.values.arrays import Integers, Mask, are_complete
+from headrace.inputs.values.arrays import ARROW_REFUSALS, Integers, Mask, are_complete
 from headrace.storage.storage import Storage
 from headrace.table.core.definition import Definition
 from headrace.table.core.journal import REPLAY_STATUSES, TIME, Segment, SegmentCache
@@ -177,7 +177,7 @@ def whole_keys(batch: Batch, key_schema: pa.Schema, roles: Roles) -> tuple[Mask,
         name = next(spellings[alias] for alias in aliases if alias in spellings)
         try:
             values, _ = cast_cells(batch, name, batch.rows[name], column.type, roles)
-        except (InvalidInput, pa.ArrowException):  # Then no replay can read these keys either.
+        except (InvalidInput, *ARROW_REFUSALS):  # Then no replay can read these keys either.
             values = pa.nulls(len(batch.rows), column.type)
         columns.append(values)
     is_whole = are_complete(columns)
