@@ -19,12 +19,13 @@ from headrace.options import HOUR
 
 UNFINISHED = ".tmp"
 
-Stamp = tuple[int, int, int]  # It changes whenever the file is written to or replaced.
+Stamp = tuple[int, int, int]  # Inode, size and time. It changes with any write or replacement.
 
 
 class Mapped(NamedTuple):
     """A file's content, with its checksum and the stamp that the file had before it was read."""
 
+    path: Path
     content: pa.Buffer
     checksum: str
     stamp: Stamp | None
@@ -34,13 +35,29 @@ class Mapped(NamedTuple):
         stamp = stamp_of(path)
         with pa.memory_map(str(path)) as source:
             content = source.read_buffer()
-        return cls(content, checksum_of(content), stamp)
+        return cls(path, content, checksum_of(content), stamp)
 
     @classmethod
     def of_written(cls, path: Path) -> Self:
         # Files' times are coarse, and any later write must change this one's.
         os.utime(path, (time.time() - 1,) * 2)
         return cls.of(path)
+
+    def renamed(self, path: Path) -> Self:
+        """Give the file its name, in place of any file that has it."""
+        return self._replace(path=self.path.replace(path))
+
+    def has_changed(self) -> bool:
+        """Say whether it was written to, replaced or deleted since. This costs one `stat`."""
+        return stamp_of(self.path) != self.stamp
+
+    def may_be_damaged(self) -> bool:
+        """As `has_changed`, but a file that has lost its name is judged by its checksum."""
+        if (stamp := stamp_of(self.path)) == self.stamp:
+            return False
+        is_same_file = stamp and self.stamp and stamp[0] == self.stamp[0]
+        # That one is not read again, because it may have been cut short.
+        return bool(is_same_file) or checksum_of(self.content) != self.checksum
 
     def batches(self) -> list[pa.RecordBatch]:
         """Return the batches of an Arrow file."""

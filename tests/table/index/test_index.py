@@ -8,7 +8,9 @@ from deltalake import DeltaTable, write_deltalake
 
 import headrace
 from headrace import Table
+from headrace.table.index import shard_index
 from headrace.table.index.index_run import Run
+from headrace.table.index.run_merge import RunMerge
 from support.readers import values
 from support.tables import counts, rows
 
@@ -142,6 +144,22 @@ def test_damage_just_before_a_look_up_fails_the_write_and_no_later_one(path, mon
             table.upsert(rows(range(100), v=1))
 
     assert counts(table.upsert(rows(range(100), v=2))) == {"updated": 100}
+
+
+def test_damage_during_a_merge_never_gets_a_sound_checksum(path, monkeypatch):
+    monkeypatch.setattr(shard_index, "UNSTORED_ENTRIES_MAX", 0)
+    monkeypatch.setattr(shard_index, "_MERGE_WIDTH", 2)
+    table, merged = Table.create(path, key="id"), RunMerge._merged
+    table.upsert(rows(range(1000), v=0))
+    (run,) = stored_runs()
+    table.upsert(rows([1000], v=0))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunMerge, "_merged", lambda *given: zero_in_place(run) or merged(*given))
+        with pytest.raises(headrace.StorageError, match="changed while it was being read"):
+            table.upsert(rows([1001], v=0))
+
+    assert counts(table.upsert(rows(range(1000), v=1))) == {"updated": 1000}
 
 
 def test_a_run_that_another_process_has_deleted_for_its_damage_is_not_used(path):

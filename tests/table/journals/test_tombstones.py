@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace import Table
+from headrace import StorageError, Table
 from headrace.table.core import journal
 from headrace.table.journals import tombstones
 from support.model import Model
@@ -67,6 +67,53 @@ def test_a_damaged_or_missing_copy_is_built_again(path, damage, is_reopened):
 
     writer = Table.open(path) if is_reopened else table
     assert counts(writer.upsert(rows(range(41), n=1))) == {"stale": 40, "inserted": 1}
+
+
+def zero(file):
+    with file.open("r+b") as opened:
+        opened.write(bytes(file.stat().st_size))
+
+
+def zero_and_delete(file):
+    zero(file)
+    file.unlink()
+
+
+def replace_with_its_like(file):
+    """As a process does that has sorted the same segment at the same time."""
+    (like := file.with_suffix(".tmp")).write_bytes(file.read_bytes())
+    like.replace(file)
+
+
+def stale_write_with(change, path, monkeypatch):
+    """Return a write that changes the copy between its check and its use."""
+    table, hashes_in = Table.create(path, key="id", sequence="n"), tombstones.hashes_in
+    table.delete(rows(range(40), n=5))
+    table.upsert(rows([0], n=1))
+    files = cached()
+
+    def changing(records):
+        while files:
+            change(files.pop())
+        return hashes_in(records)
+
+    monkeypatch.setattr(tombstones, "hashes_in", changing)
+    return lambda: counts(table.upsert(rows(range(40), n=1)))
+
+
+@pytest.mark.parametrize("damage", [zero, zero_and_delete])
+def test_damage_to_a_copy_in_use_fails_the_write_and_no_later_one(path, monkeypatch, damage):
+    write = stale_write_with(damage, path, monkeypatch)
+
+    with pytest.raises(StorageError, match="changed while it was being read"):
+        write()
+
+    assert write() == {"stale": 40}
+
+
+@pytest.mark.parametrize("change", [Path.unlink, replace_with_its_like])
+def test_another_process_may_delete_or_replace_a_copy_that_is_in_use(path, monkeypatch, change):
+    assert stale_write_with(change, path, monkeypatch)() == {"stale": 40}
 
 
 def test_a_new_process_uses_the_copy_and_removes_it_with_its_segment(path, clock):

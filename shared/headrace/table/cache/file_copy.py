@@ -11,7 +11,7 @@ import pyarrow as pa
 from headrace.failpoints import Failpoint
 from headrace.inputs.values.arrays import Integers
 from headrace.parallel import gather
-from headrace.storage.cache_files import Mapped, stamp_of, unfinished_file
+from headrace.storage.cache_files import Mapped, unfinished_file
 
 # Passes the unfinished file, before each batch of a copy is written to it.
 BEFORE_BATCH = Failpoint("before a batch of a copy")
@@ -26,15 +26,15 @@ _SPARED_BYTES = 1 << 30  # The table may be on the same disk, and its commits ne
 class FileCopy:
     """A checked copy of all of a file's rows, masked ones too, so that row numbers hold in it."""
 
-    def __init__(self, path: Path, mapped: Mapped) -> None:
-        self.path, self._stamp, self._batches = path, mapped.stamp, mapped.batches()
+    def __init__(self, file: Mapped) -> None:
+        self.file, self._batches = file, file.batches()
         self._starts = np.cumsum([0, *map(len, self._batches)])
 
     @classmethod
     def open(cls, path: Path) -> "FileCopy | None":
         """Map a copy and check all of it. Return None if it is damaged."""
         mapped = Mapped.of(path)
-        return cls(path, mapped) if path.name.endswith(_ending(mapped)) else None
+        return cls(mapped) if path.name.endswith(_ending(mapped)) else None
 
     @classmethod
     def write(
@@ -49,11 +49,7 @@ class FileCopy:
                     _check_room(folder, batch.nbytes)
                     writer.write_table(batch)
             mapped = Mapped.of_written(unfinished)
-            return cls(unfinished.rename(folder / (stem + _ending(mapped))), mapped)
-
-    def has_changed(self) -> bool:
-        """Say whether it was written to or deleted since it was checked. This costs one `stat`."""
-        return stamp_of(self.path) != self._stamp
+            return cls(mapped.renamed(folder / (stem + _ending(mapped))))
 
     def take(self, columns: list[str], positions: Integers) -> pa.Table | None:
         """Return the rows at these ascending positions, or None if it cannot vouch for them."""
@@ -64,8 +60,8 @@ class FileCopy:
         for n in np.flatnonzero(np.diff(cuts)).tolist():
             own = positions[cuts[n] : cuts[n + 1]] - self._starts[n]
             pieces.append(self._batches[n].select(columns).take(own))
-        AFTER_TAKE(self.path)
-        return None if self.has_changed() else pa.Table.from_batches(pieces)
+        AFTER_TAKE(self.file.path)
+        return None if self.file.has_changed() else pa.Table.from_batches(pieces)
 
 
 def _check_room(folder: Path, size: int) -> None:

@@ -98,7 +98,7 @@ class PatchCache:
             self._mapped, self._schema = {}, digest
         names = {_digest(file): file for file in files}
         for name in names.keys() & self._mapped.keys():
-            if self._mapped[name].has_changed():
+            if self._mapped[name].file.has_changed():
                 del self._mapped[name]
         missing = [name for name in names if name not in self._mapped]
         if missing := missing[: _MAPPED_MAX - len(self._mapped)]:

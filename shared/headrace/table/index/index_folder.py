@@ -200,9 +200,9 @@ class IndexFolder:
                 self._writing.discard(unfinished)
 
     def _finish(self, unfinished: Path, version: int, kind: str) -> tuple[Path, pa.Buffer]:
-        content, checksum, stamp = Mapped.of_written(unfinished)
-        name = f"{version}-{unfinished.stem}-{checksum}.{_FORMAT}.{kind}"
-        path = unfinished.rename(self.path / name)
+        written = Mapped.of_written(unfinished)
+        name = f"{version}-{unfinished.stem}-{written.checksum}.{_FORMAT}.{kind}"
+        path, content, _, stamp = written.renamed(self.path / name)
         self._known[path] = stamp
         return path, content
 
@@ -234,7 +234,7 @@ class IndexFolder:
 
     def _open(self, path: Path) -> Stored | None:
         with suppress(OSError):
-            content, checksum, stamp = Mapped.of(path)
+            _, content, checksum, stamp = Mapped.of(path)
             if _is_sound(path, checksum):
                 self._known[path] = stamp
                 read = index_file.read_run if path.suffix == ".run" else index_file.read_forwarding

@@ -15,10 +15,8 @@ import pyarrow as pa
 from headrace.storage.cache_files import (
     UNFINISHED,
     Mapped,
-    Stamp,
     changed_in_use,
     is_abandoned,
-    stamp_of,
     unfinished_file,
 )
 from headrace.table.core.journal import Segment
@@ -29,14 +27,10 @@ logger = logging.getLogger(__name__)
 
 
 class _Opened(NamedTuple):
-    """A segment's batches, with the file that they are mapped from and its stamp."""
+    """A segment's batches, with the file that they are mapped from, if any."""
 
     batches: list[pa.RecordBatch]
-    path: Path | None = None
-    stamp: Stamp | None = None
-
-    def has_changed(self) -> bool:
-        return self.path is not None and stamp_of(self.path) != self.stamp
+    file: Mapped | None = None
 
 
 class SegmentFolder:
@@ -70,14 +64,14 @@ class SegmentFolder:
     ) -> Iterator[list[pa.RecordBatch]]:
         """Yield the batches that `make` yields for a segment, calling it if no file has them."""
         name = _name_of(segment)
-        if name not in self._opened or self._opened[name].has_changed():
-            self._opened.pop(name, None)
+        opened = self._opened.pop(name, None)
+        if opened is None or (opened.file and opened.file.has_changed()):
             folder = self._locate()
-            self._opened[name] = _open_stored(folder, name) or _store(folder, name, make)
-        opened = self._opened[name]
+            opened = _open_stored(folder, name) or _store(folder, name, make)
+        self._opened[name] = opened
         yield opened.batches
-        if opened.has_changed():
-            raise changed_in_use(opened.path)
+        if opened.file and opened.file.may_be_damaged():
+            raise changed_in_use(opened.file.path)
 
 
 def _name_of(segment: Segment) -> str:
@@ -95,7 +89,7 @@ def _open_stored(folder: Path, name: str) -> _Opened | None:
         if path.name.startswith(f"{name}.") and path.suffix == _SUFFIX:
             with suppress(OSError):
                 if path.name == _file_name(name, mapped := Mapped.of(path)):
-                    return _Opened(mapped.batches(), path, mapped.stamp)
+                    return _Opened(mapped.batches(), mapped)
                 logger.warning("The cache's file %s is damaged, so it is built again.", path)
                 path.unlink()
     return None
@@ -111,8 +105,8 @@ def _store(folder: Path, name: str, make: Callable[[], Iterator[pa.RecordBatch]]
                 for batch in batches:
                     file.write_batch(batch)
             mapped = Mapped.of_written(path)
-            finished = path.replace(folder / _file_name(name, mapped))
-        return _Opened(mapped.batches(), finished, mapped.stamp)
+            mapped = mapped.renamed(folder / _file_name(name, mapped))
+        return _Opened(mapped.batches(), mapped)
     except OSError as error:
         logger.warning("Keeping the %s in memory; set HEADRACE_CACHE_DIR: %s", folder.name, error)
         return _Opened(list(make()))
