@@ -160,11 +160,8 @@ def _check(
 def _open_or_define(table: TableConfig) -> tuple[TableView, bool]:
     try:
         return declare.open_or_define(table.path, table.flags, sets_any_option=True)
-    except InvalidUsage as error:
-        # The refusal of what only a new table can have. Most likely, the first was mistyped.
-        if str(error).endswith("use a new table.") and _has_had_no_row(
-            storage := Storage(table.path)
-        ):
+    except declare.NeedsNewTable as error:
+        if _has_had_no_row(storage := Storage(table.path)):  # Most likely, the first was mistyped.
             raise InvalidUsage(
                 f"{error} This one has never had a row, so you can stop the service, delete "
                 f"{storage.location}, and start again. Its rejects go with it, and its files and "

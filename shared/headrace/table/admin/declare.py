@@ -42,6 +42,10 @@ from headrace.table.core.transaction import Transaction, transact
 from headrace.table.core.view import TableView
 
 
+class NeedsNewTable(InvalidUsage):
+    """The declaration differs from the table in something that cannot be changed."""
+
+
 def with_rules(
     definition: Definition, shaping: DeclaredShaping, merging: DeclaredMerging
 ) -> Definition:
@@ -224,7 +228,7 @@ def _check_agreement(
 
     def refuse(flag: str, stored: object) -> InvalidUsage:
         has = f"with {flag} {shlex.quote(str(stored))}" if stored else f"without that {flag}"
-        return InvalidUsage(
+        return NeedsNewTable(
             f"Table {view.storage.location} was created {has}; leave the flag out, or use a "
             "new table."
         )
@@ -236,7 +240,7 @@ def _check_agreement(
     ]:
         if given is not None and not _are_same_columns(given, stored):
             if stored == [",".join(given)]:
-                raise InvalidUsage(
+                raise NeedsNewTable(
                     f"Table {view.storage.location} was created with the one column "
                     f"{stored[0]!r} for {flag}; delete it if it has no rows, or use a new table."
                 )
@@ -255,7 +259,7 @@ def _check_agreement(
         if (found := known.get(name.lower())) is None:
             raise refuse("--type", None)
         if found != kind:
-            raise InvalidUsage(
+            raise NeedsNewTable(
                 f"Column {name!r} of {view.storage.location} is {type_name(found)} already; "
                 "leave --type out, or use a new table."
             )

@@ -80,8 +80,12 @@ def read_subscription(storage: Storage, name: str) -> Subscribed | None:
 def read_subscriptions(storage: Storage) -> dict[str, Subscribed]:
     names = (name.removesuffix(".json") for name in storage.names(FOLDER))
     found = ((name, read_subscription(storage, name)) for name in names if _NAME.fullmatch(name))
-    stored = {name: subscribed for name, subscribed in found if subscribed is not None}
-    if stored:  # Vacuum and erase take away what these positions have passed.
+    return {name: subscribed for name, subscribed in found if subscribed is not None}
+
+
+def read_durable_subscriptions(storage: Storage) -> dict[str, Subscribed]:
+    """For whoever deletes what they have passed: a power cut cannot take these positions back."""
+    if stored := read_subscriptions(storage):
         storage.make_found_durable(_path(min(stored)))
     return stored
 

@@ -25,7 +25,7 @@ from headrace.storage.storage import Storage
 from headrace.table.core.documents import DEFINITION, STATE, STATE_ROOT, document, encode_document
 from headrace.table.core.journal import FOLDED, TOMBSTONES
 from headrace.table.core.state import TableState
-from headrace.table.core.subscriptions import read_subscriptions
+from headrace.table.core.subscriptions import read_durable_subscriptions
 from headrace.table.core.transaction import UNCOMMITTED_SECONDS_MAX, leave_format_1, transact
 from headrace.table.core.trusted_time import TrustedTime
 from headrace.table.core.view import TableView
@@ -229,7 +229,8 @@ def _find_garbage(
             latest + 1 - view.options.history_max_versions, settled, version_at(now - theirs)
         )
     wanted = max(surely_at(now - retention), capped)
-    if bases := [found.position.base_version for found in read_subscriptions(storage).values()]:
+    subscribed = read_durable_subscriptions(storage).values()
+    if bases := [each.position.base_version for each in subscribed]:
         spared_from = surely_at(now - view.options.subscription_retention)
         wanted = min([wanted, *(max(base, 0) for base in bases if max(base, 0) >= spared_from)])
     expired: set[str] = set()

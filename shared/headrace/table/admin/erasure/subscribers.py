@@ -8,7 +8,7 @@ from headrace.table.admin.erasure.dead_files import DeadFiles
 from headrace.table.core.subscriptions import (
     FeedPosition,
     Subscribed,
-    read_subscriptions,
+    read_durable_subscriptions,
     write_subscription,
 )
 from headrace.table.core.view import TableView
@@ -18,7 +18,7 @@ _LOOK_SECONDS = 0.1
 
 
 def behind(view: TableView, oldest: int) -> dict[str, Subscribed]:
-    found = read_subscriptions(view.storage).items()
+    found = read_durable_subscriptions(view.storage).items()
     return {name: each for name, each in found if oldest and each.position.base_version < oldest}
 
 
