@@ -306,6 +306,23 @@ def test_a_push_that_is_declared_lost_cannot_be_committed_by_a_stalled_worker(ri
     assert (receipt.state, len(rig.table.to_arrow())) == ("lost", 0)
 
 
+def test_a_push_that_one_group_has_called_lost_is_passed_over_by_another(rig):
+    """After a failover, a group may still be reading the old master, which has the push."""
+    rig, keys = rig(2, schema=COLUMNS), names.inbox_keys("t")
+    redis, receipt = rig.server.client, rig.client.upsert("t", rows(range(20)))
+    for key in keys:
+        redis.rename(key, f"old {key}")
+    assert (receipt.state, rig.groups[1].drain("t")) == ("unknown", "1 pushes")
+    for key in keys:
+        redis.rename(f"old {key}", key)
+
+    assert rig.groups[0].drain("t") == "1 pushes"
+
+    with pytest.raises(headrace.ReceiptLost):
+        rig.wait(receipt)
+    assert (len(rig.table.to_arrow()), rig.rejects()) == (0, [])
+
+
 def test_a_redis_that_lost_its_tail_neither_repeats_nor_skips_a_push(rig, path):
     rig = rig()
     old = rig.client.upsert("t", rows([1], v="old"))
