@@ -1,3 +1,4 @@
+import json
 import time
 from dataclasses import replace
 from itertools import product
@@ -15,7 +16,7 @@ from headrace.cluster.core.fills import RedisFillStore
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import Routing, follow_routing
 from headrace.cluster.core.transport.connection import check_redis
-from headrace.cluster.core.transport.wakeups import Wakeups
+from headrace.cluster.core.transport.wakeups import Wakeups, publisher
 from headrace.cluster.worker.jobs import BEFORE_JOB, Jobs
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.transaction import transact
@@ -254,3 +255,12 @@ def test_a_sentinel_that_is_down_is_reported_in_one_short_line():
         check_redis(f"sentinel://127.0.0.1:{free_port()}/main/0")
 
     assert len(str(raised.value)) < 250
+
+
+def test_a_task_has_no_expiry_for_a_workers_clock_to_judge(redis_server):
+    publisher(redis_server.url)(names.POLL, QUEUE, ["orders"])
+
+    message = json.loads(redis_server.client.rpop(QUEUE))
+
+    assert (message["headers"]["task"], message["headers"].get("expires")) == (names.POLL, None)
+    assert "expiration" not in message["properties"]

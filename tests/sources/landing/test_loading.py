@@ -65,6 +65,19 @@ def test_a_file_waits_until_it_has_settled_and_none_overtakes_it(landing, path, 
     assert folder.poll() == 2
 
 
+def test_a_file_waits_only_the_settle_time_after_the_clock_is_set_back(landing, path, clock):
+    Table.create(path, key="id", options={"settle_time": "1h"})
+    folder = Landing(landing, path, clock)
+    clock.now += 10**6
+    drop(landing, "a.csv", "id\n1\n", modified=clock.now)
+    assert folder.poll() == 0
+
+    clock.now -= 10**6
+    assert folder.poll() == 0
+    clock.now += 3601
+    assert folder.poll() == 1
+
+
 def test_a_fresh_copy_with_an_old_date_waits_too(landing, path):
     Table.create(path, key="id", options={"settle_time": "1h"})
     drop(landing, "a.csv", "id\n1\n", modified=time.time() - 7200)

@@ -86,6 +86,24 @@ def test_the_91st_key_makes_the_first_request_and_the_interval_holds_the_second(
     assert rig.requests == [ONLY, ONLY]
 
 
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_refresh_does_not_wait_for_a_clock_that_was_ahead(rig, clock, has_failed):
+    rig = rig(target_row_num=100, empty_bucket_threshold=10)
+    rig.write(range(91))
+    clock.now += 30 * DAY
+    if has_failed:
+        with pytest.raises(ZeroDivisionError):
+            rig.refresh_during(lambda: 1 / 0)
+    else:
+        rig.refresher.run_all_now()
+    assert rig.refresher.is_backing_off() == has_failed
+
+    clock.now -= 30 * DAY
+    rig.write([91])
+
+    assert (rig.requests, rig.refresher.is_backing_off()) == ([ONLY, ONLY], False)
+
+
 @pytest.mark.parametrize(("threshold", "requests"), [(-1, []), (0, [ONLY])])
 def test_the_threshold_may_be_off_or_wait_for_a_full_bucket(rig, threshold, requests):
     rig = rig(target_row_num=100, empty_bucket_threshold=threshold)
