@@ -10,8 +10,13 @@ from campaign.tables import PARTITIONS
 
 
 class InboxCursor:
-    def __init__(self, producer, entries):
-        self._producer, self._asked, self._done = producer, set(), set()
+    """The cells of a table share `lost`: the pushes that one was asked about before it read them.
+
+    Its answer binds the others, which may still find such a push on a master that was cut off.
+    """
+
+    def __init__(self, producer, entries, lost):
+        self._producer, self._lost, self._read, self._done = producer, lost, set(), set()
         self._unread = {}
         for (era, time), entry in sorted(entries.items(), reverse=True):
             self._unread.setdefault(era, []).append((time, *entry))
@@ -21,9 +26,11 @@ class InboxCursor:
             while (unread := self._unread.get(era)) and unread[-1][0] <= last:
                 _, push, is_question = unread.pop()
                 number = self._producer.numbers[push]
-                if is_question:  # A push that comes after the question about it stays lost.
-                    self._asked.add(push)
-                elif push not in self._asked and number not in self._done:
+                if is_question:
+                    self._lost |= {push} - self._read
+                    continue
+                self._read.add(push)
+                if push not in self._lost and number not in self._done:
                     self._done.add(number)
                     yield number, [self._producer.pushes[number]]
 

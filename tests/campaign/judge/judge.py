@@ -34,10 +34,11 @@ class Judge:
     def _check_table(self, spec):
         load, folder = self._load, self._cluster.site.control / "kept" / spec.path
         self._cluster.lake.copy(spec.path, folder)
+        lost = set()
 
         def cursor_for(source):
             if source == "inbox":
-                return InboxCursor(load.producers[spec.name], self._entries[spec.name])
+                return InboxCursor(load.producers[spec.name], self._entries[spec.name], lost)
             if source == "postgres":
                 return DatabaseCursor(self._changes)
             if source == f"kafka:{TOPIC}":
