@@ -104,6 +104,16 @@ def test_a_reader_or_a_feed_starts_despite_a_mistake_in_another_section(tmp_path
     assert "tables.bad.shards" in reporter.note.call_args.args[0]
 
 
+def test_a_feed_that_cannot_start_names_its_own_mistake_too(tmp_path):
+    (file := tmp_path / "headrace.toml").write_text(
+        'tables = {t = {path = "t", key = "id"}, bad = {path = "b", shards = "many"}}\n'
+        'subscriptions.f = {tables = "t", since = "x"}\n'
+    )
+
+    with pytest.raises(InvalidUsage, match=r"(?s)tables.bad.shards.*subscriptions.f.since"):
+        declared.run_feeds(str(file), mock.Mock(), redis_url=None, state_dir=None)
+
+
 def test_a_table_may_lie_in_a_lake_beside_the_mirrored_ones(tmp_path):
     (file := tmp_path / "headrace.toml").write_text(
         'tables = {a = {path = "lake/a", key = "id"}, b = {path = "lake/own/b", key = "id"}}\n'

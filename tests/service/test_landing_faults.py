@@ -84,6 +84,7 @@ def test_a_file_that_kills_its_worker_blocks_neither_later_files_nor_another_tab
     done = cli("run", landing, path, "--once", *redis, status=3)
 
     assert "poison.csv: reading it stopped the worker 3 times" in done.stderr
+    assert "The worker keeps dying in headrace.load; check its memory" in done.stderr
     assert (values(path), values(other)) == ({0: "before", 2: "after"}, {1: "other"})
     assert cli.json("files", path, "poison.csv")["status"] == "rejected"
 

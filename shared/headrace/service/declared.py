@@ -6,7 +6,7 @@ from collections.abc import Callable
 from headrace.cluster.core.transport import settings
 from headrace.cluster.core.transport.connection import check_redis, connect, reporting_outages
 from headrace.errors import InvalidUsage
-from headrace.service.configuration.config import Config, read_config, state_dir_of
+from headrace.service.configuration.config import Config, read_sections, state_dir_of
 from headrace.service.configuration.live_config import LiveConfig
 from headrace.service.mirror_watch import MirrorWatch
 from headrace.service.processes import (
@@ -131,7 +131,8 @@ def run_readers(
 
 def _read_for(file: str, reporter: Reporter, own: Callable[[Config], object]) -> Config:
     """Read the file for a part. A mistake stops that only if none of its own sections is sound."""
-    config = read_config(file, unless=own)
+    if (config := read_sections(file)).mistakes and not own(config):
+        raise InvalidUsage("\n".join(config.mistakes.values()))
     for mistake in config.mistakes.values():
         reporter.note(f"Not taken up: {mistake}")
     return config

@@ -19,7 +19,7 @@ from headrace.table.core.journal import IDEMPOTENCY, RECEIPTS
 from headrace.table.core.provenance import Provenance
 from headrace.table.core.state import Position
 from headrace.table.journals.idempotency import RecordedWrite, WriteJournal, not_done, write_records
-from headrace.table.write.crash_guard import STRIKES_MAX, CrashGuard
+from headrace.table.write.crash_guard import FATAL, CrashGuard
 from headrace.table.write.report import Report
 from headrace.table.write.source import Piece, Positions, Source, SourceRecords
 from headrace.table.write.writer import Writer
@@ -209,7 +209,7 @@ class InboxSource(Source[PushPiece]):
                 view.options.push_max_bytes,
             )
             if (push := guard.decode(entry.header.push, read)) is None:
-                reason = f"Reading the push stopped the worker {STRIKES_MAX} times; check its rows."
+                reason = f"Reading the push {FATAL}; check its rows, and the worker's memory."
                 push = Push(entry, frozenset(owed), verdicts=verdicts).refused(InvalidInput(reason))
             yield PushPiece.of(push, next(ends), ends_commit=count % ENTRIES_AT_ONCE == 0)
 

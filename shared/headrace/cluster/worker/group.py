@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -258,7 +258,8 @@ class Group:
             return outcome
 
         def job(turn: Turn) -> str:
-            outcome = self._jobs.run(task, name, partial(work_and_notice, turn))
+            with self._jobs.after_crash(task, name) if turn.is_suspect else nullcontext():
+                outcome = self._jobs.run(task, name, partial(work_and_notice, turn))
             if is_write and not isinstance(outcome, Failed):
                 with suppress(RedisError):
                     note_load(self._redis, name, time.monotonic() - turn.started)

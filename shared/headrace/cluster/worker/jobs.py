@@ -1,7 +1,8 @@
 """What every task for a table does around its work: find the table, and report how it went."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -74,6 +75,19 @@ class Jobs(Generic[Opened]):
         except RedisError as error:
             return Failed(describe_outage(error))
         return outcome
+
+    @contextmanager
+    def after_crash(self, task: str, name: str) -> Iterator[None]:
+        """Run a job that the last process died in. If it keeps dying, the status says so."""
+        with suppress(RedisError):
+            if self.registry.count_unfinished(name, f"{task} {self.queue}"):
+                message = f"The worker keeps dying in {task}; check its memory, and its log."
+                # The crash guard may yet find the cause, so these must not add up to a lasting one.
+                self.registry.note_success(name, task, self.queue)
+                self.registry.note_failure(name, task, self.queue, message, is_transient=True)
+        yield
+        with suppress(RedisError):
+            self.registry.note_ended(name, f"{task} {self.queue}")
 
     def opened(self, registration: Registration) -> Opened:
         name = registration.name

@@ -49,6 +49,7 @@ class Turn:
     """One job's turn at its table."""
 
     call: Call
+    is_suspect: bool = False  # The last process died in this job.
     started: float = field(default_factory=time.monotonic)
     renewed: float | None = None
     is_wanted: bool = False  # Other work waits for it, so it should pause once it has done some.
@@ -102,7 +103,7 @@ class Turns:
                 return f"waits for {min(task for task, _ in held_up)}"
         if is_alone := is_suspect():
             wait([turn.future for turn in self._want_all()])
-        turn = self._turns[table] = Turn(call)
+        turn = self._turns[table] = Turn(call, is_suspect=is_alone)
         with _starting_a_thread():
             turn.future = self._pool.submit(self._take, turn, job)
         with suppress(SoftTimeLimitExceeded):

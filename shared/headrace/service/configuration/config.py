@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import product
@@ -76,9 +76,9 @@ class Config:
     mistakes: dict[str, str]  # Of the sections that are left out.
 
 
-def read_config(name: str, *, unless: Callable[[Config], object] = lambda config: False) -> Config:
-    """Raise at the file's first mistake, `unless` its sound sections are enough."""
-    if (config := read_sections(name)).mistakes and not unless(config):
+def read_config(name: str) -> Config:
+    """Raise at the file's first mistake."""
+    if (config := read_sections(name)).mistakes:
         raise InvalidUsage(next(iter(config.mistakes.values())))
     return config
 

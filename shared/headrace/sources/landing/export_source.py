@@ -27,7 +27,7 @@ from headrace.table.core.fence import PositionMoved
 from headrace.table.core.provenance import Provenance
 from headrace.table.sync.comparison import Comparison, ExportChunk
 from headrace.table.sync.verdict import Terms, check_syncable
-from headrace.table.write.crash_guard import STRIKES_MAX, CrashGuard, crash_marker
+from headrace.table.write.crash_guard import FATAL, CrashGuard, crash_marker
 from headrace.table.write.report import Report
 from headrace.table.write.source import Positions, Source, SourceRecords
 
@@ -191,7 +191,7 @@ class ExportSource(Source[ExportPiece]):
             label = f"{self.name} {self._batch} {number}"
             if (chunk := self._guard.decode(label, lambda: next(chunks, _END))) is None:
                 raise InvalidInput(
-                    f"Reading the export stopped the worker {STRIKES_MAX} times; check its files."
+                    f"Reading the export {FATAL}; check its files, and the worker's memory."
                 )
             if chunk is _END:
                 return

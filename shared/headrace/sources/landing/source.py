@@ -19,7 +19,7 @@ from headrace.sources.landing.parts import FilePart, read_parts
 from headrace.sources.landing.seen_log import FilePosition, SeenLog
 from headrace.table.core.fence import PositionMoved
 from headrace.table.core.provenance import Provenance
-from headrace.table.write.crash_guard import STRIKES_MAX, CrashGuard
+from headrace.table.write.crash_guard import FATAL, CrashGuard
 from headrace.table.write.report import Report
 from headrace.table.write.source import Piece, Positions, Source, SourceRecords
 
@@ -142,7 +142,10 @@ class FolderSource(Source[FilePiece]):
             yield Fetched(part, part.to_write().size, is_last=part.next is None)
 
     def _read_singly(self, files: list[FilePart], guard: CrashGuard) -> Iterator[FilePart]:
-        reason = f"reading it stopped the worker {STRIKES_MAX} times; check the file."
+        reason = (
+            f"reading it {FATAL}; check the file and the worker's memory, and load it again with "
+            "'headrace files --reload'."
+        )
         for unread in files:
             parts, start = read_parts(self._folder.storage, unread, self._settings), unread.start
             while start != unread.next_file:

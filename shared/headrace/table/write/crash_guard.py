@@ -18,7 +18,8 @@ from headrace.inputs.fit.conform import conform
 from headrace.inputs.fit.shaping.hashing import HashKeyError
 from headrace.table.core.view import TableView
 
-STRIKES_MAX = 3
+_STRIKES_MAX = 3
+FATAL = f"stopped the worker {_STRIKES_MAX} times"  # What is said of input that is given up.
 LOADING, DRAINING = "loading", "draining"  # The folders of the markers, for files and for pushes.
 
 
@@ -63,7 +64,7 @@ class CrashGuard:
         """Return a piece, or None without reading it if that has been fatal too often."""
         if not self.is_careful:
             return read()
-        if self._strikes[label] >= STRIKES_MAX:
+        if self._strikes[label] >= _STRIKES_MAX:
             return None
         self._strikes[label] += 1
         self._store()
