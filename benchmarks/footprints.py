@@ -1,0 +1,106 @@
+"""What the guides say that an operation needs for each row, in memory and on disk.
+
+python benchmarks/footprints.py [--rows N]
+
+Each runs in a new process, on a table of N rows and on one of three times as many. The figure is
+the difference in the peak of private memory, divided by the difference in rows.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import headrace
+from measuring import disk_use, private_bytes
+from orders import KEY, generate_orders
+
+PREAMBLE = """
+import sys, headrace, polars as pl
+path, count = sys.argv[1], int(sys.argv[2])
+table, rows = headrace.Table.open(path), pl.scan_parquet(path + ".parquet")
+"""
+# Version 0 has the rows, version 1 replaces them all, and a full compaction follows.
+OPERATIONS = {
+    "verify": "assert not table.verify().problems",
+    "A feed's scan of the commit": """
+events = 0
+with headrace.subscribe([path], since=1, memory_quota="16MiB") as feed:
+    for batch in feed:
+        events += len(batch.rows) if batch.rows else 0
+        batch.ack()
+assert events == 2 * count, events
+""",
+    "A sync that changes nothing": "assert table.sync(rows).unchanged == count",
+    "A stream of rejected rows": """
+bad = rows.with_columns(id=pl.lit(None, pl.Int64))
+assert table.upsert(bad, on_bad_rows="reject").rejected == count
+""",
+    "restore": "assert table.restore(version=0).updated == count",
+}
+
+
+def peak_of(code, *arguments):
+    command, peak = [sys.executable, "-c", PREAMBLE + code, *map(str, arguments)], 0
+    with psutil.Popen(command) as process, suppress(psutil.NoSuchProcess):
+        while process.poll() is None:
+            peak = max(peak, private_bytes(process))
+            time.sleep(0.02)
+    if process.wait():
+        raise subprocess.CalledProcessError(process.returncode, code)
+    return peak
+
+
+def peaks(folder, count):
+    random, path = np.random.default_rng(0), folder / str(count)
+    table = headrace.Table.create(path, key="id")
+    for _ in range(2):
+        table.upsert(rows := pa.table({"id": np.arange(count), "amount": random.random(count)}))
+    table.compact(full=True)
+    pq.write_table(rows, f"{path}.parquet", row_group_size=100_000)
+    return np.array([peak_of(code, path, count) for code in OPERATIONS.values()])
+
+
+def on_disk(folder, count):
+    orders, cache = generate_orders(count, folder), Path(os.environ["HEADRACE_CACHE_DIR"])
+    table = headrace.Table.create(folder / "orders", key=KEY, options={"patch_cache": True})
+    table.upsert(orders)
+    stored = sum(file.stat().st_size for file in (folder / "orders").glob("*.parquet"))
+    before = disk_use(cache)[1]
+    table.sync(orders)
+    digests = disk_use(cache)[1] - before
+    table.patch(orders.select([KEY, "o_totalprice"]).take(np.arange(0, count, 1000)))
+    copies = disk_use(cache)[1] - before - digests
+    print(f"On disk, for {count:,} TPC-H orders:")
+    print(f"  A sync's digests take {digests / count:.1f} bytes a row.")
+    print(f"  The patch cache is {copies / stored:.1f} times as large as the Parquet files.")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--folder", help="where to write; use a real disk, not tmpfs")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+        os.environ["HEADRACE_CACHE_DIR"] = f"{scratch}/cache"
+        on_disk(Path(scratch), arguments.rows)
+        few, many = (peaks(Path(scratch), times * arguments.rows) for times in (1, 3))
+    print("Peaks of private memory, and the bytes for each further row:")
+    for name, low, high in zip(OPERATIONS, few, many, strict=True):
+        each = (high - low) / (2 * arguments.rows)
+        print(f"  {name:30}{low / 1e6:7,.0f} MB{high / 1e6:7,.0f} MB{each:7.0f}")
+
+
+if __name__ == "__main__":
+    main()
