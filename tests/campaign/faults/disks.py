@@ -102,11 +102,12 @@ def _caches(scene):
     return scene.chance.choice(scene.load.wait(find, "a cache"))
 
 
-def _damage_at_rest(scene, how):
+def _damage_at_rest(scene, how, bytes_min=0):
     """As a disk does it, which leaves the files' times alone."""
     host, _ = _caches(scene)
     with host.off():
         files = host.disk.path.glob(".headrace/group*/index/*/*/*.*")
+        files = [file for file in files if file.stat().st_size >= bytes_min]
         _damage(scene.chance, files, how, keeps_times=True)
 
 
@@ -121,6 +122,7 @@ def flip_bits_at_rest(scene):
     _damage_at_rest(scene, _flip_bits)
 
 
-@fault("zero parts of caches at rest")
+@fault("zero parts of caches at rest", needs="large")
 def zero_at_rest(scene):
-    _damage_at_rest(scene, _zero_a_stretch)
+    """In a large file the stretch misses the footer, so nothing but a checksum shows it."""
+    _damage_at_rest(scene, _zero_a_stretch, 64 << 10)
