@@ -249,7 +249,7 @@ def test_pgbench_and_a_mix_of_changes_survive_every_fault(own_db, cli, monkeypat
             primary.start()
 
         def fail_over():
-            standby.run("SELECT pg_promote()")
+            standby.promote()
             await_progress()  # The mirror takes commits that the new primary will never have.
             db.close()
             primary.stop()

@@ -382,7 +382,7 @@ def test_a_failover_that_loses_the_slot_and_some_commits_is_mended_by_a_copy(own
     db(TABLE)
     own_mirroring.start()
     with db.server.standby() as standby:
-        standby.run("SELECT pg_promote()")
+        standby.promote()
         own_mirroring.after("INSERT INTO t VALUES (3, 'never replicated')")
         db.close()
         db.server.stop()
@@ -413,7 +413,7 @@ def test_a_failover_slot_goes_on_and_only_tables_that_ran_ahead_are_copied(own_m
         wait_until(is_synced)
         end = db.value("SELECT pg_current_wal_lsn()::text")
         wait_until(lambda: standby.run(f"SELECT pg_last_wal_replay_lsn() >= '{end}'") == "t\n")
-        standby.run("SELECT pg_promote()")
+        standby.promote()
         own_mirroring.after("INSERT INTO ahead SELECT generate_series(1, 1000)")
         db.close()
         db.server.stop()

@@ -84,6 +84,12 @@ class Postgres:
             self._server.send_signal(signal.SIGINT if cleanly else signal.SIGQUIT)
         self._server.wait(60)
 
+    def promote(self):
+        # pg_promote() holds a snapshot, so the replay that comes first can cancel it.
+        command = [self.programs / "pg_ctl", "promote", "-D", self.folder]
+        subprocess.check_output(command, cwd=self.folder, **_USER)
+        wait_until(lambda: self.run("SELECT pg_is_in_recovery()").strip() == "f")
+
     @contextmanager
     def standby(self, *settings):
         """Yield a server that follows this one until it is promoted."""
