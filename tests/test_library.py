@@ -131,7 +131,15 @@ def test_exist_ok_says_what_differs_and_changes_nothing(path, changed, differenc
 
     assert f"it has {difference}. " in str(raised.value)
     assert "--" not in str(raised.value).replace(str(path), "")
+    assert "delete" not in str(raised.value).rpartition("new path.")[2]
     assert table.version == 0
+
+
+def test_exist_ok_says_that_a_table_which_never_had_a_row_can_be_deleted(path):
+    Table.create(path, "idd")
+
+    with pytest.raises(TableExists, match="never had a row, so you can delete it"):
+        Table.create(path, "id", exist_ok=True)
 
 
 def test_exist_ok_takes_neither_a_foreign_table_nor_a_folder_of_files(tmp_path):

@@ -27,7 +27,9 @@ def test_a_table_is_not_created_while_no_landed_file_has_its_key(cli, landing, d
     drop(landing, "a.jsonl", rows([1], v="a"))
     declare("idd")
 
-    (mistake,) = cli.json("check", status=2)["mistakes"]
+    report = cli.json("check", status=2)
+    (mistake,) = report["mistakes"]
+    assert (report["changes"], report["unchanged"]) == ({}, [])
     up(cli)
     wait_until(lambda: "did you mean 'id'" in " ".join(cli.json("status")["problems"]))
     assert "did you mean 'id'" in mistake

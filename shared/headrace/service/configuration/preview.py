@@ -33,9 +33,11 @@ def check_config(file: str, *, redis_url: str | None, state_dir: str | None) -> 
     tables, mistakes = check_tables(config, state, {}, served)
     changes = {name: table.changes for name, table in tables.items() if table.changes}
     warnings = {name: table.warnings for name, table in tables.items() if table.warnings}
+    mistaken = set()
     for name, checked in tables.items():
         for problem in checked.input_problems():
             mistakes[f"{name} {problem}"] = f"{config.file}: tables.{name}: {problem}"
+            mistaken.add(name)
     known = list(tables)
     for mirror in config.mirrors:
         from headrace.sources.postgres.preview import preview
@@ -56,8 +58,8 @@ def check_config(file: str, *, redis_url: str | None, state_dir: str | None) -> 
         if table.name not in known and sections.isdisjoint(mistakes):
             changes[table.name] = ["stop serving it, and keep its files"]
     return ConfigReport(
-        changes=changes,
-        unchanged=[name for name in known if name not in changes],
+        changes={name: each for name, each in changes.items() if name not in mistaken},
+        unchanged=[name for name in known if name not in changes and name not in mistaken],
         warnings=warnings,
         mistakes=list(mistakes.values()),
     )
