@@ -8,20 +8,15 @@ the difference in the peak of private memory, divided by the difference in rows.
 
 import argparse
 import os
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 import headrace
-from measuring import disk_use, private_bytes
+from measuring import disk_use, run_sampled
 from orders import KEY, generate_orders
 
 PREAMBLE = """
@@ -49,17 +44,6 @@ assert table.upsert(bad, on_bad_rows="reject").rejected == count
 }
 
 
-def peak_of(code, *arguments):
-    command, peak = [sys.executable, "-c", PREAMBLE + code, *map(str, arguments)], 0
-    with psutil.Popen(command) as process, suppress(psutil.NoSuchProcess):
-        while process.poll() is None:
-            peak = max(peak, private_bytes(process))
-            time.sleep(0.02)
-    if process.wait():
-        raise subprocess.CalledProcessError(process.returncode, code)
-    return peak
-
-
 def peaks(folder, count):
     random, path = np.random.default_rng(0), folder / str(count)
     table = headrace.Table.create(path, key="id")
@@ -67,7 +51,7 @@ def peaks(folder, count):
         table.upsert(rows := pa.table({"id": np.arange(count), "amount": random.random(count)}))
     table.compact(full=True)
     pq.write_table(rows, f"{path}.parquet", row_group_size=100_000)
-    return np.array([peak_of(code, path, count) for code in OPERATIONS.values()])
+    return np.array([run_sampled(PREAMBLE + code, path, count)[0] for code in OPERATIONS.values()])
 
 
 def on_disk(folder, count):

@@ -1,9 +1,12 @@
 import os
+import subprocess
+import sys
 import time
 from contextlib import suppress
 
 import matplotlib.pyplot as plt
 import numpy as np
+import psutil
 
 
 def seconds(work, *arguments, **keywords):
@@ -15,6 +18,20 @@ def seconds(work, *arguments, **keywords):
 def private_bytes(process):
     memory = process.memory_info()  # Mapped files count as shared.
     return memory.rss - memory.shared
+
+
+def run_sampled(code, *arguments):
+    """Run code in a new process. Return the peak of its private memory, and its short output."""
+    command, peak = [sys.executable, "-c", code, *map(str, arguments)], 0
+    with psutil.Popen(command, stdout=subprocess.PIPE) as process:
+        with suppress(psutil.NoSuchProcess):
+            while process.poll() is None:
+                peak = max(peak, private_bytes(process))
+                time.sleep(0.02)
+        output = process.stdout.read()
+    if process.wait():
+        raise subprocess.CalledProcessError(process.returncode, code)
+    return peak, output
 
 
 def written_bytes(processes):

@@ -5,12 +5,9 @@ python benchmarks/streams.py [streams] [tombstones] [--rows N] [--tombstones N]
 
 import argparse
 import os
-import re
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +17,7 @@ import pyarrow.parquet as pq
 from deltalake import DeltaTable, QueryBuilder
 
 import headrace
+from measuring import run_sampled
 
 GROUP_ROWS = 100_000
 # The kernel's high-water mark misses no peak, but counts mapped files. The rest is sampled.
@@ -57,14 +55,8 @@ SOURCES = {
 
 def measure(label, path, file, source, expected):
     """Upsert a file in a new process. `expected` is how many rows it inserts and updates."""
-    command = [sys.executable, "-c", MEASURED.format(source), path, file]
-    private = 0
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        while process.poll() is None:
-            found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-            private = max(private, int(found[1]) * 1024 if found else 0)
-            time.sleep(0.02)
-        by_commit, peak, *counts = map(float, process.stdout.read().split())
+    private, output = run_sampled(MEASURED.format(source), path, file)
+    by_commit, peak, *counts = map(float, output.split())
     if counts != expected:
         sys.exit(f"{label}: it inserted and updated {counts} rows, not {expected}.")
     sizes = "".join(f"{size / 1e6:9,.0f} MB" for size in (by_commit, peak, private))
