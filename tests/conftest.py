@@ -79,6 +79,11 @@ def redis_server(tmp_path_factory):
     server.stop()
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("SLOW_TESTS"):
+        pytest.skip("is slow; set SLOW_TESTS=1.")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

@@ -97,6 +97,7 @@ def _expanded(word):
 
 
 @pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=name_of)
+@pytest.mark.slow
 def test_a_pages_examples_do_what_it_says(page, cli, monkeypatch, request):
     if any("postgresql://" in code for _, code, _ in examples_of(page)):
         server = request.getfixturevalue("postgres_servers")(18)

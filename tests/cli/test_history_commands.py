@@ -16,6 +16,7 @@ def lines(done):
     return list(map(json.loads, done.stdout.splitlines()))
 
 
+@pytest.mark.slow
 def test_a_bad_landed_file_is_found_undone_and_not_loaded_again(cli, landing):
     run = "run", landing, "t", "--key", "id", "--sequence", "at", "--once"
     drop(landing, "good.jsonl", rows([1, 2], at=1, v="good"))

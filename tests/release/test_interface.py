@@ -1,5 +1,7 @@
 """Programs that were written against the release keep working: the interface only grows."""
 
+import pytest
+
 from release.interface import declared, printed, read_listing
 
 # Each released fact that no longer holds, with the one that may stand in its place.
@@ -25,6 +27,7 @@ def breaches(released, current):
         )
 
 
+@pytest.mark.slow
 def test_the_interface_has_all_that_was_released(cli):
     assert list(breaches(read_listing(), declared() | printed(cli))) == []
 

@@ -95,6 +95,7 @@ def test_a_copy_that_the_release_adopted_with_other_shards_is_mended(tmp_path, p
     assert counts(Table.open(copy).upsert(rows(range(100)))) == {"updated": 100}
 
 
+@pytest.mark.slow
 def test_files_that_the_release_left_waiting_after_a_restore_load(
     cli, released_cli, tmp_path, landing, path
 ):

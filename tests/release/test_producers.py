@@ -6,6 +6,8 @@ from support.cluster import write_config
 from support.processes import wait_until
 from support.readers import values
 
+pytestmark = pytest.mark.slow
+
 PRODUCER = """
 import headrace
 

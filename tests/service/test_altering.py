@@ -11,6 +11,8 @@ from support.processes import wait_until
 from support.readers import by_key, read_deltalake, values
 from support.tables import counts, rows
 
+pytestmark = pytest.mark.slow
+
 
 def test_producers_and_workers_follow_new_options_without_a_restart(start_cluster, cli):
     client = start_cluster({"t": {}}, groups=1).client

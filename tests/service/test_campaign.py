@@ -12,7 +12,7 @@ import pytest
 from campaign.needs import lacking
 
 TESTS = Path(__file__).parent.parent
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from support.readers import values
 from support.residue import files_holding
 from support.tables import rows
 
+pytestmark = pytest.mark.slow
+
 SECRET = "zz-top-secret"
 
 

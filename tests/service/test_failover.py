@@ -13,6 +13,8 @@ from support.processes import wait_until
 from support.readers import by_key, read_deltalake, values
 from support.tables import counts, open_view, rows
 
+pytestmark = pytest.mark.slow
+
 
 def roles(cluster):
     return sorted(part["role"] for part in cluster.figures()["parts"])

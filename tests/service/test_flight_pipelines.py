@@ -9,6 +9,8 @@ from support.files import drop
 from support.flights import read_flights
 from support.readers import read_duckdb
 
+pytestmark = pytest.mark.slow
+
 GROUPS = ["--shards", 4, "--groups", 2, "--once"]
 # Where each aircraft was last sent. A later line wins a tie, and a repeat starts no version.
 HISTORY = """

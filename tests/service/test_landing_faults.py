@@ -31,6 +31,7 @@ STEPS = {
 pytestmark = pytest.mark.usefixtures("faults")
 
 
+@pytest.mark.slow
 def test_every_process_killed_at_each_step_and_all_local_state_wiped(
     cli, landing, path, monkeypatch
 ):
@@ -68,6 +69,7 @@ def test_every_process_killed_at_each_step_and_all_local_state_wiped(
     assert Landing(landing, path).totals == expected | {"files_loaded": files}
 
 
+@pytest.mark.slow
 def test_a_file_that_kills_its_worker_blocks_neither_later_files_nor_another_table(
     cli, landing, path, tmp_path, redis_server, monkeypatch
 ):
@@ -89,6 +91,7 @@ def test_a_file_that_kills_its_worker_blocks_neither_later_files_nor_another_tab
     assert cli.json("files", path, "poison.csv")["status"] == "rejected"
 
 
+@pytest.mark.slow
 def test_a_folder_that_goes_missing_is_retried(cli, landing, path, tmp_path):
     table = Table.create(path, key="id", options=AT_ONCE)
     drop(landing, "1.csv", "id\n1\n")
@@ -104,6 +107,7 @@ def test_a_folder_that_goes_missing_is_retried(cli, landing, path, tmp_path):
     wait_until(lambda: table.get({"id": 2}))
 
 
+@pytest.mark.slow
 def test_once_takes_several_folders_and_finishes_purging_and_cleaning(cli, landing, path, tmp_path):
     drop(landing, "old.csv", "id\n0\n", modified=time.time() - 200_000)
     drop(landing, "ignored.json", [{"id": 9}])

@@ -14,6 +14,7 @@ from support.tables import counts, open_view, rows
 NO_FLOWER = {"enabled": False}
 
 
+@pytest.mark.slow
 def test_tables_are_added_changed_and_removed_while_another_is_written(cli, landing):
     def declare(said, **top):
         before = cli.stderr.count(said)
@@ -87,6 +88,7 @@ def test_check_says_what_would_change_and_every_mistake_and_changes_nothing(cli)
     assert sorted(cli.folder.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_check_compares_a_draft_with_what_is_served_and_beat_tells_what_stays(cli, redis_server):
     def mistakes():
         return StatusReader(redis_server.url).read()["mistakes"]

@@ -14,6 +14,8 @@ from support.processes import wait_until
 from support.readers import values
 from support.tables import rows
 
+pytestmark = pytest.mark.slow
+
 
 def set_flags(**options):
     return [flag for name, value in options.items() for flag in ("--set", f"{name}={value}")]

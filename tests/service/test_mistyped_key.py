@@ -21,6 +21,7 @@ def declare(cli, landing):
     return declare
 
 
+@pytest.mark.slow
 def test_a_table_is_not_created_while_no_landed_file_has_its_key(cli, landing, declare):
     path = cli.folder / "lake" / "t"
     drop(landing, "0.parquet", b"PAR1, and no more")
@@ -41,6 +42,7 @@ def test_a_table_is_not_created_while_no_landed_file_has_its_key(cli, landing, d
     assert values(path) == {1: "a"}
 
 
+@pytest.mark.slow
 def test_a_table_without_rows_is_refused_with_the_way_out(cli, landing, declare):
     path = cli.folder / "lake" / "t"
     declare("idd")

@@ -22,6 +22,7 @@ options.settle_time = 0
 """
 
 
+@pytest.mark.slow
 def test_run_syncs_with_several_groups_and_remembers_the_mode(cli, landing, path):
     flags = "--key", "id", "--shards", 4, "--set", "settle_time=0", "--mode", "sync"
     drop(landing, "1.jsonl", rows(range(200), v="a"))
@@ -56,6 +57,7 @@ def test_run_refuses_a_mode_that_could_load_nothing(cli, landing, path, flags, r
     assert not path.exists()
 
 
+@pytest.mark.slow
 def test_up_gives_each_folder_its_mode(cli, landing, path):
     (cli.folder / "headrace.toml").write_text(CONFIG)
     drop(landing, "exports/1.jsonl", rows(range(9), v="a", w="a"))

@@ -14,6 +14,8 @@ from support.processes import wait_until
 from support.readers import READERS, by_key, read_deltalake
 from support.tables import counts, open_view, rows
 
+pytestmark = pytest.mark.slow
+
 STEPS = ["copy out", "copy in", "fence", "sweep", "cleanup"]
 
 

@@ -50,6 +50,7 @@ def await_writers(cluster, groups):
     assert set(owners) == set(groups)
 
 
+@pytest.mark.slow
 def test_a_hot_table_spreads_over_the_groups_and_back_through_kills(
     cli, redis_server, landing, monkeypatch
 ):

@@ -3,12 +3,15 @@
 import copy
 import shutil
 
+import pytest
+
 from support.cluster import Producer
 from support.processes import wait_until
 from support.readers import by_key, read_deltalake
 from support.tables import counts
 
 
+@pytest.mark.slow
 def test_writes_go_on_after_a_restore_has_undone_a_rebalance(start_cluster):
     cluster = start_cluster({"t": {"shards": 2}}, groups=1, spare=1)
     client, path = cluster.client, cluster.path("t")

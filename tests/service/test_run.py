@@ -50,6 +50,7 @@ def test_once_reports_what_it_did_and_stops_everything(cli, landing, path):
     assert (values(path), cli.processes()) == ({1: "b", 2: "a"}, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_everything_cleanly(cli, landing, path, how):
     process = cli.start("run", landing, path, *FLAGS, "--json")
@@ -61,6 +62,7 @@ def test_a_signal_stops_everything_cleanly(cli, landing, path, how):
     assert "Traceback" not in cli.stderr
 
 
+@pytest.mark.slow
 def test_each_part_that_dies_is_restarted(cli, landing, path):
     process = cli.start("run", landing, path, *FLAGS, "--json")
     land_and_wait(landing, path, 0)
@@ -75,6 +77,7 @@ def test_each_part_that_dies_is_restarted(cli, landing, path):
     assert cli.processes() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "also", [[], ["reaper.py"], [""]], ids=["alone", "with its reaper", "with all"]
 )
@@ -98,6 +101,7 @@ def test_after_a_kill_the_next_run_carries_on_and_no_orphan_is_left(cli, landing
     assert cli.processes() == []
 
 
+@pytest.mark.slow
 def test_the_embedded_redis_is_private_and_persistent(cli, landing, path, tmp_path):
     process = cli.start("run", landing, path, *FLAGS)
     land_and_wait(landing, path, 1)
@@ -120,6 +124,7 @@ def test_the_embedded_redis_is_private_and_persistent(cli, landing, path, tmp_pa
     assert where["password"] not in "".join(logs) + cli.stderr
 
 
+@pytest.mark.slow
 def test_a_named_redis_is_used_and_may_be_wiped(cli, landing, path, redis_server):
     process = cli.start("run", landing, path, *FLAGS, "--redis", redis_server.url, "--json")
     land_and_wait(landing, path, 1, "before")
@@ -170,6 +175,7 @@ def test_once_fails_with_the_workers_error_instead_of_waiting(cli, landing, path
     assert "is damaged" in cli.error("run", landing, path, "--once")
 
 
+@pytest.mark.slow
 def test_damage_to_the_embedded_redis_stops_no_run_and_missing_columns_are_named(
     cli, landing, path
 ):

@@ -5,6 +5,7 @@ import random
 import sqlite3
 from contextlib import suppress
 
+import pytest
 from kombu import Connection, Exchange, Queue
 
 import headrace
@@ -52,6 +53,7 @@ def feeds(cli, name):
     ]
 
 
+@pytest.mark.slow
 def test_a_sqlite_replica_equals_its_tables_at_every_syncpoint_beside_stuck_sinks(
     cli, redis_server
 ):

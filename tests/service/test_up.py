@@ -79,6 +79,7 @@ def test_folders_producers_and_plain_celery_share_a_cluster_that_one_bad_table_c
     assert sorted(json.loads(line)["level"] for line in lines) == ["info", "info", "warning"]
 
 
+@pytest.mark.slow
 def test_a_push_outlives_the_service_and_shards_keep_their_groups(cli, landing, path):
     drop(landing, "a.jsonl", rows(range(50), v="landed"))
     command = ["run", landing, path, "--key", "id", "--shards", 4, "--set", "settle_time=0"]

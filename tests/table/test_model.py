@@ -171,6 +171,7 @@ def test_every_version_equals_a_dictionary_that_took_the_records_singly(index, m
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("retention", [0, "7d"])
 def test_the_model_holds_while_other_threads_compact_refresh_checkpoint_and_vacuum(path, retention):
     options = {"target_row_num": 10, "empty_bucket_threshold": 2, "min_refresh_interval": 0}

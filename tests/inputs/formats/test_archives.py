@@ -215,6 +215,7 @@ def test_an_archive_that_cannot_be_read_is_refused_with_the_cause(path, message)
     assert not path.exists()
 
 
+@pytest.mark.slow
 def test_a_bzip2_file_may_not_expand_without_limit(path):
     with pytest.raises(UnreadableFile, match="expands over 250 times"):
         upsert(path, "a.csv.bz2", bz2.compress(BOMB[: 1 << 20]) * 40)

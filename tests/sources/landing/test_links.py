@@ -25,6 +25,7 @@ def load_day(cli, day):
     cli(*RUN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["run", "up"])
 def test_a_link_that_is_repointed_is_reported_while_its_old_folder_still_loads(cli, command):
     path, link = cli.folder / "lake/t", cli.folder / "current"
@@ -49,6 +50,7 @@ def test_a_link_that_is_repointed_is_reported_while_its_old_folder_still_loads(c
     assert "restart to follow the link" in cli("status", "--check", status=1).stdout
 
 
+@pytest.mark.slow
 def test_daily_folders_load_though_an_earlier_days_is_deleted(cli):
     load_day(cli, 1)
     load_day(cli, 2)
@@ -67,6 +69,7 @@ def test_a_copy_without_times_is_refused_in_place_of_the_links_last_folder(cli):
     assert "have other times" in cli.error(*RUN, status=2)
 
 
+@pytest.mark.slow
 def test_a_link_is_not_followed_while_its_old_folder_has_files_to_load(cli):
     load_day(cli, 1)
     drop(cli.folder / "v1", "late.csv", "id,v\n2,late\n")
@@ -82,6 +85,7 @@ def test_a_link_is_not_followed_while_its_old_folder_has_files_to_load(cli):
     assert values(cli.folder / "lake/t") == {1: "file", 2: "next", 3: "next"}
 
 
+@pytest.mark.slow
 def test_a_loaded_file_that_is_taken_to_an_earlier_folder_is_refused(cli):
     for day in (1, 2, 3):
         load_day(cli, day)

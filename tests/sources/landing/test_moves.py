@@ -26,6 +26,7 @@ def home(tmp_path):
     return tmp_path / "old"
 
 
+@pytest.mark.slow
 def test_nothing_loads_twice_after_the_whole_folder_is_moved(cli, tmp_path):
     drop(tmp_path / "old/in", "a.csv", "id,v\n1,file\n")
     cli("run", "old/in", "old/t", *RUN)
@@ -52,6 +53,7 @@ def test_a_table_that_moves_alone_keeps_its_folder(home, tmp_path):
     assert Landing(home / "in", (home / "t").rename(tmp_path / "elsewhere")).run() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_released", [False, True])
 def test_nothing_loads_twice_in_a_copy_of_the_whole(tmp_path, cli, released_cli, is_released):
     drop(tmp_path / "old/in", "a.csv", "id,v\n1,file\n")
@@ -76,6 +78,7 @@ def test_a_folder_that_is_moved_by_a_copy_without_times_is_refused(home):
         Landing(home / "copy", home / "t")
 
 
+@pytest.mark.slow
 def test_the_releases_folders_are_refused_after_a_copy_without_times(tmp_path, released_cli):
     drop(tmp_path / "old/in", "a.csv", "id,v\n1,file\n")
     released_cli("run", "old/in", "old/t", *RUN)
@@ -95,6 +98,7 @@ def test_a_move_is_refused_while_the_old_path_is_a_folder_again(home):
     assert Landing(home / "renamed", home / "t").run() == 0
 
 
+@pytest.mark.slow
 def test_a_sibling_of_a_cleaned_folder_loads_though_its_file_looks_alike(cli, tmp_path, path):
     for key, name in enumerate(["eu", "us"]):
         drop(tmp_path / name, "a.csv", f"id,v\n{key},x\n", modified=1_700_000_000)
@@ -184,6 +188,7 @@ def restore(path, backup):
     shutil.rmtree(gone)
 
 
+@pytest.mark.slow
 def test_every_file_loads_after_a_restore_under_the_running_service(cli, tmp_path, landing, path):
     def land(*keys):
         for key in keys:

@@ -57,6 +57,7 @@ def test_two_changes_of_options_at_once_both_hold(path):
     assert open_view(path).definition.options == dict.fromkeys(stores, 7)
 
 
+@pytest.mark.slow
 def test_a_running_service_follows_an_option_at_its_next_write(cli, landing, path):
     drop(landing, "1.csv", "id,op\n1,I\n2,I\n")
     cli.start("run", landing, path, "--key", "id", "--set", "settle_time=0")

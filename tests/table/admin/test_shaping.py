@@ -167,6 +167,7 @@ def test_the_commands_warn_of_what_a_repeated_flag_would_lose(cli, path):
     assert "from a, op to op, which stores a in plain text" in altered.stdout
 
 
+@pytest.mark.slow
 def test_the_workers_of_several_groups_shape_files_with_the_key(cli, landing, path):
     lines = [f"{n},{n % 4},secret{n},secret" for n in range(40)]
     drop(landing, "1.csv", "\n".join(["No,n,mail,ssn", *lines, ",0,,", ""]))

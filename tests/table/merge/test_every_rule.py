@@ -209,6 +209,7 @@ class TableAgainstModel(RuleBasedStateMachine):
         return rows.values()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_version_equals_a_model_that_took_the_records_singly(kind, monkeypatch):
     if kind == "history of more":
