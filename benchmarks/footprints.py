@@ -12,11 +12,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow.csv import write_csv
 
 import headrace
-from measuring import disk_use, run_sampled
+from measuring import disk_use, run_sampled, seconds
 from orders import KEY, generate_orders
 
 PREAMBLE = """
@@ -54,11 +56,15 @@ def peaks(folder, count):
     return np.array([run_sampled(PREAMBLE + code, path, count)[0] for code in OPERATIONS.values()])
 
 
-def on_disk(folder, count):
-    orders, cache = generate_orders(count, folder), Path(os.environ["HEADRACE_CACHE_DIR"])
+def stored_bytes(path):
+    return sum(file.stat().st_size for file in path.glob("*.parquet"))
+
+
+def on_disk(folder, orders):
+    count, cache = len(orders), Path(os.environ["HEADRACE_CACHE_DIR"])
     table = headrace.Table.create(folder / "orders", key=KEY, options={"patch_cache": True})
     table.upsert(orders)
-    stored = sum(file.stat().st_size for file in (folder / "orders").glob("*.parquet"))
+    stored = stored_bytes(folder / "orders")
     before = disk_use(cache)[1]
     table.sync(orders)
     digests = disk_use(cache)[1] - before
@@ -67,6 +73,21 @@ def on_disk(folder, count):
     print(f"On disk, for {count:,} TPC-H orders:")
     print(f"  A sync's digests take {digests / count:.1f} bytes a row.")
     print(f"  The patch cache is {copies / stored:.1f} times as large as the Parquet files.")
+    headrace.Table.create(folder / "few", key=KEY).upsert(orders.slice(0, 4000))
+    ratio = stored_bytes(folder / "few") / 4000 / (stored / count)
+    print(f"  A row takes {ratio:.1f} times as much room in a file of 4,000 rows.")
+
+
+def loads(folder, orders):
+    write_csv(orders, file := folder / "orders.csv")
+    (table := headrace.Table.create(folder / "csv", key=KEY)).load(file)
+    commits = sum(entry.operation == "MERGE" for entry in table.history())
+    print(f"A CSV file takes a commit for each {file.stat().st_size / commits / 1e6:.0f} MB.")
+    sheet = pl.from_arrow(orders.slice(0, 1_000_000 // orders.num_columns))
+    sheet.write_excel(file := folder / "orders.xlsx")
+    table = headrace.Table.create(folder / "excel", key=KEY)
+    print(f"A sheet of a million cells takes {seconds(table.load, file):.1f} s.")
+    assert len(table.to_arrow()) == len(sheet)
 
 
 def main():
@@ -78,7 +99,8 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         os.environ["HEADRACE_CACHE_DIR"] = f"{scratch}/cache"
-        on_disk(Path(scratch), arguments.rows)
+        on_disk(Path(scratch), orders := generate_orders(arguments.rows, scratch))
+        loads(Path(scratch), orders)
         few, many = (peaks(Path(scratch), times * arguments.rows) for times in (1, 3))
     print("Peaks of private memory, and the bytes for each further row:")
     for name, low, high in zip(OPERATIONS, few, many, strict=True):
