@@ -138,7 +138,7 @@ def test_exist_ok_says_what_differs_and_changes_nothing(path, changed, differenc
 def test_exist_ok_says_that_a_table_which_never_had_a_row_can_be_deleted(path):
     Table.create(path, "idd")
 
-    with pytest.raises(TableExists, match="never had a row, so you can delete it"):
+    with pytest.raises(TableExists, match=r"never had a row, so you can delete it\. Its rejects"):
         Table.create(path, "id", exist_ok=True)
 
 

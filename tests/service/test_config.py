@@ -9,8 +9,11 @@ import pytest
 
 from headrace import InvalidUsage
 from headrace.cluster.core.sinks import Sink
+from headrace.errors import ServiceError
 from headrace.service import declared
+from headrace.service.configuration import checking
 from headrace.service.configuration.config import read_config
+from headrace.service.configuration.preview import check_config
 
 
 def mistakes():
@@ -110,8 +113,21 @@ def test_a_feed_that_cannot_start_names_its_own_mistake_too(tmp_path):
         'subscriptions.f = {tables = "t", since = "x"}\n'
     )
 
-    with pytest.raises(InvalidUsage, match=r"(?s)tables.bad.shards.*subscriptions.f.since"):
+    with pytest.raises(InvalidUsage, match=r"tables.bad.shards.*subscriptions.f.since"):
         declared.run_feeds(str(file), mock.Mock(), redis_url=None, state_dir=None)
+
+
+def test_check_shows_a_tables_changes_though_its_broker_is_down(tmp_path):
+    (file := tmp_path / "headrace.toml").write_text(
+        'tables.t = {path = "t", key = "id"}\n'
+        'sources.s = {url = "kafka://127.0.0.1:1/orders", tables = ["t"]}\n'
+    )
+
+    with mock.patch.object(checking, "open_checked", side_effect=ServiceError("It is down.")):
+        report = check_config(str(file), redis_url=None, state_dir=None)
+
+    assert report.changes["t"][0] == f"create {tmp_path / 't'}"
+    assert report.mistakes == [f"{file}: tables.t: It is down."]
 
 
 def test_a_table_may_lie_in_a_lake_beside_the_mirrored_ones(tmp_path):

@@ -92,6 +92,18 @@ def test_a_file_that_kills_its_worker_blocks_neither_later_files_nor_another_tab
 
 
 @pytest.mark.slow
+def test_an_export_that_keeps_killing_its_worker_is_reported(cli, landing, path, monkeypatch):
+    Table.create(path, key="id", options=AT_ONCE).upsert([{"id": 0, "v": "before"}])
+    drop(landing, "poison.csv", "id,v\n1,poison\n")
+    monkeypatch.setenv("POISON", "poison")
+
+    cli.start("run", landing, path, "--mode", "sync")
+
+    wait_until(lambda: "The worker keeps dying in headrace.load" in cli.stderr, 120)
+    assert values(path) == {0: "before"}
+
+
+@pytest.mark.slow
 def test_a_folder_that_goes_missing_is_retried(cli, landing, path, tmp_path):
     table = Table.create(path, key="id", options=AT_ONCE)
     drop(landing, "1.csv", "id\n1\n")

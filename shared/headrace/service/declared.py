@@ -132,7 +132,7 @@ def run_readers(
 def _read_for(file: str, reporter: Reporter, own: Callable[[Config], object]) -> Config:
     """Read the file for a part. A mistake stops that only if none of its own sections is sound."""
     if (config := read_sections(file)).mistakes and not own(config):
-        raise InvalidUsage("\n".join(config.mistakes.values()))
+        raise InvalidUsage(" ".join(config.mistakes.values()))
     for mistake in config.mistakes.values():
         reporter.note(f"Not taken up: {mistake}")
     return config

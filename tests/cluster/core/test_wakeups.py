@@ -1,4 +1,5 @@
 import json
+import sys
 import time
 from dataclasses import replace
 from itertools import product
@@ -145,6 +146,21 @@ def test_a_failure_is_shown_and_held_back_until_the_task_succeeds(redis, orders)
 
     jobs.run(names.POLL, "orders", lambda store: "fine")
     assert jobs.registry.failures("orders") == {}
+
+
+def test_a_workers_deaths_do_not_add_up_but_its_timeouts_do(redis, orders):
+    jobs = Jobs(Outbox(), redis, QUEUE, lambda registration, store: store)
+
+    def die(*, of_a_timeout):
+        with pytest.raises(SystemExit), jobs.after_crash(names.LOAD, "orders"):
+            sys.exit(of_a_timeout and jobs.note_failure(names.LOAD, ("orders",), "Too slow."))
+        return [
+            (each.message[:22], each.times) for each in jobs.registry.failures("orders").values()
+        ]
+
+    dying = [("The worker keeps dying", 1)]
+    assert [die(of_a_timeout=False) for _ in range(3)] == [[], dying, dying]
+    assert [die(of_a_timeout=True) for _ in range(3)] == [[("Too slow.", n)] for n in (2, 3, 4)]
 
 
 def fail_on(redis, queue, *tasks):

@@ -43,6 +43,7 @@ from headrace.cluster.worker.turns import ReportFailure, Turn, Turns
 from headrace.errors import InvalidInput, InvalidUsage, TableNotFound
 from headrace.inputs.batch import Notation, Operation
 from headrace.inputs.formats.input_file import ReadSettings
+from headrace.sources.landing.export_source import COMPARING
 from headrace.sources.landing.folder import LandingFolder
 from headrace.sources.landing.listing import Folder
 from headrace.sources.landing.loader import Loader
@@ -63,7 +64,7 @@ from headrace.table.write.writer import Writer
 
 DRAIN_SECONDS = 0.25  # Then the group's other tables have a turn.
 _CONSUME_RESEND_SECONDS = 2  # If a turn at a topic dies, beat sends another after this long.
-_CRASH_MARKERS = {names.LOAD: [LOADING], names.DRAIN: [DRAINING, SYNCING]}
+_CRASH_MARKERS = {names.LOAD: [LOADING, COMPARING], names.DRAIN: [DRAINING, SYNCING]}
 # A Redis that was rolled back may have forgotten a move, and says nothing. That leaves only debris,
 # so with many tables each is looked at less often.
 _RECONCILED_SECONDS_MIN, _RECONCILED_SECONDS_A_TABLE = 60, 2

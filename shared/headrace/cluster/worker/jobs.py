@@ -79,15 +79,16 @@ class Jobs(Generic[Opened]):
     @contextmanager
     def after_crash(self, task: str, name: str) -> Iterator[None]:
         """Run a job that the last process died in. If it keeps dying, the status says so."""
+        job = f"{task} {self.queue}"
         with suppress(RedisError):
-            if self.registry.count_unfinished(name, f"{task} {self.queue}"):
+            deaths = self.registry.count_unfinished(name, job)
+            # The crash guard may yet find the cause, so deaths must not add up as failures do.
+            if deaths and job not in self.registry.failures(name):
                 message = f"The worker keeps dying in {task}; check its memory, and its log."
-                # The crash guard may yet find the cause, so these must not add up to a lasting one.
-                self.registry.note_success(name, task, self.queue)
                 self.registry.note_failure(name, task, self.queue, message, is_transient=True)
         yield
         with suppress(RedisError):
-            self.registry.note_ended(name, f"{task} {self.queue}")
+            self.registry.note_ended(name, job)
 
     def opened(self, registration: Registration) -> Opened:
         name = registration.name

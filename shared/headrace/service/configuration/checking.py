@@ -54,7 +54,7 @@ class CheckedTable:
         attach(landing, confirms_cleaning=_confirms_cleaning(table))
         return view
 
-    def input_problems(self) -> Iterator[str]:
+    def input_problems(self) -> Iterator[HeadraceError]:
         """Ask the brokers, and try the first input on a table that is new. It can take a while."""
         table = self.config
         try:
@@ -62,14 +62,14 @@ class CheckedTable:
             if is_new:
                 self._check_files_have_columns(view)
         except MissingColumn as error:
-            yield str(error)
+            yield error
         except HeadraceError:
             return  # It is among the warnings.
         for topic in table.topics:
             try:
                 open_checked(topic, view, table.flags.format, once=False)
             except HeadraceError as error:
-                yield str(error)
+                yield error
 
     def _check_files_have_columns(self, view: TableView) -> None:
         """A key cannot be corrected once the table exists. Any other fault only rejects a file."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.transport.connection import connect, reporting_outages
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, MissingColumn
 from headrace.service.configuration.checking import check_tables
 from headrace.service.configuration.config import read_sections, state_dir_of
 from headrace.service.running import running_url
@@ -33,11 +33,11 @@ def check_config(file: str, *, redis_url: str | None, state_dir: str | None) -> 
     tables, mistakes = check_tables(config, state, {}, served)
     changes = {name: table.changes for name, table in tables.items() if table.changes}
     warnings = {name: table.warnings for name, table in tables.items() if table.warnings}
-    mistaken = set()
     for name, checked in tables.items():
         for problem in checked.input_problems():
             mistakes[f"{name} {problem}"] = f"{config.file}: tables.{name}: {problem}"
-            mistaken.add(name)
+            if isinstance(problem, MissingColumn):  # A topic's trouble holds no change back.
+                changes[name] = []
     known = list(tables)
     for mirror in config.mirrors:
         from headrace.sources.postgres.preview import preview
@@ -58,8 +58,8 @@ def check_config(file: str, *, redis_url: str | None, state_dir: str | None) -> 
         if table.name not in known and sections.isdisjoint(mistakes):
             changes[table.name] = ["stop serving it, and keep its files"]
     return ConfigReport(
-        changes={name: each for name, each in changes.items() if name not in mistaken},
-        unchanged=[name for name in known if name not in changes and name not in mistaken],
+        changes={name: each for name, each in changes.items() if each},
+        unchanged=[name for name in known if name not in changes],
         warnings=warnings,
         mistakes=list(mistakes.values()),
     )

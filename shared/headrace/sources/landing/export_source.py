@@ -31,7 +31,7 @@ from headrace.table.write.crash_guard import FATAL, CrashGuard, crash_marker
 from headrace.table.write.report import Report
 from headrace.table.write.source import Positions, Source, SourceRecords
 
-_COMPARING = "comparing"  # The folder of the crash guard's markers.
+COMPARING = "comparing"  # The folder of the crash guard's markers.
 _END = ExportChunk(Batch(rows=pa.table({})))
 
 
@@ -58,7 +58,7 @@ class ExportSource(Source[ExportPiece]):
         self._next = self._attempted = 0  # Of the differences.
         self._refusal: str | None = None
         self._guard = CrashGuard(
-            self._view, crash_marker(local_dir, _COMPARING, self._view.definition.id)
+            self._view, crash_marker(local_dir, COMPARING, self._view.definition.id)
         )
         self._guarding = ExitStack()
         self._guarding.enter_context(self._guard.loading())

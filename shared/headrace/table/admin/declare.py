@@ -112,11 +112,11 @@ def _open_if_alike(storage: Storage, wanted: Definition) -> TableView | None:
         view = TableView.open(storage)
         view.catch_up()
         if differences := list(_differences(view, definition_up_to_date(view, wanted))):
-            unused = " It has never had a row, so you can delete it." * (not view.snapshot.schema)
+            unused = " It has never had a row, so you can delete it. Its rejects go with it."
             raise TableExists(
                 f"There is already a table at {storage.location}, and it has "
                 f"{'; '.join(differences)}. Make the call agree with it, open it with Table.open, "
-                f"or use a new path.{unused}"
+                f"or use a new path.{'' if view.snapshot.schema else unused}"
             )
         return view
     return None
