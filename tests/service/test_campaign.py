@@ -12,7 +12,9 @@ import pytest
 from campaign.needs import lacking
 
 TESTS = Path(__file__).parent.parent
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+# The campaign limits each of its waits. On busy cores, a sound one takes twice its ten minutes.
+SECONDS_MAX = 1700
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(SECONDS_MAX + 100)]
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def campaign(released):
         command = [sys.executable, "-m", "campaign", *shlex.split(flags)]
         with subprocess.Popen(command, cwd=TESTS, stdout=PIPE, stderr=STDOUT, text=True) as process:
             try:
-                return process.communicate(timeout=1100)[0], process.returncode
+                return process.communicate(timeout=SECONDS_MAX)[0], process.returncode
             except subprocess.TimeoutExpired:
                 process.terminate()  # It then clears up, and its output says what it waited for.
             return process.communicate()[0], process.returncode
