@@ -92,10 +92,16 @@ def test_a_file_that_kills_its_worker_blocks_neither_later_files_nor_another_tab
 
 
 @pytest.mark.slow
-def test_an_export_that_keeps_killing_its_worker_is_reported(cli, landing, path, monkeypatch):
+@pytest.mark.parametrize("fault", ["POISON", "LATE_POISON"])
+def test_an_export_that_keeps_killing_its_worker_is_reported(
+    cli, landing, path, monkeypatch, fault
+):
     Table.create(path, key="id", options=AT_ONCE).upsert([{"id": 0, "v": "before"}])
-    drop(landing, "poison.csv", "id,v\n1,poison\n")
-    monkeypatch.setenv("POISON", "poison")
+    (export := landing / "monday").mkdir()
+    drop(export, "a.csv", "id,v\n0,sound\n")
+    drop(export, "poison.csv", "id,v\n1,poison\n")
+    (export / "_SUCCESS").touch()
+    monkeypatch.setenv(fault, "poison")
 
     cli.start("run", landing, path, "--mode", "sync")
 

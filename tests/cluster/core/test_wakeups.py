@@ -1,5 +1,4 @@
 import json
-import sys
 import time
 from dataclasses import replace
 from itertools import product
@@ -18,6 +17,7 @@ from headrace.cluster.core.registry import Registration, Registry
 from headrace.cluster.core.routing import Routing, follow_routing
 from headrace.cluster.core.transport.connection import check_redis
 from headrace.cluster.core.transport.wakeups import Wakeups, publisher
+from headrace.cluster.worker.deaths import Deaths
 from headrace.cluster.worker.jobs import BEFORE_JOB, Jobs
 from headrace.table.core.layout import ShardPartition
 from headrace.table.core.transaction import transact
@@ -151,16 +151,41 @@ def test_a_failure_is_shown_and_held_back_until_the_task_succeeds(redis, orders)
 def test_a_workers_deaths_do_not_add_up_but_its_timeouts_do(redis, orders):
     jobs = Jobs(Outbox(), redis, QUEUE, lambda registration, store: store)
 
-    def die(*, of_a_timeout):
-        with pytest.raises(SystemExit), jobs.after_crash(names.LOAD, "orders"):
-            sys.exit(of_a_timeout and jobs.note_failure(names.LOAD, ("orders",), "Too slow."))
-        return [
-            (each.message[:22], each.times) for each in jobs.registry.failures("orders").values()
-        ]
+    def restart(*, after_a_timeout):
+        if after_a_timeout:
+            jobs.note_failure(names.LOAD, ("orders",), "Too slow.")
+        Deaths(jobs.registry, QUEUE).note_crash(names.LOAD, "orders")
+        return [each.times for each in jobs.registry.failures("orders").values()]
 
-    dying = [("The worker keeps dying", 1)]
-    assert [die(of_a_timeout=False) for _ in range(3)] == [[], dying, dying]
-    assert [die(of_a_timeout=True) for _ in range(3)] == [[("Too slow.", n)] for n in (2, 3, 4)]
+    assert [restart(after_a_timeout=False) for _ in range(3)] == [[], [1], [1]]
+    assert [restart(after_a_timeout=True) for _ in range(3)] == [[2], [3], [4]]
+
+
+def test_a_run_gives_up_on_endless_deaths_and_the_next_run_tries_again(redis, orders):
+    registry, lasting = Registry(redis), []
+
+    for death in range(1, 30):
+        Deaths(registry, QUEUE).note_crash(names.LOAD, "orders")
+        if any(failure.is_lasting for failure in registry.failures("orders").values()):
+            lasting.append(death)
+            registry.note_success("orders", names.LOAD, QUEUE)
+
+    assert lasting == [20]
+
+
+def test_deaths_are_forgotten_only_when_a_sync_is_over(redis, orders):
+    registry = Registry(redis)
+
+    def restart_and_take_a_turn(*, is_syncing):
+        (deaths := Deaths(registry, QUEUE)).note_crash(names.LOAD, "orders")
+        registry.note_success("orders", names.LOAD, QUEUE)
+        deaths.note_turn(names.LOAD, "orders", is_syncing=is_syncing)
+        return any("keeps dying" in each.message for each in registry.failures("orders").values())
+
+    turns = [True, True, True, False, True]
+    reported = [restart_and_take_a_turn(is_syncing=each) for each in turns]
+
+    assert reported == [False, True, True, False, False]
 
 
 def fail_on(redis, queue, *tasks):

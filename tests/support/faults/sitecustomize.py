@@ -3,6 +3,7 @@
 FREEZE_AFTER: a pattern. A worker's child stops itself after the `list`, `read`, `write` or `create`
 that matches, such as `create _delta_log/`, having written the call to the file `frozen`.
 POISON: a part of a file's name. Reading such a file kills the worker's child.
+LATE_POISON: if set, every turn is as short as can be, and a sync's second record kills the child.
 
 A file in the working folder, named after a step of a move, does this:
 `hold STEP`: the step is not run while the file is there.
@@ -30,6 +31,11 @@ def die_of_poison(storage, path):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def die_after_the_first_record(records):
+    if records > 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def is_held(move, step):
     return Path(f"hold {step}").exists()
 
@@ -54,6 +60,12 @@ if "--billiard-fork" in sys.argv:
 
     if "POISON" in os.environ:
         AFTER_READ.enable(die_of_poison)
+    if "LATE_POISON" in os.environ:
+        from headrace.cluster.worker.turns import Turn
+        from headrace.table.sync.comparison import COMPARED
+
+        Turn.should_pause = lambda turn, seconds_max: True
+        COMPARED.enable(die_after_the_first_record)
     if "FREEZE_AFTER" in os.environ:
         AFTER_LISTING.enable(partial(freeze_if_matching, "list"))
         AFTER_READ.enable(partial(freeze_if_matching, "read"))

@@ -217,10 +217,17 @@ class Registry:
         }
 
     def note_failure(
-        self, name: str, task: str, queue: str, message: str, *, is_transient: bool
+        self,
+        name: str,
+        task: str,
+        queue: str,
+        message: str,
+        *,
+        is_transient: bool,
+        adds_up: bool = True,
     ) -> Failure:
         earlier = self.failures(name).get(f"{task} {queue}")
-        times = earlier.times + 1 if earlier else 1
+        times = earlier.times + adds_up if earlier else 1
         failure = Failure(message=message, is_transient=is_transient, times=times, task=task)
         stored = json.dumps(_FAILURE.dump(failure))
         with self._redis.pipeline() as pipeline:
@@ -236,6 +243,9 @@ class Registry:
             pipeline.incr(key)
             pipeline.expire(key, 10 * REGISTRATION_SECONDS)
             return int(pipeline.execute()[0]) - 1
+
+    def keep_unfinished(self, name: str, task: str) -> None:
+        self._redis.expire(names.unfinished_key(task, name), 10 * REGISTRATION_SECONDS)
 
     def note_ended(self, name: str, task: str) -> None:
         self._redis.delete(names.unfinished_key(task, name))

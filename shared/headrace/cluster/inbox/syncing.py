@@ -50,6 +50,11 @@ class Syncer:
         self._sync: _SyncSource | None = None
         self.has_synced = False  # Then the key index of every shard is worth keeping.
 
+    @property
+    def is_syncing(self) -> bool:
+        """It has paused in a sync."""
+        return self._sync is not None
+
     def take_turn(self, should_pause: Callable[[], bool]) -> SyncOutcome:
         """Go on with the sync that the inbox has stopped at, if this group is to."""
         if self._sync is None and not self._inbox.is_at_sync:

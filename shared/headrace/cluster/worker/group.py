@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,6 +35,7 @@ from headrace.cluster.inbox.syncing import SYNCING, Syncer, SyncOutcome
 from headrace.cluster.rebalance.migration import read_migration
 from headrace.cluster.rebalance.mover import Mover
 from headrace.cluster.worker.consuming import Consumers
+from headrace.cluster.worker.deaths import Deaths
 from headrace.cluster.worker.erasures import Erasures
 from headrace.cluster.worker.exchange import Member, RedisExchange
 from headrace.cluster.worker.jobs import Jobs
@@ -107,6 +108,7 @@ class Group:
         self._jobs = Jobs(publisher(url), self._redis, self._queue, self._serve)
         self._wakeups = self._jobs.wakeups
         self._turns = Turns(self._wakeups, self._queue, report_failure, self._jobs.note_failure)
+        self._deaths = Deaths(self._jobs.registry, self._queue)
         self._has_run: set[tuple[str, str]] = set()
         self._polls, self._watcher = Agenda(self._redis, names.POLL, holder), FolderWatcher()
         is_embedded = url == embedded_url(state_dir)
@@ -251,16 +253,21 @@ class Group:
 
     def _run(self, task: str, name: str, work: Callable[[_Served, Turn], str]) -> str:
         is_write = task in (names.LOAD, names.DRAIN, names.CONSUME)
+        is_syncing = False
 
         def work_and_notice(turn: Turn, table: _Served) -> str:
+            nonlocal is_syncing
             outcome = work(table, turn)
+            is_syncing = (table.loader if task == names.LOAD else table.syncer).is_syncing
             if is_write:
                 table.resharder.notice()
             return outcome
 
         def job(turn: Turn) -> str:
-            with self._jobs.after_crash(task, name) if turn.is_suspect else nullcontext():
-                outcome = self._jobs.run(task, name, partial(work_and_notice, turn))
+            if turn.is_suspect:
+                self._deaths.note_crash(task, name)
+            outcome = self._jobs.run(task, name, partial(work_and_notice, turn))
+            self._deaths.note_turn(task, name, is_syncing=is_syncing)
             if is_write and not isinstance(outcome, Failed):
                 with suppress(RedisError):
                     note_load(self._redis, name, time.monotonic() - turn.started)

@@ -1,8 +1,7 @@
 """What every task for a table does around its work: find the table, and report how it went."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
 from typing import Generic, TypeVar
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -75,20 +74,6 @@ class Jobs(Generic[Opened]):
         except RedisError as error:
             return Failed(describe_outage(error))
         return outcome
-
-    @contextmanager
-    def after_crash(self, task: str, name: str) -> Iterator[None]:
-        """Run a job that the last process died in. If it keeps dying, the status says so."""
-        job = f"{task} {self.queue}"
-        with suppress(RedisError):
-            deaths = self.registry.count_unfinished(name, job)
-            # The crash guard may yet find the cause, so deaths must not add up as failures do.
-            if deaths and job not in self.registry.failures(name):
-                message = f"The worker keeps dying in {task}; check its memory, and its log."
-                self.registry.note_failure(name, task, self.queue, message, is_transient=True)
-        yield
-        with suppress(RedisError):
-            self.registry.note_ended(name, job)
 
     def opened(self, registration: Registration) -> Opened:
         name = registration.name
