@@ -176,16 +176,25 @@ def test_a_run_gives_up_on_endless_deaths_and_the_next_run_tries_again(redis, or
 def test_deaths_are_forgotten_only_when_a_sync_is_over(redis, orders):
     registry = Registry(redis)
 
-    def restart_and_take_a_turn(*, is_syncing):
+    def restart_and_take_a_turn(*, is_provisional):
         (deaths := Deaths(registry, QUEUE)).note_crash(names.LOAD, "orders")
         registry.note_success("orders", names.LOAD, QUEUE)
-        deaths.note_turn(names.LOAD, "orders", is_syncing=is_syncing)
+        deaths.note_turn(names.LOAD, "orders", is_provisional=is_provisional)
         return any("keeps dying" in each.message for each in registry.failures("orders").values())
 
     turns = [True, True, True, False, True]
-    reported = [restart_and_take_a_turn(is_syncing=each) for each in turns]
+    reported = [restart_and_take_a_turn(is_provisional=each) for each in turns]
 
     assert reported == [False, True, True, False, False]
+
+
+def test_clean_stops_in_the_middle_of_a_sync_are_no_deaths(redis, orders):
+    for _ in range(3):
+        (deaths := Deaths(Registry(redis), QUEUE)).note_crash(names.LOAD, "orders")
+        deaths.note_turn(names.LOAD, "orders", is_provisional=True)
+        deaths.note_stop()
+
+    assert Registry(redis).failures("orders") == {}
 
 
 def fail_on(redis, queue, *tasks):

@@ -8,6 +8,7 @@ import pytest
 import headrace
 from headrace import Table
 from headrace.cluster.core import names
+from headrace.cluster.core.registry import Registry
 from headrace.cluster.core.transport.wakeups import BEFORE_SEND
 from headrace.cluster.inbox import inbox, syncing
 from headrace.cluster.inbox.inbox import Inbox
@@ -305,6 +306,34 @@ def test_a_sync_that_keeps_stopping_its_worker_is_refused(rig):
         rig.groups[0].drain("t")
 
     assert (poison.state, good.state) == ("refused", "committed")
+
+
+def test_deaths_in_a_syncs_commit_are_reported_until_it_is_through(rig, path, monkeypatch):
+    class Death(BaseException):
+        pass
+
+    def die(write):
+        raise Death
+
+    def restart_and_drain():
+        folder = path.with_name("worker 0")
+        rig.groups[0] = groups.Group(rig.server.url, folder, 0, folder.name, has_ousted=False)
+        for _ in range(20):
+            rig.groups[0].drain("t")
+
+    rig = rig()
+    rig.table.upsert(rows(range(20), v=1))
+    monkeypatch.setattr(groups, "STEP_SECONDS", -1)
+    receipt, registry = rig.client.sync("t", rows(range(20), v=2)), Registry(rig.server.client)
+
+    for _ in range(3):
+        with WRITING.enabled(die), pytest.raises(Death):
+            restart_and_drain()
+    (failure,) = registry.failures("t").values()
+    restart_and_drain()
+
+    assert "keeps dying in headrace.drain" in failure.message
+    assert (counts(receipt.wait(0)), registry.failures("t")) == ({"updated": 20}, {})
 
 
 def test_an_earlier_release_reads_other_pushes_and_leaves_a_sync_in_place(rig, path, monkeypatch):

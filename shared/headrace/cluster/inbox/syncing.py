@@ -50,11 +50,6 @@ class Syncer:
         self._sync: _SyncSource | None = None
         self.has_synced = False  # Then the key index of every shard is worth keeping.
 
-    @property
-    def is_syncing(self) -> bool:
-        """It has paused in a sync."""
-        return self._sync is not None
-
     def take_turn(self, should_pause: Callable[[], bool]) -> SyncOutcome:
         """Go on with the sync that the inbox has stopped at, if this group is to."""
         if self._sync is None and not self._inbox.is_at_sync:
@@ -86,8 +81,8 @@ class Syncer:
                 self._sync = _SyncSource(self._inbox, self._writer, start, piece, self._local_dir)
             if not self._sync.compare(should_pause):
                 return SyncOutcome.PAUSED
-        # Most of the shards may be other groups', so only the positions fence it.
-        ingest(self._sync, self._writer, None, IngestPolicy(), should_pause)
+            # Most of the shards may be other groups', so only the positions fence it.
+            ingest(self._sync, self._writer, None, IngestPolicy(), should_pause)
         return SyncOutcome.DONE if self._sync.is_done else SyncOutcome.PAUSED
 
     def _end(self) -> None:

@@ -6,7 +6,7 @@ from redis import RedisError
 
 from headrace.cluster.core.registry import Registry
 
-# The crash guard takes four deaths for each piece of input that it sets aside.
+# The crash guard takes three or four deaths for each piece of input that it sets aside.
 _DEATHS_MAX = 20
 
 
@@ -24,17 +24,23 @@ class Deaths:
                 self._registry.note_ended(name, self._job(task))
             self._report(task, name)
 
-    def note_turn(self, task: str, name: str, *, is_syncing: bool) -> None:
-        """A sync begins anew after a crash, so its first turns show nothing about the rest."""
+    def note_turn(self, task: str, name: str, *, is_provisional: bool) -> None:
+        """A provisional turn was passed before each crash too, so it shows nothing."""
         if (task, name) not in self._counts:
             return
         with suppress(RedisError):
-            if is_syncing:
+            if is_provisional:
                 self._registry.keep_unfinished(name, self._job(task))
                 self._report(task, name)
             else:
                 self._registry.note_ended(name, self._job(task))
                 del self._counts[task, name]
+
+    def note_stop(self) -> None:
+        """A stop in the middle of a sync leaves the same marker as a crash."""
+        with suppress(RedisError):
+            for task, name in list(self._counts):
+                self._registry.note_ended(name, self._job(task))
 
     def _report(self, task: str, name: str) -> None:
         if self._counts[task, name] > 1:

@@ -117,6 +117,7 @@ class Group:
 
     def stop(self) -> None:
         self._turns.stop()
+        self._deaths.note_stop()
 
     def poll(self, name: str) -> str:
         def work(table: _Served, turn: Turn) -> str:
@@ -143,6 +144,7 @@ class Group:
         def work(table: _Served, turn: Turn) -> str:
             exchange_for = partial(self._exchange, names.LOAD, name, table)
             commits = table.loader.load(partial(turn.should_pause, STEP_SECONDS), exchange_for)
+            turn.is_provisional = table.loader.is_syncing and not commits
             if commits or table.loader.is_syncing:
                 self._wake_loaders(name, table)
             return f"{commits} commits"
@@ -253,12 +255,9 @@ class Group:
 
     def _run(self, task: str, name: str, work: Callable[[_Served, Turn], str]) -> str:
         is_write = task in (names.LOAD, names.DRAIN, names.CONSUME)
-        is_syncing = False
 
         def work_and_notice(turn: Turn, table: _Served) -> str:
-            nonlocal is_syncing
             outcome = work(table, turn)
-            is_syncing = (table.loader if task == names.LOAD else table.syncer).is_syncing
             if is_write:
                 table.resharder.notice()
             return outcome
@@ -267,7 +266,7 @@ class Group:
             if turn.is_suspect:
                 self._deaths.note_crash(task, name)
             outcome = self._jobs.run(task, name, partial(work_and_notice, turn))
-            self._deaths.note_turn(task, name, is_syncing=is_syncing)
+            self._deaths.note_turn(task, name, is_provisional=turn.is_provisional)
             if is_write and not isinstance(outcome, Failed):
                 with suppress(RedisError):
                     note_load(self._redis, name, time.monotonic() - turn.started)
@@ -304,6 +303,7 @@ class Group:
     def _sync(self, name: str, table: _Served, turn: Turn) -> SyncOutcome:
         """Take a turn at a pushed sync, and wake the groups that can go on after it."""
         outcome = table.syncer.take_turn(partial(turn.should_pause, STEP_SECONDS))
+        turn.is_provisional = outcome is SyncOutcome.PAUSED
         if outcome is not SyncOutcome.NOT_DUE:
             owners = read_routing(self._redis, name).owners
             woken = {

@@ -54,6 +54,7 @@ class Turn:
     renewed: float | None = None
     is_wanted: bool = False  # Other work waits for it, so it should pause once it has done some.
     must_stop: bool = False  # The worker is stopping.
+    is_provisional: bool = False  # It has paused in a sync, which a crash would begin anew.
     deferred: list[Call] = field(default_factory=list)  # The table's tasks that came meanwhile.
     future: "Future[str]" = field(default_factory=Future)
 
