@@ -114,6 +114,7 @@ def poll(folder, arguments):
 def fairness(folder, arguments):
     (folder / "landing").mkdir()
     write_orders_csv(folder, 1.4)
+    os.sync()  # Or every fsync waits while the kernel writes that file, whatever table it is for.
     small = {"landing": "in/small", "options": {"settle_time": 0}}
     large = {"landing": "in/large", "key": KEY, "options": {"settle_time": 0}}
     with cluster(folder, {"small": small, "large": large}) as (client, _):

@@ -1,6 +1,6 @@
 """Count the requests and bytes of an upsert on an S3 server, beside deltalake's MERGE.
 
-python benchmarks/s3.py [--rows 4000000] [--batch-rows 10000] [--batches 24] [--merges 3]
+python benchmarks/s3.py [--rows 4000000] [--batch-rows 10000] [--batches 500] [--merges 3]
 
 SeaweedFS's `weed` must be on PATH. It runs on loopback, behind a proxy that counts.
 """
@@ -41,7 +41,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=4_000_000)
     parser.add_argument("--batch-rows", type=int, default=10_000)
-    parser.add_argument("--batches", type=int, default=24, help="enough to include compactions")
+    parser.add_argument("--batches", type=int, default=500, help="enough to include compactions")
     parser.add_argument("--merges", type=int, default=3)
     arguments = parser.parse_args()
     ours, theirs = f"s3://{s3.BUCKET}/headrace", f"s3://{s3.BUCKET}/merge"
