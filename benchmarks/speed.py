@@ -3,7 +3,7 @@
 python benchmarks/speed.py [PART...] [--rows 10000000] [--minutes 10]
     [--plot docs/reference/images/speed.png]
 
-With no part named, all run, which takes about 50 minutes and 30 GB of disk.
+With no part named, all run, which takes about 40 minutes and 30 GB of disk.
 """
 
 import argparse
